@@ -1,0 +1,1 @@
+"""The vocabulary that every source and format shares, and the recipe."""

@@ -1,0 +1,70 @@
+"""The batch that training reads."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dali_mm.core.sample import SampleId
+
+
+class Batch(Mapping[str, Any]):
+    """Exactly the keys that the format names, as items and as attributes.
+
+    ``samples`` says in order where each sample came from. The methods that move tensors return a new batch.
+    """
+
+    def __init__(
+        self, entries: Mapping[str, Any] | Iterable[tuple[str, Any]], samples: Iterable[SampleId] = ()
+    ) -> None:
+        self._entries = dict(entries)
+        self.samples: tuple[SampleId, ...] = entries.samples if isinstance(entries, Batch) else ()
+        self.samples = tuple(samples) or self.samples
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return self.__dict__["_entries"][key]
+        except KeyError:
+            raise AttributeError(f"this batch has no {key!r}") from None
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self.samples)} samples: {', '.join(self)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._entries)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Batch":
+        """Takes the arguments of ``Tensor.to``. A dtype leaves ids, indexes and boolean masks as they are."""
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(*args, **kwargs)
+            device = tensor.new_empty(0).to(*args, **kwargs).device
+            return tensor.to(device, non_blocking=kwargs.get("non_blocking", False))
+
+        return self._map(move)
+
+    def cuda(self, device: torch.device | int | str | None = None, non_blocking: bool = False) -> "Batch":
+        return self._map(lambda tensor: tensor.cuda(device, non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """Pins the tensors that are on the CPU. Without a GPU there is nothing to pin for."""
+        pinnable = torch.cuda.is_available()
+        return self._map(lambda tensor: tensor.pin_memory() if pinnable and tensor.is_cpu else tensor)
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        def visit(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return change(value)
+            return [visit(entry) for entry in value] if isinstance(value, list) else value
+
+        return Batch({key: visit(value) for key, value in self.items()}, self.samples)

@@ -1,0 +1,50 @@
+"""Validation of a recipe's sections, with errors that name the key."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from dali_mm.errors import RecipeError
+
+
+def unknown(what: str, value: object, known: Iterable[str]) -> str:
+    """Words for a name that is not known, with the nearest one that is."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(value).replace("color", "colour"), names, n=1)
+    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    return f"unknown {what} {value!r}; {advice}"
+
+
+class Options(BaseModel):
+    """A frozen section of the recipe."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and cls.model_config["extra"] == "forbid":
+            for key in data:
+                if key not in cls.model_fields:
+                    raise ValueError(unknown("key", key, cls.model_fields))
+        return data
+
+    @classmethod
+    def parse(cls, data: object, where: str) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise RecipeError(f"{where}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def _describe(error: Any) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    if error["type"] == "value_error":
+        cause = str(error["ctx"]["error"])
+    elif error["type"] == "missing":
+        cause = "is required"
+    else:
+        cause = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.80}"
+    return f"{key}: {cause}" if key else cause

@@ -1,0 +1,194 @@
+"""The recipe: what to load, and how to lay it out."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+from dali_mm.core.options import Options
+from dali_mm.errors import RecipeError
+
+
+def _as_range(value: Any) -> Any:
+    return (value, value) if isinstance(value, int | float) else value
+
+
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] > ends[1]:
+        raise ValueError(f"a range is [least, greatest], not {list(ends)}")
+    return ends
+
+
+_End = TypeVar("_End")
+Range = Annotated[tuple[_End, _End], BeforeValidator(_as_range), AfterValidator(_rising)]
+Count = Annotated[int, Field(ge=1)]
+Side = Annotated[int, Field(ge=1, le=8192)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Strength = Annotated[float, Field(ge=0)]
+
+
+class PackingOptions(Options):
+    max_tokens: Annotated[int, Field(ge=1, le=2**22)] = 36864
+    max_sample_tokens: Count | None = None
+    rows: Count = 1
+    attention: Literal["flex", "dense"] = "flex"
+
+    @property
+    def sample_limit(self) -> int:
+        return min(self.max_sample_tokens or self.max_tokens, self.max_tokens)
+
+
+class ViewOptions(Options):
+    size: Side = 518
+    count: Range[Count] = (2, 24)
+    aspect: Range[Annotated[float, Field(ge=0.1, le=10)]] = (0.5, 1.2)
+    framing: Literal["pi3", "vggt", "centre"] = "pi3"
+    turn_portraits: bool = False
+    sampler: Literal["mixed", "global", "window", "stratified", "nearby", "ranked", "pose_rank"] = "mixed"
+    pool_ratio: Annotated[float, Field(gt=0)] = 2.0
+    pool_size: Count | None = None
+
+    @model_validator(mode="after")
+    def _only_vggt_turns(self) -> Self:
+        if self.turn_portraits and self.framing != "vggt":
+            raise ValueError(f"turn_portraits needs framing 'vggt', not {self.framing!r}")
+        return self
+
+
+class ImageOptions(Options):
+    min_pixels: Count = 3136
+    max_pixels: Count = 1003520
+    size: Annotated[tuple[Side, Side], BeforeValidator(_as_range)] | None = None
+
+    @model_validator(mode="after")
+    def _limits_rise(self) -> Self:
+        if self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self
+
+
+class ColourOptions(Options):
+    brightness: Strength = 0.5
+    contrast: Strength = 0.5
+    saturation: Strength = 0.5
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    probability: Chance = 0.9
+    grey: Chance = 0.05
+    shared: Chance = 0.7
+
+
+class DropoutOptions(Options):
+    text: Chance = 0.0
+    images: Chance = 0.0
+
+
+class SourceOptions(Options):
+    """The keys that every source has. Each kind adds its own in a subclass."""
+
+    kind: str
+    path: Path
+    name: str = ""
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    mandatory: bool = False
+    repeat: Count = 1
+
+
+class SourceEntry(SourceOptions):
+    """A source as the recipe holds it: its kind checks the other keys when it is opened."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Recipe(Options):
+    """A checked recipe. Make one with ``Recipe.load``."""
+
+    sources: Annotated[tuple[SourceEntry, ...], Field(min_length=1)]
+    seed: int = 0
+    tokenizer: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)] = "bytes"
+    format: str = "g2vlm"
+    epochs: Count | None = None
+    on_error: Literal["skip", "raise"] = "skip"
+    packing: PackingOptions = PackingOptions()
+    views: ViewOptions = ViewOptions()
+    images: ImageOptions = ImageOptions()
+    colour: ColourOptions | None = ColourOptions()
+    dropout: DropoutOptions = DropoutOptions()
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @classmethod
+    def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe") -> "Recipe":
+        """From a YAML or JSON file, or from a dict, which is left as it is."""
+        if isinstance(recipe, Recipe):
+            return recipe
+        if not isinstance(recipe, str | os.PathLike):
+            return cls.parse(recipe, "recipe")
+        path = Path(recipe).expanduser()
+        loaded = cls.parse(_read_yaml(path), str(path))
+        loaded._folder = path.absolute().parent
+        return loaded
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start."""
+        return self._folder
+
+    @property
+    def source_names(self) -> tuple[str, ...]:
+        """A source without a name takes its path's, numbered if that is taken."""
+        taken = {source.name for source in self.sources}
+        names = []
+        for index, source in enumerate(self.sources):
+            name = source.name or source.path.stem or source.kind
+            while not source.name and name in taken:
+                name = f"{name}-{index}"
+            taken.add(name)
+            names.append(name)
+        return tuple(names)
+
+    @model_validator(mode="after")
+    def _sources_suit_the_run(self) -> Self:
+        names = self.source_names
+        for index, source in enumerate(self.sources):
+            if names.index(names[index]) != index:
+                raise ValueError(f"sources[{index}].name: another source is named {source.name!r}")
+            if self.epochs is None and source.repeat != 1:
+                raise ValueError(f"sources[{index}].repeat needs `epochs`; in an endless run use `weight`")
+            for key in ("weight", "mandatory"):
+                if self.epochs is not None and key in source.model_fields_set:
+                    raise ValueError(
+                        f"sources[{index}].{key} is for endless runs; with `epochs` each row comes once "
+                        "an epoch, or `repeat` times"
+                    )
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were given, as plain data."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class _StrictYaml(yaml.SafeLoader):
+    """Refuses a key given twice, of which plain YAML silently keeps the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.YAMLError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
+                seen.add(key.value)
+        return node
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return yaml.load(file, _StrictYaml)
+    except OSError as error:
+        raise RecipeError(f"{path}: cannot read the recipe: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{path}: not valid YAML: {error}") from None

@@ -1,0 +1,126 @@
+"""What a source makes of a row: turns of text, pictures and scenes, without pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from dali_mm.core.media import DepthRef, ImageRef
+from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.camera import Camera, Floats, Pose
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+WINDOW_BLOCKS = 8
+"""How many of a source's blocks are shuffled together, and so how many it should keep at hand."""
+
+
+class SampleId(NamedTuple):
+    """Where a sample came from. ``copy`` tells apart the passes of a source with ``repeat``."""
+
+    source: str
+    epoch: int
+    row: int
+    copy: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One posed RGB-D frame. Crops are planned in ``camera``; each image is mapped through its own."""
+
+    name: str
+    colour: ImageRef
+    depth: DepthRef
+    camera: Camera
+    colour_camera: Camera
+    depth_camera: Camera
+    pose: Pose
+
+
+class Frames(Protocol):
+    """The usable frames of a scene, in order. Each is built on demand, since a scene has thousands."""
+
+    @property
+    def poses(self) -> Floats:
+        """[frames, 4, 4]"""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, place: int, /) -> Frame: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """Frames to choose from. A scene waits unframed and takes its step's Shape."""
+
+    frames: Frames
+
+
+@dataclass(frozen=True, slots=True)
+class Views:
+    """Frames that the row itself has chosen: all are used, in order, square and centred."""
+
+    frames: tuple[Frame, ...]
+
+
+Part = str | ImageRef | Scene | Views
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One speaker's parts. Without a role they stand bare, outside any chat template."""
+
+    role: Role | None
+    parts: tuple[Part, ...]
+    loss: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """Something left out: a sample, a frame that was to be a view, or a frame in a scene's listing."""
+
+    source: str
+    row: int
+    reason: Reason
+    message: str
+    scope: Literal["sample", "view", "listing"] = "sample"
+
+    def __str__(self) -> str:
+        return f"source {self.source!r}, row {self.row}: {self.message}"
+
+    def raise_if(self, on_error: str) -> None:
+        if on_error == "raise" and self.reason.is_damage:
+            raise DataError(str(self), self.reason)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A row's content. ``left_out`` tells of frames that its scene lists and cannot use."""
+
+    turns: tuple[Turn, ...]
+    left_out: tuple[tuple[Reason, str], ...] = ()
+
+    @property
+    def geometry(self) -> Scene | Views | None:
+        parts = (part for turn in self.turns for part in turn.parts)
+        return next((part for part in parts if isinstance(part, Scene | Views)), None)
+
+
+class Source(Protocol):
+    """Rows by number."""
+
+    @property
+    def blocks(self) -> Sequence[int]:
+        """The lengths of the runs of rows that are cheap to read together."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the rows, and not with the place where they lie."""
+
+    @property
+    def unframed(self) -> Sample | None:
+        """If every row is a Scene: what such a row holds beside it, which all of them have in common."""
+
+    def __len__(self) -> int: ...
+
+    def sample(self, row: int) -> Sample:
+        """Raises ``DataError`` for a row that cannot be used."""

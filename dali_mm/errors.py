@@ -1,0 +1,38 @@
+"""The exceptions that dali-mm raises."""
+
+from enum import StrEnum
+
+
+class Error(Exception):
+    """Base of every error that dali-mm raises on purpose."""
+
+
+class RecipeError(Error):
+    """The recipe, an argument of the loader or a saved state is wrong."""
+
+
+class Reason(StrEnum):
+    """Why something was left out: the keys of ``stats()["skipped"]``."""
+
+    BAD_ROW = "bad_row"
+    BAD_FILE = "bad_file"
+    MISSING_FILE = "missing_file"
+    UNSUPPORTED = "unsupported"
+    NON_FINITE_POSE = "non_finite_pose"
+    NO_DEPTH = "no_depth"
+    NEEDS_LABELS = "needs_labels"
+    TOO_LONG = "too_long"
+    NO_ROOM = "no_room"
+
+    @property
+    def is_damage(self) -> bool:
+        """Whether ``on_error: raise`` stops for it. The other reasons occur in healthy datasets."""
+        return self in (Reason.BAD_ROW, Reason.BAD_FILE, Reason.MISSING_FILE, Reason.UNSUPPORTED)
+
+
+class DataError(Error):
+    """A row or a file cannot be used. The message names it and the cause."""
+
+    def __init__(self, message: str, reason: Reason = Reason.BAD_ROW) -> None:
+        super().__init__(message)
+        self.reason = reason

@@ -1,0 +1,37 @@
+"""Quarter turns of an image, and what they do to its camera."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from dali_mm.geometry.camera import Camera, Pose, Size, as_pose, pose_matrix
+
+
+class QuarterTurn(IntEnum):
+    """The value counts anticlockwise quarter turns, as ``numpy.rot90`` does."""
+
+    NONE = 0
+    ANTICLOCKWISE = 1
+    CLOCKWISE = -1
+
+
+def turn_size(size: Size, turn: QuarterTurn) -> Size:
+    return Size(size.height, size.width) if turn else size
+
+
+def turn_camera(camera: Camera, turn: QuarterTurn) -> Camera:
+    size = turn_size(camera.size, turn)
+    if turn is QuarterTurn.CLOCKWISE:
+        return Camera(camera.fy, camera.fx, camera.size.height - 1 - camera.cy, camera.cx, size)
+    if turn is QuarterTurn.ANTICLOCKWISE:
+        return Camera(camera.fy, camera.fx, camera.cy, camera.size.width - 1 - camera.cx, size)
+    return camera
+
+
+def turn_pose(pose: Pose, turn: QuarterTurn) -> Pose:
+    """The pose under which the turned image shows every world point where it is."""
+    if not turn:
+        return pose
+    turned_to_original = np.eye(4)
+    turned_to_original[:2, :2] = [[0, -turn], [turn, 0]]
+    return as_pose(pose_matrix(pose) @ turned_to_original)

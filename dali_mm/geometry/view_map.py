@@ -1,0 +1,57 @@
+"""The one map from which a view's colour, depth and intrinsics all derive."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.geometry.camera import Camera, Size
+from dali_mm.geometry.turns import QuarterTurn, turn_size
+
+
+@dataclass(frozen=True, slots=True)
+class ViewMap:
+    """A rectangle of the source, stretched onto ``size`` and then turned.
+
+    The edges count from the first pixel's corner, like Pillow's ``box``, and may lie outside the source.
+    """
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    size: Size
+    turn: QuarterTurn = QuarterTurn.NONE
+
+    @classmethod
+    def whole(cls, source: Size, size: Size) -> Self:
+        return cls(0, 0, source.width, source.height, size)
+
+    @classmethod
+    def between(cls, source: Camera, output: Camera, turn: QuarterTurn = QuarterTurn.NONE) -> Self:
+        """The map under which each pixel of ``output`` shows the ray that it has in ``source``."""
+        x, y = source.fx / output.fx, source.fy / output.fy
+        left = source.cx + 0.5 - (output.cx + 0.5) * x
+        top = source.cy + 0.5 - (output.cy + 0.5) * y
+        return cls(left, top, left + output.size.width * x, top + output.size.height * y, output.size, turn)
+
+    @property
+    def turned_size(self) -> Size:
+        return turn_size(self.size, self.turn)
+
+    @property
+    def shrinks(self) -> bool:
+        return self.right - self.left > self.size.width
+
+    def nearest(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The source row of each output row and the source column of each output column, before the turn."""
+        return (
+            _nearest(self.top, self.bottom, self.size.height),
+            _nearest(self.left, self.right, self.size.width),
+        )
+
+
+def _nearest(start: float, end: float, count: int) -> NDArray[np.int64]:
+    centres = start + (np.arange(count) + 0.5) * ((end - start) / count)
+    return np.floor(centres).astype(np.int64)
