@@ -1,0 +1,76 @@
+"""Colour files, checked and made ready for DALI's decoder."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dali_mm.core.media import ImageRef, Mark
+from dali_mm.errors import DataError, Reason
+from dali_mm.media import png
+from dali_mm.media.header import expect_size, open_image, orientation, shown_size
+from dali_mm.storage.files import read_blob
+
+_DISC_RADIUS = 20
+_BOX_LINE = 20
+_BOX_MARGIN = 17.5
+_JPEG_END = b"\xff\xd9"
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_colour(ref: ImageRef) -> bytes:
+    """Bytes that DALI decodes to the image's RGB pixels, at ``ref.size``.
+
+    Ordinary JPEG and PNG files pass as they are. What DALI would get wrong or refuse (transparency, CMYK,
+    16 bits, rare formats) and what needs turning or marks is decoded here and passed on as a PPM.
+    """
+    name, data = ref.blob.name, read_blob(ref.blob)
+    file = io.BytesIO(data)
+    with open_image(name, file) as image:
+        is_jpeg, is_png = image.format in ("JPEG", "MPO"), image.format == "PNG"
+        # Searched from the first scan on: a thumbnail before it has an end marker of its own.
+        if is_jpeg and data.rfind(_JPEG_END, file.tell()) < 0:
+            raise DataError(f"{name}: the JPEG is cut short", Reason.BAD_FILE)
+        if is_png:
+            png.checked_image_data(name, data)
+        expect_size(name, shown_size(image, ref.upright), ref.size)
+        transpose = _UPRIGHT.get(orientation(image)) if ref.upright else None
+        ordinary = is_jpeg or (is_png and png.bit_depth(data) == 8 and not image.has_transparency_data)
+        if ordinary and image.mode in ("RGB", "L") and transpose is None and not ref.marks:
+            return data
+        pixels = _on_white(image)
+        if transpose is not None:
+            pixels = pixels.transpose(transpose)
+    for mark in ref.marks:
+        _draw(pixels, mark)
+    return b"P6 %d %d 255\n" % pixels.size + pixels.tobytes()
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips these at 255.
+        values = np.asarray(image)
+        grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+        return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def _draw(image: Image.Image, mark: Mark) -> None:
+    xs = [int(x * image.width / 1000) for x in mark.at[0::2]]
+    ys = [int(y * image.height / 1000) for y in mark.at[1::2]]
+    reach = _DISC_RADIUS if mark.kind == "point" else _BOX_MARGIN
+    bounds = (min(xs) - reach, min(ys) - reach, max(xs) + reach, max(ys) + reach)
+    if mark.kind == "point":
+        ImageDraw.Draw(image).ellipse(bounds, fill=mark.colour)
+    else:
+        ImageDraw.Draw(image).rectangle(bounds, outline=mark.colour, width=_BOX_LINE)

@@ -1,0 +1,42 @@
+"""A row's fields, checked."""
+
+import ast
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from dali_mm.errors import DataError
+
+_T = TypeVar("_T")
+_WORDS = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
+
+
+def field(row: Mapping[str, Any], key: str, kind: type[_T]) -> _T:
+    """A required field. A list or an object may be stored as its text, as Parquet files often have it."""
+    if row.get(key) is None:
+        raise DataError(f"the row has no {key!r}; its keys are {', '.join(map(str, row)):.200}")
+    value = row[key]
+    if kind in (list, dict) and isinstance(value, str):
+        value = _parse_literal(key, value)
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise DataError(f"{key!r} must be {_WORDS[kind]}, not {value!r:.60}")
+    return value
+
+
+def text_of(value: Any, what: str) -> str:
+    """Text, or a number that stands for it, as the answers of counting tasks often do."""
+    if isinstance(value, str | int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    raise DataError(f"{what} must be text, not {value!r:.60}")
+
+
+def _parse_literal(key: str, text: str) -> Any:
+    """JSON, or what Python prints for the same data. Nothing is run."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise DataError(f"{key!r} is neither JSON nor a Python literal: {text!r:.60}")

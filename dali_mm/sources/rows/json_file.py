@@ -1,0 +1,131 @@
+"""JSON Lines and JSON arrays, read through an index of the byte at which each row starts."""
+
+import codecs
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.media import Blob
+from dali_mm.errors import DataError
+from dali_mm.storage.cache import cached_array, file_stamp
+from dali_mm.storage.files import is_utf16, open_blob, read_blob
+
+MAX_ROW_BYTES = 1 << 28
+_CHUNK_BYTES = 1 << 20
+_CACHE_FROM_BYTES = 1 << 22
+_SPACE, _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b' \n"\\,'
+_OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
+
+
+class JsonFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._blob = Blob(str(path))
+        head = read_blob(self._blob, 0, _CHUNK_BYTES)
+        if is_utf16(head):
+            raise DataError(f"{path}: the file is UTF-16; save it as UTF-8")
+        self._first_byte = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        text = head[self._first_byte :].lstrip()
+        # Lines are split by line, so that a damaged one costs only itself. The rest is split by brackets.
+        self._is_array = text.startswith(b"[") and not _is_list_among_lines(text)
+        self._is_lines = not self._is_array and text.split(b"\n", 1)[0].rstrip() != b"{"
+        if path.stat().st_size < _CACHE_FROM_BYTES:
+            self._starts = np.concatenate(list(self._scan()))
+        else:
+            self._starts = cached_array(path, file_stamp(path), np.int64, self._scan)
+        self.blocks: Sequence[int] = [len(self._starts) - 1]
+
+    def row(self, number: int) -> Any:
+        start, end = self._starts[number : number + 2].tolist()
+        if end - start > MAX_ROW_BYTES:
+            raise DataError(f"the row has {end - start} bytes; the limit is {MAX_ROW_BYTES}")
+        data = read_blob(self._blob, start, end - start).rstrip().removesuffix(b",")
+        try:
+            return json.loads(data.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"not valid JSON in UTF-8: {error}") from None
+
+    def _scan(self) -> Iterator[NDArray[np.int64]]:
+        """Each row's start, and last the end of the last row."""
+        state, found = np.zeros(4, np.int64), np.empty(_CHUNK_BYTES, np.int64)
+        with open_blob(self._blob) as file:
+            offset = file.seek(self._first_byte)
+            while chunk := file.read(_CHUNK_BYTES):
+                data = np.frombuffer(chunk, np.uint8)
+                if self._is_lines:
+                    count = _find_lines(data, state, found)
+                else:
+                    count = _find_values(data, int(self._is_array), state, found)
+                yield found[:count] + offset
+                offset += len(chunk)
+        depth, in_string, _, closed = state.tolist()
+        if not self._is_lines and (depth or in_string or closed > 1):
+            raise DataError(f"{self.path}: not valid JSON: it is cut short, or its brackets do not match")
+        if not self._is_array:
+            yield np.array([offset])
+
+
+def _is_list_among_lines(text: bytes) -> bool:
+    """Whether a leading ``[`` is only a bad first row of JSON Lines."""
+    first, _, rest = text.partition(b"\n")
+    try:
+        return isinstance(json.loads(first), list) and rest.lstrip().startswith(b"{")
+    except (ValueError, RecursionError):
+        return False
+
+
+@numba.njit(cache=True, nogil=True)
+def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], found: NDArray[np.int64]) -> int:
+    """Writes where each line that is not blank begins. ``state`` carries over to the next chunk."""
+    count, in_line = 0, state[0]
+    for at in range(len(data)):
+        if data[at] == _NEWLINE:
+            in_line = 0
+        elif not in_line and data[at] > _SPACE:
+            found[count], in_line = at, 1
+            count += 1
+    state[0] = in_line
+    return count
+
+
+@numba.njit(cache=True, nogil=True)
+def _find_values(
+    data: NDArray[np.uint8], level: int, state: NDArray[np.int64], found: NDArray[np.int64]
+) -> int:
+    """Writes where each value inside ``level`` brackets begins, and where the array around them closes.
+
+    ``state`` holds the depth, 1 inside a string and 2 after a backslash there, whether a value is open, and
+    1 once the array has closed or 2 if more follows it.
+    """
+    count = 0
+    depth, in_string, in_value, closed = state[0], state[1], state[2], state[3]
+    for at in range(len(data)):
+        byte = data[at]
+        if in_string:
+            in_string = 1 if in_string == 2 else 2 if byte == _BACKSLASH else 0 if byte == _QUOTE else 1
+        elif byte <= _SPACE:
+            continue
+        elif closed:
+            closed = 2
+        elif byte in (_CLOSE_LIST, _CLOSE_OBJECT):
+            depth -= 1
+            if depth == level:
+                in_value = 0
+            elif depth < level:
+                found[count], closed = at, 1
+                count += 1
+        elif depth == level and byte == _COMMA:
+            in_value = 0
+        else:
+            if depth == level and not in_value:
+                found[count], in_value = at, 1
+                count += 1
+            in_string = 1 if byte == _QUOTE else 0
+            depth += byte in (_OPEN_LIST, _OPEN_OBJECT)
+    state[0], state[1], state[2], state[3] = depth, in_string, in_value, closed
+    return count

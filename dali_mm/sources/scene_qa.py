@@ -1,0 +1,107 @@
+"""``kind: scene_qa``: G2VLM's ``recon_then_und`` rows, in which the same frames feed both encoders."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from dali_mm.core.media import Blob, DepthCoding, DepthRef
+from dali_mm.core.options import unknown
+from dali_mm.core.sample import Frame, Sample, Turn, Views
+from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.camera import as_pose
+from dali_mm.media.header import probe
+from dali_mm.sources.depth_options import DepthOptions
+from dali_mm.sources.fields import field, text_of
+from dali_mm.sources.marks import marks_by_frame
+from dali_mm.sources.matrices import checked_camera, checked_pose
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.placeholders import place_images
+from dali_mm.sources.rows.table import Table
+from dali_mm.sources.scenes.source import TASK
+from dali_mm.storage.files import locate
+
+
+@dataclass(frozen=True, slots=True)
+class _Dataset:
+    intrinsics_key: str
+    described: Literal["colour", "depth", "both"]
+    """The image that the intrinsics describe. The other has the same field of view."""
+    coding: DepthCoding = DepthCoding(far=80)  # noqa: RUF009
+    pose_scale: float = 1.0
+
+
+_DATASETS = {
+    "scannet": _Dataset("depth_intrinsic", "depth"),
+    "scannetpp": _Dataset("intrinsic", "colour"),
+    "matterport3d": _Dataset("intrinsic", "both", DepthCoding(4000, far=80, percentile=98)),
+    "3rscan": _Dataset("intrinsic", "both"),
+    "structured3d": _Dataset("depth_intrinsic", "both", pose_scale=1000),
+}
+
+
+class SceneQAOptions(DepthOptions):
+    media_root: Path | None = None
+
+
+class SceneQA:
+    unframed = None
+
+    def __init__(self, options: SceneQAOptions, paths: Paths) -> None:
+        path = paths.existing("path", options.path)
+        self._options = options
+        self._roots = paths.media_roots(options.media_root, path)
+        self._table = Table(path)
+        self.blocks = self._table.blocks
+        self.fingerprint = self._table.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def sample(self, row: int) -> Sample:
+        with self._table.row(row) as fields:
+            question, answer = (text_of(fields.get(key), repr(key)) for key in ("question", "answer"))
+            count = _frame_count(fields)
+            marks = marks_by_frame(field(fields, "metadata", dict) if "metadata" in fields else {}, count)
+            frames = tuple(self._frame(fields, index) for index in range(count))
+            pictures = [replace(frame.colour, marks=marks[i]) for i, frame in enumerate(frames)]
+            (asked,) = place_images([Turn("user", (question,))], pictures)
+        user = Turn("user", (TASK, Views(frames), *asked.parts))
+        return Sample((user, Turn("assistant", (answer,) if answer else (), loss=True)))
+
+    def _frame(self, row: Mapping[str, Any], index: int) -> Frame:
+        source, dataset_name = field(row, "scene_name", str), field(row, "dataset_name", str)
+        if source not in _DATASETS:
+            raise DataError(unknown("scene_name", source, _DATASETS))
+        if "spar" not in dataset_name.lower():
+            raise DataError(f"dataset_name {dataset_name!r} lacks 'spar', the only convention for marks")
+        dataset = _DATASETS[source]
+        colour, depth = (
+            probe(Blob(locate(text_of(field(row, key, list)[index], f"{key}[{index}]"), self._roots)))
+            for key in ("image_list", "depth_list")
+        )
+        if dataset.described == "both" and colour.size != depth.size:
+            raise DataError(
+                f"{depth.blob.name} is {depth.size} and its colour {colour.size}; in {source} they must agree",
+                Reason.BAD_FILE,
+            )
+        size = colour.size if dataset.described == "colour" else depth.size
+        camera = checked_camera(field(row, dataset.intrinsics_key, list), size, dataset.intrinsics_key)
+        pose = checked_pose(field(row, "poses", list)[index], f"poses[{index}]")
+        pose[:3, 3] /= dataset.pose_scale
+        return Frame(
+            name=f"{source}/{dataset_name}/{source}/{index}",
+            colour=colour,
+            depth=DepthRef(depth.blob, depth.size, self._options.coding(dataset.coding)),
+            camera=camera,
+            colour_camera=camera.resized(colour.size),
+            depth_camera=camera.resized(depth.size),
+            pose=as_pose(pose),
+        )
+
+
+def _frame_count(row: Mapping[str, Any]) -> int:
+    counts = {key: len(field(row, key, list)) for key in ("image_list", "depth_list", "poses")}
+    if len(set(counts.values())) != 1 or not counts["poses"]:
+        raise DataError(f"a row needs one or more frames, each with colour, depth and a pose, not {counts}")
+    return counts["poses"]
