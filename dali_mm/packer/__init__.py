@@ -1,0 +1,1 @@
+"""Ids, indexes, RoPE positions and masks beside the pixels."""

@@ -1,0 +1,20 @@
+"""What each trainer reads. A format is one file here, and one line below."""
+
+from collections.abc import Callable
+
+from dali_mm.core.format import Format
+from dali_mm.core.options import unknown
+from dali_mm.core.recipe import Recipe
+from dali_mm.errors import RecipeError
+from dali_mm.packer.formats.g2vlm import G2VLM
+from dali_mm.text.tokenizer import Tokenizer
+
+FORMATS: dict[str, Callable[[Recipe, Tokenizer], Format]] = {
+    "g2vlm": G2VLM,
+}
+
+
+def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
+    if recipe.format not in FORMATS:
+        raise RecipeError(f"format: {unknown('format', recipe.format, FORMATS)}")
+    return FORMATS[recipe.format](recipe, tokenizer)

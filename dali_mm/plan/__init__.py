@@ -1,0 +1,1 @@
+"""From Samples to Steps: a pure function of recipe, seed and position."""

@@ -1,0 +1,31 @@
+"""Colour draws."""
+
+from random import Random
+
+from dali_mm.core.recipe import ColourOptions
+from dali_mm.core.render import Adjust, Jitter
+
+
+def draw_jitter(options: ColourOptions, random: Random) -> Jitter:
+    adjustments: list[tuple[Adjust, float]] = []
+    if random.random() < options.probability:
+        for adjust, strength in (
+            (Adjust.BRIGHTNESS, options.brightness),
+            (Adjust.CONTRAST, options.contrast),
+            (Adjust.SATURATION, options.saturation),
+        ):
+            if strength:
+                adjustments.append((adjust, random.uniform(max(0, 1 - strength), 1 + strength)))
+        if options.hue:
+            adjustments.append((Adjust.HUE, random.uniform(-options.hue, options.hue)))
+        random.shuffle(adjustments)
+    if random.random() < options.grey:
+        adjustments.append((Adjust.GREY, 0.0))
+    return tuple(adjustments)
+
+
+def draw_shared_jitter(options: ColourOptions | None, random: Random) -> Jitter | None:
+    """The one draw for all views of a step, or None if each has its own."""
+    if options is None:
+        return ()
+    return draw_jitter(options, random) if random.random() < options.shared else None

@@ -1,0 +1,69 @@
+"""The order of a source's rows, and a rank's share of it. Both are functions, so neither has a state."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from itertools import accumulate
+
+from dali_mm.core.sample import WINDOW_BLOCKS
+from dali_mm.core.seeds import digest
+
+_ROUNDS = 8
+_MASK_64 = (1 << 64) - 1
+
+
+def permute(index: int, length: int, key: int) -> int:
+    """Where ``index`` goes in the shuffle of ``range(length)`` that ``key`` fixes.
+
+    A Feistel network shuffles the next power of four; values that fall outside are sent through again.
+    """
+    half = max(2, ((length - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = index >> half, index & ((1 << half) - 1)
+        for round_ in range(_ROUNDS):
+            mixed = ((right ^ key) + round_ * 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9 & _MASK_64
+            mixed = (mixed ^ mixed >> 31) * 0x94D049BB133111EB & _MASK_64
+            left, right = right, left ^ mixed >> (64 - half)
+        index = left << half | right
+        if index < length:
+            return index
+
+
+class Order:
+    """For each pass over a source: a shuffle of its blocks, then of the rows within each window of blocks."""
+
+    def __init__(self, blocks: Sequence[int], key: tuple[object, ...]) -> None:
+        self._key = key
+        self._first_rows = [0, *accumulate(blocks)]
+        self._shuffled = lru_cache(maxsize=2)(partial(_shuffle_blocks, blocks, key))
+
+    def row(self, pass_: int, place: int) -> int:
+        blocks, starts = self._shuffled(pass_)
+        window = (bisect_right(starts, place) - 1) // WINDOW_BLOCKS
+        low, high = starts[window * WINDOW_BLOCKS], starts[min((window + 1) * WINDOW_BLOCKS, len(blocks))]
+        place = low + permute(place - low, high - low, digest(*self._key, pass_, window))
+        index = bisect_right(starts, place) - 1
+        return self._first_rows[blocks[index]] + place - starts[index]
+
+
+def _shuffle_blocks(sizes: Sequence[int], key: tuple[object, ...], pass_: int) -> tuple[list[int], list[int]]:
+    pass_key = digest(*key, pass_)
+    blocks = [permute(index, len(sizes), pass_key) for index in range(len(sizes))]
+    return blocks, [0, *accumulate(sizes[block] for block in blocks)]
+
+
+def share_length(total: int, rank: int, world_size: int) -> int:
+    """How many of ``total`` rows, dealt out in turn, a rank gets."""
+    return (total - rank + world_size - 1) // world_size
+
+
+def share_place(position: int, rows: int, rank: int, world_size: int) -> tuple[int, int]:
+    """The pass, and the place in its order, of the row that a rank draws at ``position``.
+
+    A rank gets as many rows of each pass as dealing all passes out in turn would give it, so remainders
+    even out and no rank is empty. It gets them in one run, so that it reads only its own blocks.
+    """
+    pass_, dealt = divmod(position * world_size + rank, rows)
+    nth, seat = divmod(dealt, world_size)
+    each, extra = divmod(rows, world_size)
+    return pass_, seat * each + min(seat, extra) + nth

@@ -1,0 +1,164 @@
+"""Draws rows by weight, keeps them waiting, and cuts them into steps."""
+
+from collections.abc import Iterator, Mapping
+
+from dali_mm.core.format import Format
+from dali_mm.core.recipe import Recipe
+from dali_mm.core.sample import Skip, Source
+from dali_mm.core.step import Position, Shape, Step
+from dali_mm.errors import DataError, Reason
+from dali_mm.plan.items import Items
+from dali_mm.plan.packing import MAX_WAIT, Budget, Pack, Waiting, pack
+from dali_mm.plan.shapes import Shapes
+from dali_mm.plan.stream import Stream
+
+LOOKAHEAD = 56
+"""Rows that may be left waiting. The oldest leaves in each step, so this keeps waits below ``MAX_WAIT``."""
+GIVE_UP = 4 * MAX_WAIT
+"""Steps after which a row that never fits beside the mandatory sources is skipped."""
+
+_LEAST_DRAW = 4
+_MOST_WAITING = 512
+# Small rows of many Shapes need a longer look ahead. It is safe while they amount to only a few steps.
+_POOR_FILL = 0.97
+_FEW_STEPS = 4
+
+
+class Planner:
+    """Yields steps whose views are not yet framed; ``Items.frame`` finishes them."""
+
+    def __init__(
+        self, recipe: Recipe, sources: Mapping[str, Source], format_: Format, rank: int, world_size: int
+    ) -> None:
+        self.items = Items(recipe, format_, rank)
+        self._on_error = recipe.on_error
+        self._budget = Budget(recipe.packing.max_tokens, recipe.packing.sample_limit, format_.view_tokens)
+        options = dict(zip(sources, recipe.sources, strict=True))
+        self._streams = {
+            name: Stream(name, source, options[name], recipe, rank, world_size)
+            for name, source in sources.items()
+        }
+        self._mandatory = [name for name in sources if options[name].mandatory]
+        self._shapes = None
+        if scenes := {name: source.unframed for name, source in sources.items() if source.unframed}:
+            text = max(sum(segment.length for segment in format_.lay_out(s)) for s in scenes.values())
+            share = self._budget.tokens // max(1, len(scenes.keys() & self._mandatory))
+            room = min(share, self._budget.sample_tokens) - text
+            self._shapes = Shapes(recipe.views, format_, room, recipe.seed)
+        self._step = 0
+        self._waiting: list[Waiting] = []
+        self._skips: list[Skip] = []
+
+    def steps(self, start: Position) -> Iterator[Step]:
+        """From ``start`` on. The last step of a finite run may be empty, to carry what was skipped."""
+        self._restore(start)
+        while self._waiting or not all(stream.has_ended for stream in self._streams.values()):
+            self._give_up_on_stuck_rows()
+            chosen = self._choose()
+            taken = set(chosen.rows)
+            items = [row.item for row in self._waiting if row in taken]
+            items.sort(key=lambda item: item.sample.geometry is None)
+            self._waiting = [row for row in self._waiting if row not in taken]
+            self._step += 1
+            skips, self._skips = tuple(self._skips), []
+            yield Step(self._step - 1, chosen.shape, tuple(items), skips, self._position())
+
+    def _choose(self) -> Pack:
+        """Packs, and draws further rows for as long as they may give a fuller step."""
+        shapes: list[Shape] = []
+        if self._shapes:
+            drawn = self._shapes.draw(self._step)
+            shapes = [drawn, *self._shapes.smaller(drawn)]
+        present = {row.item.id.source for row in self._waiting}
+        for name in self._mandatory:
+            if name not in present:
+                self._draw(self._streams[name])
+        while True:
+            chosen = pack(self._waiting, self._budget, self._mandatory, shapes, self._step)
+            if chosen is None and self._mandatory and len(self._waiting) < _MOST_WAITING:
+                for name in self._mandatory * _LEAST_DRAW:
+                    self._draw(self._streams[name])
+                continue
+            chosen = chosen or pack(self._waiting, self._budget, (), shapes, self._step) or Pack(None, (), 0)
+            if not self._looks_further(chosen):
+                return chosen
+            self._draw_for(self._budget.tokens - chosen.tokens, chosen.shape or next(iter(shapes), None))
+
+    def _looks_further(self, chosen: Pack) -> bool:
+        running = [stream for stream in self._streams.values() if not stream.has_ended]
+        if self._budget.is_full(chosen.tokens) or not running:
+            return False
+        taken = set(chosen.rows)
+        left = [row for row in self._waiting if row not in taken]
+        left_sources = {row.item.id.source for row in left}
+        if all(stream.source.unframed and stream.name in left_sources for stream in running):
+            return False  # One scene costs what another does.
+        if sum(self._step - row.since <= MAX_WAIT for row in left) < LOOKAHEAD:
+            return True
+        return (
+            chosen.tokens < _POOR_FILL * self._budget.tokens
+            and len(left) < _MOST_WAITING
+            and sum(self._budget.cost(row, row.shape) for row in left) < _FEW_STEPS * self._budget.tokens
+        )
+
+    def _draw_for(self, tokens: int, shape: Shape | None) -> None:
+        drawn = 0
+        while tokens > 0 or drawn < _LEAST_DRAW:
+            running = [stream for stream in self._streams.values() if not stream.has_ended]
+            if not running:
+                return
+            if row := self._draw(min(running, key=lambda stream: stream.due)):
+                tokens -= self._budget.cost(row, row.shape or shape)
+                drawn += 1
+
+    def _draw(self, stream: Stream) -> Waiting | None:
+        """The stream's next usable row, or None at its end."""
+        while not stream.has_ended:
+            stream.position += 1
+            if row := self._admit(stream, stream.position - 1, self._step):
+                stream.admitted += 1
+                for reason, message in row.item.sample.left_out:
+                    self._skip(Skip(stream.name, row.item.id.row, reason, message, "listing"))
+                return row
+        return None
+
+    def _admit(self, stream: Stream, position: int, since: int) -> Waiting | None:
+        id_ = stream.id_at(position)
+        try:
+            row = self.items.lay_out(stream.source, id_, position, since)
+        except DataError as error:
+            skip = Skip(stream.name, id_.row, error.reason, str(error))
+        else:
+            stream.bad_run.end()
+            self._waiting.append(row)
+            return row
+        self._skip(skip)
+        stream.bad_run.extend(skip)
+        return None
+
+    def _skip(self, skip: Skip) -> None:
+        skip.raise_if(self._on_error)
+        self._skips.append(skip)
+
+    def _give_up_on_stuck_rows(self) -> None:
+        while self._mandatory and self._waiting and self._step - self._waiting[0].since >= GIVE_UP:
+            id_ = self._waiting.pop(0).item.id
+            cause = f"in {GIVE_UP} steps it never fitted beside the mandatory sources"
+            self._skip(Skip(id_.source, id_.row, Reason.NO_ROOM, cause))
+
+    def _position(self) -> Position:
+        names = list(self._streams)
+        return Position(
+            step=self._step,
+            cursors=tuple((stream.position, stream.admitted) for stream in self._streams.values()),
+            waiting=tuple((names.index(r.item.id.source), r.item.position, r.since) for r in self._waiting),
+        )
+
+    def _restore(self, start: Position) -> None:
+        streams = list(self._streams.values())
+        self._step, self._waiting, self._skips = start.step, [], []
+        for stream, cursor in zip(streams, start.cursors, strict=True):
+            stream.position, stream.admitted = cursor
+            stream.bad_run.end()
+        for source, position, since in start.waiting:
+            self._admit(streams[source], position, since)

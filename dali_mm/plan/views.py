@@ -1,0 +1,88 @@
+"""Frames a sample's views for a step's Shape, with spares in the place of frames known to be bad."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+
+from dali_mm.core.recipe import Recipe
+from dali_mm.core.render import Geometry, Jitter, Normalisation, Render
+from dali_mm.core.sample import Frame, SampleId, Scene, Views
+from dali_mm.core.seeds import draws
+from dali_mm.core.step import Shape
+from dali_mm.errors import DataError
+from dali_mm.geometry.turns import turn_camera, turn_pose
+from dali_mm.geometry.view_map import ViewMap
+from dali_mm.plan.colour import draw_jitter
+from dali_mm.plan.frames import choose_frames, spare_frames
+from dali_mm.plan.framing import Framing, draw_framing
+
+Faults = Mapping[Render, DataError]
+
+MAX_SPARES = 64
+"""A scene is given up when it has this many more bad frames than views."""
+
+
+@dataclass(frozen=True, slots=True)
+class ViewPlanner:
+    recipe: Recipe
+    normalisation: Normalisation
+    shape: Shape
+    shared_jitter: Jitter | None
+
+    def plan(self, id_: SampleId, part: Scene | Views, faults: Faults, lost: list[DataError]) -> list[Render]:
+        """Adds to ``lost`` why each frame was replaced. Raises if the scene runs out of frames."""
+        if isinstance(part, Views):
+            return [self._render(id_, slot, frame, "centre") for slot, frame in enumerate(part.frames)]
+        random = draws(self.recipe.seed, "frames", *id_)
+        chosen = choose_frames(part.frames, self.shape.views, self.recipe.views, random)
+        spares = spare_frames(len(part.frames), chosen, random)
+        bad: dict[int, DataError] = {}
+        renders: list[Render] = []
+        for slot, place in enumerate(chosen):
+            while len(renders) == slot:
+                while place in bad:
+                    place = next(spares)
+                render = self._render(id_, slot, part.frames[place], self.recipe.views.framing)
+                if not faults or render not in faults:
+                    renders.append(render)
+                    continue
+                bad[place] = fault = faults[render]
+                lost.append(fault)
+                if len(bad) >= min(len(part.frames), len(chosen) + MAX_SPARES):
+                    raise DataError(f"{len(bad)} bad frames, the last of them {fault}", fault.reason)
+        return renders
+
+    def check(self, part: Scene | Views) -> None:
+        """Raises if the chain refuses the camera, so that the row need not take up room in a step."""
+        chain = "centre" if isinstance(part, Views) else self.recipe.views.framing
+        self._framing(part.frames[0], chain, draws())
+
+    def _framing(self, frame: Frame, chain: str, random: Random) -> Framing:
+        try:
+            turns = self.recipe.views.turn_portraits
+            return draw_framing(chain, frame.camera, self.shape.size, random, turns=turns)
+        except DataError as error:
+            raise DataError(f"{frame.depth.blob.name}: {error}") from None
+
+    def _render(self, id_: SampleId, slot: int, frame: Frame, chain: str) -> Render:
+        random = draws(self.recipe.seed, "view", *id_, slot)
+        framing = self._framing(frame, chain, random)
+        jitter = self.shared_jitter
+        if jitter is None and self.recipe.colour is not None:
+            jitter = draw_jitter(self.recipe.colour, random)
+        view = ViewMap.between(frame.colour_camera, framing.camera, framing.turn)
+        geometry = Geometry(
+            depth=frame.depth,
+            view=ViewMap.between(frame.depth_camera, framing.camera, framing.turn),
+            camera=turn_camera(framing.camera, framing.turn),
+            pose=turn_pose(frame.pose, framing.turn),
+        )
+        return Render(
+            image=frame.colour,
+            view=view,
+            filter="lanczos" if view.shrinks else "cubic",
+            normalisation=self.normalisation,
+            jitter=jitter or (),
+            geometry=geometry,
+            name=frame.name,
+        )
