@@ -1,0 +1,26 @@
+"""An exact, resumable DALI data loader for models that read language, pictures and 3D geometry together."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dali_mm.errors import DataError, Error, RecipeError
+
+if TYPE_CHECKING:
+    from dali_mm.core.batch import Batch
+    from dali_mm.core.recipe import Recipe
+    from dali_mm.loader import Loader
+
+__all__ = ["Batch", "DataError", "Error", "Loader", "Recipe", "RecipeError"]
+
+# Imported at first use: torch and DALI take seconds, which `dali-mm --help` should not.
+_HOMES = {"Batch": "dali_mm.core.batch", "Loader": "dali_mm.loader", "Recipe": "dali_mm.core.recipe"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dali_mm' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

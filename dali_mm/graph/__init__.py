@@ -1,0 +1,1 @@
+"""From Renders to tensors: the DALI pipelines, and the host kernels."""

@@ -1,0 +1,98 @@
+"""``render="host"``: DALI decodes on the CPU, and kernels on threads read its outputs in place."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future, wait
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dali_mm.core.format import Pixels, ViewTensors
+from dali_mm.core.render import Patches
+from dali_mm.graph.buffers import BufferPool
+from dali_mm.graph.decoder import Decoder
+from dali_mm.graph.jobs import Job
+from dali_mm.graph.kernels.colour import finish_view
+from dali_mm.graph.kernels.patches import write_patches
+from dali_mm.graph.kernels.points import unproject
+from dali_mm.graph.kernels.resample import resample
+
+_JOBS_PER_THREAD = 2
+"""Images decoded at a time. Few, so that they are still in the cache when the kernels read them."""
+
+
+class HostRenderer:
+    def __init__(self, patches: Patches, threads: int, workers: Executor, spare_batches: int) -> None:
+        self._patches, self._workers, self._chunk = patches, workers, _JOBS_PER_THREAD * threads
+        self._decoder = Decoder(threads)
+        self._pools = {
+            name: BufferPool(spare_batches) for name in ("colour", "depth", "mask", "points", "patches")
+        }
+
+    @property
+    def pipeline(self) -> Any:
+        return self._decoder.pipeline
+
+    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> Pixels:
+        return Pixels(self._views(views) if views else None, self._pictures(pictures) if pictures else None)
+
+    def close(self) -> None:
+        self._decoder.close()
+        for pool in self._pools.values():
+            pool.clear()
+
+    def _views(self, jobs: Sequence[Job]) -> ViewTensors:
+        count, (width, height) = len(jobs), jobs[0].render.view.turned_size
+        colour = self._pools["colour"].take((count, 3, height, width), np.float32)
+        depth = self._pools["depth"].take((count, height, width), np.float32)
+        mask = self._pools["mask"].take((count, height, width), np.bool_)
+        points = self._pools["points"].take((count, height, width, 3), np.float32)
+
+        def finish(index: int, planes: NDArray[np.uint8]) -> None:
+            render, stored = jobs[index].render, jobs[index].depth
+            # The kernels check no bounds.
+            if (
+                render.geometry is None
+                or stored is None
+                or not planes.shape[1:] == stored.shape == (height, width)
+            ):
+                raise ValueError(f"the views of a step must all have depth and be {width}x{height}")
+            finish_view(planes, render.jitter, render.normalisation, colour[index])
+            unproject(stored, render.geometry, depth[index], mask[index], points[index])
+
+        self._each(jobs, finish)
+        return ViewTensors(*map(torch.from_numpy, (colour, depth, mask, points)))
+
+    def _pictures(self, jobs: Sequence[Job]) -> torch.Tensor:
+        sizes = (job.render.view.size for job in jobs)
+        starts = [0, *accumulate(size.width * size.height // self._patches.side**2 for size in sizes)]
+        rows = self._pools["patches"].take((starts[-1], self._patches.row_length), np.float32)
+
+        def finish(index: int, planes: NDArray[np.uint8]) -> None:
+            own = rows[starts[index] : starts[index + 1]]
+            write_patches(planes, self._patches, jobs[index].render.normalisation, own)
+
+        self._each(jobs, finish)
+        return torch.from_numpy(rows)
+
+    def _each(self, jobs: Sequence[Job], finish: Callable[[int, NDArray[np.uint8]], None]) -> None:
+        """Decodes a chunk of jobs while the workers resample and finish the chunk before it."""
+
+        def work(index: int, image: NDArray[np.uint8]) -> None:
+            finish(index, resample(image, jobs[index].render.view, jobs[index].render.filter))
+
+        running: deque[Future[None]] = deque()
+        try:
+            for start in range(0, len(jobs), self._chunk):
+                with self._decoder.blame(jobs[start:]):
+                    images = self._decoder.decode(jobs[start : start + self._chunk])
+                running.extend(self._workers.submit(work, *pair) for pair in enumerate(images, start))
+                while len(running) > 2 * self._chunk:
+                    running.popleft().result()
+            while running:
+                running.popleft().result()
+        finally:
+            wait(running)

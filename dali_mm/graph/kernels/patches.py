@@ -1,0 +1,47 @@
+"""From resized bytes to normalised patches, in one pass."""
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.render import Normalisation, Patches
+from dali_mm.graph.kernels.colour import Singles, scale_and_offset
+from dali_mm.graph.kernels.simd import LANES, load, multiply_add, splat, store
+
+
+def write_patches(
+    planes: NDArray[np.uint8], patches: Patches, normalisation: Normalisation, out: Singles
+) -> None:
+    """From [3, H, W] into contiguous [patches, row length]."""
+    affine = scale_and_offset(normalisation)
+    affine[0] /= 255
+    _write_patches(planes, patches.side, patches.merge, patches.frames, affine, out.reshape(-1))
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _write_patches(
+    planes: NDArray[np.uint8], side: int, merge: int, frames: int, affine: Singles, out: Singles
+) -> None:
+    """Output is written in order, so a vector may run past a patch's line: the next line overwrites that."""
+    _, height, width = planes.shape
+    source, at, reach = planes.reshape(-1), 0, (side + LANES - 1) // LANES * LANES
+    for top in range(0, height, side * merge):
+        for left in range(0, width, side * merge):
+            for patch in range(merge * merge):
+                corner = (top + patch // merge * side) * width + left + patch % merge * side
+                for plane in range(3 * frames):
+                    channel = plane // frames
+                    scale, offset = affine[0, channel], affine[1, channel]
+                    line = channel * height * width + corner
+                    for _ in range(side):
+                        if line + reach <= len(source) and at + reach <= len(out):
+                            for x in range(0, side, LANES):
+                                store(
+                                    out,
+                                    at + x,
+                                    multiply_add(load(source, line + x), splat(scale), splat(offset)),
+                                )
+                        else:
+                            for x in range(side):
+                                out[at + x] = source[line + x] * scale + offset
+                        line, at = line + width, at + side

@@ -1,0 +1,50 @@
+"""From stored depth to metres, masks and world points."""
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.render import Geometry
+from dali_mm.geometry.camera import ray_tables
+
+Singles = NDArray[np.float32]
+
+
+def unproject(
+    stored: NDArray[np.uint16], geometry: Geometry, depth: Singles, mask: NDArray[np.bool_], points: Singles
+) -> None:
+    """Fills ``depth`` and ``mask`` [H, W] and ``points`` [H, W, 3]. Points are kept under a false mask."""
+    rows, columns, origin = (table.astype(np.float32) for table in ray_tables(geometry.camera, geometry.pose))
+    scale, far = np.float32(geometry.depth.coding.scale), np.float32(geometry.depth.coding.far)
+    flat_points = points.reshape(len(rows), -1)
+    _unproject(stored, scale, far, rows, np.ascontiguousarray(columns.T), origin, depth, mask, flat_points)
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _unproject(
+    stored: NDArray[np.uint16],
+    scale: float,
+    far: float,
+    rows: Singles,
+    columns: Singles,
+    origin: Singles,
+    depth: Singles,
+    mask: NDArray[np.bool_],
+    points: Singles,
+) -> None:
+    height, width = stored.shape
+    metres = np.empty(width, np.float32)
+    column_x, column_y, column_z = columns[0], columns[1], columns[2]
+    origin_x, origin_y, origin_z = origin[0], origin[1], origin[2]
+    for v in range(height):
+        stored_row, depth_row, mask_row, point_row = stored[v], depth[v], mask[v], points[v]
+        for u in range(width):
+            metres[u] = z = np.float32(stored_row[u]) / scale
+            mask_row[u] = valid = (z > 0) & (z < far)
+            depth_row[u] = z if valid else np.float32(0)
+        row_x, row_y, row_z = rows[v, 0], rows[v, 1], rows[v, 2]
+        for u in range(width):
+            z = metres[u]
+            point_row[3 * u] = (row_x + column_x[u]) * z + origin_x
+            point_row[3 * u + 1] = (row_y + column_y[u]) * z + origin_y
+            point_row[3 * u + 2] = (row_z + column_z[u]) * z + origin_z

@@ -1,0 +1,64 @@
+"""Builds a DALI pipeline and drives it by hand, one batch at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nvidia.dali import Pipeline, fn, types
+
+Graph = Callable[[], Sequence[Any]]
+
+MAX_BATCH = 8192
+
+
+def source(name: str, dtype: Any, ndim: int, layout: str = "") -> Any:
+    """A named input. It stays on the CPU and is not copied, so its arrays must outlive the run."""
+    return fn.external_source(name=name, dtype=dtype, ndim=ndim, layout=layout, no_copy=True)
+
+
+def decoded(device: str) -> Any:
+    """The input ``encoded`` as RGB. The host has already dealt with EXIF, by the rule that it planned with."""
+    return fn.decoders.image(
+        source("encoded", types.UINT8, 1),
+        device="mixed" if device == "gpu" else "cpu",
+        output_type=types.RGB,
+        adjust_orientation=False,
+        jpeg_fancy_upsampling=True,  # As libjpeg-turbo does; the GPU's default is up to 55 levels away.
+    )
+
+
+def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
+    pipeline = Pipeline(
+        batch_size=MAX_BATCH, num_threads=threads, device_id=device_id, prefetch_queue_depth=1
+    )
+    with pipeline:
+        pipeline.set_outputs(*graph())
+    pipeline.enable_api_check(False)
+    return pipeline
+
+
+class Runner:
+    """The pipeline is built at its first use, so one that a recipe never needs starts no thread."""
+
+    def __init__(self, graph: Graph, threads: int, device_id: int | None = None) -> None:
+        self._definition = graph, threads, device_id
+        self._pipeline: Pipeline | None = None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = define(*self._definition)
+            self._pipeline.build()
+        return self._pipeline
+
+    def run(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
+        """Outputs stay valid for as long as they are held. A failure costs only its own batch."""
+        pipeline = self.pipeline
+        for name, values in inputs.items():
+            pipeline.feed_input(name, values)
+        pipeline.schedule_run()
+        outputs: Sequence[Any] = pipeline.share_outputs()
+        pipeline.release_outputs()
+        return outputs
+
+    def close(self) -> None:
+        self._pipeline = None

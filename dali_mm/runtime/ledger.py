@@ -1,0 +1,75 @@
+"""The accounts behind ``stats()``. They cover the batches handed out, not those prefetched."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+from dali_mm.core.recipe import Recipe
+from dali_mm.core.sample import Skip
+from dali_mm.core.step import Step
+
+MAX_NAMED = 1000
+
+_log = logging.getLogger("dali_mm")
+
+
+class Ledger:
+    def __init__(self, recipe: Recipe, rows: dict[str, int]) -> None:
+        self.wait_seconds = 0.0
+        self._budget = recipe.packing.max_tokens
+        self._weights = {
+            name: source.weight if recipe.epochs is None else source.repeat * rows[name]
+            for name, source in zip(rows, recipe.sources, strict=True)
+        }
+        self._totals: Counter[str] = Counter()
+        self._by_source: dict[str, Counter[str]] = {name: Counter() for name in rows}
+        self._skipped: Counter[str] = Counter()
+        self._named: dict[Skip, None] = {}
+        self._scenes_counted: set[tuple[str, int]] = set()
+
+    def record(self, step: Step) -> None:
+        # A scene lists the same unusable frames in every epoch; they count once.
+        for skip in step.skips:
+            if not (skip.scope == "listing" and (skip.source, skip.row) in self._scenes_counted):
+                self._count(skip)
+        self._scenes_counted.update((skip.source, skip.row) for skip in step.skips if skip.scope == "listing")
+        self._totals["batches"] += bool(step.items)
+        for name in {item.id.source for item in step.items}:
+            self._by_source[name]["batches"] += 1
+        for item in step.items:
+            own = Counter(samples=1, tokens=item.tokens)
+            self._by_source[item.id.source].update(own)
+            self._totals.update(own)
+            self._totals.update("views" if render.geometry else "pictures" for render in item.renders)
+
+    def summary(self) -> dict[str, Any]:
+        totals, weight = self._totals, sum(self._weights.values())
+        return {
+            **{key: totals[key] for key in ("batches", "samples", "tokens", "views", "pictures")},
+            "fill": totals["tokens"] / (self._budget * max(1, totals["batches"])),
+            "wait_seconds": self.wait_seconds,
+            "skipped": dict(self._skipped),
+            "problems": [str(skip) for skip in self._named],
+            "sources": {
+                name: {
+                    **{key: own[key] for key in ("batches", "samples", "tokens")},
+                    "share": own["samples"] / max(1, totals["samples"]),
+                    "target_share": self._weights[name] / weight,
+                }
+                for name, own in self._by_source.items()
+            },
+        }
+
+    def _count(self, skip: Skip) -> None:
+        self._skipped[skip.reason.value] += 1
+        if skip in self._named or len(self._named) == MAX_NAMED:
+            return
+        self._named[skip] = None
+        # What healthy datasets are full of is worth one warning, not thousands.
+        is_news = skip.reason.is_damage or self._skipped[skip.reason.value] == 1
+        level = logging.WARNING if is_news else logging.INFO
+        _log.log(
+            level, "skipped a %s (%s): %s", "sample" if skip.scope == "sample" else "frame", skip.reason, skip
+        )
+        if len(self._named) == MAX_NAMED:
+            _log.warning("%d skips have been named; further ones are only counted", MAX_NAMED)

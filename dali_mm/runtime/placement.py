@@ -1,0 +1,86 @@
+"""A loader's rank, device, renderer and threads, from its arguments and from torchrun."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.distributed
+
+from dali_mm.core.options import unknown
+from dali_mm.errors import RecipeError
+
+_RENDERERS = ("auto", "dali", "host")
+_MOST_DEFAULT_THREADS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    rank: int
+    world_size: int
+    device: torch.device
+    render: str
+    threads: int
+
+    @classmethod
+    def resolve(
+        cls,
+        device: str | torch.device,
+        render: str,
+        rank: int | None,
+        world_size: int | None,
+        threads: int | None,
+    ) -> Self:
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if grouped else _variable("WORLD_SIZE", 1)
+        if rank is None and world_size == 1:
+            rank = 0
+        if rank is None:
+            if not grouped and "RANK" not in os.environ:
+                raise RecipeError(f"rank: needed with a world_size of {world_size}, and RANK is not set")
+            rank = torch.distributed.get_rank() if grouped else _variable("RANK", 0)
+        if threads is None:
+            cores = len(os.sched_getaffinity(0)) // max(1, _variable("LOCAL_WORLD_SIZE", 1))
+            threads = min(max(1, cores), _MOST_DEFAULT_THREADS)
+        require_whole("world_size", world_size, 1)
+        require_whole("rank", rank, 0)
+        require_whole("num_threads", threads, 1)
+        if rank >= world_size:
+            raise RecipeError(f"rank: must be below the world_size of {world_size}, not {rank}")
+        if render not in _RENDERERS:
+            raise RecipeError(f"render: {unknown('renderer', render, _RENDERERS)}")
+        found = _device(device)
+        if render == "auto":
+            render = "dali" if found.type == "cuda" else "host"
+        return cls(rank, world_size, found, render, threads)
+
+
+def require_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise RecipeError(f"{name}: must be a whole number from {least} up, not {value!r}")
+
+
+def _variable(name: str, default: int) -> int:
+    try:
+        return int(os.environ.get(name) or default)
+    except ValueError:
+        raise RecipeError(f"{name}: must be a whole number, not {os.environ[name]!r}") from None
+
+
+def _device(wanted: str | torch.device) -> torch.device:
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = str(wanted).partition(":")
+    if kind not in ("cpu", "cuda") or not (number or "0").isdecimal():
+        raise RecipeError(f"device: {unknown('device', str(wanted), ('auto', 'cpu', 'cuda', 'cuda:0'))}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RecipeError(f"device: {str(wanted)!r} was asked for, but torch finds no usable CUDA device")
+    count = torch.cuda.device_count()
+    # A launcher that shows each process only its own GPU still numbers LOCAL_RANK across the host.
+    index = int(number) if number else _variable("LOCAL_RANK", torch.cuda.current_device()) % count
+    if index >= count:
+        raise RecipeError(f"device: there is no {str(wanted)!r}; torch finds {count} CUDA devices")
+    return torch.device("cuda", index)
