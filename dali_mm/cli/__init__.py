@@ -1,0 +1,33 @@
+"""The ``dali-mm`` command. Each subcommand is one file, and imports the loader only when it runs."""
+
+import logging
+import sys
+
+import typer
+from rich.console import Console
+from rich.logging import RichHandler
+
+from dali_mm.cli.demo import demo
+from dali_mm.cli.run import run
+from dali_mm.errors import Error, RecipeError
+
+app = typer.Typer(
+    help="Packed batches of language, pictures and 3D geometry, through NVIDIA DALI.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command()(run)
+
+
+def main() -> None:
+    """Exits with 2 for a wrong recipe or argument, and with 1 for bad data or a file that cannot be written."""
+    errors = Console(stderr=True)
+    handler = RichHandler(console=errors, show_time=False, show_path=False)
+    logging.getLogger("dali_mm").addHandler(handler if errors.is_terminal else logging.StreamHandler())
+    try:
+        app()
+    except (Error, OSError) as error:
+        errors.print(f"error: {error}", style="red", markup=False, highlight=False, soft_wrap=True)
+        sys.exit(2 if isinstance(error, RecipeError) else 1)

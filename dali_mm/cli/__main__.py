@@ -1,0 +1,3 @@
+from dali_mm.cli import main
+
+main()

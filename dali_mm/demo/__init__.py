@@ -1,0 +1,1 @@
+"""A small synthetic dataset whose true geometry is known."""
