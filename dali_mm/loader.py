@@ -88,8 +88,8 @@ class Loader(DALIGenericIterator):
         except StopIteration:
             self._has_ended = True
             raise
-        except Exception:
-            self._engine.stop()  # A further call tries the same step again.
+        except BaseException:
+            self._engine.stop()  # A further call tries the same step again, also after Ctrl-C.
             raise
         finally:
             self._ledger.wait_seconds += time.perf_counter() - started

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dali_mm.errors import DataError, Reason
 from dali_mm.graph.jobs import Job, UndecodableError
@@ -13,16 +13,13 @@ from dali_mm.graph.runner import Runner, decoded
 
 class Decoder(Runner):
     def __init__(self, threads: int) -> None:
-        super().__init__(lambda: [decoded("cpu")], threads)
+        super().__init__(lambda: [decoded("cpu", window=True)], threads)
 
-    def decode(self, jobs: Sequence[Job]) -> list[NDArray[np.uint8]]:
-        """[h, w, 3] each, in DALI's own memory."""
-        (batch,) = self.run({"encoded": [job.encoded for job in jobs]})
-        images = [np.asarray(batch[index]) for index in range(len(jobs))]
-        for job, image in zip(jobs, images, strict=True):
-            if image.shape != (job.render.image.size.height, job.render.image.size.width, 3):
-                raise RuntimeError(f"decoded to the shape {image.shape}")
-        return images
+    def decode(self, jobs: Sequence[Job], starts: ArrayLike, ends: ArrayLike) -> list[NDArray[np.uint8]]:
+        """Each image from its (row, column) in ``starts`` to that in ``ends``, in DALI's own memory."""
+        window = {"start": np.array(starts, np.int32), "end": np.array(ends, np.int32)}
+        (batch,) = self.run({"encoded": [job.encoded for job in jobs], **window})
+        return [np.asarray(batch[index]) for index in range(len(jobs))]
 
     @contextmanager
     def blame(self, jobs: Sequence[Job]) -> Iterator[None]:
@@ -33,7 +30,7 @@ class Decoder(Runner):
             faults = {}
             for job in jobs:
                 try:
-                    self.decode([job])
+                    self.decode([job], [(0, 0)], [job.render.image.size[::-1]])
                 except (RuntimeError, ValueError):
                     name = job.render.image.blob.name
                     faults[job.render] = DataError(f"{name}: the decoder refuses it", Reason.BAD_FILE)

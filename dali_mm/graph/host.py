@@ -1,6 +1,5 @@
 """``render="host"``: DALI decodes on the CPU, and kernels on threads read its outputs in place."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, wait
 from itertools import accumulate
@@ -18,9 +17,9 @@ from dali_mm.graph.jobs import Job
 from dali_mm.graph.kernels.colour import finish_view
 from dali_mm.graph.kernels.patches import write_patches
 from dali_mm.graph.kernels.points import unproject
-from dali_mm.graph.kernels.resample import resample
+from dali_mm.graph.kernels.resample import Resampler
 
-_JOBS_PER_THREAD = 2
+_JOBS_PER_THREAD = 4
 """Images decoded at a time. Few, so that they are still in the cache when the kernels read them."""
 
 
@@ -28,6 +27,7 @@ class HostRenderer:
     def __init__(self, patches: Patches, threads: int, workers: Executor, spare_batches: int) -> None:
         self._patches, self._workers, self._chunk = patches, workers, _JOBS_PER_THREAD * threads
         self._decoder = Decoder(threads)
+        self._started: list[Future[None]] = []
         self._pools = {
             name: BufferPool(spare_batches) for name in ("colour", "depth", "mask", "points", "patches")
         }
@@ -36,8 +36,10 @@ class HostRenderer:
     def pipeline(self) -> Any:
         return self._decoder.pipeline
 
-    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> Pixels:
-        return Pixels(self._views(views) if views else None, self._pictures(pictures) if pictures else None)
+    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> tuple[Pixels, list[Future[None]]]:
+        self._started = []
+        pixels = Pixels(self._views(views) if views else None, self._pictures(pictures) if pictures else None)
+        return pixels, self._started
 
     def close(self) -> None:
         self._decoder.close()
@@ -81,18 +83,14 @@ class HostRenderer:
     def _each(self, jobs: Sequence[Job], finish: Callable[[int, NDArray[np.uint8]], None]) -> None:
         """Decodes a chunk of jobs while the workers resample and finish the chunk before it."""
 
-        def work(index: int, image: NDArray[np.uint8]) -> None:
-            finish(index, resample(image, jobs[index].render.view, jobs[index].render.filter))
+        def work(index: int, resampler: Resampler, window: NDArray[np.uint8]) -> None:
+            finish(index, resampler(window))
 
-        running: deque[Future[None]] = deque()
-        try:
-            for start in range(0, len(jobs), self._chunk):
-                with self._decoder.blame(jobs[start:]):
-                    images = self._decoder.decode(jobs[start : start + self._chunk])
-                running.extend(self._workers.submit(work, *pair) for pair in enumerate(images, start))
-                while len(running) > 2 * self._chunk:
-                    running.popleft().result()
-            while running:
-                running.popleft().result()
-        finally:
-            wait(running)
+        for start in range(0, len(jobs), self._chunk):
+            chunk = jobs[start : start + self._chunk]
+            resamplers = [Resampler(j.render.image.size, j.render.view, j.render.filter) for j in chunk]
+            wait(self._started[-3 * self._chunk : -2 * self._chunk])  # Decoded images must not pile up.
+            with self._decoder.blame(jobs[start:]):
+                windows = self._decoder.decode(chunk, [r.start for r in resamplers], [r.end for r in resamplers])
+            for index, pair in enumerate(zip(resamplers, windows, strict=True), start):
+                self._started.append(self._workers.submit(work, index, *pair))

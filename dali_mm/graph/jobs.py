@@ -1,6 +1,7 @@
 """A Render with its files read, and what a renderer does with such jobs."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -42,7 +43,10 @@ class Renderer(Protocol):
     def pipeline(self) -> Any:
         """The DALI pipeline that views go through."""
 
-    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> Pixels:
-        """Raises ``UndecodableError``. Views have one size. For one thread at a time."""
+    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> tuple[Pixels, Sequence[Future[None]]]:
+        """The tensors, which hold their values once the futures are done. The next step need not wait for that.
+
+        Views have one size. Raises ``UndecodableError``. For one thread at a time.
+        """
 
     def close(self) -> None: ...

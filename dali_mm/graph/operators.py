@@ -33,7 +33,7 @@ class OperatorRenderer:
     def pipeline(self) -> Any:
         return self._views.pipeline
 
-    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> Pixels:
+    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> tuple[Pixels, tuple[()]]:
         row_length = self._picture_graph.patches.row_length
         with self._decoder.blame([*views, *pictures]):
             view_parts = [
@@ -45,10 +45,11 @@ class OperatorRenderer:
                 (output,) = self._pictures.run(self._picture_graph.inputs(jobs))
                 rows = sum(shape[0] for shape in output.shape())
                 picture_parts.append(output.as_reshaped_tensor([rows, row_length]))
-        return Pixels(
+        pixels = Pixels(
             ViewTensors(*map(_joined, zip(*view_parts, strict=True))) if views else None,
             _joined(picture_parts) if pictures else None,
         )
+        return pixels, ()
 
     def close(self) -> None:
         for runner in (self._views, self._pictures, self._decoder):

@@ -15,15 +15,22 @@ def source(name: str, dtype: Any, ndim: int, layout: str = "") -> Any:
     return fn.external_source(name=name, dtype=dtype, ndim=ndim, layout=layout, no_copy=True)
 
 
-def decoded(device: str) -> Any:
-    """The input ``encoded`` as RGB. The host has already dealt with EXIF, by the rule that it planned with."""
-    return fn.decoders.image(
-        source("encoded", types.UINT8, 1),
-        device="mixed" if device == "gpu" else "cpu",
-        output_type=types.RGB,
-        adjust_orientation=False,
-        jpeg_fancy_upsampling=True,  # As libjpeg-turbo does; the GPU's default is up to 55 levels away.
-    )
+def decoded(device: str, *, window: bool = False) -> Any:
+    """The input ``encoded`` as RGB; with ``window``, only its pixels from the input ``start`` to ``end``.
+
+    The host has already dealt with EXIF, by the rule that it planned with.
+    """
+    encoded = source("encoded", types.UINT8, 1)
+    options = {
+        "device": "mixed" if device == "gpu" else "cpu",
+        "output_type": types.RGB,
+        "adjust_orientation": False,
+        "jpeg_fancy_upsampling": True,  # As libjpeg-turbo does; the GPU's default is up to 55 levels away.
+    }
+    if not window:
+        return fn.decoders.image(encoded, **options)
+    start, end = source("start", types.INT32, 1), source("end", types.INT32, 1)
+    return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
 
 
 def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:

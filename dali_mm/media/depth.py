@@ -63,5 +63,5 @@ def _gather(
             continue
         source, target = stored[rows[y]], out[y]
         for x in range(len(columns)):
-            column = columns[x]
-            target[x] = source[column] if 0 <= column < width else 0
+            column = np.uint64(columns[x])  # A negative one becomes huge.
+            target[x] = source[column] if column < np.uint64(width) else 0

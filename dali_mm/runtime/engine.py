@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,7 @@ MAX_BAD_SAMPLES = 1000
 
 _THREAD_NAME = "dali-mm"
 
-Done = tuple[Step, Batch | None]
-"""A step as it turned out, and its batch unless no sample is left."""
+_Rendered = tuple[Step, Batch | None, Sequence[Future[None]]]
 
 
 @dataclass(slots=True)
@@ -75,15 +74,19 @@ class Engine:
             self._recipe, self._sources, self._format, self._placement.rank, self._placement.world_size
         )
 
-    def next(self, position: Position) -> Done:
-        """The next step. The threads start from ``position`` if they are not running."""
+    def next(self, position: Position) -> tuple[Step, Batch | None]:
+        """The next step as it turned out, and its batch unless no sample is left.
+
+        The threads start from ``position`` if they are not running.
+        """
         if os.getpid() != self._process:
             raise Error("a Loader cannot be used in a forked process; create it there, or use no workers")
         if not self._stages:
             read = Ahead(map(self._read, self._planner.steps(position)), 1, f"{_THREAD_NAME} plan")
             self._stages = [read, Ahead(self._rendered(read), self._prefetch, f"{_THREAD_NAME} render")]
-        done: Done = next(self._stages[-1])
-        return done
+        step, batch, writing = next(self._stages[-1])
+        _finish(writing)
+        return step, batch
 
     def stop(self) -> None:
         stages, self._stages = self._stages, []
@@ -124,16 +127,16 @@ class Engine:
             if len(work.faults) == found:
                 return
 
-    def _rendered(self, works: Iterator[_Work]) -> Iterator[Done]:
+    def _rendered(self, works: Iterator[_Work]) -> Iterator[_Rendered]:
         runs = {name: BadRun(len(source), MAX_BAD_SAMPLES) for name, source in self._sources.items()}
         return (self._render(work, runs) for work in works)
 
-    def _render(self, work: _Work, runs: Mapping[str, BadRun]) -> Done:
+    def _render(self, work: _Work, runs: Mapping[str, BadRun]) -> _Rendered:
         while True:
             jobs = [work.jobs[render] for render in work.framed.renders]
             try:
                 views = [job for job in jobs if job.render.geometry]
-                pixels = self.renderer.render(views, [job for job in jobs if job.render.patches])
+                pixels, writing = self.renderer.render(views, [job for job in jobs if job.render.patches])
                 break
             except UndecodableError as error:
                 work.faults |= error.faults
@@ -146,9 +149,16 @@ class Engine:
             if skip.scope == "sample" and skip.source not in delivered:
                 runs[skip.source].extend(skip)
         if not step.items:
-            return step, None
+            return step, None, ()
+        if self._placement.device.type != "cpu":
+            _finish(writing)  # Collating copies the pixels there.
         entries = self._format.collate(step, pixels, self._placement.device)
-        return step, Batch(entries, [item.id for item in step.items])
+        return step, Batch(entries, [item.id for item in step.items]), writing
+
+
+def _finish(writing: Sequence[Future[None]]) -> None:
+    for future in writing:
+        future.result()
 
 
 def _try_read(render: Render) -> Job | DataError:

@@ -1,18 +1,30 @@
 """From resized bytes to a jittered, normalised view, a cache-sized run of pixels at a time."""
 
+from typing import Any
+
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.render import GREY, Adjust, Jitter, Normalisation
+from dali_mm.graph.kernels.simd import (
+    LANES,
+    absolute,
+    aligned,
+    fence,
+    greater,
+    lesser,
+    load,
+    splat,
+    store,
+    stream,
+    where_less,
+)
 
 Singles = NDArray[np.float32]
 
 _RUN = 1024
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, Adjust)
-_RED, _GREEN, _BLUE = map(np.float32, GREY)
-_ZERO, _ONE, _THREE, _TINY = map(np.float32, (0, 1, 3, 1e-9))
-_OPTIONS = {"nogil": True, "fastmath": True, "error_model": "numpy"}
 
 
 def hue_offsets(shift: float) -> tuple[float, float, float]:
@@ -34,47 +46,56 @@ def finish_view(
     kinds = np.array([kind for kind, _ in jitter], np.int64)
     values = [hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in jitter]
     table = np.array(values, np.float32).reshape(-1, 3)
-    _finish(planes.reshape(3, -1), kinds, table, scale_and_offset(normalisation), out.reshape(3, -1))
+    _finish(planes.reshape(-1), kinds, table, scale_and_offset(normalisation), out.reshape(-1))
 
 
-@numba.njit(inline="always")
-def _clamp(value: float) -> float:
-    return min(max(value, _ZERO), _ONE)  # type: ignore[return-value]
+@numba.njit
+def _clamp(value: Any) -> Any:
+    return lesser(greater(value, splat(0)), splat(1))
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit
+def _grey(red: Any, green: Any, blue: Any) -> Any:
+    return splat(GREY[0]) * red + splat(GREY[1]) * green + splat(GREY[2]) * blue
+
+
+@numba.njit
+def _read(run: Singles, i: int) -> Any:
+    return load(run, i), load(run, _RUN + i), load(run, 2 * _RUN + i)
+
+
+@numba.njit
 def _blend(run: Singles, own: float, grey: float, constant: float) -> None:
     """Brightness, contrast, saturation and grey are all this sum, with other factors."""
-    for i in range(_RUN):
-        red, green, blue = run[i], run[_RUN + i], run[2 * _RUN + i]
-        shared = grey * (_RED * red + _GREEN * green + _BLUE * blue) + constant
-        run[i] = _clamp(own * red + shared)
-        run[_RUN + i] = _clamp(own * green + shared)
-        run[2 * _RUN + i] = _clamp(own * blue + shared)
+    for i in range(0, _RUN, LANES):
+        pixels = _read(run, i)
+        shared = splat(grey) * _grey(*pixels) + splat(constant)
+        for channel in range(3):
+            store(run, channel * _RUN + i, _clamp(splat(own) * pixels[channel] + shared))
 
 
-@numba.njit(**_OPTIONS)
-def _turn_hue(run: Singles, to_red: float, to_green: float, to_blue: float) -> None:
+@numba.njit
+def _turn_hue(run: Singles, offsets: tuple[float, float, float]) -> None:
     """True HSV without branches: each channel is a trapezium over the distance of the hue from its own."""
-    for i in range(_RUN):
-        red, green, blue = run[i], run[_RUN + i], run[2 * _RUN + i]
-        least = min(red, min(green, blue))
-        chroma = max(red, max(green, blue)) - least
-        hue = _ONE + (green + blue - red - least) / max(chroma, _TINY)
-        hue = -hue if green < blue else hue
-        run[i] = least + chroma * _clamp(abs(abs(hue + to_red) - _THREE) - _ONE)
-        run[_RUN + i] = least + chroma * _clamp(abs(abs(hue + to_green) - _THREE) - _ONE)
-        run[2 * _RUN + i] = least + chroma * _clamp(abs(abs(hue + to_blue) - _THREE) - _ONE)
+    for i in range(0, _RUN, LANES):
+        red, green, blue = _read(run, i)
+        least = lesser(red, lesser(green, blue))
+        chroma = greater(red, greater(green, blue)) - least
+        hue = splat(1) + (green + blue - red - least) / greater(chroma, splat(1e-9))
+        hue = where_less(green, blue, splat(0) - hue, hue)
+        for channel in range(3):
+            height = absolute(absolute(hue + splat(offsets[channel])) - splat(3)) - splat(1)
+            store(run, channel * _RUN + i, least + chroma * _clamp(height))
 
 
-@numba.njit(cache=True, **_OPTIONS)
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def _finish(
     planes: NDArray[np.uint8], kinds: NDArray[np.int64], values: Singles, affine: Singles, out: Singles
 ) -> None:
-    """Contrast needs the mean grey at its moment. A first pass finds it, and keeps no pixel: redoing the
+    """Contrast needs the mean grey at its moment. A first pass finds it and keeps no pixel: redoing the
     adjustments before it costs less than writing them out and reading them back."""
-    pixels, run = planes.shape[1], np.zeros(3 * _RUN, np.float32)
-    contrast, mean = -1, _ZERO
+    pixels, run, sums = len(planes) // 3, aligned(3 * _RUN), aligned(LANES)
+    contrast, mean = -1, 0.0
     for step in range(len(kinds)):
         contrast = step if kinds[step] == _CONTRAST else contrast
     for is_last_pass in range(contrast < 0, 2):
@@ -82,25 +103,32 @@ def _finish(
         for start in range(0, pixels, _RUN):
             count = min(_RUN, pixels - start)
             for channel in range(3):
-                source, target = planes[channel, start:], run[channel * _RUN :]
-                for i in range(count):
-                    target[i] = np.float32(source[i]) * np.float32(1 / 255)
+                source, target = channel * pixels + start, channel * _RUN
+                if count == _RUN:
+                    for i in range(0, _RUN, LANES):
+                        store(run, target + i, load(planes, source + i) * splat(1 / 255))
+                else:  # Black fills the last run: before contrast it stays black, and adds nothing.
+                    for i in range(_RUN):
+                        run[target + i] = planes[source + i] / 255 if i < count else 0
             for step in range(len(kinds) if is_last_pass else contrast):
                 kind, value = kinds[step], values[step, 0]
                 if kind == _HUE:
-                    _turn_hue(run, value, values[step, 1], values[step, 2])
+                    _turn_hue(run, (value, values[step, 1], values[step, 2]))
                 else:
-                    grey = _ONE - value if kind in (_SATURATION, _GREY) else _ZERO
-                    _blend(run, value, grey, (_ONE - value) * mean if kind == _CONTRAST else _ZERO)
+                    grey = 1 - value if kind in (_SATURATION, _GREY) else 0.0
+                    _blend(run, value, grey, (1 - value) * mean if kind == _CONTRAST else 0.0)
             if is_last_pass:
                 for channel in range(3):
-                    done, finished = run[channel * _RUN :], out[channel, start:]
-                    scale, offset = affine[0, channel], affine[1, channel]
-                    for i in range(count):
-                        finished[i] = done[i] * scale + offset
+                    scale, offset = splat(affine[0, channel]), splat(affine[1, channel])
+                    for i in range(channel * _RUN, (channel + 1) * _RUN, LANES):
+                        store(run, i, load(run, i) * scale + offset)
+                    stream(run, channel * _RUN, count, out, channel * pixels + start)
             else:
-                partial = _ZERO
-                for i in range(count):
-                    partial += _RED * run[i] + _GREEN * run[_RUN + i] + _BLUE * run[2 * _RUN + i]
-                total += partial
-        mean = np.float32(total / pixels)
+                partial = splat(0)
+                for i in range(0, _RUN, LANES):
+                    partial = partial + _grey(*_read(run, i))
+                store(sums, 0, partial)
+                for lane in range(LANES):
+                    total += sums[lane]
+        mean = total / pixels
+    fence()

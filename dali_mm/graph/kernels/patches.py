@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from dali_mm.core.render import Normalisation, Patches
 from dali_mm.graph.kernels.colour import Singles, scale_and_offset
-from dali_mm.graph.kernels.simd import LANES, load, multiply_add, splat, store
+from dali_mm.graph.kernels.simd import LANES, load, splat, store
 
 
 def write_patches(
@@ -36,11 +36,7 @@ def _write_patches(
                     for _ in range(side):
                         if line + reach <= len(source) and at + reach <= len(out):
                             for x in range(0, side, LANES):
-                                store(
-                                    out,
-                                    at + x,
-                                    multiply_add(load(source, line + x), splat(scale), splat(offset)),
-                                )
+                                store(out, at + x, load(source, line + x) * splat(scale) + splat(offset))
                         else:
                             for x in range(side):
                                 out[at + x] = source[line + x] * scale + offset

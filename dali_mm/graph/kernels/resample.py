@@ -11,8 +11,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.graph.kernels.simd import LANES, load, multiply_add, splat, store, transpose
+from dali_mm.graph.kernels.simd import LANES, aligned, load, prefetch, splat, store, transpose
 
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
@@ -22,26 +23,49 @@ _RUN = 4 * LANES
 """Bytes that the vertical pass takes at once: four sums hide the latency of a multiply-add."""
 
 
-def resample(image: Bytes, view: ViewMap, filter_: str) -> Bytes:
-    """From contiguous [h, w, 3] to planar [3, H, W], turned as the view says."""
-    (height, width, _), lanczos = image.shape, filter_ == "lanczos"
-    if 3 * width < _RUN:
-        image = np.pad(image, ((0, 0), (0, _RUN // 3 + 1 - width), (0, 0)))
-    tops, vertical = _taps(float(view.top), float(view.bottom), view.size.height, height, lanczos)
-    lefts, horizontal = _taps(float(view.left), float(view.right), view.size.width, width, lanczos)
-    planes = np.empty((3, view.size.height, view.size.width), np.uint8)
-    _resample(image, tops, vertical, lefts, horizontal, planes)
-    return np.ascontiguousarray(np.rot90(planes, view.turn, axes=(1, 2))) if view.turn else planes
+class Resampler:
+    """A view's weights, and the window of its source that they read."""
+
+    def __init__(self, source: Size, view: ViewMap, filter_: str) -> None:
+        (width, height), lanczos = view.size, filter_ == "lanczos"
+        self._view = view
+        self._tops, self._vertical = _taps(
+            float(view.top), float(view.bottom), height, source.height, lanczos
+        )
+        self._lefts, self._horizontal = _taps(
+            float(view.left), float(view.right), width, source.width, lanczos
+        )
+        self.start = int(self._tops[0]), int(self._lefts[0])
+        """The window's first row and column."""
+        self.end = (
+            int(self._tops[-1]) + self._vertical.shape[1],
+            int(self._lefts[-1]) + self._horizontal.shape[1],
+        )
+
+    def __call__(self, window: Bytes) -> Bytes:
+        """From the window's pixels [h, w, 3] to planar [3, H, W], turned as the view says."""
+        (top, left), (bottom, right), view = self.start, self.end, self._view
+        if window.shape != (bottom - top, right - left, 3) or not window.flags.c_contiguous:
+            raise ValueError(
+                f"expected contiguous pixels from {self.start} to {self.end}, not {window.shape}"
+            )
+        if 3 * window.shape[1] < _RUN:
+            window = np.pad(window, ((0, 0), (0, _RUN), (0, 0)))
+        planes = np.empty((3, view.size.height, view.size.width), np.uint8)
+        _resample(window, self._tops - top, self._vertical, self._lefts - left, self._horizontal, planes)
+        return np.ascontiguousarray(np.rot90(planes, view.turn, axes=(1, 2))) if view.turn else planes
 
 
 @numba.njit(inline="always", error_model="numpy")
-def _filter(x: float, lanczos: bool) -> float:
-    x = abs(x)
-    if lanczos:
-        if x < 1e-6 or x >= 3:
-            return 1.0 if x < 3 else 0.0
-        third = math.sin(math.pi * x / 3)  # sin(3a) follows from sin(a), which saves one call.
-        return 3 * third * third * (3 - 4 * third * third) / (math.pi * x) ** 2
+def _lanczos(x: float, sine: float) -> float:
+    """``sine`` is sin(pi x / 3), from which sin(pi x) follows."""
+    if x < 1e-5 or x >= 3:
+        return 1.0 if x < 3 else 0.0
+    return 3 * sine * sine * (3 - 4 * sine * sine) / (math.pi * x) ** 2
+
+
+@numba.njit(inline="always")
+def _cubic(x: float) -> float:
     if x < 1:
         return (1.5 * x - 2.5) * x * x + 1
     return ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0.0
@@ -52,29 +76,26 @@ def _taps(start: float, end: float, count: int, length: int, lanczos: bool) -> t
     """Each output pixel's first source pixel and weights. All of them lie inside the source."""
     step = (end - start) / count
     stretch = max(step, 1.0)
-    support = (3 if lanczos else 2) * stretch
+    support, angle = (3 if lanczos else 2) * stretch, math.pi / 3 / stretch
     reach = math.ceil(2 * support)
-    taps = min(reach, length)
+    taps, advance = min(reach, length), 2 * math.cos(angle)
     firsts, weights = np.empty(count, np.int64), np.zeros((count, taps), np.float32)
     for out in range(count):
         centre = start + (out + 0.5) * step - 0.5
         lowest = math.floor(centre - support) + 1
         firsts[out] = first = max(0, min(lowest, length - taps))
+        # Evenly spaced sines follow from the two before them.
+        before, sine = math.sin(angle * (lowest - 1 - centre)), math.sin(angle * (lowest - centre))
         total = 0.0
         for pixel in range(lowest, lowest + reach):
-            weight = _filter((pixel - centre) / stretch, lanczos)
+            x = abs(pixel - centre) / stretch
+            weight = _lanczos(x, sine) if lanczos else _cubic(x)
             weights[out, max(0, min(pixel, length - 1)) - first] += weight
             total += weight
+            before, sine = sine, advance * sine - before
         for tap in range(taps):
-            weights[out, tap] /= total
+            weights[out, tap] *= 1 / total
     return firsts, weights
-
-
-@numba.njit(inline="always")
-def _aligned(count: int) -> Weights:
-    """Zeros that start on a cache line."""
-    spare = np.zeros(count + LANES, np.float32)
-    return spare[(-np.int64(spare.ctypes.data) & 63) // 4 :]
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -83,26 +104,25 @@ def _resample(
 ) -> None:
     pitch = 3 * image.shape[1]
     _, height, width = planes.shape
-    first, end = 3 * lefts[0], 3 * (lefts[width - 1] + horizontal.shape[1])
-    first = min(first, pitch - _RUN)
-    span, padded = max(end - first, _RUN), (width + LANES - 1) // LANES * LANES
-    strip, tile = _aligned(LANES * _RUN), _aligned(LANES * LANES)
-    columns, narrowed = _aligned(span * LANES), _aligned(3 * padded * LANES)
+    padded = (width + LANES - 1) // LANES * LANES
+    strip, tile = aligned(LANES * _RUN), aligned(LANES * LANES)
+    columns, narrowed = aligned(pitch * LANES), aligned(3 * padded * LANES)
     last_tile = np.empty(LANES, np.uint8)
 
     for block in range(0, height, LANES):
         rows = min(LANES, height - block)
-        for run in range(0, span, _RUN):
-            run = min(run, span - _RUN)  # The last run overlaps the one before, to stay inside the row.
+        for run in range(0, pitch, _RUN):
+            run = min(run, pitch - _RUN)  # The last run overlaps the one before, to stay inside the row.
             for row in range(rows):
                 a = b = c = d = splat(0)
-                at = tops[block + row] * pitch + first + run
+                at = tops[block + row] * pitch + run
                 for tap in range(vertical.shape[1]):
                     weight = splat(vertical[np.uint64(block + row), np.uint64(tap)])
-                    a = multiply_add(load(image, at), weight, a)
-                    b = multiply_add(load(image, at + LANES), weight, b)
-                    c = multiply_add(load(image, at + 2 * LANES), weight, c)
-                    d = multiply_add(load(image, at + 3 * LANES), weight, d)
+                    a = a + load(image, at) * weight
+                    b = b + load(image, at + LANES) * weight
+                    c = c + load(image, at + 2 * LANES) * weight
+                    d = d + load(image, at + 3 * LANES) * weight
+                    prefetch(image, at + 2 * _RUN)  # More rows are open than the processor would follow.
                     at += pitch
                 store(strip, row * _RUN, a)
                 store(strip, row * _RUN + LANES, b)
@@ -113,12 +133,12 @@ def _resample(
 
         for x in range(width):
             red = green = blue = splat(0)
-            at = (3 * lefts[x] - first) * LANES
+            at = 3 * lefts[x] * LANES
             for tap in range(horizontal.shape[1]):
                 weight = splat(horizontal[x, tap])
-                red = multiply_add(load(columns, at), weight, red)
-                green = multiply_add(load(columns, at + LANES), weight, green)
-                blue = multiply_add(load(columns, at + 2 * LANES), weight, blue)
+                red = red + load(columns, at) * weight
+                green = green + load(columns, at + LANES) * weight
+                blue = blue + load(columns, at + 2 * LANES) * weight
                 at += 3 * LANES
             store(narrowed, x * LANES, red)
             store(narrowed, (padded + x) * LANES, green)

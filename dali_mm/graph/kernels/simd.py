@@ -3,12 +3,16 @@
 The compiler does not find these forms by itself, and with them resampling is several times as fast.
 """
 
+import operator
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
 
 LANES = 16
 
@@ -39,6 +43,13 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(_INTS, lanes))
 
 
+@numba.njit
+def aligned(count: int) -> NDArray[np.float32]:
+    """At least ``count`` zeros that start on a cache line."""
+    spare = np.zeros(count + LANES, np.float32)
+    return spare[(-np.int64(spare.ctypes.data) & 63) // 4 :]
+
+
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
     """``value`` in every lane."""
@@ -63,6 +74,20 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Asks for the cache line at the flat ``index``, which may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     """The reverse of ``load``. Into uint8, values are clamped and rounded."""
 
@@ -80,15 +105,86 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, types.intp, _vector), emit
 
 
+def _define_operator(function: Any, instruction: str) -> None:
+    @intrinsic
+    def lanewise(typing: Any, first: Any, second: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=["contract"])  # a * b + c may be fused.
+
+        return _vector(_vector, _vector), emit
+
+    @overload(function, strict=False)
+    def choose(first: Any, second: Any) -> Any:
+        return (lambda first, second: lanewise(first, second)) if first == second == _vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
 @intrinsic
-def multiply_add(typing: Any, first: Any, second: Any, total: Any) -> Any:
-    """``first * second + total``"""
+def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
+    """``then`` in the lanes where ``first < second``, and ``otherwise`` in the rest."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), args)
+        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
 
-    return _vector(_vector, _vector, _vector), emit
+    return _vector(_vector, _vector, _vector, _vector), emit
+
+
+@intrinsic
+def absolute(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fabs.v16f32"), args)
+
+    return _vector(_vector), emit
+
+
+@numba.njit
+def lesser(first: Any, second: Any) -> Any:
+    return where_less(first, second, first, second)
+
+
+@numba.njit
+def greater(first: Any, second: Any) -> Any:
+    return where_less(second, first, first, second)
+
+
+@intrinsic
+def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        stored = builder.store(args[2], _address(context, builder, array, *args[:2], _FLOATS), align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector), emit
+
+
+@numba.njit(nogil=True)
+def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[np.float32], at: int) -> None:
+    """Copies floats between flat arrays without first reading ``out`` into the caches. End with ``fence``."""
+    head = min(count, (-(np.int64(out.ctypes.data) // 4 + at)) % LANES)
+    tail = count - (count - head) % LANES
+    for i in range(head):
+        out[at + i] = source[start + i]
+    for i in range(head, tail, LANES):
+        _store_past_caches(out, at + i, load(source, start + i))
+    for i in range(tail, count):
+        out[at + i] = source[start + i]
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Makes what ``stream`` wrote visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), emit
 
 
 @intrinsic
