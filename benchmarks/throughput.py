@@ -26,9 +26,9 @@ from dali_mm.demo.dataset import write_dataset
 from dali_mm.sources import open_sources
 
 FULL = {"packing": {"max_tokens": 36864}, "views": {"size": 518, "count": [2, 24], "aspect": [0.5, 1.2]}}
-# A few small packs cannot average over aspects, so all have the mean one.
-QUICK = {"packing": {"max_tokens": 7000}, "views": {"size": 518, "count": [2, 3], "aspect": [0.85, 0.85]}}
-CONTENDERS = ("dali-mm", "dali-ops", "g2vlm")
+# A few packs cannot average over shapes, so all are 16 views of the mean aspect.
+QUICK = {"packing": {"max_tokens": 18800}, "views": {"size": 518, "count": [8, 8], "aspect": [0.85, 0.85]}}
+CONTENDERS = ("dali-mm", "g2vlm", "dali-ops")
 MEMORY_INTERVAL = 0.2
 WARM_UP_SECONDS = 0.7
 FORK = multiprocessing.get_context("fork")
@@ -107,7 +107,7 @@ def hardware(cores: int) -> str:
 def run(scenes: Path, options: argparse.Namespace) -> dict:
     recipe = (QUICK if options.quick else FULL) | {"sources": [{"kind": "scenes", "path": str(scenes)}]}
     open_sources(Recipe.load(recipe))
-    rounds, seconds = (1, 2.0) if options.quick else (3, 12.0)
+    rounds, seconds = (1, 2.5) if options.quick else (3, 12.0)
     results = defaultdict(list)
     for round_ in range(rounds):
         for contender in CONTENDERS:
@@ -143,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenes", type=Path, help="a scenes path, as in a recipe; by default, demo rooms")
     parser.add_argument("--cores", type=int, default=min(len(available), 8), help="default: %(default)s")
-    parser.add_argument("--quick", action="store_true", help="one short round with small packs")
+    parser.add_argument("--quick", action="store_true", help="one short round with packs of half the size")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     if not 1 <= options.cores <= len(available):

@@ -91,6 +91,8 @@ class HostRenderer:
             resamplers = [Resampler(j.render.image.size, j.render.view, j.render.filter) for j in chunk]
             wait(self._started[-3 * self._chunk : -2 * self._chunk])  # Decoded images must not pile up.
             with self._decoder.blame(jobs[start:]):
-                windows = self._decoder.decode(chunk, [r.start for r in resamplers], [r.end for r in resamplers])
+                windows = self._decoder.decode(
+                    chunk, [r.start for r in resamplers], [r.end for r in resamplers]
+                )
             for index, pair in enumerate(zip(resamplers, windows, strict=True), start):
                 self._started.append(self._workers.submit(work, index, *pair))

@@ -14,7 +14,7 @@ MAX_WAIT = 64
 _SLACK = 0.002
 """The part of the budget that may stay empty so that older rows go first."""
 _EXACT_ROWS = 128
-"""Only the choice among this many youngest rows is searched; older ones are taken as they fit."""
+"""The search covers this many rows. Older ones are simply taken, until those offer twice the room left."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -59,31 +59,30 @@ def pack(
 ) -> Pack | None:
     """None if no step can hold a row of each mandatory source.
 
-    ``waiting`` is oldest first. ``shapes`` is the Shape drawn for the step and then its smaller fallbacks.
+    ``waiting`` is oldest first, and holds a row of each mandatory source. ``shapes`` is the Shape drawn for the step and then its smaller fallbacks.
     """
 
     @cache
-    def cheapest(source: str, shape: Shape | None) -> int:
-        costs = (budget.cost(row, shape) for row in waiting if row.item.id.source == source)
-        return min(costs, default=budget.tokens + 1)
+    def cheapest(shape: Shape | None) -> list[Waiting]:
+        """Of each mandatory source. Holding only these back leaves the most choice to the search."""
+        rows = ([row for row in waiting if row.item.id.source == source] for source in mandatory)
+        return [min(own, key=lambda row: budget.cost(row, shape)) for own in rows]
+
+    def room_beside(rows: Sequence[Waiting], shape: Shape | None) -> int:
+        return budget.tokens - sum(budget.cost(row, shape) for row in rows)
 
     for anchor, shape in _openings(waiting, shapes, step):
-        others = [source for source in mandatory if source != anchor.item.id.source]
-        room = budget.tokens - budget.cost(anchor, shape) - sum(cheapest(source, shape) for source in others)
-        if room < 0:
+        rows = [anchor, *(row for row in cheapest(shape) if row.item.id.source != anchor.item.id.source)]
+        if (room := room_beside(rows, shape)) < 0:
             continue
-        rows = [anchor]
-        for source in others:
-            room += cheapest(source, shape)
-            own = (row for row in waiting if row.item.id.source == source)
-            rows.append(next(row for row in own if budget.cost(row, shape) <= room))
-            room -= budget.cost(rows[-1], shape)
         rest = [row for row in waiting if row not in rows]
-        if shape not in shapes:  # Scenes would rather wait for a drawn Shape than take a row's.
-            rest.sort(key=lambda row: row.has_views and row.shape is None)
+        if shapes and shape not in shapes and room_beside(cheapest(shapes[-1]), shapes[-1]) >= 0:
+            # Scenes wait for a step of their own, or a few rows with views would set every scene's Shape.
+            rest = [row for row in rest if row.shape or not row.has_views]
+        rest.sort(key=lambda row: row.shape is None)  # Rows that fit any step are kept for filling gaps.
         costs = [budget.cost(row, shape) for row in rest]
         rows += [rest[index] for index in _fill(costs, room, int(budget.tokens * _SLACK))]
-        tokens = sum(budget.cost(row, shape) for row in rows)
+        tokens = budget.tokens - room_beside(rows, shape)
         return Pack(shape if any(row.has_views for row in rows) else None, tuple(rows), tokens)
     return None
 
@@ -108,12 +107,14 @@ def _openings(
 def _fill(costs: Sequence[int], room: int, slack: int) -> list[int]:
     """Of the subsets that come within ``slack`` of ``room``, or else nearest, the one with the oldest rows."""
     fitting = [index for index, cost in enumerate(costs) if cost <= room]
-    taken = []
-    for index in fitting[:-_EXACT_ROWS]:
-        if costs[index] <= room:
-            taken.append(index)
-            room -= costs[index]
-    searched = fitting[-_EXACT_ROWS:]
+    before = [0, *accumulate(costs[index] for index in fitting)]
+    taken, first = [], 0
+    while first + _EXACT_ROWS < len(fitting) and before[first + _EXACT_ROWS] - before[first] < 2 * room:
+        if costs[fitting[first]] <= room:
+            taken.append(fitting[first])
+            room -= costs[fitting[first]]
+        first += 1
+    searched = fitting[first : first + _EXACT_ROWS]
     # Bit s of sums[k] is set when some subset of the last k rows costs s.
     within = (2 << room) - 1
     sums = list(accumulate(reversed(searched), lambda bits, i: (bits | bits << costs[i]) & within, initial=1))

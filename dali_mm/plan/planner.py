@@ -1,5 +1,6 @@
 """Draws rows by weight, keeps them waiting, and cuts them into steps."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from dali_mm.core.format import Format
@@ -12,16 +13,17 @@ from dali_mm.plan.packing import MAX_WAIT, Budget, Pack, Waiting, pack
 from dali_mm.plan.shapes import Shapes
 from dali_mm.plan.stream import Stream
 
-LOOKAHEAD = 56
-"""Rows that may be left waiting. The oldest leaves in each step, so this keeps waits below ``MAX_WAIT``."""
+LOOKAHEAD_ROWS = 48
+"""Rows that may always be left waiting. The oldest leaves in each step, so none of them nears ``MAX_WAIT``."""
+LOOKAHEAD_STEPS = 20
+"""More may wait while each source's rows would be used up in this many steps, at its rate so far."""
 GIVE_UP = 4 * MAX_WAIT
 """Steps after which a row that never fits beside the mandatory sources is skipped."""
 
 _LEAST_DRAW = 4
 _MOST_WAITING = 512
-# Small rows of many Shapes need a longer look ahead. It is safe while they amount to only a few steps.
-_POOR_FILL = 0.97
-_FEW_STEPS = 4
+_DOUBT_STEPS = 8
+"""Steps in which a source is taken to have given nothing, so that its first few do not set its rate."""
 
 
 class Planner:
@@ -90,15 +92,16 @@ class Planner:
             return False
         taken = set(chosen.rows)
         left = [row for row in self._waiting if row not in taken]
-        left_sources = {row.item.id.source for row in left}
-        if all(stream.source.unframed and stream.name in left_sources for stream in running):
+        counts = Counter(row.item.id.source for row in left)
+        if all(stream.source.unframed and counts[stream.name] for stream in running):
             return False  # One scene costs what another does.
-        if sum(self._step - row.since <= MAX_WAIT for row in left) < LOOKAHEAD:
+        if sum(self._step - row.since <= MAX_WAIT for row in left) < LOOKAHEAD_ROWS:
             return True
-        return (
-            chosen.tokens < _POOR_FILL * self._budget.tokens
-            and len(left) < _MOST_WAITING
-            and sum(self._budget.cost(row, row.shape) for row in left) < _FEW_STEPS * self._budget.tokens
+        if len(left) >= _MOST_WAITING or self._step - left[0].since >= MAX_WAIT // 2:
+            return False
+        return all(
+            counts[name] * (self._step + _DOUBT_STEPS) <= LOOKAHEAD_STEPS * (stream.admitted - counts[name])
+            for name, stream in self._streams.items()
         )
 
     def _draw_for(self, tokens: int, shape: Shape | None) -> None:
