@@ -1,7 +1,7 @@
 """Frames a second and peak memory of dali-mm and of a loader like G2VLM's, on the same files and cores.
 
-Each contender runs in a process of its own, forked after the imports that they share. Its clock starts once it
-has delivered for a moment, so start-up and compiling are left out for all alike.
+Each contender runs in a process of its own, forked after the imports that they share. Its clock starts once
+it has delivered for a moment, so start-up and compiling are left out for all alike.
 """
 
 import argparse

@@ -68,6 +68,7 @@ class Loader(DALIGenericIterator):
         self._close = weakref.finalize(self, self._engine.close)
         # The base class schedules its pipelines in every step; here the engine does, when they have work.
         super().__init__(self._engine.renderer.pipeline, output_map=[], prepare_first_batch=False)
+        self.batch_size = None  # A batch holds as many samples as fit.
 
     def __iter__(self) -> Self:
         if self._has_ended:
@@ -95,7 +96,10 @@ class Loader(DALIGenericIterator):
             self._ledger.wait_seconds += time.perf_counter() - started
 
     def __len__(self) -> int:
-        """This rank's batches over all epochs, found by planning them once without reading pixels."""
+        """This rank's batches over all epochs, found by planning them once without reading pixels.
+
+        A step whose samples all turn out to be damaged is counted here, and gives no batch.
+        """
         if self.recipe.epochs is None:
             raise TypeError("an endless Loader has no length; set `epochs` in the recipe")
         if self._length is None:

@@ -22,7 +22,7 @@ app.command()(run)
 
 
 def main() -> None:
-    """Exits with 2 for a wrong recipe or argument, and with 1 for bad data or a file that cannot be written."""
+    """Exits with 2 for a wrong recipe or argument, and with 1 for bad data or a failed write."""
     errors = Console(stderr=True)
     handler = RichHandler(console=errors, show_time=False, show_path=False)
     logging.getLogger("dali_mm").addHandler(handler if errors.is_terminal else logging.StreamHandler())

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-import yaml
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from dali_mm.core.options import Options
-from dali_mm.errors import RecipeError
+from dali_mm.core.recipe_file import read_recipe_file
 
 
 def _as_range(value: Any) -> Any:
@@ -27,7 +26,7 @@ Range = Annotated[tuple[_End, _End], BeforeValidator(_as_range), AfterValidator(
 Count = Annotated[int, Field(ge=1)]
 Side = Annotated[int, Field(ge=1, le=8192)]
 Chance = Annotated[float, Field(ge=0, le=1)]
-Strength = Annotated[float, Field(ge=0)]
+Strength = Annotated[float, Field(ge=0, le=100)]
 
 
 class PackingOptions(Options):
@@ -48,7 +47,7 @@ class ViewOptions(Options):
     framing: Literal["pi3", "vggt", "centre"] = "pi3"
     turn_portraits: bool = False
     sampler: Literal["mixed", "global", "window", "stratified", "nearby", "ranked", "pose_rank"] = "mixed"
-    pool_ratio: Annotated[float, Field(gt=0)] = 2.0
+    pool_ratio: Annotated[float, Field(gt=0, le=1e6)] = 2.0
     pool_size: Count | None = None
 
     @model_validator(mode="after")
@@ -126,8 +125,8 @@ class Recipe(Options):
             return recipe
         if not isinstance(recipe, str | os.PathLike):
             return cls.parse(recipe, "recipe")
-        path = Path(recipe).expanduser()
-        loaded = cls.parse(_read_yaml(path), str(path))
+        path = Path(os.path.expanduser(recipe))
+        loaded = cls.parse(read_recipe_file(path), str(path))
         loaded._folder = path.absolute().parent
         return loaded
 
@@ -164,31 +163,3 @@ class Recipe(Options):
                         "an epoch, or `repeat` times"
                     )
         return self
-
-    def to_dict(self) -> dict[str, Any]:
-        """The keys that were given, as plain data."""
-        return self.model_dump(mode="json", exclude_unset=True)
-
-
-class _StrictYaml(yaml.SafeLoader):
-    """Refuses a key given twice, of which plain YAML silently keeps the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.YAMLError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
-                seen.add(key.value)
-        return node
-
-
-def _read_yaml(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            return yaml.load(file, _StrictYaml)
-    except OSError as error:
-        raise RecipeError(f"{path}: cannot read the recipe: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise RecipeError(f"{path}: not valid YAML: {error}") from None

@@ -34,7 +34,8 @@ def write_dataset(
     folder: Path, scenes: int, frames: int, on_frame: Callable[[], None] = lambda: None
 ) -> Path:
     """Returns the recipe. The same arguments give the same files."""
-    conversations, questions = [], []
+    conversations: list[dict[str, Any]] = []
+    questions: list[dict[str, Any]] = []
     with ThreadPoolExecutor() as pool:
         for index in range(scenes):
             random = np.random.default_rng(index)

@@ -60,7 +60,7 @@ def walk(frames: int, random: np.random.Generator) -> Floats:
     poses = np.tile(np.eye(4), (frames, 1, 1))
     for pose, angle in zip(poses, random.uniform(0, 2 * np.pi) + np.linspace(0, 2.5, frames), strict=True):
         eye = np.array([2.3 * np.cos(angle), 2.3 * np.sin(angle), 1.5 + 0.15 * np.sin(3 * angle)])
-        forward = (0, 0, 0.65) + random.normal(0, 0.06, 3) - eye
+        forward = random.normal((0, 0, 0.65), 0.06) - eye
         forward /= np.linalg.norm(forward)
         right = np.cross(forward, (0, 0, 1))
         right /= np.linalg.norm(right)

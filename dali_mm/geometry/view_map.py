@@ -44,6 +44,12 @@ class ViewMap:
     def shrinks(self) -> bool:
         return self.right - self.left > self.size.width
 
+    def part_inside(self, source: Size) -> float:
+        """How much of the rectangle lies within the source, from 0 to 1."""
+        across = max(0, min(self.right, source.width) - max(self.left, 0))
+        down = max(0, min(self.bottom, source.height) - max(self.top, 0))
+        return across * down and across * down / ((self.right - self.left) * (self.bottom - self.top))
+
     def nearest(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The source row of each output row and the source column of each output column, before the turn."""
         return (

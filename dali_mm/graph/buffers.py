@@ -1,4 +1,4 @@
-"""Output memory that is used again once no tensor looks at it. Fresh pages would cost more than the kernels."""
+"""Output memory that is used again once no tensor looks at it. Fresh pages cost as much as a kernel."""
 
 import math
 import weakref

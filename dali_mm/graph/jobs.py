@@ -44,7 +44,7 @@ class Renderer(Protocol):
         """The DALI pipeline that views go through."""
 
     def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> tuple[Pixels, Sequence[Future[None]]]:
-        """The tensors, which hold their values once the futures are done. The next step need not wait for that.
+        """The tensors, which hold their values once the futures are done. The next step need not wait.
 
         Views have one size. Raises ``UndecodableError``. For one thread at a time.
         """

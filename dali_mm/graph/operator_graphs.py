@@ -109,8 +109,9 @@ def _colour_inputs(jobs: Sequence[Job], white: float) -> dict[str, Any]:
     """``white`` is the value of a full channel where it is normalised. DALI's pairs are (y, x)."""
     renders = [job.render for job in jobs]
     regions = _singles([(r.view.top, r.view.left, r.view.bottom, r.view.right) for r in renders])
-    if not np.isfinite(regions).all():  # DALI would hang.
-        raise ValueError(f"a view's region is not finite: {regions}")
+    # DALI hangs on a region that is not finite, and crashes on one that misses the image.
+    if not (np.isfinite(regions).all() and all(r.view.part_inside(r.image.size) for r in renders)):
+        raise ValueError(f"a view's region does not meet its image: {regions}")
     return {
         "encoded": [job.encoded for job in jobs],
         "size": _singles([r.view.size[::-1] for r in renders]),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from nvidia.dali import backend
+from torch.utils.dlpack import from_dlpack
 
 from dali_mm.core.format import Pixels, ViewTensors
 from dali_mm.core.render import Patches
@@ -64,5 +65,5 @@ def _batches(jobs: Sequence[Job]) -> list[Sequence[Job]]:
 
 def _joined(parts: Sequence[Any]) -> torch.Tensor:
     """One part, which is the rule, reaches torch without a copy and stays on its device."""
-    tensors = [torch.from_dlpack(part) for part in parts]
+    tensors = [from_dlpack(part) for part in parts]
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

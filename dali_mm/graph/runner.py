@@ -1,5 +1,8 @@
 """Builds a DALI pipeline and drives it by hand, one batch at a time."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +46,19 @@ def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
     return pipeline
 
 
+_built: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+
+
+def _abandon_pipelines() -> None:
+    """A forked child crashes if it destroys its parent's pipelines, at exit too. So it never does."""
+    for pipeline in list(_built):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))
+        getattr(Pipeline, "_pipes", set()).discard(weakref.ref(pipeline))
+
+
+os.register_at_fork(after_in_child=_abandon_pipelines)
+
+
 class Runner:
     """The pipeline is built at its first use, so one that a recipe never needs starts no thread."""
 
@@ -55,6 +71,7 @@ class Runner:
         if self._pipeline is None:
             self._pipeline = define(*self._definition)
             self._pipeline.build()
+            _built.add(self._pipeline)
         return self._pipeline
 
     def run(self, inputs: Mapping[str, Any]) -> Sequence[Any]:

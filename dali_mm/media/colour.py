@@ -55,8 +55,10 @@ def read_colour(ref: ImageRef) -> bytes:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips these at 255.
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
         values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise ValueError("its values are neither 8 nor 16 bits")
         grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
         return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
     if not image.has_transparency_data:

@@ -29,7 +29,8 @@ def bit_depth(data: bytes) -> int:
 
 def checked_image_data(name: str, data: bytes) -> list[memoryview]:
     """The compressed pixels, after checking each chunk's CRC and that the file has its end."""
-    view, at, pieces = memoryview(data), len(SIGNATURE), []
+    view, at = memoryview(data), len(SIGNATURE)
+    pieces: list[memoryview] = []
     while at + 12 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
         end = at + 8 + length
@@ -94,7 +95,7 @@ def _unfilter(filtered: NDArray[np.uint8], values: NDArray[np.uint16]) -> bool:
                 row[x] = high << 8 | low
         elif kind == 4:
             for x in range(width):
-                above_high, above_low = np.int64(above[x] >> 8), np.int64(above[x] & 255)
+                above_high, above_low = numba.int64(above[x] >> 8), numba.int64(above[x] & 255)
                 high = (line[2 * x] + _paeth(high, above_high, corner_high)) & 255
                 low = (line[2 * x + 1] + _paeth(low, above_low, corner_low)) & 255
                 row[x] = high << 8 | low

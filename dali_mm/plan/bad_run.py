@@ -1,5 +1,6 @@
 """Tells a source with some bad rows from one that will never give a good one."""
 
+from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Skip
 from dali_mm.errors import DataError
 
@@ -8,8 +9,8 @@ _PATIENCE_WITHOUT_DAMAGE = 20
 
 
 class BadRun:
-    def __init__(self, rows: int, limit: int) -> None:
-        self._rows, self._limit = rows, limit
+    def __init__(self, rows: int, limit: int, recipe: Recipe) -> None:
+        self._rows, self._limit, self._is_endless = rows, limit, recipe.epochs is None
         self._seen: set[int] = set()
         self._length = self._damaged = 0
 
@@ -19,6 +20,8 @@ class BadRun:
 
     def extend(self, skip: Skip) -> None:
         """Raises with the latest cause once every row is bad, or too many in succession."""
+        if not (skip.reason.is_damage or self._is_endless):
+            return  # A finite run ends by itself.
         self._seen.add(skip.row)
         self._length += 1
         self._damaged += skip.reason.is_damage

@@ -35,7 +35,7 @@ class Items:
                 f"it has {tokens} tokens; the limit is {recipe.packing.sample_limit}", Reason.TOO_LONG
             )
         if geometry is not None:
-            ViewPlanner(recipe, self._format.view_normalisation, Shape(1, square), ()).check(geometry)
+            ViewPlanner(recipe, self._format.view_normalisation, Shape(1, square), ()).check(id_, geometry)
         return Waiting(item, step, item.tokens, geometry is not None, shape)
 
     def frame(self, step: Step, faults: Faults) -> Step:

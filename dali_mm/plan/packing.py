@@ -59,7 +59,8 @@ def pack(
 ) -> Pack | None:
     """None if no step can hold a row of each mandatory source.
 
-    ``waiting`` is oldest first, and holds a row of each mandatory source. ``shapes`` is the Shape drawn for the step and then its smaller fallbacks.
+    ``waiting`` is oldest first, and holds a row of each mandatory source. ``shapes`` is the Shape drawn for
+    the step and then its smaller fallbacks.
     """
 
     @cache
@@ -105,7 +106,7 @@ def _openings(
 
 
 def _fill(costs: Sequence[int], room: int, slack: int) -> list[int]:
-    """Of the subsets that come within ``slack`` of ``room``, or else nearest, the one with the oldest rows."""
+    """Of the subsets within ``slack`` of ``room``, or else nearest, the one with the first rows."""
     fitting = [index for index, cost in enumerate(costs) if cost <= room]
     before = [0, *accumulate(costs[index] for index in fitting)]
     taken, first = [], 0

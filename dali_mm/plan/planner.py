@@ -14,7 +14,7 @@ from dali_mm.plan.shapes import Shapes
 from dali_mm.plan.stream import Stream
 
 LOOKAHEAD_ROWS = 48
-"""Rows that may always be left waiting. The oldest leaves in each step, so none of them nears ``MAX_WAIT``."""
+"""Rows that may always be left waiting. The oldest leaves in each step, so none reaches ``MAX_WAIT``."""
 LOOKAHEAD_STEPS = 20
 """More may wait while each source's rows would be used up in this many steps, at its rate so far."""
 GIVE_UP = 4 * MAX_WAIT

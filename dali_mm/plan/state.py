@@ -11,6 +11,7 @@ from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Source
 from dali_mm.core.step import Position
 from dali_mm.errors import RecipeError
+from dali_mm.sources import source_options
 
 STATE_VERSION = 1
 
@@ -49,17 +50,11 @@ class Run:
     def of(
         cls, recipe: Recipe, sources: Mapping[str, Source], tokenizer: str, rank: int, world_size: int
     ) -> Self:
-        settings = recipe.model_dump(mode="json", exclude={"on_error": True, "sources": {"__all__": _PLACES}})
-        settings["tokenizer"] = tokenizer
-        settings["number of sources"] = len(sources)
-        for index, (entry, (name, source)) in enumerate(
-            zip(settings.pop("sources"), sources.items(), strict=True)
-        ):
-            settings[f"sources[{index}]"] = entry | {
-                "name": name,
-                "rows": len(source),
-                "data": source.fingerprint,
-            }
+        settings = recipe.model_dump(mode="json", exclude={"on_error", "sources"})
+        settings |= {"tokenizer": tokenizer, "number of sources": len(sources)}
+        for index, (options, name) in enumerate(zip(source_options(recipe), sources, strict=True)):
+            found = {"name": name, "rows": len(sources[name]), "data": sources[name].fingerprint}
+            settings[f"sources[{index}]"] = options.model_dump(mode="json", exclude=_PLACES) | found
         return cls(rank, world_size, len(sources), dict(_flatten(settings)))
 
     def save(self, position: Position) -> dict[str, Any]:

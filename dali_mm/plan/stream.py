@@ -16,7 +16,7 @@ class Stream:
         self.position = 0
         """Rows drawn, good or bad."""
         self.admitted = 0
-        self.bad_run = BadRun(len(source), MAX_BAD_ROWS)
+        self.bad_run = BadRun(len(source), MAX_BAD_ROWS, recipe)
         self._options, self._rank, self._world_size = options, rank, world_size
         self._order = Order(source.blocks, (recipe.seed, "order", name))
         self._length: int | None = None

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from random import Random
 
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.render import Geometry, Jitter, Normalisation, Render
@@ -14,12 +13,14 @@ from dali_mm.geometry.turns import turn_camera, turn_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.plan.colour import draw_jitter
 from dali_mm.plan.frames import choose_frames, spare_frames
-from dali_mm.plan.framing import Framing, draw_framing
+from dali_mm.plan.framing import draw_framing
 
 Faults = Mapping[Render, DataError]
 
 MAX_SPARES = 64
 """A scene is given up when it has this many more bad frames than views."""
+
+_LEAST_COLOUR = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,25 +53,28 @@ class ViewPlanner:
                     raise DataError(f"{len(bad)} bad frames, the last of them {fault}", fault.reason)
         return renders
 
-    def check(self, part: Scene | Views) -> None:
-        """Raises if the chain refuses the camera, so that the row need not take up room in a step."""
-        chain = "centre" if isinstance(part, Views) else self.recipe.views.framing
-        self._framing(part.frames[0], chain, draws())
-
-    def _framing(self, frame: Frame, chain: str, random: Random) -> Framing:
-        try:
-            turns = self.recipe.views.turn_portraits
-            return draw_framing(chain, frame.camera, self.shape.size, random, turns=turns)
-        except DataError as error:
-            raise DataError(f"{frame.depth.blob.name}: {error}") from None
+    def check(self, id_: SampleId, part: Scene | Views) -> None:
+        """Raises if the cameras are refused, so that the row need not take up room in a step."""
+        self._render(
+            id_, 0, part.frames[0], "centre" if isinstance(part, Views) else self.recipe.views.framing
+        )
 
     def _render(self, id_: SampleId, slot: int, frame: Frame, chain: str) -> Render:
         random = draws(self.recipe.seed, "view", *id_, slot)
-        framing = self._framing(frame, chain, random)
+        try:
+            turns = self.recipe.views.turn_portraits
+            framing = draw_framing(chain, frame.camera, self.shape.size, random, turns=turns)
+        except DataError as error:
+            raise DataError(f"{frame.depth.blob.name}: {error}") from None
         jitter = self.shared_jitter
         if jitter is None and self.recipe.colour is not None:
             jitter = draw_jitter(self.recipe.colour, random)
         view = ViewMap.between(frame.colour_camera, framing.camera, framing.turn)
+        if view.part_inside(frame.colour.size) < _LEAST_COLOUR:
+            raise DataError(
+                f"{frame.colour.blob.name}: by its intrinsics, the {frame.colour.size} colour image covers "
+                "under half of the view; are they those of another resolution?"
+            )
         geometry = Geometry(
             depth=frame.depth,
             view=ViewMap.between(frame.depth_camera, framing.camera, framing.turn),

@@ -1,11 +1,15 @@
 """Carries steps out: plans and reads on one thread, renders and collates on another."""
 
+import atexit
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.format import Format
@@ -69,6 +73,8 @@ class Engine:
                 turns=recipe.views.turn_portraits,
             )
 
+        _engines.add(self)
+
     def new_planner(self) -> Planner:
         return Planner(
             self._recipe, self._sources, self._format, self._placement.rank, self._placement.world_size
@@ -128,7 +134,9 @@ class Engine:
                 return
 
     def _rendered(self, works: Iterator[_Work]) -> Iterator[_Rendered]:
-        runs = {name: BadRun(len(source), MAX_BAD_SAMPLES) for name, source in self._sources.items()}
+        runs = {
+            name: BadRun(len(source), MAX_BAD_SAMPLES, self._recipe) for name, source in self._sources.items()
+        }
         return (self._render(work, runs) for work in works)
 
     def _render(self, work: _Work, runs: Mapping[str, BadRun]) -> _Rendered:
@@ -153,7 +161,18 @@ class Engine:
         if self._placement.device.type != "cpu":
             _finish(writing)  # Collating copies the pixels there.
         entries = self._format.collate(step, pixels, self._placement.device)
+        if self._placement.device.type == "cuda":
+            torch.cuda.current_stream(self._placement.device).synchronize()  # Any stream may read the batch.
         return step, Batch(entries, [item.id for item in step.items]), writing
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register  # After DALI's own handler, and so run before it pulls the pipelines from under the threads.
+def _close_all() -> None:
+    for engine in list(_engines):
+        engine.close()
 
 
 def _finish(writing: Sequence[Future[None]]) -> None:

@@ -29,10 +29,11 @@ class Ledger:
 
     def record(self, step: Step) -> None:
         # A scene lists the same unusable frames in every epoch; they count once.
-        for skip in step.skips:
-            if not (skip.scope == "listing" and (skip.source, skip.row) in self._scenes_counted):
+        listed = dict.fromkeys(skip for skip in step.skips if skip.scope == "listing")
+        for skip in [*listed, *(skip for skip in step.skips if skip not in listed)]:
+            if skip not in listed or (skip.source, skip.row) not in self._scenes_counted:
                 self._count(skip)
-        self._scenes_counted.update((skip.source, skip.row) for skip in step.skips if skip.scope == "listing")
+        self._scenes_counted.update((skip.source, skip.row) for skip in listed)
         self._totals["batches"] += bool(step.items)
         for name in {item.id.source for item in step.items}:
             self._by_source[name]["batches"] += 1

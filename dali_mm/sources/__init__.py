@@ -19,17 +19,20 @@ KINDS: dict[str, tuple[type[SourceOptions], Callable[[Any, Paths], Source]]] = {
 }
 
 
-def open_sources(recipe: Recipe) -> dict[str, Source]:
-    """By name, in the recipe's order. Every source's keys are checked before any file is indexed."""
+def source_options(recipe: Recipe) -> list[SourceOptions]:
+    """Each source's keys, checked by its kind."""
     checked = []
     for index, entry in enumerate(recipe.sources):
-        where = f"sources[{index}]"
         if entry.kind not in KINDS:
-            raise RecipeError(f"{where}.kind: {unknown('kind', entry.kind, KINDS)}")
-        options_type, open_kind = KINDS[entry.kind]
-        options = options_type.parse(entry.model_dump(exclude_unset=True), where)
-        paths = Paths(recipe.folder, where)
+            raise RecipeError(f"sources[{index}].kind: {unknown('kind', entry.kind, KINDS)}")
+        checked.append(KINDS[entry.kind][0].parse(dict(entry), f"sources[{index}]"))
+    return checked
+
+
+def open_sources(recipe: Recipe) -> dict[str, Source]:
+    """By name, in the recipe's order. Every source's keys and path are checked before any file is indexed."""
+    sources = [(one, Paths(recipe.folder, f"sources[{i}]")) for i, one in enumerate(source_options(recipe))]
+    for options, paths in sources:
         paths.existing("path", options.path)
-        checked.append((open_kind, options, paths))
-    sources = [open_kind(options, paths) for open_kind, options, paths in checked]
-    return dict(zip(recipe.source_names, sources, strict=True))
+    opened = (KINDS[options.kind][1](options, paths) for options, paths in sources)
+    return dict(zip(recipe.source_names, opened, strict=True))

@@ -67,7 +67,13 @@ class Conversations:
             turns.insert(0, Turn("system", (text_of(row["system"], "'system'"),)))
         if not any(turn.loss and _has_words(turn) for turn in turns):
             raise DataError("the conversation has no answer")
-        images = [self._image(entry) for entry in (named if isinstance(named, list) else [named])]
+        entries = named if isinstance(named, list) else [named]
+        inline = sum(isinstance(part, ImageRef) for turn in turns for part in turn.parts)
+        if inline and entries and not count_placeholders(turns):
+            if inline != len(entries):
+                raise DataError(f"the turns hold {inline} images, but the row lists {len(entries)}")
+            return turns  # The list only repeats them.
+        images = [self._image(entry) for entry in entries]
         if images and not count_placeholders(turns):
             turns = _frames_for_video(turns, len(images))
         return place_images(turns, images, lead=" " if isinstance(named, list) else "")
@@ -84,14 +90,15 @@ class Conversations:
         loss = role == "assistant" and message.get("weight") != 0 and message.get("loss") is not False
         content = message.get("content") if message.get("value") is None else message["value"]
         parts = [self._part(part) for part in (content if isinstance(content, list) else [content])]
-        images = [part for part in parts if isinstance(part, ImageRef)]
+        images = [part for part in parts if not isinstance(part, str)]
         words = Turn("user", join_text([part for part in parts if isinstance(part, str)]))
-        # Typed parts may carry the images while the text says where they go.
+        # Typed parts may stand for the images while the text says where they go.
         if images and count_placeholders([words]):
-            return Turn(role, place_images([words], images)[0].parts, loss)
-        return Turn(role, join_text(parts), loss)
+            return Turn(role, place_images([words], [image or IMAGE for image in images])[0].parts, loss)
+        return Turn(role, join_text([IMAGE if part is None else part for part in parts]), loss)
 
-    def _part(self, part: Any) -> str | ImageRef:
+    def _part(self, part: Any) -> str | ImageRef | None:
+        """None for an image part that leaves its file to the row's list."""
         if not isinstance(part, dict):
             return text_of(part, "a turn's content")
         kind = part.get("type") or ("text" if part.get("text") is not None else "image")
@@ -99,7 +106,7 @@ class Conversations:
             return text_of(part.get("text"), "a text part")
         if kind not in _IMAGE_PARTS:
             raise DataError(f"parts of type {kind!r} are not supported", Reason.UNSUPPORTED)
-        return self._image(part) if any(part.get(key) for key in _IMAGE_KEYS) else IMAGE
+        return self._image(part) if any(part.get(key) for key in _IMAGE_KEYS) else None
 
     def _image(self, entry: Any) -> ImageRef:
         while isinstance(entry, dict):

@@ -12,7 +12,7 @@ from dali_mm.errors import DataError, Reason
 
 _COLOUR_ORDER = ("red", "green", "blue", "yellow")
 _NUMBERS: dict[Literal["point", "bbox"], int] = {"point": 2, "bbox": 4}
-_LABEL_KEY = re.compile(r"(point|bbox)_list|.*(label|text)s?")
+_LABEL_KEY = re.compile(r"(point|bbox)_list|(.*_)?(point|bbox)_(label|text)s?")
 
 
 def marks_by_frame(metadata: Mapping[str, Any], frames: int) -> list[tuple[Mark, ...]]:
@@ -52,7 +52,7 @@ def _frames_of(given: Mapping[str, Any], kind: str, marks: int, frames: int) -> 
         indexes *= marks
     if len(indexes) != marks or not all(index in range(frames) for index in indexes):
         raise DataError(
-            f"metadata: {key!r} needs a frame below {frames} for each of {marks} marks, not {given[key]!r:.60}"
+            f"metadata: {key!r} needs a frame below {frames} for each of {marks} marks, not {indexes!r:.60}"
         )
     return [int(index) for index in indexes]
 

@@ -41,7 +41,10 @@ def checked_pose(values: Any, name: str) -> Floats:
     last_row = numbers[12:] or [0, 0, 0, 1]
     if math.dist(last_row, (0, 0, 0, 1)) > 1e-4:
         raise DataError(f"{name}: a pose's last row is 0 0 0 1, not {last_row}", Reason.BAD_FILE)
-    return np.array([*numbers[:12], 0, 0, 0, 1], np.float64).reshape(4, 4)
+    pose = np.array([*numbers[:12], 0, 0, 0, 1], np.float64).reshape(4, 4)
+    if abs(np.linalg.det(pose)) < 1e-9:
+        raise DataError(f"{name}: the pose's top left is no rotation", Reason.BAD_FILE)
+    return pose
 
 
 def checked_camera(values: Any, size: Size, name: str) -> Camera:

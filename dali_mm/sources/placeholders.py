@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dali_mm.core.media import ImageRef
 from dali_mm.core.sample import Part, Turn
 from dali_mm.errors import DataError
 
@@ -17,7 +16,7 @@ def count_placeholders(turns: Sequence[Turn]) -> int:
     return sum(len(_PLACEHOLDER.findall(p)) for turn in turns for p in turn.parts if isinstance(p, str))
 
 
-def place_images(turns: Sequence[Turn], images: Sequence[ImageRef], *, lead: str = "") -> list[Turn]:
+def place_images(turns: Sequence[Turn], images: Sequence[Part], *, lead: str = "") -> list[Turn]:
     """Without any placeholder, the images and then ``lead`` go before the user's first words.
 
     Placeholders outside the user's turns count only if the images need them; otherwise they are text.
@@ -49,7 +48,7 @@ def join_text(parts: Sequence[Part]) -> tuple[Part, ...]:
     return tuple(joined)
 
 
-def _fill(parts: Sequence[Part], waiting: list[ImageRef]) -> tuple[Part, ...]:
+def _fill(parts: Sequence[Part], waiting: list[Part]) -> tuple[Part, ...]:
     filled: list[Part] = []
     for part in parts:
         first, *rest = _PLACEHOLDER.split(part) if isinstance(part, str) else [part]

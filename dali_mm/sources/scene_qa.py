@@ -82,7 +82,7 @@ class SceneQA:
         )
         if dataset.described == "both" and colour.size != depth.size:
             raise DataError(
-                f"{depth.blob.name} is {depth.size} and its colour {colour.size}; in {source} they must agree",
+                f"{depth.blob.name} is {depth.size} and its colour {colour.size}; they must agree",
                 Reason.BAD_FILE,
             )
         size = colour.size if dataset.described == "colour" else depth.size

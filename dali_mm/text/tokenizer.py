@@ -1,5 +1,6 @@
 """Tokenizers in which text stays text: control tokens are placed by id and never parsed from a string."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -75,8 +76,8 @@ def load_tokenizer(name: str, folder: Path) -> Tokenizer:
     """``bytes``, a folder (relative to ``folder``) or a name on the Hugging Face hub."""
     if name == "bytes":
         return ByteTokenizer()
-    local = folder / Path(name).expanduser()
-    if local.is_dir():
+    local = folder / os.path.expanduser(name)
+    if os.path.isdir(local):
         return HuggingFaceTokenizer(str(local))
     if name.startswith(("/", ".", "~")) or name.endswith("/"):
         raise RecipeError(f"tokenizer: no such folder: {local}")

@@ -67,7 +67,7 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = _BYTES if array.dtype == types.uint8 else _FLOATS
-        values = builder.load(_address(context, builder, array, *args, kind), align=1)
+        values = builder.load(_address(context, builder, array, args[0], args[1], kind), align=1)
         return builder.sitofp(builder.zext(values, _INTS), _FLOATS) if kind is _BYTES else values
 
     return _vector(array, types.intp), emit
@@ -156,7 +156,9 @@ def greater(first: Any, second: Any) -> Any:
 @intrinsic
 def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored = builder.store(args[2], _address(context, builder, array, *args[:2], _FLOATS), align=64)
+        stored = builder.store(
+            args[2], _address(context, builder, array, args[0], args[1], _FLOATS), align=64
+        )
         stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
         return context.get_dummy_value()
 
@@ -166,7 +168,7 @@ def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 @numba.njit(nogil=True)
 def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[np.float32], at: int) -> None:
     """Copies floats between flat arrays without first reading ``out`` into the caches. End with ``fence``."""
-    head = min(count, (-(np.int64(out.ctypes.data) // 4 + at)) % LANES)
+    head = min(count, -(int(np.int64(out.ctypes.data)) // 4 + at) % LANES)
     tail = count - (count - head) % LANES
     for i in range(head):
         out[at + i] = source[start + i]
@@ -196,7 +198,9 @@ def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at
             index = builder.add(first, builder.mul(step, first.type(row)))
             return _address(context, builder, array_type, array, index, _FLOATS)
 
-        rows = [builder.load(address(source, *args[:3], row), align=1) for row in range(LANES)]
+        rows = [
+            builder.load(address(source, args[0], args[1], args[2], row), align=1) for row in range(LANES)
+        ]
         low = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
         high = [lane + LANES // 2 for lane in low]
         for _ in range(4):  # Interleaving the two halves log2(16) times is a transposition.

@@ -16,9 +16,9 @@ from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import is_utf16, open_blob, read_blob
 
 MAX_ROW_BYTES = 1 << 28
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = _END_BYTES = 1 << 20
 _CACHE_FROM_BYTES = 1 << 22
-_SPACE, _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b' \n"\\,'
+_SPACE, _TAB, _RETURN, _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b' \t\r\n"\\,'
 _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 
 
@@ -26,15 +26,17 @@ class JsonFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._blob = Blob(str(path))
-        head = read_blob(self._blob, 0, _CHUNK_BYTES)
+        size = path.stat().st_size
+        head, tail = (read_blob(self._blob, at, _END_BYTES) for at in (0, max(0, size - _END_BYTES)))
         if is_utf16(head):
             raise DataError(f"{path}: the file is UTF-16; save it as UTF-8")
         self._first_byte = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-        text = head[self._first_byte :].lstrip()
         # Lines are split by line, so that a damaged one costs only itself. The rest is split by brackets.
-        self._is_array = text.startswith(b"[") and not _is_list_among_lines(text)
-        self._is_lines = not self._is_array and text.split(b"\n", 1)[0].rstrip() != b"{"
-        if path.stat().st_size < _CACHE_FROM_BYTES:
+        first = (head[self._first_byte :].lstrip().splitlines() or [b""])[0].rstrip()
+        last = (tail.rstrip().splitlines() or [b""])[-1]
+        self._is_lines = _is_whole_row(last) or not (first.startswith(b"[") or first == b"{")
+        self._is_array = not self._is_lines and first.startswith(b"[")
+        if size < _CACHE_FROM_BYTES:
             self._starts = np.concatenate(list(self._scan()))
         else:
             self._starts = cached_array(path, file_stamp(path), np.int64, self._scan)
@@ -70,11 +72,9 @@ class JsonFile:
             yield np.array([offset])
 
 
-def _is_list_among_lines(text: bytes) -> bool:
-    """Whether a leading ``[`` is only a bad first row of JSON Lines."""
-    first, _, rest = text.partition(b"\n")
+def _is_whole_row(line: bytes) -> bool:
     try:
-        return isinstance(json.loads(first), list) and rest.lstrip().startswith(b"{")
+        return line.startswith(b"{") and isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False
 
@@ -84,9 +84,9 @@ def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], found: NDArra
     """Writes where each line that is not blank begins. ``state`` carries over to the next chunk."""
     count, in_line = 0, state[0]
     for at in range(len(data)):
-        if data[at] == _NEWLINE:
+        if data[at] == _NEWLINE or data[at] == _RETURN:
             in_line = 0
-        elif not in_line and data[at] > _SPACE:
+        elif not in_line and data[at] != _SPACE and data[at] != _TAB:
             found[count], in_line = at, 1
             count += 1
     state[0] = in_line

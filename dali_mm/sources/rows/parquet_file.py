@@ -25,9 +25,13 @@ class ParquetFile:
         arrow = _arrow(path)
         try:
             metadata = arrow.parquet.read_metadata(path)
-        except (OSError, arrow.ArrowException) as error:
+            self.blocks: Sequence[int] = [
+                metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)
+            ]
+            if min(self.blocks, default=0) < 0 or sum(self.blocks) != metadata.num_rows:
+                raise ValueError("its counts of rows disagree")
+        except (OSError, ValueError, arrow.ArrowException) as error:
             raise DataError(f"{path}: not a readable Parquet file: {error}", Reason.BAD_FILE) from None
-        self.blocks: Sequence[int] = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
         self._starts = [0, *accumulate(self.blocks)]
 
     def row(self, number: int) -> Any:
@@ -47,7 +51,7 @@ def _read_group(path: Path, group: int) -> Any:
     try:
         with arrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             return file.read_row_group(group, use_threads=False)
-    except (OSError, arrow.ArrowException) as error:
+    except (OSError, ValueError, arrow.ArrowException) as error:
         return str(error)
 
 

@@ -57,7 +57,7 @@ def usual_size(folder: Path, names: NDArray[np.bytes_]) -> Size:
     """The size of a scene's images, by a vote, so that one odd or damaged file does not decide it."""
     votes: Counter[Size] = Counter()
     errors = []
-    for index in np.unique(np.linspace(0, len(names) - 1, _SIZE_TRIES).astype(int)):
+    for index in np.unique(np.linspace(0, len(names) - 1, _SIZE_TRIES).astype(int)).tolist():
         try:
             votes[probe(_blob(folder, names[index])).size] += 1
         except DataError as error:

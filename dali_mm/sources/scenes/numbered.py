@@ -35,7 +35,7 @@ def list_numbered(folder: Path, colours: Numbered, depths: Numbered, poses: Numb
 
     numbers = np.array(sorted(whole), np.int64)
     matrices = _read_poses(folder, [poses[number] for number in numbers.tolist()])
-    usable = np.isfinite(matrices).all(axis=(1, 2))
+    usable = np.isfinite(matrices[:, 0, 0])
     for place in np.flatnonzero(~usable):  # The index does not say why, so these few are read again.
         try:
             matrices[place], usable[place] = _read_pose(poses[numbers[place]]), True
