@@ -1,0 +1,63 @@
+import json
+import logging
+import sys
+
+import pytest
+
+from dali_mm.cli import main
+from tests.support.files import write_mix
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dali-mm", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("dali_mm"), "handlers", [])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return command
+
+
+def write_recipe(folder, **settings):
+    recipe = write_mix(folder, **settings)
+    recipe["sources"][2]["name"] = "[red]chat[/blue]"
+    (folder / "recipe.yaml").write_text(json.dumps(recipe, default=str))
+    return folder / "recipe.yaml"
+
+
+def test_run_shows_progress_and_a_summary(tmp_path, command):
+    status, out, err = command("run", write_recipe(tmp_path), "--steps", 3)
+    assert status == 0
+    assert "3/3" in err
+    assert all(
+        words in out for words in ("3 batches", "fill", "frames/s", "[red]chat[/blue]", "skipped: nothing")
+    )
+
+
+def test_run_reads_a_finite_recipe_to_its_end_and_names_what_it_skips(tmp_path, command):
+    recipe = write_recipe(tmp_path, epochs=1)
+    (tmp_path / "4-0.jpg").write_bytes(b"")
+    status, out, err = command("run", recipe, "--json")
+    assert (status, json.loads(out)["samples"], json.loads(out)["skipped"]) == (0, 27, {"bad_file": 1})
+    assert "4-0.jpg: the file is empty" in err
+
+
+def test_errors_are_one_line_with_a_status(tmp_path, command):
+    status, _, err = command("run", tmp_path / "gone.yaml")
+    assert (status, err) == (
+        2,
+        f"error: {tmp_path}/gone.yaml: cannot read the recipe: No such file or directory\n",
+    )
+    recipe = write_recipe(tmp_path, epochs=1, on_error="raise")
+    (tmp_path / "4-0.jpg").unlink()
+    status, _, err = command("run", recipe)
+    assert status == 1
+    assert "4-0.jpg: no such file" in err
+
+
+def test_the_demo_does_not_write_among_other_files(tmp_path, command):
+    (tmp_path / "recipe.yaml").write_text("mine")
+    assert command("demo", "--out", tmp_path)[0] == 2
+    assert (tmp_path / "recipe.yaml").read_text() == "mine"

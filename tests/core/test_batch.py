@@ -1,0 +1,31 @@
+import copy
+from collections.abc import Mapping
+
+import pytest
+import torch
+
+from dali_mm import Batch
+from dali_mm.core.sample import SampleId
+
+ENTRIES = {"ids": torch.arange(3), "pixels": torch.ones(2), "masks": [torch.zeros(1, 1)], "lens": [3]}
+BATCH = Batch(ENTRIES, [SampleId("chat", 0, 7)])
+
+
+def test_it_is_a_mapping_of_its_keys_alone():
+    assert isinstance(BATCH, Mapping)
+    assert {**BATCH}.keys() == BATCH.to_dict().keys() == ENTRIES.keys()
+    assert BATCH.pixels is ENTRIES["pixels"]
+    assert type(BATCH)(BATCH.to_dict()).lens == [3]
+    assert Batch(BATCH).samples == copy.deepcopy(BATCH).samples == BATCH.pin_memory().samples == BATCH.samples
+    with pytest.raises(AttributeError, match="labels"):
+        _ = BATCH.labels
+
+
+def test_moving_reaches_every_tensor_and_casts_only_floats():
+    moved = BATCH.to("meta", torch.float16)
+    assert [(t.device.type, t.dtype) for t in (moved.ids, moved.pixels, moved.masks[0])] == [
+        ("meta", torch.int64),
+        ("meta", torch.float16),
+        ("meta", torch.float16),
+    ]
+    assert (moved.lens, moved.samples[0].row, BATCH.pixels.device.type) == ([3], 7, "cpu")

@@ -1,0 +1,98 @@
+import copy
+import json
+
+import pytest
+import yaml
+
+from dali_mm import Error, Loader, Recipe, RecipeError
+from tests.support.batches import load
+from tests.support.files import write_scene
+
+
+@pytest.fixture
+def scene(tmp_path):
+    return {"kind": "scenes", "path": str(write_scene(tmp_path / "scene"))}
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys", "message"),
+    [
+        ({"sead": 1}, {}, "unknown key 'sead'; did you mean 'seed'"),
+        ({"color": None}, {}, "did you mean 'colour'"),
+        ({"packing": {"max_token": 5}}, {}, "packing: unknown key 'max_token'; did you mean 'max_tokens'"),
+        ({"packing": {"max_tokens": 0}}, {}, r"packing\.max_tokens: .* not 0"),
+        ({"packing": {"rows": 2}}, {}, r"packing\.rows"),
+        ({"packing": {"max_tokens": 100}}, {}, r"views\.count: .*packing\.max_tokens"),
+        ({"views": {"count": [5, 2]}}, {}, r"views\.count: a range is"),
+        ({"views": {"aspect": float("nan")}}, {}, r"views\.aspect"),
+        ({"views": {"size": 500}}, {}, r"views\.size: must be a multiple of 14"),
+        ({"views": {"framing": "dust3r"}}, {}, r"views\.framing: .*'pi3'"),
+        ({"views": {"turn_portraits": True}}, {}, "turn_portraits needs framing 'vggt'"),
+        ({"images": {"min_pixels": 10**7}}, {}, "min_pixels"),
+        ({"format": "g2vml"}, {}, "format: .*did you mean 'g2vlm'"),
+        ({"tokenizer": "./nowhere"}, {}, "tokenizer: no such folder"),
+        ({"sources": []}, {}, "sources"),
+        ({"epochs": 1}, {"weight": 2}, r"sources\[0\]\.weight is for endless runs"),
+        ({"epochs": 1}, {"mandatory": True}, r"sources\[0\]\.mandatory is for endless runs"),
+        ({}, {"repeat": 2}, r"sources\[0\]\.repeat needs `epochs`"),
+        ({}, {"weight": 0}, r"sources\[0\]\.weight"),
+        ({}, {"kind": "scene"}, r"sources\[0\]\.kind: .*did you mean 'scenes'"),
+        ({}, {"wieght": 1}, r"sources\[0\]: unknown key 'wieght'; did you mean 'weight'"),
+        ({}, {"layout": "scanet"}, "did you mean 'scannet'"),
+        ({}, {"layout": "7scenes"}, r"sources\[0\]\.path: no scene of layout 7scenes"),
+        ({}, {"path": "no/such/place"}, r"sources\[0\]\.path: .*no/such/place"),
+        ({}, {"media_root": "no/such/root"}, r"sources\[0\]\.media_root: .*no/such/root"),
+        ({}, {"invalid_frames": "list.json"}, r"sources\[0\]\.invalid_frames: .*list\.json"),
+    ],
+)
+def test_a_wrong_recipe_fails_at_once_and_names_the_key(scene, settings, keys, message):
+    with pytest.raises(RecipeError, match=message):
+        Loader({"sources": [scene | keys]} | settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "cannot read"),
+        ("a: [", "not valid YAML"),
+        ("", "dictionary"),
+        ("seed: 1\nseed: 2", "line 2: 'seed' is given twice"),
+    ],
+)
+def test_a_wrong_file_is_named(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(Error, match=f"recipe.yaml: .*{message}"):
+        Loader(tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, json.dumps, lambda r: json.dumps(r, indent="\t")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_paths_start_at_the_recipes_folder(tmp_path, scene, dump, encoding):
+    recipe = {
+        "epochs": 1,
+        "views": {"size": 28, "count": 2},
+        "sources": [{"kind": "scenes", "path": "scene"}],
+    }
+    (tmp_path / "recipe.yaml").write_text(dump(recipe), encoding, newline="\r\n")
+    (batch,), _ = load(tmp_path / "recipe.yaml")
+    assert batch.samples[0].source == "scene"
+
+
+def test_a_dict_starts_at_the_working_directory_and_is_left_alone(tmp_path, scene, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = {
+        "epochs": 1,
+        "views": {"size": 28, "count": 2},
+        "sources": [{"kind": "scenes", "path": "scene"}] * 2,
+    }
+    before, checked = copy.deepcopy(recipe), Recipe.load(recipe)
+    monkeypatch.chdir("/")
+    (batch,), _ = load(checked)
+    assert [sample.source for sample in batch.samples] == ["scene", "scene-1"]
+    assert recipe == before
+
+
+def test_two_sources_cannot_share_a_name(scene):
+    with pytest.raises(RecipeError, match=r"sources\[1\]\.name"):
+        Recipe.load({"sources": [scene | {"name": "same"}] * 2})

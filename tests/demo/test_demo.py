@@ -1,0 +1,65 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dali_mm import Loader
+from dali_mm.demo.room import Room
+from tests.support.batches import load, once
+from tests.support.files import ROOT
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The folder in which the command ran, and what it printed."""
+    folder = tmp_path_factory.mktemp("checkout")
+    command = [sys.executable, "-m", "dali_mm.cli", "demo", "--steps", "2"]
+    return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+
+
+def test_it_reports_both_renderers_and_draws_a_batch(demo):
+    folder, printed = demo
+    for render in ("host", "dali"):
+        (line,) = (line for line in printed.splitlines() if line.startswith(f"render={render}"))
+        assert "frames/s" in line
+        assert "fill 9" in line or "fill 100" in line
+    assert np.asarray(Image.open(folder / "dali-mm-demo/batch.png")).std() > 30
+    assert Image.open(folder / "dali-mm-demo/scenes/room00/color/0.jpg").size == (1296, 968)
+
+
+def test_world_points_lie_on_the_rooms_true_surfaces(demo, renderer):
+    views = {"size": 140, "count": 6, "aspect": 0.75}
+    (batch,), _ = load(once("scenes", demo[0] / "dali-mm-demo/scenes/room00", views=views), **renderer)
+    points, boxes = (
+        batch.packed_world_points[batch.packed_point_masks].numpy(),
+        Room.draw(np.random.default_rng(0)).boxes,
+    )
+    beyond = np.maximum(boxes[:, 0] - points[:, None], points[:, None] - boxes[:, 1]).max(axis=2)
+    distances = np.abs(beyond).min(axis=1)
+    assert batch.packed_point_masks.float().mean() > 0.95
+    # A millimetre of the file, and half the diagonal of a depth pixel.
+    assert np.all(distances < 0.0012 + 0.71 * batch.packed_depths[batch.packed_point_masks].numpy() / 577)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "pipelines").glob("*.yaml")))
+def test_the_ready_recipes_run_on_its_data(demo, name):
+    shutil.copytree(ROOT / "pipelines", demo[0] / "pipelines", dirs_exist_ok=True)
+    with Loader(demo[0] / "pipelines" / name) as loader:
+        batch = next(loader)
+    assert batch.packed_depths.shape[2] == 518
+    assert {sample.source for sample in batch.samples} == set(loader.recipe.source_names)
+    if "joint" in name:
+        assert set(batch.vit_token_seqlens.tolist()) == {729}
+
+
+def test_the_benchmark_reports_every_contender(demo):
+    scenes = demo[0] / "dali-mm-demo/scenes"
+    command = [sys.executable, ROOT / "benchmarks/throughput.py", "--quick", "--json", "--scenes", scenes]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    for key in ("frames_per_second", "peak_memory_mib"):
+        assert report[key].keys() == {"dali-mm", "dali-ops", "g2vlm"}
+        assert min(report[key].values()) > 0

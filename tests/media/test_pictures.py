@@ -1,0 +1,61 @@
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+from tests.support.batches import load, once, picture_levels
+from tests.support.files import llava, photo, write_rows
+
+
+def by_pillow(path):
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode in ("I", "I;16"):
+        grey = cv2.imread(path, cv2.IMREAD_GRAYSCALE)
+        grey[np.asarray(image) == image.info.get("transparency")] = 255
+        image = Image.fromarray(grey)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def resized(image, size):
+    """By Pillow's filter under DALI's rules, which show in tiny images: floats throughout, edges repeated."""
+    edge = 2 + 2 * max(image.width // size[0], image.height // size[1]) + 2
+    bands = np.pad(np.float32(image), ((edge, edge), (edge, edge), (0, 0)), "edge").transpose(2, 0, 1)
+    box = (edge, edge, edge + image.width, edge + image.height)
+    return np.stack([Image.fromarray(band).resize(size, Image.BICUBIC, box) for band in bands], -1)
+
+
+def check(paths, tmp_path, renderer, images):
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image=str(path)) for path in paths])
+    batches, stats = load(once("conversations", rows, images=images, on_error="raise"), **renderer)
+    assert stats["samples"] == len(paths)
+    for batch in batches:
+        for sample, levels in zip(batch.samples, picture_levels(batch), strict=True):
+            expected = resized(by_pillow(paths[sample.row]), levels.shape[1::-1])
+            assert np.abs(levels - expected.clip(0, 255)).mean() < 0.5, paths[sample.row]
+
+
+def test_files_as_people_save_them_are_upright_and_on_white(tmp_path, renderer):
+    image, folder = photo((84, 56)), tmp_path / "images"
+    folder.mkdir()
+    clear = image.copy()
+    clear.putalpha(photo((84, 56), 1).convert("L"))
+    for name in ("a.jpg", "a.png", "a.webp", "a.bmp", "a.tiff", "a.gif", "a.avif"):
+        image.save(folder / name)
+    Image.fromarray(np.uint16(image.convert("L")) * 257).save(folder / "deep.pgm")
+    clear.save(folder / "clear.png")
+    clear.save(folder / "clear.webp")
+    image.save(folder / "really png.jpg", "PNG")
+    image.convert("CMYK").save(folder / "cmyk.jpg")
+    image.convert("L").save(folder / "grau ü.JPG")
+    image.convert("P").save(folder / "palette.png", transparency=3)
+    (folder / "trailer.jpg").write_bytes((folder / "a.jpg").read_bytes() + b"appended by a phone" * 9)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[274] = orientation
+        for suffix in ("jpg", "png", "tiff"):
+            image.save(folder / f"{orientation}.{suffix}", exif=exif)
+    check(sorted(folder.iterdir()), tmp_path, renderer, {})
+
+
+def test_real_images(tmp_path, renderer, shared):
+    paths = sorted(path for path in (shared / "images").rglob("*") if path.suffix in (".png", ".jpg"))
+    check(paths, tmp_path, renderer, {"max_pixels": 50176})

@@ -1,0 +1,89 @@
+"""Sources that need no files, for planning thousands of steps."""
+
+import random
+from itertools import islice
+
+import numpy as np
+
+from dali_mm import Recipe
+from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
+from dali_mm.core.sample import Frame, Sample, Scene, Turn, Views
+from dali_mm.core.step import Position
+from dali_mm.geometry.camera import Camera, Size, as_pose
+from dali_mm.packer.formats import open_format
+from dali_mm.plan.planner import Planner
+from dali_mm.text.tokenizer import ByteTokenizer
+
+CAMERA = Camera(577.0, 577.0, 319.5, 239.5, Size(640, 480))
+PICTURE = ImageRef(Blob("colour.jpg"), CAMERA.size)
+DEPTH = DepthRef(Blob("depth.png"), CAMERA.size, DepthCoding())
+FRAME = Frame("frame", PICTURE, DEPTH, CAMERA, CAMERA, CAMERA, as_pose(np.eye(4)))
+TEMPLATE_TOKENS = 57
+"""What ChatML adds to one question and answer under the byte tokenizer, but for the end token."""
+
+
+class Rows:
+    unframed, fingerprint = None, "made up"
+
+    def __init__(self, make, rows=1_000_000):
+        self.make, self.blocks = make, [rows]
+
+    def __len__(self):
+        return self.blocks[0]
+
+    def sample(self, row):
+        return self.make(random.Random(row))
+
+
+def chat(parts, text_tokens):
+    answer = "a" * max(1, text_tokens - TEMPLATE_TOKENS)
+    return Sample((Turn("user", tuple(parts)), Turn("assistant", (answer,), loss=True)))
+
+
+def vlm_sft(rows=1_000_000):
+    def make(rng):
+        (images,) = rng.choices((1, rng.randint(2, 4), rng.randint(8, 12)), (70, 20, 10))
+        return chat([PICTURE] * images, rng.randint(50, 500))
+
+    return Rows(make, rows)
+
+
+def recon_then_und(counts=(1, 2, 3, 4, 6), rows=1_000_000):
+    def make(rng):
+        count = rng.choice(counts)
+        return chat([Views((FRAME,) * count), *[PICTURE] * count], rng.randint(50, 300))
+
+    return Rows(make, rows)
+
+
+def text(least, most, rows=1_000_000):
+    return Rows(lambda rng: chat([], rng.randint(least, most)), rows)
+
+
+def recon(rows=1500):
+    source = Rows(lambda rng: Sample((Turn(None, ("task", Scene((FRAME,) * 40))),)), rows)
+    source.unframed = Sample((Turn(None, ("task",)),))
+    return source
+
+
+def planner(sources, rank=0, world_size=1, **settings):
+    """``sources`` maps each name to its rows and its keys in the recipe."""
+    entries = [{"name": name, "kind": "made up", "path": ".", **keys} for name, (_, keys) in sources.items()]
+    recipe = Recipe.load({"images": {"size": [768, 768]}, "sources": entries} | settings)
+    rows = {name: source for name, (source, _) in sources.items()}
+    return Planner(recipe, rows, open_format(recipe, ByteTokenizer()), rank, world_size)
+
+
+def plan(sources, steps=None, **settings):
+    return list(islice(planner(sources, **settings).steps(Position.start(len(sources))), steps))
+
+
+def length(step):
+    """With its views, which a planned step has yet to frame."""
+    scenes = sum(item.sample.geometry is not None for item in step.items)
+    views = scenes and scenes * step.shape.views * (step.shape.size.width * step.shape.size.height // 196 + 2)
+    return sum(item.tokens for item in step.items) + views
+
+
+def longest_wait(steps):
+    return max((step.after.step - since for step in steps for _, _, since in step.after.waiting), default=0)
