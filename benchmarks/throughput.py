@@ -49,11 +49,10 @@ def deliveries(contender: str, recipe: dict, cores: int) -> Iterator[tuple[int, 
                 yield 0, len(batch.packed_depths)
 
 
-def frames_per_second(contender: str, recipe: dict, cores: int, seconds: float) -> float:
+def frames_per_second(batches: Iterator[tuple[int, int]], producers: int, seconds: float) -> float:
     """The sum over producers, each timed between two of its own batches, so none has one half made."""
-    producers = cores if contender == "g2vlm" else 1
     began, first, last, frames = {}, {}, {}, defaultdict(int)
-    for producer, count in deliveries(contender, recipe, cores):
+    for producer, count in batches:
         last[producer] = time.perf_counter()
         if producer in first:
             frames[producer] += count
@@ -61,7 +60,7 @@ def frames_per_second(contender: str, recipe: dict, cores: int, seconds: float) 
             first[producer] = last[producer]
         if len(frames) == producers and all(last[p] - first[p] >= seconds for p in frames):
             return sum(frames[p] / (last[p] - first[p]) for p in frames)
-    raise RuntimeError(f"{contender} stopped")
+    raise RuntimeError("a contender stopped")
 
 
 def start(function, *arguments):
@@ -88,7 +87,8 @@ def measure(contender: str, recipe: dict, cores: int, seconds: float) -> tuple[f
     Memory is the proportional set size of all our processes, in which a shared page counts once. Reading it
     stalls them, so it is read only when their resident size, which is free to read, reaches a new height.
     """
-    process, receiver = start(frames_per_second, contender, recipe, cores, seconds)
+    batches = deliveries(contender, recipe, cores)  # Held to the fork's end, which then waits for no worker.
+    process, receiver = start(frames_per_second, batches, cores if contender == "g2vlm" else 1, seconds)
     height = peak = 0
     while not receiver.poll(MEMORY_INTERVAL):
         with contextlib.suppress(psutil.Error):
@@ -107,7 +107,7 @@ def hardware(cores: int) -> str:
 def run(scenes: Path, options: argparse.Namespace) -> dict:
     recipe = (QUICK if options.quick else FULL) | {"sources": [{"kind": "scenes", "path": str(scenes)}]}
     open_sources(Recipe.load(recipe))
-    rounds, seconds = (1, 2.5) if options.quick else (3, 12.0)
+    rounds, seconds = (1, 2.0) if options.quick else (3, 12.0)
     results = defaultdict(list)
     for round_ in range(rounds):
         for contender in CONTENDERS:
