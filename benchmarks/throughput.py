@@ -1,7 +1,7 @@
 """Frames a second and peak memory of dali-mm and of a loader like G2VLM's, on the same files and cores.
 
-Each contender runs in a process of its own, forked after the imports that they share. Its clock starts once
-it has delivered for a moment, so start-up and compiling are left out for all alike.
+Each contender runs in a process of its own, forked after the imports that they share. Its clock starts at
+a batch that it delivers, so start-up and compiling are left out for all alike.
 """
 
 import argparse
@@ -49,17 +49,19 @@ def deliveries(contender: str, recipe: dict, cores: int) -> Iterator[tuple[int, 
                 yield 0, len(batch.packed_depths)
 
 
-def frames_per_second(batches: Iterator[tuple[int, int]], producers: int, seconds: float) -> float:
+def frames_per_second(
+    batches: Iterator[tuple[int, int]], producers: int, warm_up: float, seconds: float
+) -> float:
     """The sum over producers, each timed between two of its own batches, so none has one half made."""
-    began, first, last, frames = {}, {}, {}, defaultdict(int)
+    began, first, last, counts = {}, {}, {}, defaultdict(list)
     for producer, count in batches:
         last[producer] = time.perf_counter()
         if producer in first:
-            frames[producer] += count
-        elif last[producer] - began.setdefault(producer, last[producer]) >= WARM_UP_SECONDS:
+            counts[producer].append(count)
+        elif last[producer] - began.setdefault(producer, last[producer]) >= warm_up:
             first[producer] = last[producer]
-        if len(frames) == producers and all(last[p] - first[p] >= seconds for p in frames):
-            return sum(frames[p] / (last[p] - first[p]) for p in frames)
+        if sum(len(counts[p]) >= 2 and last[p] - first[p] >= seconds for p in first) == producers:
+            return sum(sum(counts[p]) / (last[p] - first[p]) for p in first)
     raise RuntimeError("a contender stopped")
 
 
@@ -88,7 +90,9 @@ def measure(contender: str, recipe: dict, cores: int, seconds: float) -> tuple[f
     stalls them, so it is read only when their resident size, which is free to read, reaches a new height.
     """
     batches = deliveries(contender, recipe, cores)  # Held to the fork's end, which then waits for no worker.
-    process, receiver = start(frames_per_second, batches, cores if contender == "g2vlm" else 1, seconds)
+    # The baseline keeps nothing from pack to pack, so one pack warms it. Ours first grow their buffer pools.
+    producers, warm_up = (cores, 0) if contender == "g2vlm" else (1, WARM_UP_SECONDS)
+    process, receiver = start(frames_per_second, batches, producers, warm_up, seconds)
     height = peak = 0
     while not receiver.poll(MEMORY_INTERVAL):
         with contextlib.suppress(psutil.Error):
