@@ -6,19 +6,18 @@ import pytest
 
 from dali_mm import RecipeError
 from dali_mm.core.step import Position
-from tests.support.plans import length, longest_wait, plan, planner, recon, recon_then_und, text, vlm_sft
-
-MANDATORY = {"mandatory": True}
-MIXES = {
-    "vlm_sft": {"chat": (vlm_sft(), MANDATORY)},
-    "joint": {"qa": (recon_then_und(), MANDATORY), "chat": (vlm_sft(), MANDATORY)},
-    "scenes and chat": {"scans": (recon(), MANDATORY), "chat": (vlm_sft(), {"weight": 2})},
-    "all three": {
-        "scans": (recon(), MANDATORY),
-        "qa": (recon_then_und(), MANDATORY),
-        "chat": (vlm_sft(), {"weight": 3}),
-    },
-}
+from tests.support.plans import (
+    MANDATORY,
+    MIXES,
+    length,
+    longest_wait,
+    plan,
+    planner,
+    recon,
+    recon_then_und,
+    text,
+    vlm_sft,
+)
 
 
 def sources_in(step):

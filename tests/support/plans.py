@@ -66,6 +66,19 @@ def recon(rows=1500):
     return source
 
 
+MANDATORY = {"mandatory": True}
+MIXES = {
+    "vlm_sft": {"chat": (vlm_sft(), MANDATORY)},
+    "joint": {"qa": (recon_then_und(), MANDATORY), "chat": (vlm_sft(), MANDATORY)},
+    "scenes and chat": {"scans": (recon(), MANDATORY), "chat": (vlm_sft(), {"weight": 2})},
+    "all three": {
+        "scans": (recon(), MANDATORY),
+        "qa": (recon_then_und(), MANDATORY),
+        "chat": (vlm_sft(), {"weight": 3}),
+    },
+}
+
+
 def planner(sources, rank=0, world_size=1, **settings):
     """``sources`` maps each name to its rows and its keys in the recipe."""
     entries = [{"name": name, "kind": "made up", "path": ".", **keys} for name, (_, keys) in sources.items()]
