@@ -9,11 +9,28 @@ if TYPE_CHECKING:
     from dali_mm.core.batch import Batch
     from dali_mm.core.recipe import Recipe
     from dali_mm.loader import Loader
+    from dali_mm.pipeline import build_pipeline
+    from dali_mm.sources.registered import register_source
 
-__all__ = ["Batch", "DataError", "Error", "Loader", "Recipe", "RecipeError"]
+__all__ = [
+    "Batch",
+    "DataError",
+    "Error",
+    "Loader",
+    "Recipe",
+    "RecipeError",
+    "build_pipeline",
+    "register_source",
+]
 
 # Imported at first use: torch and DALI take seconds, which `dali-mm --help` should not.
-_HOMES = {"Batch": "dali_mm.core.batch", "Loader": "dali_mm.loader", "Recipe": "dali_mm.core.recipe"}
+_HOMES = {
+    "Batch": "dali_mm.core.batch",
+    "Loader": "dali_mm.loader",
+    "Recipe": "dali_mm.core.recipe",
+    "build_pipeline": "dali_mm.pipeline",
+    "register_source": "dali_mm.sources.registered",
+}
 
 
 def __getattr__(name: str) -> Any:

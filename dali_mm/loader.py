@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 import torch
@@ -13,19 +13,19 @@ from dali_mm.core.batch import Batch
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.step import Position
 from dali_mm.errors import Error
-from dali_mm.packer.formats import open_format
-from dali_mm.plan.state import Run
+from dali_mm.plan.state import States
+from dali_mm.runtime.checkpointable import Checkpointable
 from dali_mm.runtime.engine import Engine
 from dali_mm.runtime.ledger import Ledger
 from dali_mm.runtime.placement import Placement, require_whole
-from dali_mm.sources import open_sources
-from dali_mm.text.tokenizer import load_tokenizer, tokenizer_fingerprint
+from dali_mm.runtime.schedule import Schedule
 
 
 class Loader(DALIGenericIterator):
     """Packed training batches from a recipe.
 
     One ``for`` covers all epochs. After ``break`` the next one continues; after the end it starts again.
+    In a process group, all ranks must build the loader of a finite recipe together: they agree its length.
 
     Args:
         recipe: A YAML file, a dict or a ``Recipe``.
@@ -53,18 +53,11 @@ class Loader(DALIGenericIterator):
         placement = Placement.resolve(device, render, rank, world_size, num_threads)
         self.device, self.render = placement.device, placement.render
         self.rank, self.world_size = placement.rank, placement.world_size
-        sources = open_sources(self.recipe)
-        self.tokenizer = load_tokenizer(self.recipe.tokenizer, self.recipe.folder)
-        format_ = open_format(self.recipe, self.tokenizer)
-
-        self._run = Run.of(
-            self.recipe, sources, tokenizer_fingerprint(self.tokenizer), self.rank, self.world_size
-        )
-        self._position = self._start = Position.start(len(sources))
-        self._has_ended = False
-        self._length: int | None = None
-        self._ledger = Ledger(self.recipe, {name: len(source) for name, source in sources.items()})
-        self._engine = Engine(self.recipe, sources, format_, placement, prefetch)
+        self._schedule = schedule = Schedule(self.recipe, placement)
+        self.tokenizer = schedule.tokenizer
+        self._position, self._has_ended = schedule.start, False
+        self._ledger = Ledger(schedule)
+        self._engine = Engine(schedule, prefetch)
         self._close = weakref.finalize(self, self._engine.close)
         # The base class schedules its pipelines in every step; here the engine does, when they have work.
         super().__init__(self._engine.renderer.pipeline, output_map=[], prepare_first_batch=False)
@@ -96,15 +89,10 @@ class Loader(DALIGenericIterator):
             self._ledger.wait_seconds += time.perf_counter() - started
 
     def __len__(self) -> int:
-        """This rank's batches over all epochs, found by planning them once without reading pixels.
-
-        A step whose samples all turn out to be damaged is counted here, and gives no batch.
-        """
+        """The batches of a finite run over all epochs, which are as many on every rank."""
         if self.recipe.epochs is None:
             raise TypeError("an endless Loader has no length; set `epochs` in the recipe")
-        if self._length is None:
-            self._length = sum(bool(step.items) for step in self._engine.new_planner().steps(self._start))
-        return self._length
+        return self._schedule.end(self._position)
 
     def __bool__(self) -> bool:
         return True
@@ -126,18 +114,26 @@ class Loader(DALIGenericIterator):
     def reset(self) -> None:
         """After the end, goes back to the start. Before it does nothing, like every DALI iterator."""
         if self._has_ended:
-            self._move_to(self._start)
+            self._move_to(self._schedule.start)
 
     def checkpoints(self) -> NoReturn:
         raise Error("DALI's pipeline checkpoints do not hold a Loader's position; use state_dict()")
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that describes the batches handed out so far."""
-        return self._run.save(self._position)
+        return self._schedule.save(self._position)
 
-    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Goes on where a state was saved. Takes this rank's state, or the list of all ranks' states."""
-        self._move_to(self._run.load(state))
+    def load_state_dict(self, state: States) -> None:
+        """Goes on where a state was saved.
+
+        Takes this rank's state, or the list of all ranks' states. The list may be of another world size; all
+        ranks must then load it together.
+        """
+        self._move_to(self._schedule.load(state))
+
+    def checkpointable(self, group: torch.distributed.ProcessGroup | None = None) -> Checkpointable:
+        """For ``torch.distributed.checkpoint``. ``group`` is the processes with a loader, or all."""
+        return Checkpointable(self, group)
 
     def stats(self) -> dict[str, Any]:
         """Counts for the batches that this object has handed out."""

@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.support.files import SHARED
+from tests.support.models import FAMILIES, write_checkpoint, write_conversations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -36,3 +39,22 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the real sample data is not beside the checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """For each family of Qwen-VL, the folder of a tiny model's configuration and processor."""
+    return {family: write_checkpoint(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def conversations(tmp_path_factory):
+    return write_conversations(tmp_path_factory.mktemp("conversations"))
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder in which the command ran, and what it printed."""
+    folder = tmp_path_factory.mktemp("checkout")
+    command = [sys.executable, "-m", "dali_mm.cli", "demo", "--steps", "2"]
+    return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout

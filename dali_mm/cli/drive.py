@@ -4,18 +4,12 @@ import time
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
 from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress
+
+from dali_mm.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from dali_mm.loader import Loader
-
-
-def progress_bar() -> Progress:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=console, transient=console.is_terminal)
 
 
 def drive(loader: "Loader", steps: int | None, title: str) -> dict[str, Any]:

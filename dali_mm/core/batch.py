@@ -11,15 +11,20 @@ from dali_mm.core.sample import SampleId
 class Batch(Mapping[str, Any]):
     """Exactly the keys that the format names, as items and as attributes.
 
-    ``samples`` says in order where each sample came from. The methods that move tensors return a new batch.
+    ``samples`` says in order where each sample came from. A batch with ``is_filler`` set has none, and only
+    keeps its rank in step. The methods that move tensors return a new batch.
     """
 
     def __init__(
-        self, entries: Mapping[str, Any] | Iterable[tuple[str, Any]], samples: Iterable[SampleId] = ()
+        self,
+        entries: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        samples: Iterable[SampleId] = (),
+        *,
+        is_filler: bool = False,
     ) -> None:
         self._entries = dict(entries)
-        self.samples: tuple[SampleId, ...] = entries.samples if isinstance(entries, Batch) else ()
-        self.samples = tuple(samples) or self.samples
+        self.samples: tuple[SampleId, ...] = tuple(samples) or getattr(entries, "samples", ())
+        self.is_filler: bool = is_filler or getattr(entries, "is_filler", False)
 
     def __getitem__(self, key: str) -> Any:
         return self._entries[key]
@@ -65,6 +70,8 @@ class Batch(Mapping[str, Any]):
         def visit(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return change(value)
+            if isinstance(value, dict):
+                return {key: visit(entry) for key, entry in value.items()}
             return [visit(entry) for entry in value] if isinstance(value, list) else value
 
-        return Batch({key: visit(value) for key, value in self.items()}, self.samples)
+        return Batch(visit(self._entries), self.samples, is_filler=self.is_filler)

@@ -1,9 +1,10 @@
 """References to pixels that have not been read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from dali_mm.geometry.camera import Size
+from dali_mm.geometry.camera import Floats, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +24,40 @@ class Mark:
     at: tuple[float, ...]
 
 
+class Moment(NamedTuple):
+    """A frame of a video file: its timestamp, and that of the key frame from which it decodes.
+
+    In a file without usable timestamps, ``at`` is the frame's number and ``key`` is None.
+    """
+
+    at: int
+    key: int | None
+
+
 @dataclass(frozen=True, slots=True)
 class ImageRef:
-    """A colour image. ``upright`` says whether EXIF orientation applies, to ``size`` and pixels alike."""
+    """A colour image. ``upright`` says whether EXIF orientation applies, to ``size`` and pixels alike.
+
+    With a ``moment`` it is a frame of a video, which is brought to ``size`` as it is read.
+    """
 
     blob: Blob
     size: Size
     upright: bool = False
     marks: tuple[Mark, ...] = ()
+    moment: Moment | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Clip:
+    """Frames to choose from, of a video file or a list of images."""
+
+    name: str
+    size: Size
+    times: Floats
+    """When each frame is shown, in seconds after the first."""
+    duration: float
+    frame: Callable[[int], ImageRef]
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,8 @@ def _describe(error: Any) -> str:
         cause = str(error["ctx"]["error"])
     elif error["type"] == "missing":
         cause = "is required"
+    elif error["type"] == "model_type":
+        cause = "is empty" if error["input"] is None else f"must hold keys, not {error['input']!r:.80}"
     else:
         cause = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.80}"
     return f"{key}: {cause}" if key else cause

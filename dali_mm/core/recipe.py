@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Private
 
 from dali_mm.core.options import Options
 from dali_mm.core.recipe_file import read_recipe_file
+from dali_mm.errors import RecipeError
 
 
 def _as_range(value: Any) -> Any:
@@ -32,8 +33,10 @@ Strength = Annotated[float, Field(ge=0, le=100)]
 class PackingOptions(Options):
     max_tokens: Annotated[int, Field(ge=1, le=2**22)] = 36864
     max_sample_tokens: Count | None = None
-    rows: Count = 1
+    max_images: Annotated[int, Field(ge=1, le=2**16)] = 48
+    rows: Annotated[int, Field(ge=1, le=1024)] = 1
     attention: Literal["flex", "dense"] = "flex"
+    too_long: Literal["skip", "shrink"] = "skip"
 
     @property
     def sample_limit(self) -> int:
@@ -69,6 +72,20 @@ class ImageOptions(Options):
         return self
 
 
+class VideoOptions(Options):
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = 2.0
+    frames: Range[Count] = (4, 768)
+    sampling: Literal["even", "random"] = "even"
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+
+    @model_validator(mode="after")
+    def _limits_rise(self) -> Self:
+        if self.max_pixels and (self.min_pixels or 0) > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self
+
+
 class ColourOptions(Options):
     brightness: Strength = 0.5
     contrast: Strength = 0.5
@@ -77,6 +94,9 @@ class ColourOptions(Options):
     probability: Chance = 0.9
     grey: Chance = 0.05
     shared: Chance = 0.7
+    gamma: Range[Annotated[float, Field(ge=0.1, le=10)]] = (1.0, 1.0)
+    blur: Chance = 0.0
+    blur_sigma: Range[Annotated[float, Field(ge=0.01, le=4)]] = (0.1, 1.0)
 
 
 class DropoutOptions(Options):
@@ -101,18 +121,39 @@ class SourceEntry(SourceOptions):
     model_config = ConfigDict(extra="allow")
 
 
+class FormatEntry(Options):
+    """A format as the recipe holds it: the format checks the other keys when it is opened."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+
+def _as_format(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _as_tokenizer(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not hasattr(value, "encode"):
+        raise ValueError(f"must be a name, a folder or a tokenizer of transformers, not {value!r:.60}")
+    return value
+
+
 class Recipe(Options):
     """A checked recipe. Make one with ``Recipe.load``."""
 
     sources: Annotated[tuple[SourceEntry, ...], Field(min_length=1)]
     seed: int = 0
-    tokenizer: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)] = "bytes"
-    format: str = "g2vlm"
+    tokenizer: Annotated[Any, BeforeValidator(_as_tokenizer)] = "bytes"
+    format: Annotated[FormatEntry, BeforeValidator(_as_format)] = FormatEntry(name="g2vlm")
     epochs: Count | None = None
     on_error: Literal["skip", "raise"] = "skip"
     packing: PackingOptions = PackingOptions()
     views: ViewOptions = ViewOptions()
     images: ImageOptions = ImageOptions()
+    videos: VideoOptions = VideoOptions()
     colour: ColourOptions | None = ColourOptions()
     dropout: DropoutOptions = DropoutOptions()
 
@@ -147,6 +188,14 @@ class Recipe(Options):
             taken.add(name)
             names.append(name)
         return tuple(names)
+
+    def refuse(self, *keys: str) -> None:
+        """Raises for any of these dotted keys that is off its default, since the format would ignore it."""
+        for key in keys:
+            section, _, name = key.partition(".")
+            options = getattr(self, section)
+            if getattr(options, name) != type(options).model_fields[name].default:
+                raise RecipeError(f"{key}: format {self.format.name!r} has no use for it")
 
     @model_validator(mode="after")
     def _sources_suit_the_run(self) -> Self:

@@ -1,10 +1,11 @@
-"""What a source makes of a row: turns of text, pictures and scenes, without pixels."""
+"""What a source makes of a row: turns of text, pictures, clips and scenes, without pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from dali_mm.core.media import DepthRef, ImageRef
+from dali_mm.core.media import Clip, DepthRef, ImageRef
+from dali_mm.core.recipe import ImageOptions
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Pose
 
@@ -62,7 +63,7 @@ class Views:
     frames: tuple[Frame, ...]
 
 
-Part = str | ImageRef | Scene | Views
+Part = str | ImageRef | Clip | Scene | Views
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,8 @@ class Sample:
 
     turns: tuple[Turn, ...]
     left_out: tuple[tuple[Reason, str], ...] = ()
+    images: ImageOptions | None = None
+    """Stands in for the recipe's, where a source has settings of its own."""
 
     @property
     def geometry(self) -> Scene | Views | None:

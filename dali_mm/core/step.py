@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from dali_mm.core.render import Render
+from dali_mm.core.render import Encoder, Render
 from dali_mm.core.sample import Sample, SampleId, Skip
 from dali_mm.geometry.camera import Size
 
@@ -28,16 +28,23 @@ class Grid(NamedTuple):
         return self.frames * self.rows * self.columns
 
 
+class ClipStart(NamedTuple):
+    """A clip may take several segments. The first tells the grid of the whole, and a grid frame's seconds."""
+
+    grid: Grid
+    seconds: float
+
+
 @dataclass(frozen=True, slots=True)
 class Segment:
     """Token ids, or a grid of slots between the two ``ids`` that open and close it."""
 
     ids: tuple[int, ...] = ()
     grid: Grid | None = None
-    encoder: Literal["views", "pictures"] | None = None
+    encoder: Encoder | None = None
     renders: tuple[Render, ...] = ()
     labels: tuple[int, ...] = ()
-    """What text predicts from its first slot on, or a grid from its closing slot."""
+    """The labels of text from its first slot on, or of a grid's closing slot."""
     attention: Literal["causal", "full"] = "causal"
     split: int | None = None
     """Neighbours with the same number attend as one segment, in the mode of the first."""
@@ -45,6 +52,9 @@ class Segment:
     """Positions left unused after the segment."""
     condition: bool = False
     """Whether conditioning dropout may remove it."""
+    ticks: tuple[int, ...] = ()
+    """The position in time of each frame of the grid, if not its number."""
+    opens_clip: ClipStart | None = None
 
     @property
     def length(self) -> int:
@@ -53,12 +63,15 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """A sample laid out. ``position`` counts the rows that its rank drew from its source before it."""
+    """A sample laid out. ``index`` is its place in its source's shuffled passes, laid end to end."""
 
     id: SampleId
-    position: int
+    index: int
     sample: Sample
     segments: tuple[Segment, ...]
+    is_shrunk: bool = False
+    row: int = 0
+    """The packed row of its batch."""
 
     @property
     def tokens(self) -> int:
@@ -69,6 +82,20 @@ class Item:
         return (render for segment in self.segments for render in segment.renders)
 
 
+class Span(NamedTuple):
+    """The rows of a source that a rank of some world size would draw from position ``start`` to ``stop``."""
+
+    source: int
+    rank: int
+    world_size: int
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
 @dataclass(frozen=True, slots=True)
 class Position:
     """All that the planner needs to go on."""
@@ -77,7 +104,11 @@ class Position:
     cursors: tuple[tuple[int, int], ...]
     """For each source: rows drawn, and how many of them were usable."""
     waiting: tuple[tuple[int, int, int], ...] = ()
-    """Oldest first: the source's index, the row's position in its stream, and the step that drew it."""
+    """Oldest first: the source's number, the row's index, and the step that drew it."""
+    backlog: tuple[Span, ...] = ()
+    """Rows taken over when the world size changed, which come before any other."""
+    end: int | None = None
+    """The step before which all ranks end, if a change of the world size has moved it."""
 
     @classmethod
     def start(cls, sources: int) -> "Position":
@@ -93,6 +124,8 @@ class Step:
     items: tuple[Item, ...]
     skips: tuple[Skip, ...]
     after: Position
+    is_owed: bool = False
+    """Whether it gives a batch even if it has no item: a filler."""
 
     @property
     def renders(self) -> list[Render]:

@@ -13,7 +13,7 @@ from dali_mm.graph.runner import Runner, decoded
 
 class Decoder(Runner):
     def __init__(self, threads: int) -> None:
-        super().__init__(lambda: [decoded("cpu", window=True)], threads)
+        super().__init__(lambda source: [decoded(source, "cpu", window=True)], threads)
 
     def decode(self, jobs: Sequence[Job], starts: ArrayLike, ends: ArrayLike) -> list[NDArray[np.uint8]]:
         """Each image from its (row, column) in ``starts`` to that in ``ends``, in DALI's own memory."""

@@ -1,5 +1,6 @@
 """``render="host"``: DALI decodes on the CPU, and kernels on threads read its outputs in place."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, wait
 from itertools import accumulate
@@ -13,7 +14,7 @@ from dali_mm.core.format import Pixels, ViewTensors
 from dali_mm.core.render import Patches
 from dali_mm.graph.buffers import BufferPool
 from dali_mm.graph.decoder import Decoder
-from dali_mm.graph.jobs import Job
+from dali_mm.graph.jobs import Job, by_encoder
 from dali_mm.graph.kernels.colour import finish_view
 from dali_mm.graph.kernels.patches import write_patches
 from dali_mm.graph.kernels.points import unproject
@@ -28,17 +29,20 @@ class HostRenderer:
         self._patches, self._workers, self._chunk = patches, workers, _JOBS_PER_THREAD * threads
         self._decoder = Decoder(threads)
         self._started: list[Future[None]] = []
-        self._pools = {
-            name: BufferPool(spare_batches) for name in ("colour", "depth", "mask", "points", "patches")
-        }
+        self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
 
     @property
     def pipeline(self) -> Any:
         return self._decoder.pipeline
 
-    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> tuple[Pixels, list[Future[None]]]:
+    def render(self, jobs: Sequence[Job]) -> tuple[Pixels, list[Future[None]]]:
         self._started = []
-        pixels = Pixels(self._views(views) if views else None, self._pictures(pictures) if pictures else None)
+        views, pictures, clips = by_encoder(jobs)
+        pixels = Pixels(
+            self._views(views) if views else None,
+            self._patch_rows(pictures, 1) if pictures else None,
+            self._patch_rows(clips, self._patches.frames) if clips else None,
+        )
         return pixels, self._started
 
     def close(self) -> None:
@@ -68,14 +72,16 @@ class HostRenderer:
         self._each(jobs, finish)
         return ViewTensors(*map(torch.from_numpy, (colour, depth, mask, points)))
 
-    def _pictures(self, jobs: Sequence[Job]) -> torch.Tensor:
-        sizes = (job.render.view.size for job in jobs)
+    def _patch_rows(self, jobs: Sequence[Job], together: int) -> torch.Tensor:
+        """Each run of ``together`` jobs shares its patches."""
+        sizes = (job.render.view.size for job in jobs[::together])
         starts = [0, *accumulate(size.width * size.height // self._patches.side**2 for size in sizes)]
-        rows = self._pools["patches"].take((starts[-1], self._patches.row_length), np.float32)
+        rows = self._pools[jobs[0].render.encoder].take((starts[-1], self._patches.row_length), np.float32)
 
         def finish(index: int, planes: NDArray[np.uint8]) -> None:
-            own = rows[starts[index] : starts[index + 1]]
-            write_patches(planes, self._patches, jobs[index].render.normalisation, own)
+            run, frame = divmod(index, together)
+            own, normalisation = rows[starts[run] : starts[run + 1]], jobs[index].render.normalisation
+            write_patches(planes, self._patches, normalisation, own, frame if together > 1 else None)
 
         self._each(jobs, finish)
         return torch.from_numpy(rows)

@@ -12,14 +12,14 @@ from nvidia.dali import fn, math, types
 
 from dali_mm.core.render import GREY, Adjust, Jitter
 from dali_mm.graph.kernels.colour import hue_offsets
-from dali_mm.graph.runner import source
+from dali_mm.graph.runner import Inputs
 
 _SLOTS_PER_SIDE = 3
 _SLOTS = 2 * _SLOTS_PER_SIDE
 _TO_GREY = np.tile(np.array(GREY, np.float32), (3, 1))
 
 
-def jittered(pixels: Any, device: str) -> Any:
+def jittered(source: Inputs, pixels: Any, device: str) -> Any:
     """From float HWC in [0, 1] to the same."""
 
     def on_device(node: Any) -> Any:
@@ -57,7 +57,7 @@ def jitter_inputs(jitters: Sequence[Jitter]) -> dict[str, Any]:
                 hues[view], slot = hue_offsets(value), _SLOTS_PER_SIDE
             elif adjust is Adjust.GREY:
                 matrices[_SLOTS, view] = _TO_GREY
-            else:
+            elif adjust not in (Adjust.BLUR, Adjust.GAMMA):
                 matrices[slot, view] *= value
                 if adjust is Adjust.SATURATION:
                     matrices[slot, view] += (1 - value) * _TO_GREY

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.format import Pixels
-from dali_mm.core.render import Render
+from dali_mm.core.render import Encoder, Render
 from dali_mm.errors import DataError
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth import read_depth
+from dali_mm.media.video import read_frames
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,11 +24,28 @@ class Job:
     """Stored values [H, W] of the finished view."""
 
 
-def read_job(render: Render) -> Job:
+def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:
+    """The frames of one video are read together, and every other Render alone."""
+    groups: dict[object, list[Render]] = {}
+    for place, render in enumerate(renders):
+        groups.setdefault(render.image.blob if render.image.moment else place, []).append(render)
+    return list(groups.values())
+
+
+def read_jobs(group: Sequence[Render]) -> list[Job]:
     """Raises ``DataError`` for whatever the host can tell is wrong with the files."""
-    encoded = np.frombuffer(read_colour(render.image), np.uint8)
-    geometry = render.geometry
-    return Job(render, encoded, read_depth(geometry.depth, geometry.view) if geometry else None)
+    images = [render.image for render in group]
+    encoded = read_frames(images) if images[0].moment else map(read_colour, images)
+    depths = (read_depth(r.geometry.depth, r.geometry.view) if r.geometry else None for r in group)
+    return list(map(Job, group, (np.frombuffer(data, np.uint8) for data in encoded), depths))
+
+
+def by_encoder(jobs: Sequence[Job]) -> tuple[list[Job], list[Job], list[Job]]:
+    """Views, pictures and the frames of clips."""
+    views, pictures, clips = (
+        [job for job in jobs if job.render.encoder == name] for name in get_args(Encoder)
+    )
+    return views, pictures, clips
 
 
 class UndecodableError(Exception):
@@ -43,7 +61,7 @@ class Renderer(Protocol):
     def pipeline(self) -> Any:
         """The DALI pipeline that views go through."""
 
-    def render(self, views: Sequence[Job], pictures: Sequence[Job]) -> tuple[Pixels, Sequence[Future[None]]]:
+    def render(self, jobs: Sequence[Job]) -> tuple[Pixels, Sequence[Future[None]]]:
         """The tensors, which hold their values once the futures are done. The next step need not wait.
 
         Views have one size. Raises ``UndecodableError``. For one thread at a time.

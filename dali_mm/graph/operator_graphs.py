@@ -1,23 +1,32 @@
-"""The operator graphs of views and of pictures, each beside the function that fills its inputs.
+"""The operator graphs of views and of patches, each beside the function that fills its inputs.
 
 ``device`` is ``"gpu"`` or ``"cpu"`` and changes nothing but where the operators run. Named arguments (sizes,
 regions, matrices) stay on the CPU, as DALI demands; arrays that take part in arithmetic are moved.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_mm.core.render import Patches
+from dali_mm.core.recipe import ColourOptions
+from dali_mm.core.render import Adjust, Patches, blur_window
 from dali_mm.geometry.camera import ray_tables
 from dali_mm.graph.jitter_graph import jitter_inputs, jittered
 from dali_mm.graph.jobs import Job
-from dali_mm.graph.runner import decoded, source
+from dali_mm.graph.runner import Inputs, decoded, prefixed
 
 _FILTERS = {"cubic": int(types.INTERP_CUBIC), "lanczos": int(types.INTERP_LANCZOS3)}
+
+
+Hook = Callable[[Any, str], Any]
+"""From resized images (uint8, HWC) and the name of their encoder to images of the same size and type."""
+
+
+def unchanged(images: Any, encoder: str) -> Any:
+    return images
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +34,27 @@ class ViewGraph:
     """Gives colour, depth, mask and points. Operators that a recipe has no use for are left out."""
 
     device: str
-    jitters: bool
+    colour: ColourOptions | None
     turns: bool
+    hook: Hook = unchanged
 
-    def __call__(self) -> list[Any]:
-        pixels = _resized(self.device)
+    def __call__(self, source: Inputs) -> list[Any]:
+        pixels = _resized(source, self.device)
         if self.turns:
             pixels = fn.rotate(pixels, angle=source("angle", types.FLOAT, 0), interp_type=types.INTERP_NN)
-        if self.jitters:
-            pixels = jittered(pixels * (1 / 255), self.device)
-        return [_normalised(pixels), *self._geometry()]
+        pixels = self.hook(pixels, "views")
+        if self.colour is not None:
+            if self.colour.blur:
+                sigma, window = source("sigma", types.FLOAT, 0), source("window", types.INT32, 0)
+                pixels = fn.gaussian_blur(pixels, sigma=sigma, window_size=window)
+            pixels = pixels * (1 / 255)
+            if self.colour.gamma != (1, 1):
+                gamma = source("gamma", types.FLOAT, 0)
+                pixels = pixels ** (gamma.gpu() if self.device == "gpu" else gamma)
+            pixels = jittered(source, pixels, self.device)
+        return [_normalised(source, pixels), *self._geometry(source)]
 
-    def _geometry(self) -> list[Any]:
+    def _geometry(self, source: Inputs) -> list[Any]:
         def moved(name: str, dtype: Any, ndim: int) -> Any:
             node = source(name, dtype, ndim)
             return node.gpu() if self.device == "gpu" else node
@@ -50,7 +68,7 @@ class ViewGraph:
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
         geometries = [job.render.geometry for job in jobs if job.render.geometry]
         rows, columns, origins = zip(*(ray_tables(one.camera, one.pose) for one in geometries), strict=True)
-        inputs = _colour_inputs(jobs, white=1 if self.jitters else 255) | {
+        inputs = _colour_inputs(jobs, white=1 if self.colour else 255) | {
             "depth": [job.depth for job in jobs],
             "depth_scale": _singles([one.depth.coding.scale for one in geometries]),
             "far": _singles([one.depth.coding.far for one in geometries]),
@@ -60,37 +78,59 @@ class ViewGraph:
         }
         if self.turns:
             inputs["angle"] = _singles([90 * job.render.view.turn for job in jobs])
-        if self.jitters:
-            inputs |= jitter_inputs([job.render.jitter for job in jobs])
+        if self.colour is not None:
+            jitters = [job.render.jitter for job in jobs]
+            inputs |= jitter_inputs(jitters)
+            if self.colour.blur:
+                sigmas = [
+                    dict(jitter).get(Adjust.BLUR, 0) for jitter in jitters
+                ]  # A window of 1 does nothing.
+                inputs["window"] = np.array([blur_window(sigma) for sigma in sigmas], np.int32)
+                inputs["sigma"] = _singles([sigma or 1 for sigma in sigmas])
+            if self.colour.gamma != (1, 1):
+                inputs["gamma"] = _singles([dict(jitter).get(Adjust.GAMMA, 1) for jitter in jitters])
         return inputs
 
 
 @dataclass(frozen=True, slots=True)
-class PictureGraph:
-    """Gives each picture's patches, as [patches, 3, frames * side * side]."""
+class PatchGraph:
+    """Gives patches, as [patches, 3, frames * side * side], of each run of ``together`` images.
+
+    That is one picture, which fills all frames, or as many frames of a clip as a patch has.
+    """
 
     device: str
     patches: Patches
+    together: int = 1
+    hook: Hook = unchanged
 
-    def __call__(self) -> list[Any]:
-        blocks = fn.reshape(
-            _normalised(_resized(self.device)), shape=source("blocks", types.INT32, 1), layout=""
-        )
-        ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, 0, 3, 6])
-        rows = fn.reshape(ordered, shape=[-1, 3, self.patches.side**2])
-        return [fn.cat(*[rows] * self.patches.frames, axis=2)]
+    def __call__(self, source: Inputs) -> list[Any]:
+        frames = [self._frame(prefixed(source, f"{frame}.")) for frame in range(self.together)]
+        return [fn.cat(*frames * (self.patches.frames // self.together), axis=2)]
 
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
         side, merge = self.patches.side, self.patches.merge
-        sizes = [job.render.view.size for job in jobs]
+        sizes = [job.render.view.size for job in jobs[:: self.together]]
         blocks = [(3, h // (side * merge), merge, side, w // (side * merge), merge, side) for w, h in sizes]
-        return _colour_inputs(jobs, white=255) | {"blocks": np.array(blocks, np.int32)}
+        inputs: dict[str, Any] = {}
+        for frame in range(self.together):
+            own = _colour_inputs(jobs[frame :: self.together], white=255) | {
+                "blocks": np.array(blocks, np.int32)
+            }
+            inputs |= {f"{frame}.{name}": values for name, values in own.items()}
+        return inputs
+
+    def _frame(self, source: Inputs) -> Any:
+        pixels = _normalised(source, self.hook(_resized(source, self.device), "pictures"))
+        blocks = fn.reshape(pixels, shape=source("blocks", types.INT32, 1), layout="")
+        ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, 0, 3, 6])
+        return fn.reshape(ordered, shape=[-1, 3, self.patches.side**2])
 
 
-def _resized(device: str) -> Any:
+def _resized(source: Inputs, device: str) -> Any:
     """To uint8, since the filters overshoot and a float output is not clamped."""
     return fn.resize(
-        decoded(device),
+        decoded(source, device),
         size=source("size", types.FLOAT, 1),
         roi_start=source("roi_start", types.FLOAT, 1),
         roi_end=source("roi_end", types.FLOAT, 1),
@@ -100,7 +140,7 @@ def _resized(device: str) -> Any:
     )
 
 
-def _normalised(pixels: Any) -> Any:
+def _normalised(source: Inputs, pixels: Any) -> Any:
     mean, std = source("mean", types.FLOAT, 1), source("std", types.FLOAT, 1)
     return fn.crop_mirror_normalize(pixels, mean=mean, std=std, dtype=types.FLOAT, output_layout="CHW")
 

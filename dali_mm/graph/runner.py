@@ -8,17 +8,24 @@ from typing import Any
 
 from nvidia.dali import Pipeline, fn, types
 
-Graph = Callable[[], Sequence[Any]]
+Inputs = Callable[[str, Any, int], Any]
+"""Gives a graph an input, by its name, type and number of axes."""
+Graph = Callable[[Inputs], Sequence[Any]]
 
 MAX_BATCH = 8192
 
 
-def source(name: str, dtype: Any, ndim: int, layout: str = "") -> Any:
-    """A named input. It stays on the CPU and is not copied, so its arrays must outlive the run."""
-    return fn.external_source(name=name, dtype=dtype, ndim=ndim, layout=layout, no_copy=True)
+def prefixed(source: Inputs, prefix: str) -> Inputs:
+    """Lets one part of a graph occur twice."""
+    return lambda name, dtype, ndim: source(prefix + name, dtype, ndim)
 
 
-def decoded(device: str, *, window: bool = False) -> Any:
+def _fed_by_name(name: str, dtype: Any, ndim: int) -> Any:
+    """It stays on the CPU and is not copied, so its arrays must outlive the run."""
+    return fn.external_source(name=name, dtype=dtype, ndim=ndim, layout="", no_copy=True)
+
+
+def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
     """The input ``encoded`` as RGB; with ``window``, only its pixels from the input ``start`` to ``end``.
 
     The host has already dealt with EXIF, by the rule that it planned with.
@@ -41,7 +48,7 @@ def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
         batch_size=MAX_BATCH, num_threads=threads, device_id=device_id, prefetch_queue_depth=1
     )
     with pipeline:
-        pipeline.set_outputs(*graph())
+        pipeline.set_outputs(*graph(_fed_by_name))
     pipeline.enable_api_check(False)
     return pipeline
 

@@ -51,7 +51,11 @@ def read_colour(ref: ImageRef) -> bytes:
             pixels = pixels.transpose(transpose)
     for mark in ref.marks:
         _draw(pixels, mark)
-    return b"P6 %d %d 255\n" % pixels.size + pixels.tobytes()
+    return as_ppm(pixels.size, pixels.tobytes())
+
+
+def as_ppm(size: tuple[int, int], rgb: bytes) -> bytes:
+    return b"P6 %d %d 255\n" % size + rgb
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -39,7 +39,7 @@ def place(samples: Sequence[Sequence[Segment]]) -> Iterator[Placed]:
         for segment in segments:
             yield Placed(segment, start, position)
             start += segment.length
-            position += len(segment.ids) + max(segment.grid or (0,)) + segment.gap
+            position += len(segment.ids) + _reach(segment) + segment.gap
 
 
 def joined(runs: Sequence[Sequence[int]]) -> Indexes:
@@ -60,8 +60,18 @@ def positions(placed: Sequence[Placed]) -> Indexes:
         else:
             slots[:, 0] = one.position
             slots[:, 1:-1] = np.indices(grid).reshape(3, -1) + (one.position + 1)
-            slots[:, -1] = one.position + 1 + max(grid)
+            if one.segment.ticks:
+                slots[0, 1:-1] = np.repeat(one.segment.ticks, grid.rows * grid.columns) + (one.position + 1)
+            slots[:, -1] = one.position + 1 + _reach(one.segment)
     return out
+
+
+def _reach(segment: Segment) -> int:
+    """The positions that its grid takes up."""
+    if segment.grid is None:
+        return 0
+    frames, rows, columns = segment.grid
+    return max(segment.ticks[-1] + 1 if segment.ticks else frames, rows, columns)
 
 
 def splits(segments: Sequence[Segment]) -> list[tuple[int, str]]:

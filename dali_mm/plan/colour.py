@@ -21,6 +21,10 @@ def draw_jitter(options: ColourOptions, random: Random) -> Jitter:
         random.shuffle(adjustments)
     if random.random() < options.grey:
         adjustments.append((Adjust.GREY, 0.0))
+    if options.gamma != (1, 1):
+        adjustments.insert(0, (Adjust.GAMMA, random.uniform(*options.gamma)))
+    if options.blur and random.random() < options.blur:
+        adjustments.insert(0, (Adjust.BLUR, random.uniform(*options.blur_sigma)))
     return tuple(adjustments)
 
 

@@ -1,17 +1,19 @@
 """From a row to an Item: laid out when it is drawn, framed once it has a step."""
 
 from dataclasses import replace
+from functools import partial
 
 from dali_mm.core.format import Format
 from dali_mm.core.recipe import Recipe
-from dali_mm.core.sample import SampleId, Skip, Source, Views
-from dali_mm.core.seeds import draws
+from dali_mm.core.sample import Sample, SampleId, Skip, Source, Views
+from dali_mm.core.seeds import digest, draws
 from dali_mm.core.step import Item, Segment, Shape, Step
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.plan.colour import draw_shared_jitter
 from dali_mm.plan.dropout import drop_conditions
 from dali_mm.plan.packing import Waiting
+from dali_mm.plan.shrink import shrink
 from dali_mm.plan.views import Faults, ViewPlanner
 
 
@@ -21,22 +23,28 @@ class Items:
     def __init__(self, recipe: Recipe, format_: Format, rank: int) -> None:
         self._recipe, self._format, self._rank = recipe, format_, rank
 
-    def lay_out(self, source: Source, id_: SampleId, position: int, step: int) -> Waiting:
-        recipe, sample = self._recipe, source.sample(id_.row)
-        segments = self._format.lay_out(sample)
-        if recipe.dropout.text or recipe.dropout.images:
-            segments = tuple(drop_conditions(segments, recipe.dropout, draws(recipe.seed, "dropout", *id_)))
-        item, geometry = Item(id_, position, sample, segments), sample.geometry
-        square = Size(recipe.views.size, recipe.views.size)
+    def lay_out(self, source: Source, id_: SampleId, index: int, step: int) -> Waiting:
+        recipe, limits, sample = self._recipe, self._format.limits, source.sample(id_.row)
+        geometry, square = sample.geometry, Size(recipe.views.size, recipe.views.size)
         shape = Shape(len(geometry.frames), square) if isinstance(geometry, Views) else None
-        tokens = item.tokens + (shape.views * self._format.view_tokens(square) if shape else 0)
-        if tokens > recipe.packing.sample_limit:
-            raise DataError(
-                f"it has {tokens} tokens; the limit is {recipe.packing.sample_limit}", Reason.TOO_LONG
-            )
+        views = shape.views * self._format.view_tokens(square) if shape else 0
+        item = Item(id_, index, sample, self._segments(sample, id_, 1.0))
+        if item.tokens + views > limits.sample and recipe.packing.too_long == "shrink":
+            shrunk = shrink(partial(self._segments, sample, id_), limits.sample - views)
+            item = replace(item, segments=shrunk, is_shrunk=True)
+        if item.tokens + views > limits.sample:
+            length = f"{item.tokens + views} {limits.unit}{' even when shrunk' * item.is_shrunk}"
+            raise DataError(f"it has {length}; the limit is {limits.sample}", Reason.TOO_LONG)
         if geometry is not None:
             ViewPlanner(recipe, self._format.view_normalisation, Shape(1, square), ()).check(id_, geometry)
         return Waiting(item, step, item.tokens, geometry is not None, shape)
+
+    def _segments(self, sample: Sample, id_: SampleId, allowance: float) -> tuple[Segment, ...]:
+        seed, dropout = self._recipe.seed, self._recipe.dropout
+        segments = self._format.lay_out(sample, digest(seed, "lay out", *id_), allowance)
+        if dropout.text or dropout.images:
+            return tuple(drop_conditions(segments, dropout, draws(seed, "dropout", *id_)))
+        return segments
 
     def frame(self, step: Step, faults: Faults) -> Step:
         """The step with its views framed, and without the Renders in ``faults``.

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import accumulate
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dali_mm.core.sample import WINDOW_BLOCKS
 from dali_mm.core.seeds import digest
 
 _ROUNDS = 8
 _MASK_64 = (1 << 64) - 1
+_ODD = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 def permute(index: int, length: int, key: int) -> int:
@@ -21,8 +25,8 @@ def permute(index: int, length: int, key: int) -> int:
     while True:
         left, right = index >> half, index & ((1 << half) - 1)
         for round_ in range(_ROUNDS):
-            mixed = ((right ^ key) + round_ * 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9 & _MASK_64
-            mixed = (mixed ^ mixed >> 31) * 0x94D049BB133111EB & _MASK_64
+            mixed = ((right ^ key) + round_ * _ODD[0]) * _ODD[1] & _MASK_64
+            mixed = (mixed ^ mixed >> 31) * _ODD[2] & _MASK_64
             left, right = right, left ^ mixed >> (64 - half)
         index = left << half | right
         if index < length:
@@ -35,7 +39,7 @@ class Order:
     def __init__(self, blocks: Sequence[int], key: tuple[object, ...]) -> None:
         self._key = key
         self._first_rows = [0, *accumulate(blocks)]
-        self._shuffled = lru_cache(maxsize=2)(partial(_shuffle_blocks, blocks, key))
+        self._shuffled = lru_cache(maxsize=2)(partial(_shuffle_blocks, np.array(blocks, np.int64), key))
 
     def row(self, pass_: int, place: int) -> int:
         blocks, starts = self._shuffled(pass_)
@@ -46,10 +50,15 @@ class Order:
         return self._first_rows[blocks[index]] + place - starts[index]
 
 
-def _shuffle_blocks(sizes: Sequence[int], key: tuple[object, ...], pass_: int) -> tuple[list[int], list[int]]:
-    pass_key = digest(*key, pass_)
-    blocks = [permute(index, len(sizes), pass_key) for index in range(len(sizes))]
-    return blocks, [0, *accumulate(sizes[block] for block in blocks)]
+def _shuffle_blocks(
+    sizes: NDArray[np.int64], key: tuple[object, ...], pass_: int
+) -> tuple[list[int], list[int]]:
+    """Sorts by a hash, in NumPy: the more ranks there are, the sooner each needs the next pass."""
+    mixed = np.arange(len(sizes), dtype=np.uint64) * _ODD[0] + digest(*key, pass_)
+    for factor in _ODD[1:]:
+        mixed = (mixed ^ mixed >> 31) * factor
+    blocks = np.argsort(mixed, kind="stable")
+    return blocks.tolist(), [0, *np.cumsum(sizes[blocks]).tolist()]
 
 
 def share_length(total: int, rank: int, world_size: int) -> int:
@@ -57,13 +66,18 @@ def share_length(total: int, rank: int, world_size: int) -> int:
     return (total - rank + world_size - 1) // world_size
 
 
-def share_place(position: int, rows: int, rank: int, world_size: int) -> tuple[int, int]:
-    """The pass, and the place in its order, of the row that a rank draws at ``position``.
+def share_start(total: int, rank: int, world_size: int) -> int:
+    """How many of them the ranks before it get."""
+    each, extra = divmod(total, world_size)
+    return rank * each + min(rank, extra)
+
+
+def share_index(position: int, rows: int, rank: int, world_size: int) -> int:
+    """The place, in all passes laid end to end, of the row that a rank draws at ``position``.
 
     A rank gets as many rows of each pass as dealing all passes out in turn would give it, so remainders
     even out and no rank is empty. It gets them in one run, so that it reads only its own blocks.
     """
     pass_, dealt = divmod(position * world_size + rank, rows)
     nth, seat = divmod(dealt, world_size)
-    each, extra = divmod(rows, world_size)
-    return pass_, seat * each + min(seat, extra) + nth
+    return pass_ * rows + share_start(rows, seat, world_size) + nth

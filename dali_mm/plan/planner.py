@@ -1,12 +1,13 @@
 """Draws rows by weight, keeps them waiting, and cuts them into steps."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from dali_mm.core.format import Format
 from dali_mm.core.recipe import Recipe
-from dali_mm.core.sample import Skip, Source
-from dali_mm.core.step import Position, Shape, Step
+from dali_mm.core.sample import SampleId, Skip, Source
+from dali_mm.core.step import Item, Position, Shape, Step
 from dali_mm.errors import DataError, Reason
 from dali_mm.plan.items import Items
 from dali_mm.plan.packing import MAX_WAIT, Budget, Pack, Waiting, pack
@@ -34,7 +35,8 @@ class Planner:
     ) -> None:
         self.items = Items(recipe, format_, rank)
         self._on_error = recipe.on_error
-        self._budget = Budget(recipe.packing.max_tokens, recipe.packing.sample_limit, format_.view_tokens)
+        self._budget = Budget(format_.limits.row, format_.limits.sample, format_.view_tokens)
+        self._rows = format_.limits.rows
         options = dict(zip(sources, recipe.sources, strict=True))
         self._streams = {
             name: Stream(name, source, options[name], recipe, rank, world_size)
@@ -56,29 +58,43 @@ class Planner:
         self._restore(start)
         while self._waiting or not all(stream.has_ended for stream in self._streams.values()):
             self._give_up_on_stuck_rows()
-            chosen = self._choose()
-            taken = set(chosen.rows)
-            items = [row.item for row in self._waiting if row in taken]
-            items.sort(key=lambda item: item.sample.geometry is None)
-            self._waiting = [row for row in self._waiting if row not in taken]
+            items: list[Item] = []
+            shape = None
+            for row in range(self._rows):
+                chosen = self._choose(() if row else self._mandatory)
+                taken, shape = set(chosen.rows), shape or chosen.shape
+                own = [replace(one.item, row=row) for one in self._waiting if one in taken]
+                items += sorted(own, key=lambda item: item.sample.geometry is None)
+                self._waiting = [one for one in self._waiting if one not in taken]
             self._step += 1
             skips, self._skips = tuple(self._skips), []
-            yield Step(self._step - 1, chosen.shape, tuple(items), skips, self._position())
+            yield Step(self._step - 1, shape, tuple(items), skips, self._position(start.end))
 
-    def _choose(self) -> Pack:
-        """Packs, and draws further rows for as long as they may give a fuller step."""
+    def drawn_shape(self, step: int) -> Shape | None:
+        """What all ranks' scenes take in that step, if the recipe has scenes."""
+        return self._shapes.draw(step) if self._shapes else None
+
+    def would_admit(self, source: str, row: int) -> bool:
+        try:
+            self.items.lay_out(self._streams[source].source, SampleId(source, 0, row), 0, 0)
+        except DataError:
+            return False
+        return True
+
+    def _choose(self, mandatory: Sequence[str]) -> Pack:
+        """Packs a row, and draws further samples for as long as they may give a fuller one."""
         shapes: list[Shape] = []
         if self._shapes:
             drawn = self._shapes.draw(self._step)
             shapes = [drawn, *self._shapes.smaller(drawn)]
         present = {row.item.id.source for row in self._waiting}
-        for name in self._mandatory:
+        for name in mandatory:
             if name not in present:
                 self._draw(self._streams[name])
         while True:
-            chosen = pack(self._waiting, self._budget, self._mandatory, shapes, self._step)
-            if chosen is None and self._mandatory and len(self._waiting) < _MOST_WAITING:
-                for name in self._mandatory * _LEAST_DRAW:
+            chosen = pack(self._waiting, self._budget, mandatory, shapes, self._step)
+            if chosen is None and mandatory and len(self._waiting) < _MOST_WAITING:
+                for name in [*mandatory] * _LEAST_DRAW:
                     self._draw(self._streams[name])
                 continue
             chosen = chosen or pack(self._waiting, self._budget, (), shapes, self._step) or Pack(None, (), 0)
@@ -117,18 +133,17 @@ class Planner:
     def _draw(self, stream: Stream) -> Waiting | None:
         """The stream's next usable row, or None at its end."""
         while not stream.has_ended:
-            stream.position += 1
-            if row := self._admit(stream, stream.position - 1, self._step):
+            if row := self._admit(stream, stream.next_index(), self._step):
                 stream.admitted += 1
                 for reason, message in row.item.sample.left_out:
                     self._skip(Skip(stream.name, row.item.id.row, reason, message, "listing"))
                 return row
         return None
 
-    def _admit(self, stream: Stream, position: int, since: int) -> Waiting | None:
-        id_ = stream.id_at(position)
+    def _admit(self, stream: Stream, index: int, since: int) -> Waiting | None:
+        id_ = stream.id_at(index)
         try:
-            row = self.items.lay_out(stream.source, id_, position, since)
+            row = self.items.lay_out(stream.source, id_, index, since)
         except DataError as error:
             skip = Skip(stream.name, id_.row, error.reason, str(error))
         else:
@@ -149,19 +164,20 @@ class Planner:
             cause = f"in {GIVE_UP} steps it never fitted beside the mandatory sources"
             self._skip(Skip(id_.source, id_.row, Reason.NO_ROOM, cause))
 
-    def _position(self) -> Position:
-        names = list(self._streams)
+    def _position(self, end: int | None) -> Position:
+        names, streams = list(self._streams), self._streams.values()
         return Position(
             step=self._step,
-            cursors=tuple((stream.position, stream.admitted) for stream in self._streams.values()),
-            waiting=tuple((names.index(r.item.id.source), r.item.position, r.since) for r in self._waiting),
+            cursors=tuple((stream.position, stream.admitted) for stream in streams),
+            waiting=tuple((names.index(r.item.id.source), r.item.index, r.since) for r in self._waiting),
+            backlog=tuple(span for stream in streams for span in stream.backlog),
+            end=end,
         )
 
     def _restore(self, start: Position) -> None:
         streams = list(self._streams.values())
         self._step, self._waiting, self._skips = start.step, [], []
-        for stream, cursor in zip(streams, start.cursors, strict=True):
-            stream.position, stream.admitted = cursor
-            stream.bad_run.end()
-        for source, position, since in start.waiting:
-            self._admit(streams[source], position, since)
+        for number, (stream, cursor) in enumerate(zip(streams, start.cursors, strict=True)):
+            stream.move_to(*cursor, (span for span in start.backlog if span.source == number))
+        for source, index, since in start.waiting:
+            self._admit(streams[source], index, since)

@@ -21,11 +21,11 @@ class Shapes:
         self._options, self._format, self._room, self._seed = options, format_, room, seed
         low, high = options.aspect
         if self._most_views(low) < options.count[0]:
-            size = self._size(low)
+            size, unit = self._size(low), format_.limits.unit
             raise RecipeError(
                 f"views.count: {options.count[0]} views of {size} take "
-                f"{options.count[0] * format_.view_tokens(size)} tokens, but packing.max_tokens and "
-                f"packing.max_sample_tokens leave a scene {max(room, 0)}"
+                f"{options.count[0] * format_.view_tokens(size)} {unit}, but packing.max_{unit}, or the "
+                f"limit on a sample, leaves a scene {max(room, 0)}"
             )
         while self._most_views(high) < options.count[0]:
             high = max(low, round(high - 0.01, 2))

@@ -1,19 +1,23 @@
 """A position as plain data for a checkpoint, with what it takes to refuse one from another run."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Source
-from dali_mm.core.step import Position
+from dali_mm.core.step import Position, Span
 from dali_mm.errors import RecipeError
+from dali_mm.plan.reshard import reshard
 from dali_mm.sources import source_options
 
 STATE_VERSION = 1
+
+States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 # Data may move between runs; the fingerprints stand in for these.
 _PLACES = {"path", "media_root", "invalid_frames"}
@@ -23,18 +27,27 @@ _Whole = NonNegativeInt
 class _Saved(Options):
     version: int
     rank: _Whole
-    world_size: _Whole
+    world_size: PositiveInt
     run: dict[str, Any]
     step: _Whole
     cursors: tuple[tuple[_Whole, _Whole], ...]
     waiting: tuple[tuple[_Whole, _Whole, _Whole], ...]
+    backlog: tuple[tuple[_Whole, _Whole, PositiveInt, _Whole, _Whole], ...] = ()
+    end: _Whole | None = None
 
     @model_validator(mode="after")
-    def _waiting_rows_were_drawn(self) -> Self:
-        for source, position, since in self.waiting:
-            if source >= len(self.cursors) or position >= self.cursors[source][0] or since > self.step:
-                raise ValueError(f"waiting: {[source, position, since]} was never drawn")
+    def _rows_can_be_drawn(self) -> Self:
+        for source, index, since in self.waiting:
+            if source >= len(self.cursors) or since > self.step:
+                raise ValueError(f"waiting: {[source, index, since]} was never drawn")
+        for span in map(Span._make, self.backlog):
+            if span.source >= len(self.cursors) or span.rank >= span.world_size or span.length < 1:
+                raise ValueError(f"backlog: {list(span)} is no run of rows")
         return self
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self.cursors, self.waiting, tuple(map(Span._make, self.backlog)), self.end)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +56,26 @@ class Run:
 
     rank: int
     world_size: int
-    sources: int
+    rows: tuple[int, ...]
     facts: dict[str, Any]
 
     @classmethod
     def of(
-        cls, recipe: Recipe, sources: Mapping[str, Source], tokenizer: str, rank: int, world_size: int
+        cls,
+        recipe: Recipe,
+        sources: Mapping[str, Source],
+        found: Mapping[str, Any],
+        rank: int,
+        world_size: int,
     ) -> Self:
-        settings = recipe.model_dump(mode="json", exclude={"on_error", "sources"})
-        settings |= {"tokenizer": tokenizer, "number of sources": len(sources)}
+        """``found`` holds what the recipe's tokenizer and format turned out to be."""
+        settings = recipe.model_dump(mode="json", exclude={"on_error", "sources", "tokenizer", "format"})
+        settings |= {**found, "number of sources": len(sources)}
         for index, (options, name) in enumerate(zip(source_options(recipe), sources, strict=True)):
-            found = {"name": name, "rows": len(sources[name]), "data": sources[name].fingerprint}
-            settings[f"sources[{index}]"] = options.model_dump(mode="json", exclude=_PLACES) | found
-        return cls(rank, world_size, len(sources), dict(_flatten(settings)))
+            own = {"name": name, "rows": len(sources[name]), "data": sources[name].fingerprint}
+            settings[f"sources[{index}]"] = options.model_dump(mode="json", exclude=_PLACES) | own
+        facts = dict(_flatten(json.loads(json.dumps(settings))))  # As they come back from a file.
+        return cls(rank, world_size, tuple(map(len, sources.values())), facts)
 
     def save(self, position: Position) -> dict[str, Any]:
         return _Saved(
@@ -66,33 +86,42 @@ class Run:
             step=position.step,
             cursors=position.cursors,
             waiting=position.waiting,
+            backlog=position.backlog,
+            end=position.end,
         ).model_dump(mode="json")
 
-    def load(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Position:
-        """From this rank's state, or from a list that holds it."""
-        states = [_parse(one) for one in (state if isinstance(state, list | tuple) else [state])]
-        saved = next(
-            (one for one in states if (one.rank, one.world_size) == (self.rank, self.world_size)), None
-        )
-        if saved is None:
-            found = ", ".join(f"rank {one.rank} of {one.world_size}" for one in states[:4]) or "no rank"
-            raise RecipeError(f"state: saved by {found}, but this is rank {self.rank} of {self.world_size}")
+    def load(self, states: States) -> tuple[Position, list[Position]]:
+        """This rank's position; and if the world size has changed, the old ranks', from which it follows."""
+        saved = [self._checked(one) for one in (states if isinstance(states, list | tuple) else [states])]
+        for one in saved:
+            if (one.rank, one.world_size) == (self.rank, self.world_size):
+                return one.position, []
+        saved.sort(key=lambda one: one.rank)
+        if not saved or [(s.rank, s.world_size) for s in saved] != [
+            (r, len(saved)) for r in range(len(saved))
+        ]:
+            found = ", ".join(f"rank {one.rank} of {one.world_size}" for one in saved[:4]) or "no rank"
+            raise RecipeError(
+                f"state: saved by {found}{' and more' * (len(saved) > 4)}, but this is rank {self.rank} of "
+                f"{self.world_size}; give it its own state, or a list with one state of every rank"
+            )
+        old = [one.position for one in saved]
+        return reshard(old, self.rows, self.rank, self.world_size), old
+
+    def _checked(self, state: object) -> _Saved:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if version != STATE_VERSION:
+            raise RecipeError(f"state: its format version is {version!r}; this dali-mm reads {STATE_VERSION}")
+        saved = _Saved.parse(state, "state")
         # A key that only this release knows cannot have shaped the saved run, and is not compared.
         changes = [
             f"{key} was {value!r} and is {self.facts.get(key)!r}"
             for key, value in saved.run.items()
             if self.facts.get(key) != value
         ]
-        if changes or len(saved.cursors) != self.sources:
+        if changes or len(saved.cursors) != len(self.rows):
             raise RecipeError(f"state: saved with another recipe or other data: {'; '.join(changes)}")
-        return Position(saved.step, saved.cursors, saved.waiting)
-
-
-def _parse(state: object) -> _Saved:
-    version = state.get("version") if isinstance(state, Mapping) else None
-    if version != STATE_VERSION:
-        raise RecipeError(f"state: its format version is {version!r}; this dali-mm reads {STATE_VERSION}")
-    return _Saved.parse(state, "state")
+        return saved
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,40 +1,67 @@
 """One rank's walk through one source."""
 
+from collections import deque
+from collections.abc import Iterable
+
 from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import SampleId, Source
+from dali_mm.core.step import Span
 from dali_mm.plan.bad_run import BadRun
-from dali_mm.plan.order import Order, share_length, share_place
+from dali_mm.plan.order import Order, share_index, share_length
 
 MAX_BAD_ROWS = 5000
 
 
 class Stream:
+    """Gives its backlog, then its own share. A row's index counts through the shuffled passes end to end."""
+
     def __init__(
         self, name: str, source: Source, options: SourceOptions, recipe: Recipe, rank: int, world_size: int
     ) -> None:
         self.name, self.source = name, source
-        self.position = 0
-        """Rows drawn, good or bad."""
-        self.admitted = 0
         self.bad_run = BadRun(len(source), MAX_BAD_ROWS, recipe)
         self._options, self._rank, self._world_size = options, rank, world_size
         self._order = Order(source.blocks, (recipe.seed, "order", name))
         self._length: int | None = None
         if recipe.epochs is not None:
             self._length = share_length(len(source) * options.repeat * recipe.epochs, rank, world_size)
+        self.move_to(0, 0, ())
+
+    def move_to(self, position: int, admitted: int, backlog: Iterable[Span]) -> None:
+        self.position = position
+        """Rows drawn from its own share, good or bad."""
+        self.admitted = admitted
+        self.backlog = deque(backlog)
+        self._backlog_rows = sum(span.length for span in self.backlog)
+        self.bad_run.end()
+
+    @property
+    def rows_left(self) -> int:
+        """Of a finite run."""
+        return self._backlog_rows + max(0, (self._length or 0) - self.position)
 
     @property
     def has_ended(self) -> bool:
-        return self._length is not None and self.position >= self._length
+        return self._length is not None and not self.rows_left
 
     @property
     def due(self) -> float:
         """When its next row is due, on a clock that all sources share. The earliest is drawn next."""
         if self._length is None:
             return (self.admitted + 0.5) / self._options.weight
-        return (self.position + 0.5) / self._length
+        return (self._length - self.rows_left + 0.5) / max(1, self._length)
 
-    def id_at(self, position: int) -> SampleId:
-        pass_, place = share_place(position, len(self.source), self._rank, self._world_size)
+    def next_index(self) -> int:
+        if not self.backlog:
+            self.position += 1
+            return share_index(self.position - 1, len(self.source), self._rank, self._world_size)
+        span = self.backlog.popleft()
+        self._backlog_rows -= 1
+        if span.length > 1:
+            self.backlog.appendleft(span._replace(start=span.start + 1))
+        return share_index(span.start, len(self.source), span.rank, span.world_size)
+
+    def id_at(self, index: int) -> SampleId:
+        pass_, place = divmod(index, len(self.source))
         epoch, copy = divmod(pass_, self._options.repeat)
         return SampleId(self.name, epoch, self._order.row(pass_, place), copy)

@@ -5,6 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+THREAD_NAME = "dali-mm"
+"""How the name of each of our threads starts."""
+
 _T = TypeVar("_T")
 
 

@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from typing import Any
 
-from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Skip
 from dali_mm.core.step import Step
+from dali_mm.runtime.schedule import Schedule
 
 MAX_NAMED = 1000
 
@@ -14,9 +14,10 @@ _log = logging.getLogger("dali_mm")
 
 
 class Ledger:
-    def __init__(self, recipe: Recipe, rows: dict[str, int]) -> None:
+    def __init__(self, schedule: Schedule) -> None:
+        recipe, rows = schedule.recipe, {name: len(source) for name, source in schedule.sources.items()}
         self.wait_seconds = 0.0
-        self._budget = recipe.packing.max_tokens
+        self._budget = schedule.format.limits.row * schedule.format.limits.rows
         self._weights = {
             name: source.weight if recipe.epochs is None else source.repeat * rows[name]
             for name, source in zip(rows, recipe.sources, strict=True)
@@ -34,19 +35,23 @@ class Ledger:
             if skip not in listed or (skip.source, skip.row) not in self._scenes_counted:
                 self._count(skip)
         self._scenes_counted.update((skip.source, skip.row) for skip in listed)
-        self._totals["batches"] += bool(step.items)
+        self._totals["batches"] += bool(step.items) or step.is_owed
+        self._totals["fillers"] += step.is_owed and not step.items
         for name in {item.id.source for item in step.items}:
             self._by_source[name]["batches"] += 1
         for item in step.items:
             own = Counter(samples=1, tokens=item.tokens)
             self._by_source[item.id.source].update(own)
-            self._totals.update(own)
+            self._totals.update(own, shrunk=int(item.is_shrunk))
             self._totals.update("views" if render.geometry else "pictures" for render in item.renders)
 
     def summary(self) -> dict[str, Any]:
         totals, weight = self._totals, sum(self._weights.values())
         return {
-            **{key: totals[key] for key in ("batches", "samples", "tokens", "views", "pictures")},
+            **{
+                key: totals[key]
+                for key in ("batches", "fillers", "samples", "shrunk", "tokens", "views", "pictures")
+            },
             "fill": totals["tokens"] / (self._budget * max(1, totals["batches"])),
             "wait_seconds": self.wait_seconds,
             "skipped": dict(self._skipped),

@@ -21,6 +21,8 @@ class Placement:
     device: torch.device
     render: str
     threads: int
+    is_grouped: bool
+    """Whether there are several ranks, and they are those of the default process group."""
 
     @classmethod
     def resolve(
@@ -53,7 +55,19 @@ class Placement:
         found = _device(device)
         if render == "auto":
             render = "dali" if found.type == "cuda" else "host"
-        return cls(rank, world_size, found, render, threads)
+        if grouped:
+            grouped = (rank, world_size) == (torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return cls(rank, world_size, found, render, threads, grouped and world_size > 1)
+
+    def greatest(self, *values: int) -> list[int]:
+        """Of each value, over the process group if there is one. All its ranks must call this."""
+        if not self.is_grouped:
+            return list(values)
+        needs_gpu = "cpu" not in torch.distributed.get_backend_config()
+        device = (self.device if self.device.type == "cuda" else _device("cuda")) if needs_gpu else "cpu"
+        shared = torch.tensor(values, device=device)
+        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
+        return shared.tolist()
 
 
 def require_whole(name: str, value: object, least: int) -> None:

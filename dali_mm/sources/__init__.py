@@ -1,22 +1,11 @@
-"""From rows to Samples. A kind of source is one file, which owns its options, and one line here."""
-
-from collections.abc import Callable
-from typing import Any
+"""From rows to Samples."""
 
 from dali_mm.core.options import unknown
 from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
-from dali_mm.sources.conversations import ConversationOptions, Conversations
+from dali_mm.sources.kinds import KINDS, Content
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.scene_qa import SceneQA, SceneQAOptions
-from dali_mm.sources.scenes.source import SceneOptions, Scenes
-
-KINDS: dict[str, tuple[type[SourceOptions], Callable[[Any, Paths], Source]]] = {
-    "conversations": (ConversationOptions, Conversations),
-    "scene_qa": (SceneQAOptions, SceneQA),
-    "scenes": (SceneOptions, Scenes),
-}
 
 
 def source_options(recipe: Recipe) -> list[SourceOptions]:
@@ -25,8 +14,17 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
     for index, entry in enumerate(recipe.sources):
         if entry.kind not in KINDS:
             raise RecipeError(f"sources[{index}].kind: {unknown('kind', entry.kind, KINDS)}")
-        checked.append(KINDS[entry.kind][0].parse(dict(entry), f"sources[{index}]"))
+        checked.append(KINDS[entry.kind].options.parse(dict(entry), f"sources[{index}]"))
     return checked
+
+
+def contents(recipe: Recipe, *, refused: tuple[Content, ...] = ()) -> set[Content]:
+    """What the recipe's sources hold. Raises for one that holds what its format refuses."""
+    found = [KINDS[options.kind].content for options in source_options(recipe)]
+    for index, content in enumerate(found):
+        if content in refused:
+            raise RecipeError(f"sources[{index}].kind: format {recipe.format.name!r} takes no {content}")
+    return set(found)
 
 
 def open_sources(recipe: Recipe) -> dict[str, Source]:
@@ -34,5 +32,5 @@ def open_sources(recipe: Recipe) -> dict[str, Source]:
     sources = [(one, Paths(recipe.folder, f"sources[{i}]")) for i, one in enumerate(source_options(recipe))]
     for options, paths in sources:
         paths.existing("path", options.path)
-    opened = (KINDS[options.kind][1](options, paths) for options, paths in sources)
+    opened = (KINDS[options.kind].open(options, paths) for options, paths in sources)
     return dict(zip(recipe.source_names, opened, strict=True))

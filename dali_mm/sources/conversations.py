@@ -1,22 +1,23 @@
-"""``kind: conversations``: LLaVA, ShareGPT and OpenAI-style rows, with any number of images."""
+"""``kind: conversations``: LLaVA, ShareGPT and OpenAI-style rows, with any number of images and videos."""
 
-import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from dali_mm.core.media import Blob, ImageRef
+from pydantic import Field
+
+from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import unknown
 from dali_mm.core.recipe import SourceOptions
-from dali_mm.core.sample import Role, Sample, Turn
+from dali_mm.core.sample import Part, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason
-from dali_mm.media.header import probe
+from dali_mm.sources.clips import names_frames
 from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.placeholders import IMAGE, VIDEO, count_placeholders, join_text, place_images
-from dali_mm.sources.rows.table import Table
-from dali_mm.storage.files import locate
+from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
+from dali_mm.sources.row_media import MEDIA_KEYS, RowMedia
+from dali_mm.sources.rows.table import Rows, Table
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -32,20 +33,25 @@ _ROLES: dict[str, Role] = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("bytes", "image", "image_url", "url", "path")
+_VIDEO_PARTS = ("video", "video_url")
+_AUDIO_PARTS = ("audio", "audio_url", "input_audio")
+_NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without it"
 
 
 class ConversationOptions(SourceOptions):
     media_root: Path | None = None
+    frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
+    ignore_audio: bool = False
 
 
 class Conversations:
     unframed = None
 
-    def __init__(self, options: ConversationOptions, paths: Paths) -> None:
+    def __init__(self, options: ConversationOptions, paths: Paths, table: Rows | None = None) -> None:
         path = paths.existing("path", options.path)
-        self._roots = paths.media_roots(options.media_root, path)
-        self._table = Table(path)
+        self._media = RowMedia(paths.media_roots(options.media_root, path), options.frame_rate)
+        self._ignores_audio = options.ignore_audio
+        self._table = table or Table(path)
         self.blocks = self._table.blocks
         self.fingerprint = self._table.fingerprint
 
@@ -54,29 +60,35 @@ class Conversations:
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
-            return Sample(tuple(self._turns(fields)))
+            return Sample(tuple(self._with_media(self._turns(fields), fields)))
 
     def _turns(self, row: Mapping[str, Any]) -> list[Turn]:
-        named = row.get("image") or row.get("images") or []
-        for key in ("audio", "audios", *(() if named else ("video", "videos"))):
-            if row.get(key):
-                raise DataError(f"rows with {key!r} are not supported", Reason.UNSUPPORTED)
         key = next((key for key in ("messages", "conversation") if key in row), "conversations")
         turns = [self._turn(message) for message in field(row, key, list)]
         if row.get("system") and not any(turn.role == "system" for turn in turns):
             turns.insert(0, Turn("system", (text_of(row["system"], "'system'"),)))
+        if row.get("audio") or row.get("audios"):
+            if not self._ignores_audio:
+                raise DataError(_NO_AUDIO, Reason.UNSUPPORTED)
+            turns = [replace(turn, parts=join_text([*map(_without_audio, turn.parts)])) for turn in turns]
         if not any(turn.loss and _has_words(turn) for turn in turns):
             raise DataError("the conversation has no answer")
-        entries = named if isinstance(named, list) else [named]
-        inline = sum(isinstance(part, ImageRef) for turn in turns for part in turn.parts)
-        if inline and entries and not count_placeholders(turns):
-            if inline != len(entries):
-                raise DataError(f"the turns hold {inline} images, but the row lists {len(entries)}")
-            return turns  # The list only repeats them.
-        images = [self._image(entry) for entry in entries]
-        if images and not count_placeholders(turns):
+        return turns
+
+    def _with_media(self, turns: list[Turn], row: Mapping[str, Any]) -> list[Turn]:
+        named = row.get("image") or row.get("images") or []
+        images = _still_to_place(turns, named if isinstance(named, list) else [named], IMAGE, ImageRef)
+        videos = row.get("video") or row.get("videos") or []
+        videos = videos if isinstance(videos, list) and not (videos and names_frames(videos)) else [videos]
+        videos = _still_to_place(turns, videos, VIDEO, Clip)
+        if images and not IMAGE.count(turns):
             turns = _frames_for_video(turns, len(images))
-        return place_images(turns, images, lead=" " if isinstance(named, list) else "")
+        if videos and VIDEO.count(turns):
+            turns = VIDEO.place(turns, [self._media.video(entry) for entry in videos])
+        elif videos and not images:  # LLaVA's video rows say <image>. Beside images, a video is their origin.
+            return IMAGE.place(turns, [self._media.video(entry) for entry in videos])
+        pictures = [self._media.image(entry) for entry in images]
+        return IMAGE.place(turns, pictures, lead=" " if isinstance(named, list) else "")
 
     def _turn(self, message: Any) -> Turn:
         if not isinstance(message, dict):
@@ -89,55 +101,58 @@ class Conversations:
             raise DataError("turns with 'tool_calls' are not supported", Reason.UNSUPPORTED)
         loss = role == "assistant" and message.get("weight") != 0 and message.get("loss") is not False
         content = message.get("content") if message.get("value") is None else message["value"]
-        parts = [self._part(part) for part in (content if isinstance(content, list) else [content])]
-        images = [part for part in parts if not isinstance(part, str)]
-        words = Turn("user", join_text([part for part in parts if isinstance(part, str)]))
-        # Typed parts may stand for the images while the text says where they go.
-        if images and count_placeholders([words]):
-            return Turn(role, place_images([words], [image or IMAGE for image in images])[0].parts, loss)
-        return Turn(role, join_text([IMAGE if part is None else part for part in parts]), loss)
+        typed = [self._part(part) for part in (content if isinstance(content, list) else [content])]
+        # Typed parts may stand for the media while the text says where they go.
+        words = [Turn("user", join_text([part for kind, part in typed if kind is None]))]
+        moved = [kind for kind in (IMAGE, VIDEO) if kind.count(words) and any(k is kind for k, _ in typed)]
+        turns = [Turn("user", join_text([part for kind, part in typed if kind not in moved]))]
+        for kind in moved:
+            turns = kind.place(turns, [part for own, part in typed if own is kind])
+        return Turn(role, turns[0].parts, loss)
 
-    def _part(self, part: Any) -> str | ImageRef | None:
-        """None for an image part that leaves its file to the row's list."""
+    def _part(self, part: Any) -> tuple[Placeholder | None, Part]:
+        """Its medium, unless it is text. A part that leaves its file to the row's list is a placeholder."""
         if not isinstance(part, dict):
-            return text_of(part, "a turn's content")
-        kind = part.get("type") or ("text" if part.get("text") is not None else "image")
+            return None, text_of(part, "a turn's content")
+        kind = part.get("type") or next((k for k in ("text", "video") if part.get(k) is not None), "image")
+        has_file = any(part.get(key) for key in MEDIA_KEYS)
         if kind in _TEXT_PARTS:
-            return text_of(part.get("text"), "a text part")
-        if kind not in _IMAGE_PARTS:
-            raise DataError(f"parts of type {kind!r} are not supported", Reason.UNSUPPORTED)
-        return self._image(part) if any(part.get(key) for key in _IMAGE_KEYS) else None
-
-    def _image(self, entry: Any) -> ImageRef:
-        while isinstance(entry, dict):
-            entry = next((entry[key] for key in _IMAGE_KEYS if entry.get(key)), None)
-        if isinstance(entry, bytes):
-            blob = Blob("an image inside the row", entry)
-        elif not isinstance(entry, str) or not entry:
-            raise DataError(f"an image must be a path or bytes, not {entry!r:.60}")
-        elif entry.startswith("data:"):
-            blob = Blob("an image inside the row", _from_data_url(entry))
-        else:
-            blob = Blob(locate(entry, self._roots))
-        return probe(blob, upright=True)
+            return None, text_of(part.get("text"), "a text part")
+        if kind in _IMAGE_PARTS:
+            return IMAGE, self._media.image(part) if has_file else IMAGE.text
+        if kind in _VIDEO_PARTS:
+            return VIDEO, self._media.video(part) if has_file else VIDEO.text
+        if kind in _AUDIO_PARTS and self._ignores_audio:
+            return None, ""
+        cause = _NO_AUDIO if kind in _AUDIO_PARTS else f"parts of type {kind!r} are not supported"
+        raise DataError(cause, Reason.UNSUPPORTED)
 
 
 def _has_words(turn: Turn) -> bool:
     return any(isinstance(part, str) and part.strip() for part in turn.parts)
 
 
+def _without_audio(part: Part) -> Part:
+    return part.replace("<audio>", "") if isinstance(part, str) else part
+
+
+def _still_to_place(
+    turns: Sequence[Turn], listed: list[Any], placeholder: Placeholder, kind: type
+) -> list[Any]:
+    """The row's list, unless it only repeats what the turns hold."""
+    inline = sum(isinstance(part, kind) for turn in turns for part in turn.parts)
+    if not (inline and listed) or placeholder.count(turns):
+        return listed
+    if inline != len(listed):
+        raise DataError(f"the turns hold {inline} {placeholder.medium}s, but the row lists {len(listed)}")
+    return []
+
+
 def _frames_for_video(turns: list[Turn], count: int) -> list[Turn]:
     """A list of images may stand for a clip: all of them take the place of its placeholder."""
     for index, turn in enumerate(turns):
         text = turn.parts[0] if len(turn.parts) == 1 else None
-        if turn.role == "user" and isinstance(text, str) and VIDEO in text:
-            frames = replace(turn, parts=(text.strip().replace(VIDEO, IMAGE * count, 1),))
+        if turn.role == "user" and isinstance(text, str) and VIDEO.text in text:
+            frames = replace(turn, parts=(text.strip().replace(VIDEO.text, IMAGE.text * count, 1),))
             return [*turns[:index], frames, *turns[index + 1 :]]
     return turns
-
-
-def _from_data_url(url: str) -> bytes:
-    try:
-        return base64.b64decode(url.partition(";base64,")[2])
-    except ValueError as error:
-        raise DataError(f"an image's data URL is not valid base64: {error}") from None

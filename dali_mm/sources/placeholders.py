@@ -1,40 +1,58 @@
-"""Puts each image of a conversation at its placeholder."""
+"""Puts each image or video of a conversation at its placeholder."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from dali_mm.core.sample import Part, Turn
 from dali_mm.errors import DataError
 
-IMAGE = "<image>"
-VIDEO = "<video>"
-_PLACEHOLDER = re.compile(f"{IMAGE}|<IMG_CONTEXT>")
+
+@dataclass(frozen=True, slots=True)
+class Placeholder:
+    medium: str
+    spellings: re.Pattern[str]
+
+    @property
+    def text(self) -> str:
+        return f"<{self.medium}>"
+
+    def count(self, turns: Sequence[Turn]) -> int:
+        return sum(len(self.spellings.findall(p)) for turn in turns for p in turn.parts if isinstance(p, str))
+
+    def place(self, turns: Sequence[Turn], media: Sequence[Part], *, lead: str = "") -> list[Turn]:
+        """Without any placeholder, the media and then ``lead`` go before the user's first words.
+
+        Placeholders outside the user's turns count only if the media need them; otherwise they are text.
+        """
+        users = [index for index, turn in enumerate(turns) if turn.role == "user"]
+        placed = list(turns)
+        for chosen in (users, range(len(turns))):
+            if self.count([turns[index] for index in chosen]) == len(media):
+                waiting = list(reversed(media))
+                for index in chosen:
+                    placed[index] = replace(turns[index], parts=self._fill(turns[index].parts, waiting))
+                return placed
+        asked = self.count([turns[index] for index in users])
+        if asked or not users:
+            kind = self.medium
+            raise DataError(f"the text has {asked} {kind} placeholders, but the row has {len(media)} {kind}s")
+        first = turns[users[0]]
+        placed[users[0]] = replace(first, parts=join_text((*media, lead, *first.parts)))
+        return placed
+
+    def _fill(self, parts: Sequence[Part], waiting: list[Part]) -> tuple[Part, ...]:
+        filled: list[Part] = []
+        for part in parts:
+            first, *rest = self.spellings.split(part) if isinstance(part, str) else [part]
+            filled.append(first)
+            for text in rest:
+                filled += [waiting.pop(), text]
+        return join_text(filled)
 
 
-def count_placeholders(turns: Sequence[Turn]) -> int:
-    return sum(len(_PLACEHOLDER.findall(p)) for turn in turns for p in turn.parts if isinstance(p, str))
-
-
-def place_images(turns: Sequence[Turn], images: Sequence[Part], *, lead: str = "") -> list[Turn]:
-    """Without any placeholder, the images and then ``lead`` go before the user's first words.
-
-    Placeholders outside the user's turns count only if the images need them; otherwise they are text.
-    """
-    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
-    placed = list(turns)
-    for chosen in (users, range(len(turns))):
-        if count_placeholders([turns[index] for index in chosen]) == len(images):
-            waiting = list(reversed(images))
-            for index in chosen:
-                placed[index] = replace(turns[index], parts=_fill(turns[index].parts, waiting))
-            return placed
-    asked = count_placeholders([turns[index] for index in users])
-    if asked or not users:
-        raise DataError(f"the text has {asked} image placeholders, but the row has {len(images)} images")
-    first = turns[users[0]]
-    placed[users[0]] = replace(first, parts=join_text((*images, lead, *first.parts)))
-    return placed
+IMAGE = Placeholder("image", re.compile("<image>|<IMG_CONTEXT>"))
+VIDEO = Placeholder("video", re.compile("<video>|<VIDEO_CONTEXT>"))
 
 
 def join_text(parts: Sequence[Part]) -> tuple[Part, ...]:
@@ -46,13 +64,3 @@ def join_text(parts: Sequence[Part]) -> tuple[Part, ...]:
         elif part != "":
             joined.append(part)
     return tuple(joined)
-
-
-def _fill(parts: Sequence[Part], waiting: list[Part]) -> tuple[Part, ...]:
-    filled: list[Part] = []
-    for part in parts:
-        first, *rest = _PLACEHOLDER.split(part) if isinstance(part, str) else [part]
-        filled.append(first)
-        for text in rest:
-            filled += [waiting.pop(), text]
-    return join_text(filled)

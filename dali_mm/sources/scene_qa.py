@@ -16,8 +16,8 @@ from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.marks import marks_by_frame
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.placeholders import place_images
-from dali_mm.sources.rows.table import Table
+from dali_mm.sources.placeholders import IMAGE
+from dali_mm.sources.rows.table import Rows, Table
 from dali_mm.sources.scenes.source import TASK
 from dali_mm.storage.files import locate
 
@@ -47,11 +47,11 @@ class SceneQAOptions(DepthOptions):
 class SceneQA:
     unframed = None
 
-    def __init__(self, options: SceneQAOptions, paths: Paths) -> None:
+    def __init__(self, options: SceneQAOptions, paths: Paths, table: Rows | None = None) -> None:
         path = paths.existing("path", options.path)
         self._options = options
         self._roots = paths.media_roots(options.media_root, path)
-        self._table = Table(path)
+        self._table = table or Table(path)
         self.blocks = self._table.blocks
         self.fingerprint = self._table.fingerprint
 
@@ -65,7 +65,7 @@ class SceneQA:
             marks = marks_by_frame(field(fields, "metadata", dict) if "metadata" in fields else {}, count)
             frames = tuple(self._frame(fields, index) for index in range(count))
             pictures = [replace(frame.colour, marks=marks[i]) for i, frame in enumerate(frames)]
-            (asked,) = place_images([Turn("user", (question,))], pictures)
+            (asked,) = IMAGE.place([Turn("user", (question,))], pictures)
         user = Turn("user", (TASK, Views(frames), *asked.parts))
         return Sample((user, Turn("assistant", (answer,) if answer else (), loss=True)))
 

@@ -1,6 +1,7 @@
 """Indexes on disk. They are disposable: losing one, or the folder, costs only the time to build it again."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -36,7 +37,7 @@ def cached_array(
 
     An index is its values, then their count as a uint64, which tells a whole file from one cut short.
     """
-    folder = cache_folder() / f"index-v{INDEX_VERSION}" / f"{digest(str(owner)):016x}"
+    folder = _folder_of(owner)
     path = folder / f"{digest(stamp):016x}.index"
     try:
         if not _is_whole(path, dtype):
@@ -46,6 +47,14 @@ def cached_array(
         return np.asarray(np.memmap(path, np.uint8, "r"))[:-8].view(dtype)
     except OSError:
         return np.concatenate([np.empty(0, dtype), *(piece.ravel() for piece in build())], dtype=dtype)
+
+
+def forget(owner: Path) -> None:
+    shutil.rmtree(_folder_of(owner), ignore_errors=True)
+
+
+def _folder_of(owner: Path) -> Path:
+    return cache_folder() / f"index-v{INDEX_VERSION}" / f"{digest(str(owner)):016x}"
 
 
 def _is_whole(path: Path, dtype: DTypeLike) -> bool:

@@ -2,9 +2,17 @@
 
 from functools import cache
 
-from dali_mm.text.tokenizer import Tokenizer
+from dali_mm.text.tokenizer import Messages, Tokenizer
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
+
+
+def chatml_template(messages: Messages, opens_answer: bool) -> str:
+    """For tokenizers without a template of their own. Each content must be a string."""
+    if not messages or messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": DEFAULT_SYSTEM}, *messages]
+    turns = (f"<|im_start|>{message['role']}\n" + message["content"] + "<|im_end|>\n" for message in messages)
+    return "".join(turns) + "<|im_start|>assistant\n" * opens_answer
 
 
 class ChatML:

@@ -1,11 +1,13 @@
 """Tokenizers in which text stays text: control tokens are placed by id and never parsed from a string."""
 
-import os
+import copy
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.storage.models import locate_model
 
 
 class Controls(NamedTuple):
@@ -18,10 +20,24 @@ class Controls(NamedTuple):
 CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 
 
+Messages = list[dict[str, Any]]
+Template = Callable[[Messages, bool], str]
+"""From messages to their text; with True, followed by the opening of an answer."""
+
+
 class Tokenizer(Protocol):
     controls: Controls
-    vocab_size: int
-    """Counts the control tokens, also those that had to be added."""
+    specials: dict[str, int]
+    """Every control token, by its spelling."""
+
+    @property
+    def vocab_size(self) -> int:
+        """Counts the control tokens, also those that had to be added."""
+
+    def add_control(self, token: str) -> int: ...
+
+    def template(self, fallback: str | None) -> Template | None:
+        """Its own chat template, or else the one whose Jinja source is given."""
 
     def encode(self, text: str) -> tuple[int, ...]: ...
 
@@ -32,36 +48,69 @@ class ByteTokenizer:
     """Ids 0 to 255 are UTF-8 bytes; the control tokens follow."""
 
     def __init__(self) -> None:
-        self.controls = Controls(256, 257, 258, 259)
-        self.vocab_size = 260
+        self.specials: dict[str, int] = {}
+        self.controls = Controls(*map(self.add_control, CONTROL_TOKENS))
+
+    @property
+    def vocab_size(self) -> int:
+        return 256 + len(self.specials)
+
+    def add_control(self, token: str) -> int:
+        return self.specials.setdefault(token, self.vocab_size)
+
+    def template(self, fallback: str | None) -> None:
+        return None
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(_utf8(text))
 
     def decode(self, ids: Any) -> str:
-        pieces = (bytes([i]) if i < 256 else CONTROL_TOKENS[i - 256].encode() for i in map(int, ids))
-        return b"".join(pieces).decode(errors="replace")
+        controls = [token.encode() for token in self.specials]
+        return b"".join(bytes([i]) if i < 256 else controls[i - 256] for i in map(int, ids)).decode(
+            errors="replace"
+        )
 
 
 class HuggingFaceTokenizer:
     """A tokenizer of ``transformers``, with the control tokens added at its end where it lacks them."""
 
-    def __init__(self, name: str) -> None:
-        from transformers import AutoTokenizer  # Takes seconds, and the byte tokenizer does without.
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._guarded: set[int] = set()
+        self.specials = {
+            token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self.controls = Controls(*map(self.add_control, CONTROL_TOKENS))
 
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # The hub, the file system and the parser each have their own types.
-            raise RecipeError(f"tokenizer: cannot load {name!r}: {error}") from error
-        # Also marks as special those that are there as plain added tokens, which text would match.
-        self._tokenizer.add_tokens(list(CONTROL_TOKENS), special_tokens=True)
-        self.controls = Controls(*self._tokenizer.convert_tokens_to_ids(list(CONTROL_TOKENS)))
-        self.vocab_size = len(self._tokenizer)
+    @property
+    def vocab_size(self) -> int:
+        return len(self._tokenizer)
+
+    def add_control(self, token: str) -> int:
+        # Also marks it as special if it is there as a plain added token, which text would match.
+        self._tokenizer.add_tokens([token], special_tokens=True)
+        self.specials[token] = id_ = int(self._tokenizer.convert_tokens_to_ids(token))
+        self._guarded.add(id_)
+        return id_
+
+    def template(self, fallback: str | None) -> Template | None:
+        if not (self._tokenizer.chat_template or fallback):
+            return None
+        source = None if self._tokenizer.chat_template else fallback
+
+        def render(messages: Messages, opens_answer: bool) -> str:
+            try:
+                options = {"chat_template": source, "add_generation_prompt": opens_answer}
+                return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            except Exception as error:  # A template may raise anything, and does so to refuse a conversation.
+                raise DataError(f"the chat template refuses it: {error}") from error
+
+        return render
 
     def encode(self, text: str) -> tuple[int, ...]:
         _utf8(text)
         ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        if len(text) > 1 and not set(self.controls).isdisjoint(ids):
+        if len(text) > 1 and not self._guarded.isdisjoint(ids):
             # The vocabulary itself can spell a control token. Cutting its spelling apart prevents that.
             head, cut, tail = text.partition("<|")
             if cut:
@@ -72,16 +121,23 @@ class HuggingFaceTokenizer:
         return str(self._tokenizer.decode([int(i) for i in ids]))
 
 
-def load_tokenizer(name: str, folder: Path) -> Tokenizer:
-    """``bytes``, a folder (relative to ``folder``) or a name on the Hugging Face hub."""
-    if name == "bytes":
+def load_tokenizer(given: Any, folder: Path) -> Tokenizer:
+    """``bytes``, a folder (relative to ``folder``), a name on the Hugging Face hub, or a tokenizer."""
+    if given == "bytes":
         return ByteTokenizer()
-    local = folder / os.path.expanduser(name)
-    if os.path.isdir(local):
-        return HuggingFaceTokenizer(str(local))
-    if name.startswith(("/", ".", "~")) or name.endswith("/"):
-        raise RecipeError(f"tokenizer: no such folder: {local}")
-    return HuggingFaceTokenizer(name)
+    if hasattr(given, "controls"):
+        return cast(Tokenizer, given)
+    from transformers import AutoTokenizer, PreTrainedTokenizerBase  # Takes seconds; bytes do without.
+
+    if isinstance(given, PreTrainedTokenizerBase):
+        return HuggingFaceTokenizer(copy.deepcopy(given))  # Our threads must not share the caller's.
+    if not isinstance(given, str):
+        raise RecipeError(f"tokenizer: {type(given).__name__} is not a tokenizer of transformers")
+    place = locate_model("tokenizer", given, folder)
+    try:
+        return HuggingFaceTokenizer(AutoTokenizer.from_pretrained(place, trust_remote_code=False))
+    except Exception as error:  # The hub, the file system and the parser each have their own types.
+        raise RecipeError(f"tokenizer: cannot load {place!r}: {error}") from error
 
 
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:

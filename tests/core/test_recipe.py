@@ -55,7 +55,7 @@ def test_a_wrong_recipe_fails_at_once_and_names_the_key(scene, settings, keys, m
     [
         (None, "cannot read"),
         ("a: [", "not valid YAML"),
-        ("", "dictionary"),
+        ("", "is empty"),
         ("seed: 1\nseed: 2", "line 2: 'seed' is given twice"),
     ],
 )

@@ -13,14 +13,6 @@ from tests.support.batches import load, once
 from tests.support.files import ROOT
 
 
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    """The folder in which the command ran, and what it printed."""
-    folder = tmp_path_factory.mktemp("checkout")
-    command = [sys.executable, "-m", "dali_mm.cli", "demo", "--steps", "2"]
-    return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-
-
 def test_it_reports_both_renderers_and_draws_a_batch(demo):
     folder, printed = demo
     for render in ("host", "dali"):
@@ -50,7 +42,13 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
     shutil.copytree(ROOT / "pipelines", demo[0] / "pipelines", dirs_exist_ok=True)
     with Loader(demo[0] / "pipelines" / name) as loader:
         batch = next(loader)
-    assert batch.packed_depths.shape[2] == 518
+    if "qwen" in name:
+        assert batch.pixel_values.shape[1] == (1536 if "qwen3" in name else 1176)
+    else:
+        depths = (
+            batch.views[0]["depthmap"] if "pi3" in name else batch.get("depths", batch.get("packed_depths"))
+        )
+        assert depths.shape[-1] == 518
     assert {sample.source for sample in batch.samples} == set(loader.recipe.source_names)
     if "joint" in name:
         assert set(batch.vit_token_seqlens.tolist()) == {729}

@@ -103,3 +103,19 @@ def test_the_renderers_agree(tmp_path, renderer):
                 assert ((value - other[key]).norm(dim=-1) <= 1e-4 * batch.packed_depths).all()
             else:
                 assert torch.equal(value, other[key]) if torch.is_tensor(value) else value == other[key]
+
+
+@pytest.mark.parametrize(("sigma", "gamma"), [(0.1, 1), (0.7, 1), (2.5, 1), (0, 0.6), (0, 1.7), (1, 0.8)])
+def test_blur_and_gamma_are_torchvisions(tmp_path, renderer, monkeypatch, sigma, gamma):
+    jitter = (*[(Adjust.BLUR, sigma)] * bool(sigma), (Adjust.GAMMA, gamma), (Adjust.CONTRAST, 1.2))
+    draws = iter([jitter, ()])
+    monkeypatch.setattr("dali_mm.plan.views.draw_jitter", lambda options, random: next(draws))
+    image = photo((160, 120))
+    scene, colour = write_scene(tmp_path, size=image.size, colour=image), {"shared": 0, "gamma": 2, "blur": 1}
+    (batch,), _ = load(once("scenes", scene, colour=colour), **renderer)
+    pixels = functional.to_tensor(by_pillow(image, batch, 0))
+    if sigma:
+        pixels = functional.gaussian_blur(pixels, 2 * int(np.ceil(3 * sigma)) + 1, sigma)
+    expected = functional.adjust_contrast(functional.adjust_gamma(pixels, gamma), 1.2)
+    assert np.abs(view_levels(batch)[0] - 255 * expected.permute(1, 2, 0).numpy()).mean() < 0.6
+    assert np.abs(view_levels(batch)[1] - by_pillow(image, batch, 1)).mean() < 0.5

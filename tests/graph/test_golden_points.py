@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dali_mm import Recipe
 from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
 from dali_mm.core.render import IMAGENET, Geometry, Patches, Render
 from dali_mm.geometry.camera import Camera, Size, as_pose
@@ -12,6 +13,7 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.host import HostRenderer
 from dali_mm.graph.jobs import Job
 from dali_mm.graph.operators import OperatorRenderer
+from tests.support.batches import once
 from tests.support.files import golden_cases
 
 pytestmark = pytest.mark.golden
@@ -43,9 +45,9 @@ def test_unproject(case, renderer):
         maker = (
             HostRenderer(Patches(), 1, workers, 1)
             if renderer["render"] == "host"
-            else OperatorRenderer(Patches(), 1, gpu, jitters=False, turns=False)
+            else OperatorRenderer(Recipe.load(once("scenes", ".")), Patches(), 1, gpu)
         )
-        views = maker.render(jobs, [])[0].views
+        views = maker.render(jobs)[0].views
     own = (np.arange(depths.size), *np.indices(depths.shape).reshape(2, -1))
     points, expected_points = views.points.cpu().numpy()[own], np.reshape(expect["world_points"], (-1, 3))
     np.testing.assert_allclose(points, expected_points, atol=1e-4, rtol=1e-6)

@@ -3,14 +3,16 @@
 import pytest
 from nvidia.dali import backend
 
+from dali_mm.core.recipe import ColourOptions
 from dali_mm.core.render import Patches
-from dali_mm.graph.operator_graphs import PictureGraph, ViewGraph
+from dali_mm.graph.operator_graphs import PatchGraph, ViewGraph
 from dali_mm.graph.runner import define
 
 GRAPHS = {
-    "views": lambda device: ViewGraph(device, jitters=True, turns=True),
-    "plain views": lambda device: ViewGraph(device, jitters=False, turns=False),
-    "pictures": lambda device: PictureGraph(device, Patches()),
+    "views": lambda device: ViewGraph(device, ColourOptions(gamma=(0.5, 2), blur=0.5), turns=True),
+    "plain views": lambda device: ViewGraph(device, None, turns=False),
+    "pictures": lambda device: PatchGraph(device, Patches()),
+    "clips": lambda device: PatchGraph(device, Patches(), together=2),
 }
 
 
@@ -27,7 +29,7 @@ def operators(graph):
 def test_pixels_are_decoded_to_the_gpu_and_stay_there(name):
     pipeline, found = operators(GRAPHS[name]("gpu"))
     assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
-    assert [device for schema, device, _ in found if "decoders" in schema] == ["mixed"]
+    assert {device for schema, device, _ in found if "decoders" in schema} == {"mixed"}
     for schema, device, op in found:
         assert device in backend.GetSchema(schema).GetSupportedBackends(), schema
         assert "Python" not in schema

@@ -107,3 +107,12 @@ def test_one_colour_draw_serves_all_scenes_of_most_steps_and_framing_is_per_view
     assert np.mean([len({view.geometry.camera for view in views}) for views in renders]) > 5.5
     focals = [view.geometry.camera.fx for views in renders for view in views]
     assert (min(focals), max(focals)) == pytest.approx((577 * 518 / 480, 577 * 533 / 432), rel=0.003)
+
+
+def test_gamma_and_blur_have_their_ranges_and_come_first():
+    options = ColourOptions(gamma=(0.7, 1.3), blur=0.25, blur_sigma=(0.5, 2))
+    jitters = [draw_jitter(options, Random(seed)) for seed in range(2000)]
+    sigmas = [jitter[0][1] for jitter in jitters if jitter[0][0] is Adjust.BLUR]
+    gammas = [value for jitter in jitters for adjust, value in jitter[:2] if adjust is Adjust.GAMMA]
+    assert (len(sigmas) / 2000, len(gammas)) == (pytest.approx(0.25, abs=0.03), 2000)
+    assert (min(sigmas), max(sigmas), min(gammas), max(gammas)) == pytest.approx((0.5, 2, 0.7, 1.3), abs=0.02)

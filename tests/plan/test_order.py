@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_mm.plan.order import Order, permute, share_length, share_place
+from dali_mm.plan.order import Order, permute, share_index, share_length
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(0, 5))
@@ -38,7 +38,7 @@ def test_rows_come_from_eight_blocks_at_a_time():
 def test_ranks_share_every_pass_without_loss_or_overlap(rows, world_size, passes):
     shares = [
         [
-            share_place(position, rows, rank, world_size)
+            divmod(share_index(position, rows, rank, world_size), rows)
             for position in range(share_length(rows * passes, rank, world_size))
         ]
         for rank in range(world_size)

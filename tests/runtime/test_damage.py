@@ -104,7 +104,8 @@ def test_a_sample_that_leaves_its_step_changes_no_other(tmp_path, renderer):
     batches, _ = load(recipe, **renderer)
     bad = {("chat", 4), ("scans", 2), ("qa", 2)}
     expected = [[s for s in batch.samples if (s.source, s.row) not in bad] for batch in clean]
-    assert [list(batch.samples) for batch in batches] == [samples for samples in expected if samples]
+    assert [list(batch.samples) for batch in batches] == expected
+    assert [batch.is_filler for batch in batches] == [not samples for samples in expected]
     assert all(batch.get("img_per_seq_lens", [1])[0] for batch in batches)
     untouched = {batch.samples for batch in clean} & {batch.samples for batch in batches}
     assert untouched

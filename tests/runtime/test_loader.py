@@ -34,7 +34,16 @@ def our_threads():
 
 
 def test_the_public_surface():
-    assert dali_mm.__all__ == ["Batch", "DataError", "Error", "Loader", "Recipe", "RecipeError"]
+    assert dali_mm.__all__ == [
+        "Batch",
+        "DataError",
+        "Error",
+        "Loader",
+        "Recipe",
+        "RecipeError",
+        "build_pipeline",
+        "register_source",
+    ]
     assert issubclass(Loader, DALIGenericIterator)
     assert issubclass(dali_mm.DataError, Error)
     assert issubclass(RecipeError, Error)

@@ -161,8 +161,9 @@ def test_a_system_turn_replaces_the_default_and_a_weightless_answer_has_no_loss(
         (llava("?", "!", image="gone.png"), "missing_file", "gone.png: no such file.*media_root"),
         (llava("?", "!", image="."), "bad_file", "cannot be opened"),
         (llava("?", "!", image="https://example.com/a.png"), "unsupported", "not fetched"),
-        (llava("<video>", "!", video="a.mp4"), "unsupported", "'video'"),
-        (openai([{"type": "input_audio"}], "!"), "unsupported", "input_audio"),
+        (llava("<video>", "!", video="a.mp4"), "missing_file", "a.mp4"),
+        (openai([{"type": "input_audio"}], "!"), "unsupported", "ignore_audio"),
+        (openai([{"type": "file"}], "!"), "unsupported", "'file'"),
     ],
 )
 def test_a_bad_row_is_skipped_or_raises_with_its_cause(read, row, reason, message):

@@ -29,7 +29,7 @@ class Rows:
         self.make, self.blocks = make, [rows]
 
     def __len__(self):
-        return self.blocks[0]
+        return sum(self.blocks)
 
     def sample(self, row):
         return self.make(random.Random(row))

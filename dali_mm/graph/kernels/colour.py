@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import cv2
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.render import GREY, Adjust, Jitter, Normalisation
+from dali_mm.core.render import GREY, Adjust, Jitter, Normalisation, blur_window
 from dali_mm.graph.kernels.simd import (
     LANES,
     absolute,
@@ -24,7 +25,8 @@ from dali_mm.graph.kernels.simd import (
 Singles = NDArray[np.float32]
 
 _RUN = 1024
-_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, Adjust)
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, list(Adjust)[:5])
+_LINEAR = np.empty(0, np.float32)
 
 
 def hue_offsets(shift: float) -> tuple[float, float, float]:
@@ -43,10 +45,14 @@ def finish_view(
     planes: NDArray[np.uint8], jitter: Jitter, normalisation: Normalisation, out: Singles
 ) -> None:
     """Both arrays are contiguous [3, H, W]."""
-    kinds = np.array([kind for kind, _ in jitter], np.int64)
-    values = [hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in jitter]
-    table = np.array(values, np.float32).reshape(-1, 3)
-    _finish(planes.reshape(-1), kinds, table, scale_and_offset(normalisation), out.reshape(-1))
+    given = dict(jitter)
+    if sigma := given.pop(Adjust.BLUR, None):
+        planes = np.stack([cv2.GaussianBlur(plane, (blur_window(sigma),) * 2, sigma) for plane in planes])
+    gamma = given.pop(Adjust.GAMMA, None)
+    levels = (np.linspace(0, 1, 256) ** gamma).astype(np.float32) if gamma else _LINEAR
+    values = [hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in given.items()]
+    kinds, table = np.array(list(given), np.int64), np.array(values, np.float32).reshape(-1, 3)
+    _finish(planes.reshape(-1), levels, kinds, table, scale_and_offset(normalisation), out.reshape(-1))
 
 
 @numba.njit
@@ -90,10 +96,18 @@ def _turn_hue(run: Singles, offsets: tuple[float, float, float]) -> None:
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _finish(
-    planes: NDArray[np.uint8], kinds: NDArray[np.int64], values: Singles, affine: Singles, out: Singles
+    planes: NDArray[np.uint8],
+    levels: Singles,
+    kinds: NDArray[np.int64],
+    values: Singles,
+    affine: Singles,
+    out: Singles,
 ) -> None:
-    """Contrast needs the mean grey at its moment. A first pass finds it and keeps no pixel: redoing the
-    adjustments before it costs less than writing them out and reading them back."""
+    """``levels`` is each byte's value after gamma, or empty.
+
+    Contrast needs the mean grey at its moment. A first pass finds it and keeps no pixel: redoing the
+    adjustments before it costs less than writing them out and reading them back.
+    """
     pixels, run, sums = len(planes) // 3, aligned(3 * _RUN), aligned(LANES)
     contrast, mean = -1, 0.0
     for step in range(len(kinds)):
@@ -104,7 +118,10 @@ def _finish(
             count = min(_RUN, pixels - start)
             for channel in range(3):
                 source, target = channel * pixels + start, channel * _RUN
-                if count == _RUN:
+                if len(levels):
+                    for i in range(_RUN):
+                        run[target + i] = levels[planes[source + i]] if i < count else 0
+                elif count == _RUN:
                     for i in range(0, _RUN, LANES):
                         store(run, target + i, load(planes, source + i) * splat(1 / 255))
                 else:  # Black fills the last run: before contrast it stays black, and adds nothing.

@@ -10,19 +10,29 @@ from dali_mm.graph.kernels.simd import LANES, load, splat, store
 
 
 def write_patches(
-    planes: NDArray[np.uint8], patches: Patches, normalisation: Normalisation, out: Singles
+    planes: NDArray[np.uint8],
+    patches: Patches,
+    normalisation: Normalisation,
+    out: Singles,
+    frame: int | None = None,
 ) -> None:
-    """From [3, H, W] into contiguous [patches, row length]."""
+    """From [3, H, W] into contiguous [patches, row length]: into one ``frame`` of each patch, or into all."""
+    if planes.size * patches.frames != out.size:
+        raise ValueError(f"an image of {planes.shape} does not fill patches of {out.shape}")
     affine = scale_and_offset(normalisation)
     affine[0] /= 255
-    _write_patches(planes, patches.side, patches.merge, patches.frames, affine, out.reshape(-1))
+    only = -1 if frame is None else frame
+    _write_patches(planes, patches.side, patches.merge, patches.frames, only, affine, out.reshape(-1))
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _write_patches(
-    planes: NDArray[np.uint8], side: int, merge: int, frames: int, affine: Singles, out: Singles
+    planes: NDArray[np.uint8], side: int, merge: int, frames: int, only: int, affine: Singles, out: Singles
 ) -> None:
-    """Output is written in order, so a vector may run past a patch's line: the next line overwrites that."""
+    """Output is written in order, so a vector may run past a patch's line: the next line overwrites that.
+
+    It never runs into a frame that another thread writes.
+    """
     _, height, width = planes.shape
     source, at, reach = planes.reshape(-1), 0, (side + LANES - 1) // LANES * LANES
     for top in range(0, height, side * merge):
@@ -30,11 +40,14 @@ def _write_patches(
             for patch in range(merge * merge):
                 corner = (top + patch // merge * side) * width + left + patch % merge * side
                 for plane in range(3 * frames):
-                    channel = plane // frames
+                    if only >= 0 and plane % frames != only:
+                        at += side * side
+                        continue
+                    channel, end = plane // frames, len(out) if only < 0 else at + side * side
                     scale, offset = affine[0, channel], affine[1, channel]
                     line = channel * height * width + corner
                     for _ in range(side):
-                        if line + reach <= len(source) and at + reach <= len(out):
+                        if line + reach <= len(source) and at + reach <= end:
                             for x in range(0, side, LANES):
                                 store(out, at + x, load(source, line + x) * splat(scale) + splat(offset))
                         else:

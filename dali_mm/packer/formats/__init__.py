@@ -7,14 +7,18 @@ from dali_mm.core.options import unknown
 from dali_mm.core.recipe import Recipe
 from dali_mm.errors import RecipeError
 from dali_mm.packer.formats.g2vlm import G2VLM
+from dali_mm.packer.formats.transformers import Transformers
+from dali_mm.packer.formats.views import Views
 from dali_mm.text.tokenizer import Tokenizer
 
 FORMATS: dict[str, Callable[[Recipe, Tokenizer], Format]] = {
     "g2vlm": G2VLM,
+    "transformers": Transformers,
+    "views": Views,
 }
 
 
 def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
-    if recipe.format not in FORMATS:
-        raise RecipeError(f"format: {unknown('format', recipe.format, FORMATS)}")
-    return FORMATS[recipe.format](recipe, tokenizer)
+    if recipe.format.name not in FORMATS:
+        raise RecipeError(f"format: {unknown('format', recipe.format.name, FORMATS)}")
+    return FORMATS[recipe.format.name](recipe, tokenizer)

@@ -1,54 +1,58 @@
 """``format: g2vlm``: one packed sequence, with views for the geometry encoder and pictures for Qwen2-VL's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from random import Random
 from typing import Any
 
 import numpy as np
 import torch
 
-from dali_mm.core.format import Pixels, ViewTensors
-from dali_mm.core.media import ImageRef
+from dali_mm.core.format import Format, Limits, Pixels, ViewTensors
+from dali_mm.core.media import Clip, ImageRef
+from dali_mm.core.options import Options
 from dali_mm.core.recipe import PackingOptions, Recipe
-from dali_mm.core.render import CLIP, IMAGENET, Patches, Render
+from dali_mm.core.render import CLIP, Render
 from dali_mm.core.sample import Part, Sample, Turn, Views
-from dali_mm.core.step import Grid, Item, Segment, Step
-from dali_mm.errors import RecipeError
-from dali_mm.geometry.camera import Size, pose_matrix
-from dali_mm.geometry.view_map import ViewMap
+from dali_mm.core.step import Grid, Segment, Shape, Step
+from dali_mm.geometry.camera import Floats, Size
 from dali_mm.packer import sequence
+from dali_mm.packer.cameras import blank_cameras, check_view_size, view_cameras
 from dali_mm.packer.masks import dense_mask
-from dali_mm.packer.pictures import picture_size
+from dali_mm.packer.visuals import ClipRule, Visuals
+from dali_mm.sources import contents
 from dali_mm.text.chatml import ChatML
 from dali_mm.text.tokenizer import Tokenizer
 
-_PATCHES = Patches()
+
+class G2VLMOptions(Options):
+    name: str
 
 
-class G2VLM:
-    view_patch = 14
-    view_normalisation = IMAGENET
-    patches = _PATCHES
-
+class G2VLM(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        if recipe.packing.rows != 1:
-            raise RecipeError(f"packing.rows: a g2vlm batch is one row, not {recipe.packing.rows}")
-        if recipe.views.size % self.view_patch:
-            raise RecipeError(f"views.size: must be a multiple of {self.view_patch}, not {recipe.views.size}")
+        G2VLMOptions.parse(dict(recipe.format), "format")
+        recipe.refuse("packing.rows", "packing.max_images")
+        check_view_size(recipe, self.view_patch)
         self._recipe, self._tokenizer, self._chat = recipe, tokenizer, ChatML(tokenizer)
         self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
+        self.limits, self.facts = Limits(recipe.packing.max_tokens, recipe.packing.sample_limit), {}
 
     def view_tokens(self, size: Size) -> int:
-        return self._view_grid(size).slots + len(self._markers)
+        return self._view(size).length
 
     def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
-        grid = self._view_grid(views[0].view.turned_size)
-        return tuple(Segment(self._markers, grid, "views", (view,), attention="full") for view in views)
+        return tuple(self._view(view.view.turned_size, view) for view in views)
 
-    def lay_out(self, sample: Sample) -> tuple[Segment, ...]:
+    def lay_out(self, sample: Sample, seed: int = 0, allowance: float = 1.0) -> tuple[Segment, ...]:
+        images = sample.images or self._recipe.images
+        rule = ClipRule(images.min_pixels, images.max_pixels)
+        visuals = Visuals(self.patches, CLIP, images, self._recipe.videos, rule)
+        laid_out = partial(self._segments, visuals, Random(seed), allowance)
         turns = list(sample.turns)
         if turns[0].role is None:
-            return tuple(self._segment(part) for turn in turns for part in turn.parts)
+            return tuple(laid_out([part for turn in turns for part in turn.parts]))
         system = None
         if turns[0].role == "system" and all(isinstance(part, str) for part in turns[0].parts):
             system = "".join(map(str, turns.pop(0).parts))
@@ -57,45 +61,86 @@ class G2VLM:
             segments.append(Segment(lead + self._chat.next_turn(str(turn.role), close=is_open)))
             answers = turn.role == "assistant" and bool(turn.parts)
             if answers:
-                segments += self._answer(turn)
+                segments += self._answer(turn, laid_out)
             else:
-                segments += [self._segment(part, condition=turn.role == "user") for part in turn.parts]
+                segments += laid_out(turn.parts, condition=turn.role == "user")
             lead, is_open = (), not answers
         return tuple(segments)
 
     def collate(self, step: Step, pixels: Pixels, device: torch.device) -> dict[str, Any]:
         batch = sequence_entries([item.segments for item in step.items], self._recipe.packing, device)
         batch["batch_data_indexes"] = [
-            {"data_indexes": item.position, "worker_id": 0, "dataset_name": item.id.source}
+            {"data_indexes": item.index, "worker_id": 0, "dataset_name": item.id.source}
             for item in step.items
         ]
-        if pixels.patches is not None:
-            batch["packed_vit_images"] = pixels.patches.to(device)
+        if pixels.pictures is not None:
+            batch["packed_vit_images"] = pixels.pictures.to(device)
         if pixels.views is not None:
-            batch |= _view_entries(step.items, pixels.views, device)
+            views = [(item, render) for item in step.items for render in item.renders if render.geometry]
+            batch |= _view_entries(pixels.views, *view_cameras(step.renders), device)
+            batch["packed_view_infos"] = [render.name for _, render in views]
+            # G2VLM's trainer expects a path only where a row named the frame.
+            batch["packed_image_paths"] = [
+                render.image.blob.name if isinstance(item.sample.geometry, Views) else ""
+                for item, render in views
+            ]
         return batch
 
-    def _view_grid(self, size: Size) -> Grid:
-        return Grid(1, size.height // self.view_patch, size.width // self.view_patch)
+    def filler(self, shape: Shape | None, device: torch.device) -> dict[str, Any]:
+        """Views under false masks, and a picture with a label of weight 0, as far as the recipe has each."""
+        end, has_text = self._tokenizer.controls.turn_end, contents(self._recipe) != {"scenes"}
+        segments = [self._view(shape.size)] * shape.views if shape else []
+        if has_text:
+            segments += [Segment(self._markers, Grid(1, 1, 1), "pictures", labels=(end,), attention="full")]
+        batch = sequence_entries([segments], self._recipe.packing, device)
+        batch["batch_data_indexes"] = []
+        if has_text:
+            batch["ce_loss_weights"].zero_()
+            batch["packed_vit_images"] = batch["ce_loss_weights"].new_zeros(4, self.patches.row_length)
+        if shape:
+            batch |= _view_entries(ViewTensors.blank(shape, device), *blank_cameras(shape), device)
+            batch["packed_view_infos"] = [f"scannet/filler/{view}" for view in range(shape.views)]
+            batch["packed_image_paths"] = [""] * shape.views
+        return batch
 
-    def _segment(self, part: Part, *, condition: bool = False) -> Segment:
-        if isinstance(part, str):
-            return Segment(self._tokenizer.encode(part), condition=condition)
-        if not isinstance(part, ImageRef):
-            return Segment(encoder="views")
-        block = self.patches.side * self.patches.merge
-        size = picture_size(part.blob.name, part.size, self._recipe.images, block)
-        render = Render(part, ViewMap.whole(part.size, size), "cubic", CLIP, patches=self.patches)
-        grid = Grid(1, size.height // block, size.width // block)
-        return Segment(self._markers, grid, "pictures", (render,), attention="full", condition=condition)
+    def _view(self, size: Size, *renders: Render) -> Segment:
+        grid = Grid(1, size.height // self.view_patch, size.width // self.view_patch)
+        return Segment(self._markers, grid, "views", renders, attention="full")
 
-    def _answer(self, turn: Turn) -> Iterator[Segment]:
+    def _segments(
+        self,
+        visuals: Visuals,
+        random: Random,
+        allowance: float,
+        parts: Sequence[Part],
+        condition: bool = False,
+    ) -> Iterator[Segment]:
+        """Each frame of a clip is a picture of its own."""
+        for part in parts:
+            if isinstance(part, str):
+                yield Segment(self._tokenizer.encode(part), condition=condition)
+            elif isinstance(part, ImageRef | Clip):
+                if isinstance(part, Clip):
+                    renders, _ = visuals.frames(part, random, allowance)
+                else:
+                    renders = [visuals.picture(part, allowance)]
+                for render in renders:
+                    grid = visuals.grid(render)
+                    yield Segment(
+                        self._markers, grid, "pictures", (render,), attention="full", condition=condition
+                    )
+            else:
+                yield Segment(encoder="views")
+
+    def _answer(
+        self, turn: Turn, laid_out: Callable[[Sequence[Part]], Iterator[Segment]]
+    ) -> Iterator[Segment]:
         """The assistant's line break, its parts and the end of its turn, each token predicting the next."""
         first, *rest = turn.parts
         parts = [f"\n{first}", *rest] if isinstance(first, str) else ["\n", first, *rest]
         if not isinstance(parts[-1], str):
             parts.append("")
-        segments = [self._segment(part) for part in parts]
+        segments = list(laid_out(parts))
         segments[-1] = Segment((*segments[-1].ids, self._tokenizer.controls.turn_end))
         for segment, following in zip(segments, [*segments[1:], Segment()], strict=True):
             labels = following.ids[:1] if segment.grid else segment.ids[1:] + following.ids[:1]
@@ -124,7 +169,11 @@ def sequence_entries(
             arrays[f"packed_{name}_token_indexes"] = sequence.joined(slots)
             arrays[f"{name}_token_seqlens"] = np.array([len(run) for run in slots], np.int64)
     if grids := [one.segment.grid for one in placed if one.segment.encoder == "pictures"]:
-        arrays["packed_image_grid_thw"] = np.array(grids, np.int64) * (1, _PATCHES.merge, _PATCHES.merge)
+        arrays["packed_image_grid_thw"] = np.array(grids, np.int64) * (
+            1,
+            G2VLM.patches.merge,
+            G2VLM.patches.merge,
+        )
     if any(views := [sum(segment.encoder == "views" for segment in segments) for segments in samples]):
         batch["img_per_seq_lens"] = views
     splits = [sequence.splits(segments) for segments in samples]
@@ -138,23 +187,13 @@ def sequence_entries(
     return batch | {key: torch.from_numpy(array).to(device) for key, array in arrays.items()}
 
 
-def _view_entries(items: Sequence[Item], views: ViewTensors, device: torch.device) -> dict[str, Any]:
-    found = [(item, render, render.geometry) for item in items for render in item.renders if render.geometry]
-    poses = np.array([pose_matrix(geometry.pose) for _, _, geometry in found], np.float32)
-    intrinsics = np.array([geometry.camera.matrix() for _, _, geometry in found], np.float32)
+def _view_entries(views: ViewTensors, poses: Floats, k: Floats, device: torch.device) -> dict[str, Any]:
     tensors = {
         "packed_dino_image_tensor_list": views.colour,
         "packed_depths": views.depth,
         "packed_world_points": views.points,
         "packed_point_masks": views.mask,
-        "packed_extrinsics": torch.from_numpy(poses),
-        "packed_intrinsics": torch.from_numpy(intrinsics),
+        "packed_extrinsics": torch.from_numpy(poses.astype(np.float32)),
+        "packed_intrinsics": torch.from_numpy(k.astype(np.float32)),
     }
-    return {key: tensor.to(device) for key, tensor in tensors.items()} | {
-        "packed_view_infos": [render.name for _, render, _ in found],
-        # G2VLM's trainer expects a path only where a row named the frame.
-        "packed_image_paths": [
-            render.image.blob.name if isinstance(item.sample.geometry, Views) else ""
-            for item, render, _ in found
-        ],
-    }
+    return {key: tensor.to(device) for key, tensor in tensors.items()}

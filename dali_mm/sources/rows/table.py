@@ -1,8 +1,8 @@
 """One file of rows, or a folder of them, as one table."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,15 +24,28 @@ class RowFile(Protocol):
     def row(self, number: int) -> Any: ...
 
 
+class Rows(Protocol):
+    @property
+    def blocks(self) -> Sequence[int]: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def row(self, number: int) -> AbstractContextManager[Mapping[str, Any]]:
+        """The row without its null fields. A ``DataError`` inside the block gains the name of its file."""
+
+
 class Table:
-    def __init__(self, path: Path) -> None:
-        groups = RowGroups()
+    def __init__(self, *paths: Path) -> None:
+        groups, files = RowGroups(), [file for path in paths for file in row_files(path)]
         self._files: list[RowFile] = [
-            ParquetFile(file, groups) if _is_parquet(file) else JsonFile(file) for file in _row_files(path)
+            ParquetFile(file, groups) if _is_parquet(file) else JsonFile(file) for file in files
         ]
         self._starts = [0, *accumulate(sum(file.blocks) for file in self._files)]
         if not len(self):
-            raise DataError(f"{path}: holds no rows")
+            raise DataError(f"{paths[0]}: holds no rows")
         self.blocks: Sequence[int] = [len(self)]  # Any line of JSON is as cheap to read as any other.
         if any(isinstance(file, ParquetFile) for file in self._files):
             self.blocks = [block for file in self._files for block in file.blocks if block]
@@ -42,21 +55,23 @@ class Table:
         return self._starts[-1]
 
     @contextmanager
-    def row(self, number: int) -> Iterator[dict[str, Any]]:
-        """The row without its null fields. A ``DataError`` inside the block gains the name of its file."""
+    def row(self, number: int) -> Iterator[Mapping[str, Any]]:
         index = bisect_right(self._starts, number) - 1
         file = self._files[index]
         try:
-            row = file.row(number - self._starts[index])
-            if not isinstance(row, dict):
-                raise DataError(f"a row must be an object, not {row!r:.40}")
-            yield {key: value for key, value in row.items() if value is not None}
+            yield present_fields(file.row(number - self._starts[index]))
         except DataError as error:
             place = f", row {number - self._starts[index]} of this file" if index else ""
             raise DataError(f"{file.path}{place}: {error}", error.reason) from error.__cause__
 
 
-def _row_files(path: Path) -> list[Path]:
+def present_fields(row: object) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise DataError(f"a row must be an object, not {row!r:.40}")
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def row_files(path: Path) -> list[Path]:
     """A folder's files of one format alone, since a ``.json`` beside the others is usually their summary."""
     if not path.is_dir():
         return [path]

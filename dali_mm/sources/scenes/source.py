@@ -27,7 +27,7 @@ from dali_mm.storage.files import locate, read_text
 TASK = "Reconstruct the 3D scene."
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
-_OPEN_SCENES = 512
+OPEN_SCENES = 512
 _MAX_FRAMES = 10_000_000
 
 _Focal = Annotated[float, Field(gt=1e-3, le=1e9)]
@@ -60,7 +60,7 @@ class Scenes:
         self._options = options
         self._path = path = paths.existing("path", options.path)
         self._roots = paths.media_roots(options.media_root, path)
-        self._open = lru_cache(maxsize=_OPEN_SCENES)(partial(_open_scene, options))
+        self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options))
         self._invalid = _invalid_frames(options, paths, path)
         self._table = None if path.is_dir() else Table(path)
         self._folders = list(find_scenes(path, options.layouts)) if path.is_dir() else []

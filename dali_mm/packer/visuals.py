@@ -1,0 +1,117 @@
+"""The Renders of a picture, and of the frames chosen from a clip."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from random import Random
+
+import numpy as np
+
+from dali_mm.core.media import Clip, ImageRef
+from dali_mm.core.recipe import ImageOptions, VideoOptions
+from dali_mm.core.render import Normalisation, Patches, Render
+from dali_mm.core.step import Grid
+from dali_mm.geometry.camera import Size
+from dali_mm.geometry.view_map import ViewMap
+from dali_mm.packer.pictures import fit_area, picture_size, shrunk
+
+_MOST_OVERSIZE = 3
+"""A video's frame waits for its step at this many times its final sides at most, which bounds memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class ClipRule:
+    """How a model's own processor treats a video."""
+
+    min_pixels: int
+    max_pixels: int
+    is_budget_shared: bool = False
+    """Whether those limits cover all frames together."""
+    count_multiple: int = 1
+    ends_on_last: bool = False
+    """Whether even sampling runs from the first frame to the last, or starts each of equal periods."""
+    token_cap: int | None = None
+    """The processor's ``max_video_tokens``, if it caps a frame's pixels by that."""
+
+
+@dataclass(frozen=True, slots=True)
+class Visuals:
+    patches: Patches
+    normalisation: Normalisation
+    images: ImageOptions
+    videos: VideoOptions
+    rule: ClipRule
+
+    @property
+    def block(self) -> int:
+        return self.patches.side * self.patches.merge
+
+    def grid(self, render: Render, frames: int = 1) -> Grid:
+        return Grid(frames, render.view.size.height // self.block, render.view.size.width // self.block)
+
+    def picture(self, image: ImageRef, allowance: float) -> Render:
+        return self._render(
+            image, picture_size(image.blob.name, image.size, self.images, self.block, allowance)
+        )
+
+    def frames(self, clip: Clip, random: Random, allowance: float) -> tuple[list[Render], list[float]]:
+        """The frames and their times. A smaller allowance takes equally from their number and area."""
+        usual = self._count(clip, random)
+        count = self._rounded(max(min(usual, self.videos.frames[0]), usual * math.sqrt(allowance)))
+        sides = Size(*self.images.size[::-1]) if self.images.size else clip.size
+        size = self._frame_size(clip, usual)
+        size = shrunk(sides, size, self.block, allowance * usual / count, self.images.min_pixels)
+        chosen = self._choose(clip, count, random)
+        renders = [self._render(_bounded(clip.frame(index), size), size) for index in chosen]
+        return renders, clip.times[chosen].tolist()
+
+    def _render(self, image: ImageRef, size: Size) -> Render:
+        return Render(
+            image, ViewMap.whole(image.size, size), "cubic", self.normalisation, patches=self.patches
+        )
+
+    def _count(self, clip: Clip, random: Random) -> int:
+        (least, most), fps = self.videos.frames, self.videos.fps
+        wanted = random.randint(least, most) if fps is None else clip.duration * fps + 1e-9
+        return self._rounded(min(max(wanted, least), most, len(clip.times)))
+
+    def _rounded(self, count: float) -> int:
+        return max(1, int(count) // self.rule.count_multiple * self.rule.count_multiple)
+
+    def _choose(self, clip: Clip, count: int, random: Random) -> list[int]:
+        """By time, so that a varying frame rate does not bend the spacing."""
+        total = len(clip.times)
+        to_last = self.rule.ends_on_last and self.videos.sampling == "even"
+        wanted = np.linspace(0, clip.times[-1] if to_last else clip.duration, count, endpoint=to_last)
+        places = np.interp(wanted, clip.times, np.arange(total)).round(6)
+        starts: list[int] = (places.round() if to_last else places).astype(int).tolist()
+        if self.videos.sampling == "even":
+            return starts
+        return [random.randrange(start, max(start + 1, stop)) for start, stop in pairwise([*starts, total])]
+
+    def _frame_size(self, clip: Clip, count: int) -> Size:
+        if self.images.size:
+            return picture_size(clip.name, clip.size, self.images, self.block)
+        rule, sides, frames = self.rule, clip.size, 1
+        least, most = rule.min_pixels, rule.max_pixels
+        if rule.is_budget_shared:
+            frames = math.ceil(count / self.patches.frames) * self.patches.frames
+            if min(sides) < self.block:
+                sides = Size(*(int(side * (self.block / min(sides))) for side in sides))
+        if rule.token_cap is not None:
+            cap = rule.token_cap * self.block**2
+            share = (
+                min(cap, most // count) if rule.is_budget_shared else min(most, int(0.9 * cap) * 2 // count)
+            )
+            most = max(share, int(1.05 * least)) * (count if rule.is_budget_shared else 1)
+        if self.videos.max_pixels:
+            most = frames * self.videos.max_pixels
+        least = frames * self.videos.min_pixels if self.videos.min_pixels else min(least, most)
+        return fit_area(clip.name, sides, self.block, least, max(least, most), frames)
+
+
+def _bounded(frame: ImageRef, size: Size) -> ImageRef:
+    if frame.moment is None:
+        return frame
+    width, height = (min(own, _MOST_OVERSIZE * final) for own, final in zip(frame.size, size, strict=True))
+    return replace(frame, size=Size(width, height))

@@ -1,0 +1,94 @@
+"""A recipe opened for one rank: its steps, with fillers that keep ranks in step, and its saved states."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dali_mm.core.batch import Batch
+from dali_mm.core.format import Pixels
+from dali_mm.core.recipe import Recipe
+from dali_mm.core.step import Position, Shape, Step
+from dali_mm.errors import DataError
+from dali_mm.geometry.camera import Size
+from dali_mm.packer.formats import open_format
+from dali_mm.plan.planner import Planner
+from dali_mm.plan.reshard import reshard
+from dali_mm.plan.state import Run, States
+from dali_mm.runtime.census import Census
+from dali_mm.runtime.placement import Placement
+from dali_mm.sources import contents, open_sources
+from dali_mm.text.tokenizer import load_tokenizer, tokenizer_fingerprint
+
+
+class Schedule:
+    def __init__(self, recipe: Recipe, placement: Placement) -> None:
+        self.recipe, self.placement = recipe, placement
+        self.sources = sources = open_sources(recipe)
+        self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
+        self.format = open_format(recipe, self.tokenizer)
+        self.planner = Planner(recipe, sources, self.format, placement.rank, placement.world_size)
+        self.start = Position.start(len(sources))
+        found = {"tokenizer": tokenizer_fingerprint(self.tokenizer), "format": recipe.format.name}
+        found |= {f"format.{key}": value for key, value in self.format.facts.items()}
+        self._run = Run.of(recipe, sources, found, placement.rank, placement.world_size)
+        self._census = Census(recipe, sources, self.format, placement, self._run.facts)
+        self._end: int | None = None
+        if recipe.epochs is not None and placement.is_grouped:
+            self.end(self.start)  # Now, since nowhere else are all ranks sure to be at the same line.
+
+    def end(self, position: Position) -> int:
+        """How many batches a finite run has in all."""
+        if position.end is not None:
+            return position.end
+        if self._end is None:
+            self._end = self._census.end(lambda rank: self.start)
+        return self._end
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return self._run.save(position)
+
+    def load(self, states: States) -> Position:
+        position, old = self._run.load(states)
+        if not old or self.recipe.epochs is None:
+            return position
+        start_of = partial(reshard, old, self._run.rows, world_size=self.placement.world_size)
+        return replace(position, end=self._census.end(start_of))
+
+    def steps(self, start: Position) -> Iterator[Step]:
+        """Any census happens in this call. The steps can then be drawn on another thread."""
+        has_peers = self.placement.world_size > 1
+        return self._steps(start, self.end(start) if self.recipe.epochs is not None and has_peers else None)
+
+    def batch(self, step: Step, pixels: Pixels) -> Batch | None:
+        device = self.placement.device
+        if step.items:
+            return Batch(self.format.collate(step, pixels, device), [item.id for item in step.items])
+        if not step.is_owed:
+            return None
+        shape, side = self.planner.drawn_shape(step.number), self.recipe.views.size
+        if shape is None and "scene_qa" in contents(self.recipe):
+            shape = Shape(1, Size(side, side))
+        return Batch(self.format.filler(shape, device), is_filler=True)
+
+    def _steps(self, position: Position, end: int | None) -> Iterator[Step]:
+        # Alone and endless, a rank can pass over a step that loses all its samples: nobody is counting.
+        is_counted = self.recipe.epochs is not None or self.placement.world_size > 1
+        for step in self.planner.steps(position):
+            if step.items:
+                self._check_count(step, end)
+            yield replace(step, is_owed=is_counted if step.items else step.number < (end or 0))
+            position = step.after
+        for number in range(position.step, end or 0):
+            yield Step(number, None, (), (), replace(position, step=number + 1), is_owed=True)
+
+    def _check_count(self, step: Step, shared_end: int | None) -> None:
+        end = self._end if step.after.end is None else step.after.end
+        if end is None or step.number < end:
+            return
+        self._census.forget()
+        if shared_end is not None:
+            raise DataError(
+                f"rank {self.placement.rank} has more than the {end} batches that all ranks agreed on, so "
+                "its files have changed since they were counted; start or resume the run to count again"
+            )

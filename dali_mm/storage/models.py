@@ -1,0 +1,45 @@
+"""The small files of a model's folder, on disk or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from dali_mm.errors import DataError, RecipeError
+from dali_mm.storage.files import read_text
+
+
+def locate_model(key: str, name: str, folder: Path) -> str:
+    """The folder that ``name`` is below ``folder``, or else ``name`` itself, for the hub."""
+    local = folder / os.path.expanduser(name)
+    if os.path.isdir(local):
+        return str(local)
+    if name.startswith(("/", ".", "~")) or name.endswith("/"):
+        raise RecipeError(f"{key}: no such folder: {local}")
+    return name
+
+
+def read_model_json(place: str, name: str) -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    path = os.path.join(place, name) if os.path.isdir(place) else _download(place, name)
+    if path is None or not os.path.exists(path):
+        return {}
+    try:
+        found = json.loads(read_text(path))
+        if not isinstance(found, dict):
+            raise ValueError("it holds no object")
+    except (DataError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{path}: not valid JSON: {error}") from None
+    return found
+
+
+def _download(model: str, name: str) -> str | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return str(hf_hub_download(model, name))
+    except EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise RecipeError(f"{model}: cannot fetch {name}: {error}") from error

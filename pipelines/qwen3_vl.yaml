@@ -1,0 +1,11 @@
+# Fine-tuning Qwen3-VL with transformers. As it stands it reads what `make demo` writes.
+tokenizer: bytes  # To train, name your checkpoint, such as Qwen/Qwen3-VL-2B-Instruct; its processor's settings follow.
+format:
+  name: transformers
+  family: qwen3_vl
+  always_image: true  # So that DDP never waits for a rank with only text.
+packing: {max_tokens: 8192, too_long: shrink}
+images: {max_pixels: 1003520}
+videos: {fps: 2, frames: [4, 128]}
+sources:
+  - {name: chat, kind: conversations, path: ../dali-mm-demo/conversations.json}

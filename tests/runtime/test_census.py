@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from dali_mm import DataError, Loader
+from dali_mm.sources.conversations import Conversations
+from tests.support.batches import ids, load, once
+from tests.support.files import llava, photo, write_mix, write_rows
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """Every tenth of its 1,200 rows has the picture a.png."""
+    photo((56, 56)).save(tmp_path / "a.png")
+    rows = [llava("?" * (row % 50), "!", image=["a.png"] * (row % 10 == 0)) for row in range(1200)]
+    return once("conversations", write_rows(tmp_path / "rows.jsonl", rows), packing={"max_tokens": 4000})
+
+
+def length(recipe, **arguments):
+    with Loader(recipe, **arguments) as loader:
+        return len(loader)
+
+
+def test_it_shows_progress_and_is_cached(recipe, capsys, monkeypatch):
+    counted = length(recipe, rank=1, world_size=3)
+    assert "1200/1200" in capsys.readouterr().err
+    assert [len(load(recipe, rank=rank, world_size=3)[0]) for rank in range(3)] == [counted] * 3
+    assert length(recipe | {"packing": {"max_tokens": 2000}}, rank=1, world_size=3) > counted
+    capsys.readouterr()
+    monkeypatch.setattr(Conversations, "sample", None)
+    assert length(recipe, rank=2, world_size=3) == counted
+    assert not capsys.readouterr().err
+
+
+def test_files_that_arrive_later_are_counted(recipe, tmp_path):
+    (tmp_path / "a.png").rename(tmp_path / "away.png")
+    without = length(recipe)
+    (tmp_path / "away.png").rename(tmp_path / "a.png")
+    assert without < length(recipe) == len(load(recipe)[0])
+
+
+def test_a_count_gone_stale_is_named_and_made_again(recipe, tmp_path):
+    before = length(recipe, rank=0, world_size=2)
+    photo((560, 560)).save(tmp_path / "a.png")
+    with pytest.raises(DataError, match=f"more than the {before} batches.*files have changed"):
+        load(recipe, rank=0, world_size=2)
+    shares = [load(recipe, rank=rank, world_size=2)[0] for rank in range(2)]
+    assert len(shares[0]) == len(shares[1]) > before
+    assert len({*ids(shares[0]), *ids(shares[1])}) == 1200
+
+
+def test_a_step_that_loses_every_sample_keeps_its_place_among_ranks(tmp_path, renderer):
+    for row in range(6):
+        photo((56, 56)).save(tmp_path / f"{row}.jpg")
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image=f"{row}.jpg") for row in range(6)])
+    recipe = once("conversations", rows, packing={"max_tokens": 100}, epochs=None)
+    clean, _ = load(recipe, 3, rank=0, world_size=2, **renderer)
+    path = tmp_path / f"{clean[1].samples[0].row}.jpg"
+    path.write_bytes(path.read_bytes()[:-2])
+    batches, stats = load(recipe, 3, rank=0, world_size=2, **renderer)
+    assert [batch.samples for batch in batches] == [clean[0].samples, (), clean[2].samples]
+    assert (stats["batches"], stats["fillers"], batches[1].to("cpu").is_filler) == (3, 1, True)
+
+
+def test_a_g2vlm_filler_has_every_key_and_no_loss(tmp_path):
+    recipe = write_mix(tmp_path, epochs=1, packing={"max_tokens": 9000})
+    real = next(batch for batch in load(recipe)[0] if {"packed_depths", "packed_vit_images"} <= batch.keys())
+    filler = load(recipe, rank=39, world_size=40)[0][0]
+    assert (filler.is_filler, filler.keys()) == (True, real.keys())
+    for key, value in filler.items():
+        if torch.is_tensor(value):
+            assert (value.dtype, value.ndim, value.isfinite().all()) == (
+                real[key].dtype,
+                real[key].ndim,
+                True,
+            )
+    keys = ("packed_text_indexes", "packed_vit_token_indexes", "packed_dino_token_indexes")
+    assert sorted(torch.cat([filler[key] for key in keys]).tolist()) == list(range(filler.sequence_length))
+    assert (filler.ce_loss_weights.tolist(), filler.packed_point_masks.any()) == ([0], False)
+    assert len(filler.packed_vit_images) == filler.packed_image_grid_thw.prod()

@@ -1,0 +1,58 @@
+"""What each real process of a job does in the tests of many ranks. It leaves a report in JSON."""
+
+import json
+import sys
+from itertools import islice
+from pathlib import Path
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from dali_mm import DataError, Loader
+
+
+def torchrun(processes, *script):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
+    return [
+        *launcher,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+        *script,
+    ]
+
+
+def described(batch):
+    shape = [batch.img_per_seq_lens[0], *batch.packed_depths.shape[1:]] if "packed_depths" in batch else None
+    return {"samples": [sample[:3] for sample in batch.samples], "is_filler": batch.is_filler, "shape": shape}
+
+
+def carry_out(task):
+    try:
+        loader = Loader(task["recipe"], device="cpu", num_threads=1)
+    except DataError as error:
+        return {"error": str(error)}
+    with loader:
+        if "load" in task:
+            dcp.load({"loader": loader.checkpointable()}, checkpoint_id=task["load"])
+        # On one rank alone, as a progress bar would ask.
+        report = {"length": len(loader) if loader.rank == 0 else None, "batches": []}
+        for batch in islice(loader, task.get("steps")):
+            dist.barrier()
+            report["batches"].append(described(batch))
+        if "save" in task:
+            dcp.save({"loader": loader.checkpointable()}, checkpoint_id=task["save"])
+    return report
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    reports = {
+        name: carry_out(task) for name, task in json.loads((folder / "tasks.json").read_text()).items()
+    }
+    (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(reports))
+    dist.destroy_process_group()

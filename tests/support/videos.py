@@ -1,0 +1,47 @@
+"""Writes H.264 files whose frames tell their numbers."""
+
+from fractions import Fraction
+
+import av
+import cv2
+import numpy as np
+
+from tests.support.files import photo
+
+
+def numbered_frame(number, size):
+    """A picture that moves, with the number's bits as black and white bars along the top."""
+    pixels = np.roll(np.asarray(photo(size)), 2 * number, axis=1)
+    bits = np.array([number >> bit & 1 for bit in range(8)], np.uint8)
+    pixels[: size[1] // 2] = 255 * bits[np.arange(size[0]) * 8 // size[0], None]
+    return pixels
+
+
+def frame_number(levels):
+    height, width = levels.shape[:2]
+    return sum(int(levels[height // 4, (2 * bit + 1) * width // 16, 1] > 128) << bit for bit in range(8))
+
+
+def write_video(path, frames=30, *, size=(96, 64), rate=10, times=None, rotation=0, **container):
+    """With B-frames, and a key frame at every twelfth. ``times`` gives a varying rate, in seconds."""
+    with av.open(str(path), "w", options=container) as file:
+        stream = file.add_stream("libx264", rate, options={"crf": "12", "x264-params": "keyint=12:b-adapt=0"})
+        stream.width, stream.height, stream.pix_fmt = *size, "yuv420p"
+        if times is not None:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(frames if times is None else len(times)):
+            frame = av.VideoFrame.from_ndarray(numbered_frame(number, size), "rgb24")
+            frame.pts = number if times is None else round(1000 * times[number])
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return path
+
+
+def by_opencv(path):
+    """All frames [T, H, W, 3], and the frame rate."""
+    capture, frames = cv2.VideoCapture(str(path)), []
+    while (frame := capture.read()[1]) is not None:
+        frames.append(frame[..., ::-1])
+    return np.stack(frames), capture.get(cv2.CAP_PROP_FPS)
