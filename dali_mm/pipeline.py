@@ -1,0 +1,148 @@
+"""A recipe as a plain DALI pipeline, for those who bring their own iterator or operators."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from dali_mm.core.batch import Batch
+from dali_mm.core.recipe import Recipe
+from dali_mm.core.step import Position, Step
+from dali_mm.errors import Error, RecipeError
+from dali_mm.graph.jobs import Job
+from dali_mm.graph.operator_graphs import Hook, PatchGraph, ViewGraph, unchanged
+from dali_mm.graph.plain import SelfFedPipeline
+from dali_mm.plan.state import States
+from dali_mm.runtime.ahead import THREAD_NAME, Ahead
+from dali_mm.runtime.ledger import Ledger
+from dali_mm.runtime.placement import Placement
+from dali_mm.runtime.reading import Reader, Work
+from dali_mm.runtime.schedule import Schedule
+from dali_mm.sources import contents
+
+_STEPS_KEPT = 64
+
+
+def build_pipeline(
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe,
+    *,
+    hook: Hook | None = None,
+    state: States | None = None,
+    device: str | torch.device = "auto",
+    rank: int | None = None,
+    world_size: int | None = None,
+    num_threads: int | None = None,
+) -> "RecipePipeline":
+    """A ``nvidia.dali.Pipeline`` for ``DALIGenericIterator(pipeline, pipeline.output_map)``.
+
+    Args:
+        recipe: As for ``Loader``. With pictures, it must set ``images.size``.
+        hook: Adds operators. It gets the resized images (uint8, HWC) and ``"views"`` or ``"pictures"``, and
+            returns images of the same size and type. Colour jitter and normalisation come after it.
+        state: Where to start: from ``state_dict()`` of such a pipeline or of a ``Loader``.
+        device: As for ``Loader``; likewise ``rank``, ``world_size`` and ``num_threads``.
+    """
+    checked = Recipe.load(recipe)
+    if contents(checked) != {"scenes"} and checked.format.name != "views":
+        if checked.images.size is None:
+            raise RecipeError("images.size: a plain pipeline needs it, as DALI's iterator wants one shape")
+        if checked.packing.too_long == "shrink":
+            raise RecipeError(
+                "packing.too_long: 'shrink' gives pictures several sizes; a plain pipeline needs one"
+            )
+    schedule = Schedule(checked, Placement.resolve(device, "dali", rank, world_size, num_threads))
+    return RecipePipeline(
+        schedule, schedule.start if state is None else schedule.load(state), hook or unchanged
+    )
+
+
+class RecipePipeline(SelfFedPipeline):
+    def __init__(self, schedule: Schedule, start: Position, hook: Hook) -> None:
+        recipe, placement, held = schedule.recipe, schedule.placement, contents(schedule.recipe)
+        device = "gpu" if placement.device.type == "cuda" else "cpu"
+        has_views, has_pictures = (
+            held != {"conversations"},
+            held != {"scenes"} and recipe.format.name != "views",
+        )
+        self._schedule, self._position, self._steps = schedule, start, _Steps(schedule, start)
+        self._ledger = Ledger(schedule)
+        super().__init__(
+            ViewGraph(device, recipe.colour, recipe.views.turn_portraits, hook) if has_views else None,
+            PatchGraph(device, schedule.format.patches, hook=hook) if has_pictures else None,
+            self._steps.take,
+            num_threads=placement.threads,
+            device_id=placement.device.index,
+            seed=recipe.seed % 2**31 + placement.rank,
+        )
+        weakref.finalize(self, self._steps.stop)
+
+    def pack(self, outputs: Mapping[str, torch.Tensor] | Sequence[Mapping[str, torch.Tensor]]) -> Batch:
+        """The batch, or the error, that a ``Loader`` would give for this value of the iterator."""
+        own = outputs if isinstance(outputs, Mapping) else outputs[0]
+        steps = self._steps.fed.get(int(own["step"][0]))
+        if steps is None:
+            raise Error(f"outputs can be packed for {_STEPS_KEPT} steps; these are older")
+        if isinstance(steps, BaseException):
+            raise steps
+        for step in steps:
+            self._ledger.record(step)
+        self._position = steps[-1].after
+        batch = self._schedule.batch(steps[-1], self._pixels(own, steps[-1].renders))
+        assert batch is not None
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Describes the outputs packed so far."""
+        return self._schedule.save(self._position)
+
+    def stats(self) -> dict[str, Any]:
+        return self._ledger.summary()
+
+
+class _Steps:
+    """Reads ahead on a thread, so that the pipeline's callback only takes what is ready."""
+
+    def __init__(self, schedule: Schedule, start: Position) -> None:
+        self.fed: dict[int, list[Step] | BaseException] = {}
+        """By the number that goes through the graph: a step after any that gave no batch, or its error."""
+        self._schedule, self._start, self._number = schedule, start, 0
+        self._pool = ThreadPoolExecutor(schedule.placement.threads, f"{THREAD_NAME} reader")
+        self._works: Ahead[Work] | None = None
+        self._has_failed = False
+
+    def take(self, iteration: int) -> tuple[int, list[Job]]:
+        if iteration == 0 or self._works is None:  # A reset of the iterator starts the run again.
+            self._restart()
+        if self._has_failed or self._works is None:
+            raise StopIteration
+        self._number += 1
+        self.fed.pop(self._number - _STEPS_KEPT, None)
+        steps = []
+        try:
+            for work in self._works:
+                self._reader.account(work)
+                steps.append(work.framed)
+                if work.framed.items or work.framed.is_owed:
+                    self.fed[self._number] = steps
+                    return self._number, work.jobs
+        except Exception as error:  # noqa: BLE001 - raised in the callback, it would lose an earlier batch
+            self.fed[self._number], self._has_failed = error, True
+            return self._number, []
+        raise StopIteration
+
+    def stop(self) -> None:
+        if self._works is not None:
+            self._works.stop()
+        self._pool.shutdown(wait=False)
+
+    def _restart(self) -> None:
+        if self._works is not None:
+            self._works.stop()
+            self._works.join()
+            self._start = self._schedule.start
+        self._reader, self._has_failed = Reader(self._schedule, self._pool), False
+        steps = self._schedule.steps(self._start)
+        self._works = Ahead(map(self._reader.read, steps), 2, f"{THREAD_NAME} plan")
