@@ -1,0 +1,1 @@
+"""Drop-in parts for training scripts that people already have."""

@@ -1,0 +1,123 @@
+"""One of G2VLM's groups as one source: its datasets end to end, each cut to its ``num_used_data``."""
+
+import json
+import os
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import accumulate, cycle, islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt
+
+from dali_mm.core.options import Options
+from dali_mm.core.recipe import ImageOptions, SourceOptions
+from dali_mm.core.sample import Sample, Source
+from dali_mm.core.seeds import digest
+from dali_mm.errors import DataError, RecipeError
+from dali_mm.plan.order import permute
+from dali_mm.sources.conversations import Conversations
+from dali_mm.sources.kinds import KINDS, Content, Kind
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.rows.table import Table, row_files
+from dali_mm.sources.scene_qa import SceneQA
+from dali_mm.sources.scenes.source import Scenes
+from dali_mm.storage.files import read_text
+
+DATASET_REGISTRY: dict[str, Any] = {"recon": Scenes, "vlm_sft": Conversations, "recon_then_und": SceneQA}
+
+_CONTENTS: dict[str, Content] = {"recon": "scenes", "vlm_sft": "conversations", "recon_then_und": "scene_qa"}
+
+
+class _Dataset(Options):
+    name: str
+    used: NonNegativeInt
+    data_dir: Path | None
+    jsonl_path: Path | None
+    parquet_info_path: Path | None
+
+
+class GroupOptions(SourceOptions):
+    datasets: tuple[_Dataset, ...]
+    shuffle_seed: int | None
+    images: ImageOptions | None
+
+    def model_dump(self, **arguments: Any) -> dict[str, Any]:
+        """Without the paths, since data may move between runs."""
+        return super().model_dump(**arguments) | {"datasets": [[one.name, one.used] for one in self.datasets]}
+
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    source: Source
+    rows: int
+    shuffle: int | None = None
+
+
+class Group:
+    def __init__(self, options: GroupOptions, paths: Paths) -> None:
+        self._images = options.images
+        self._parts = [_open(options, dataset, paths.folder) for dataset in options.datasets if dataset.used]
+        if not self._parts:
+            raise RecipeError(f"{options.name}.num_used_data: leaves the group empty")
+        self._starts = [0, *accumulate(part.rows for part in self._parts)]
+        self.unframed = self._parts[0].source.unframed
+        self.blocks = [len(self)]
+        if options.name == "recon_then_und":
+            self.blocks = [block for part in self._parts for block in part.source.blocks]
+        self.fingerprint = f"{digest(*(part.source.fingerprint for part in self._parts)):016x}"
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def sample(self, row: int) -> Sample:
+        index = bisect_right(self._starts, row) - 1
+        part, row = self._parts[index], row - self._starts[index]
+        row = row if part.shuffle is None else permute(row, len(part.source), part.shuffle)
+        try:
+            return replace(part.source.sample(row), images=self._images)
+        except DataError as error:
+            raise DataError(f"{error} (row {row} of its dataset)", error.reason) from error.__cause__
+
+
+def _open(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part:
+    paths = Paths(folder, f"DATASET_INFO[{group.name!r}][{dataset.name!r}]")
+    key = "data_dir" if group.name == "recon_then_und" else "jsonl_path"
+    if getattr(dataset, key) is None:
+        raise RecipeError(f"{paths.where}: has no {key!r}")
+    path = paths.existing(key, getattr(dataset, key))
+    root = (
+        paths.existing("data_dir", dataset.data_dir)
+        if group.name == "vlm_sft" and dataset.data_dir
+        else folder
+    )
+    content = _CONTENTS[group.name]
+    options, reader = (
+        KINDS[content].options.parse({"kind": content, "path": path, "media_root": root}, paths.where),
+        DATASET_REGISTRY[group.name],
+    )
+    if group.name == "recon_then_und":
+        source = reader(
+            options, paths, Table(*islice(cycle(_parquet_files(path, dataset, paths)), dataset.used))
+        )
+        return _Part(source, len(source))
+    source = reader(options, paths)
+    is_shuffled = group.shuffle_seed is not None and dataset.used < len(source)
+    return _Part(source, min(dataset.used, len(source)), digest(group.shuffle_seed) if is_shuffled else None)
+
+
+def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Path]:
+    """Those that the dataset's summary lists, known by name so that the folder may have moved."""
+    if dataset.parquet_info_path is None:
+        return row_files(folder)
+    summary = paths.existing("parquet_info_path", dataset.parquet_info_path)
+    try:
+        listed = {os.path.basename(file) for file in json.loads(read_text(summary))}
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{summary}: must be JSON that maps files to their row groups: {error}") from None
+    if files := [file for file in row_files(folder) if file.name in listed]:
+        return files
+    raise DataError(f"{summary}: lists none of the files in {folder}")
+
+
+KINDS.update({f"g2vlm {name}": Kind(GroupOptions, Group, content) for name, content in _CONTENTS.items()})

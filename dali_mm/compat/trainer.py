@@ -1,0 +1,94 @@
+"""Lets ``transformers.Trainer`` read a ``Loader``."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.trainer_utils import get_last_checkpoint
+
+from dali_mm.errors import RecipeError
+from dali_mm.loader import Loader
+
+__all__ = ["TrainerMixin"]
+
+STATE_FILE = "dali_mm_loader.json"
+
+_log = logging.getLogger("dali_mm")
+
+
+class TrainerMixin:
+    """Goes before ``Trainer`` among a class's bases; the ``Loader`` is then its ``train_dataset``.
+
+    Batches reach the model whole and are not sharded again. Each checkpoint holds all ranks' loader states.
+    """
+
+    accelerator: Any
+    args: Any
+    model: Any
+    train_dataset: Any
+
+    def get_train_dataloader(self) -> Loader:
+        loader = self.train_dataset
+        if not isinstance(loader, Loader):
+            raise RecipeError(f"train_dataset: must be a dali_mm.Loader, not {type(loader).__name__}")
+        if self.args.n_gpu > 1:
+            raise RecipeError("a packed batch cannot be split by DataParallel; use torchrun, or show one GPU")
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        return dataloader  # Its state has put it there.
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        batches, labels = self._base().get_batch_samples(epoch_iterator, num_batches, device)
+        # The count is 0 when all are fillers. Trainer pops keys, so it gets dicts.
+        return [dict(batch) for batch in batches], None if labels is None else labels + (labels == 0)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        loader = self.get_train_dataloader()
+        if self.args.max_steps <= 0 and self.args.num_train_epochs > 1:
+            _log.warning("the recipe's `epochs` sets the length of the run; num_train_epochs is now 1")
+            self.args.num_train_epochs = 1
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)
+        if folder and not self.args.ignore_data_skip:
+            path = Path(folder, STATE_FILE)
+            if not path.exists():
+                raise RecipeError(f"{path}: no such file; set ignore_data_skip to start the data again")
+            loader.load_state_dict(json.loads(path.read_text()))
+        return self._base().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint starts with this call, so one that is otherwise whole has the loader's state too."""
+        if not _internal_call or output_dir is None:
+            self._base().save_model(output_dir, _internal_call)
+            return
+        states = self.get_train_dataloader().checkpointable().state_dict()["states"]
+        if self.args.should_save:
+            os.makedirs(output_dir, exist_ok=True)
+            Path(output_dir, STATE_FILE).write_text(states)
+        with _saving_own_names(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+            self._base().save_model(output_dir, _internal_call)
+
+    def _base(self) -> Any:
+        return super()
+
+
+@contextmanager
+def _saving_own_names(model: Any) -> Iterator[None]:
+    """Qwen2-VL and Qwen2.5-VL save their weights under older names, which ``Trainer`` does not map back.
+
+    It would resume with only a warning, and with none of what was learnt.
+    """
+    if isinstance(model, PreTrainedModel):
+        model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        vars(model).pop("save_pretrained", None)

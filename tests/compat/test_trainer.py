@@ -1,0 +1,73 @@
+import pytest
+import torch
+import transformers
+
+from dali_mm import Loader, RecipeError
+from dali_mm.compat.trainer import TrainerMixin
+from dali_mm.testing import assert_no_leakage
+from tests.support.batches import load
+from tests.support.files import llava, write_rows
+from tests.support.models import FAMILIES, packed_recipe, tiny_model
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    pass
+
+
+def train(recipe, out, resume=None, ranks=None, **arguments):
+    """What the model was given, and the losses."""
+    model, given = tiny_model(recipe["tokenizer"]), []
+    model.register_forward_pre_hook(lambda _, __, inputs: given.append(inputs), with_kwargs=True)
+    settings = {"use_cpu": True, "save_steps": 1, "logging_steps": 1, "logging_nan_inf_filter": False}
+    with Loader(recipe, device="cpu", **ranks or {}) as loader:
+        trainer = Trainer(
+            model, transformers.TrainingArguments(out, **settings | arguments), train_dataset=loader
+        )
+        trainer.train(resume_from_checkpoint=resume)
+    return given, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.fixture
+def recipe(tmp_path, checkpoints):
+    rows = write_rows(tmp_path / "rows.json", [llava("?" * row, f"It is {row}") for row in range(1, 26)])
+    return packed_recipe(rows, checkpoints["qwen2_vl"], packing={"max_tokens": 200})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batches_reach_the_model_whole_once_and_without_leaks(tmp_path, checkpoints, conversations, family):
+    recipe = packed_recipe(conversations, checkpoints[family], packing={"max_tokens": 300})
+    given, _ = train(recipe, tmp_path)
+    for inputs, batch in zip(given, load(recipe)[0], strict=True):
+        assert all(
+            torch.equal(inputs[k], v) if torch.is_tensor(v) else inputs[k] == v for k, v in batch.items()
+        )
+    assert_no_leakage(tiny_model(checkpoints[family]), given)
+
+
+@pytest.mark.parametrize("length", [{}, {"max_steps": 5}], ids=["finite", "endless"])
+def test_it_resumes_under_gradient_accumulation(tmp_path, recipe, length):
+    recipe["epochs"] = None if length else 1
+    whole, losses = train(recipe, tmp_path / "a", gradient_accumulation_steps=2, **length)
+    rest, again = train(
+        recipe, tmp_path / "b", str(tmp_path / "a/checkpoint-2"), gradient_accumulation_steps=2, **length
+    )
+    assert [one["input_ids"].tolist() for one in rest] == [one["input_ids"].tolist() for one in whole[4:]]
+    assert rest
+    assert again == losses
+    saved = transformers.AutoModelForImageTextToText.from_pretrained(
+        tmp_path / "a/checkpoint-2", output_loading_info=True
+    )
+    assert not saved[1]["missing_keys"]
+
+
+def test_a_checkpoint_without_the_loaders_state_is_named(tmp_path, recipe):
+    train(recipe, tmp_path / "a", max_steps=1)
+    (tmp_path / "a/checkpoint-1/dali_mm_loader.json").unlink()
+    with pytest.raises(RecipeError, match=r"dali_mm_loader\.json: no such file; set ignore_data_skip"):
+        train(recipe, tmp_path / "a", True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_of_fillers_is_not_nan(tmp_path, recipe, checkpoints, family):
+    recipe["tokenizer"] = checkpoints[family]
+    assert train(recipe, tmp_path, ranks={"rank": 29, "world_size": 30})[1] == [0]
