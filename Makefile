@@ -17,6 +17,7 @@ lint: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python -m benchmarks.packers
 
 # One install for every target, so that torch and torchvision are resolved together.
 .venv/.installed: pyproject.toml

@@ -8,6 +8,7 @@ from dali_mm.errors import DataError, Error, RecipeError
 if TYPE_CHECKING:
     from dali_mm.core.batch import Batch
     from dali_mm.core.recipe import Recipe
+    from dali_mm.inference import InferenceProcessor
     from dali_mm.loader import Loader
     from dali_mm.pipeline import build_pipeline
     from dali_mm.sources.registered import register_source
@@ -16,6 +17,7 @@ __all__ = [
     "Batch",
     "DataError",
     "Error",
+    "InferenceProcessor",
     "Loader",
     "Recipe",
     "RecipeError",
@@ -26,6 +28,7 @@ __all__ = [
 # Imported at first use: torch and DALI take seconds, which `dali-mm --help` should not.
 _HOMES = {
     "Batch": "dali_mm.core.batch",
+    "InferenceProcessor": "dali_mm.inference",
     "Loader": "dali_mm.loader",
     "Recipe": "dali_mm.core.recipe",
     "build_pipeline": "dali_mm.pipeline",

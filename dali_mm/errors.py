@@ -21,6 +21,9 @@ class Reason(StrEnum):
     NON_FINITE_POSE = "non_finite_pose"
     NO_DEPTH = "no_depth"
     NEEDS_LABELS = "needs_labels"
+    FILTERED = "filtered"
+    TOO_SMALL = "too_small"
+    TOO_MANY_IMAGES = "too_many_images"
     TOO_LONG = "too_long"
     NO_ROOM = "no_room"
 

@@ -1,5 +1,6 @@
 """A recipe as a plain DALI pipeline, for those who bring their own iterator or operators."""
 
+import copy
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,9 @@ import torch
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.recipe import Recipe
+from dali_mm.core.seeds import digest
 from dali_mm.core.step import Position, Step
-from dali_mm.errors import Error, RecipeError
+from dali_mm.errors import Error
 from dali_mm.graph.jobs import Job
 from dali_mm.graph.operator_graphs import Hook, PatchGraph, ViewGraph, unchanged
 from dali_mm.graph.plain import SelfFedPipeline
@@ -24,6 +26,7 @@ from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import contents
 
 _STEPS_KEPT = 64
+_BLANKS_AFTER_FAILURE = 4
 
 
 def build_pipeline(
@@ -45,15 +48,7 @@ def build_pipeline(
         state: Where to start: from ``state_dict()`` of such a pipeline or of a ``Loader``.
         device: As for ``Loader``; likewise ``rank``, ``world_size`` and ``num_threads``.
     """
-    checked = Recipe.load(recipe)
-    if contents(checked) != {"scenes"} and checked.format.name != "views":
-        if checked.images.size is None:
-            raise RecipeError("images.size: a plain pipeline needs it, as DALI's iterator wants one shape")
-        if checked.packing.too_long == "shrink":
-            raise RecipeError(
-                "packing.too_long: 'shrink' gives pictures several sizes; a plain pipeline needs one"
-            )
-    schedule = Schedule(checked, Placement.resolve(device, "dali", rank, world_size, num_threads))
+    schedule = Schedule(Recipe.load(recipe), Placement.resolve(device, "dali", rank, world_size, num_threads))
     return RecipePipeline(
         schedule, schedule.start if state is None else schedule.load(state), hook or unchanged
     )
@@ -61,12 +56,10 @@ def build_pipeline(
 
 class RecipePipeline(SelfFedPipeline):
     def __init__(self, schedule: Schedule, start: Position, hook: Hook) -> None:
-        recipe, placement, held = schedule.recipe, schedule.placement, contents(schedule.recipe)
+        recipe, placement = schedule.recipe, schedule.placement
         device = "gpu" if placement.device.type == "cuda" else "cpu"
-        has_views, has_pictures = (
-            held != {"conversations"},
-            held != {"scenes"} and recipe.format.name != "views",
-        )
+        has_views = bool(contents(recipe) & {"scenes", "scene_qa"})
+        has_pictures = schedule.format.has_uniform_pictures()
         self._schedule, self._position, self._steps = schedule, start, _Steps(schedule, start)
         self._ledger = Ledger(schedule)
         super().__init__(
@@ -75,7 +68,7 @@ class RecipePipeline(SelfFedPipeline):
             self._steps.take,
             num_threads=placement.threads,
             device_id=placement.device.index,
-            seed=recipe.seed % 2**31 + placement.rank,
+            seed=digest(recipe.seed, placement.rank, start.step) % 2**31,
         )
         weakref.finalize(self, self._steps.stop)
 
@@ -86,7 +79,7 @@ class RecipePipeline(SelfFedPipeline):
         if steps is None:
             raise Error(f"outputs can be packed for {_STEPS_KEPT} steps; these are older")
         if isinstance(steps, BaseException):
-            raise steps
+            raise copy.copy(steps) from steps  # A copy, whose traceback does not keep this pipeline alive.
         for step in steps:
             self._ledger.record(step)
         self._position = steps[-1].after
@@ -111,27 +104,31 @@ class _Steps:
         self._schedule, self._start, self._number = schedule, start, 0
         self._pool = ThreadPoolExecutor(schedule.placement.threads, f"{THREAD_NAME} reader")
         self._works: Ahead[Work] | None = None
-        self._has_failed = False
+        self._failure: tuple[int, Exception] | None = None
 
     def take(self, iteration: int) -> tuple[int, list[Job]]:
         if iteration == 0 or self._works is None:  # A reset of the iterator starts the run again.
             self._restart()
-        if self._has_failed or self._works is None:
-            raise StopIteration
+        assert self._works is not None
         self._number += 1
         self.fed.pop(self._number - _STEPS_KEPT, None)
         steps = []
         try:
-            for work in self._works:
+            for work in () if self._failure else self._works:
                 self._reader.account(work)
                 steps.append(work.framed)
                 if work.framed.items or work.framed.is_owed:
                     self.fed[self._number] = steps
                     return self._number, work.jobs
-        except Exception as error:  # noqa: BLE001 - raised in the callback, it would lose an earlier batch
-            self.fed[self._number], self._has_failed = error, True
-            return self._number, []
-        raise StopIteration
+        except Exception as error:  # noqa: BLE001 - raised now, it would lose the batches that DALI holds
+            self._failure = self._number, error
+        if self._failure is None:
+            raise StopIteration
+        # Blanks carry the error to ``pack``. If nobody packs them, it is raised here after all.
+        since, self.fed[self._number] = self._failure
+        if self._number - since >= _BLANKS_AFTER_FAILURE:
+            raise copy.copy(self._failure[1])
+        return self._number, []
 
     def stop(self) -> None:
         if self._works is not None:
@@ -143,6 +140,6 @@ class _Steps:
             self._works.stop()
             self._works.join()
             self._start = self._schedule.start
-        self._reader, self._has_failed = Reader(self._schedule, self._pool), False
+        self._reader, self._failure = Reader(self._schedule, self._pool), None
         steps = self._schedule.steps(self._start)
         self._works = Ahead(map(self._reader.read, steps), 2, f"{THREAD_NAME} plan")

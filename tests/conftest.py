@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import uuid
 
+import fsspec
 import pytest
 import torch
 from hypothesis import settings
@@ -58,3 +60,23 @@ def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     command = [sys.executable, "-m", "dali_mm.cli", "demo", "--steps", "2"]
     return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch):
+    """An empty bucket of an S3 server on loopback: its file system, and its URL."""
+    settings = {"endpoint_url": _s3_server, "key": "test", "secret": "test"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings | {"client_kwargs": {"region_name": "us-east-1"}})
+    store, name = fsspec.filesystem("s3"), uuid.uuid4().hex
+    store.call_s3("create_bucket", Bucket=name)
+    return store, f"s3://{name}"

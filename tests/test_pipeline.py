@@ -1,5 +1,7 @@
 """``build_pipeline`` under DALI's own iterator gives what the ``Loader`` gives."""
 
+import gc
+import weakref
 from itertools import islice
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
-from dali_mm import DataError, RecipeError, build_pipeline
+from dali_mm import DataError, Loader, RecipeError, build_pipeline
 from tests.support.batches import assert_identical, load
 from tests.support.files import write_mix
 from tests.support.models import packed_recipe
@@ -98,3 +100,21 @@ def test_pictures_of_several_sizes_are_refused(tmp_path):
         build_pipeline(write_mix(tmp_path))
     with pytest.raises(RecipeError, match="shrink"):
         build_pipeline(write_mix(tmp_path, images=SIZE, packing={"too_long": "shrink"}))
+
+
+def test_an_error_is_raised_even_if_nothing_is_packed(tmp_path):
+    recipe = write_mix(tmp_path, images=SIZE, on_error="raise")
+    (tmp_path / "4-0.jpg").unlink()
+    pipeline = build_pipeline(recipe)
+    with pytest.raises(DataError, match=r"4-0\.jpg"):
+        list(islice(DALIGenericIterator(pipeline, pipeline.output_map), 200))
+
+
+def test_what_has_run_to_its_end_is_collected(tmp_path):
+    recipe = write_mix(tmp_path, images=SIZE, epochs=1)
+    pipeline, loader = build_pipeline(recipe), Loader(recipe)
+    assert len(packed(pipeline)) == len(list(loader))
+    references = weakref.ref(pipeline), weakref.ref(loader)
+    del pipeline, loader
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ class TrainerMixin:
     args: Any
     model: Any
     train_dataset: Any
+    _batches_ahead = 0
+    """How far Trainer's count of batches is beyond the loader's, after a change of accumulation."""
 
     def get_train_dataloader(self) -> Loader:
         loader = self.train_dataset
@@ -44,6 +47,14 @@ class TrainerMixin:
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         return dataloader  # Its state has put it there.
 
+    def set_initial_training_values(self, args: Any, dataloader: Loader) -> Any:
+        if dataloader.recipe.epochs is None:
+            return self._base().set_initial_training_values(args, dataloader)
+        batches = len(dataloader) + self._batches_ahead
+        if args.max_steps > (steps := math.ceil(batches / args.gradient_accumulation_steps)):
+            raise RecipeError(f"max_steps: the recipe's `epochs` last {steps} steps, not {args.max_steps}")
+        return self._base().set_initial_training_values(args, range(batches))
+
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         batches, labels = self._base().get_batch_samples(epoch_iterator, num_batches, device)
         # The count is 0 when all are fillers. Trainer pops keys, so it gets dicts.
@@ -54,7 +65,7 @@ class TrainerMixin:
         if self.args.max_steps <= 0 and self.args.num_train_epochs > 1:
             _log.warning("the recipe's `epochs` sets the length of the run; num_train_epochs is now 1")
             self.args.num_train_epochs = 1
-        folder = resume_from_checkpoint
+        folder, self._batches_ahead = resume_from_checkpoint, 0
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
         if folder and not self.args.ignore_data_skip:
@@ -62,6 +73,8 @@ class TrainerMixin:
             if not path.exists():
                 raise RecipeError(f"{path}: no such file; set ignore_data_skip to start the data again")
             loader.load_state_dict(json.loads(path.read_text()))
+            done = json.loads(Path(folder, "trainer_state.json").read_text())["global_step"]
+            self._batches_ahead = done * self.args.gradient_accumulation_steps - loader.state_dict()["step"]
         return self._base().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

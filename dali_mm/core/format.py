@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from dali_mm.core.recipe import PackingOptions
 from dali_mm.core.render import IMAGENET, Patches, Render
 from dali_mm.core.sample import Sample
+from dali_mm.core.seeds import Key
 from dali_mm.core.step import Segment, Shape, Step
+from dali_mm.errors import RecipeError
 from dali_mm.geometry.camera import Size
 
 
@@ -36,11 +39,12 @@ class ViewTensors:
 
 @dataclass(frozen=True, slots=True)
 class Pixels:
-    """What the graph made of a step's Renders. Pictures and clips are float32 [all patches, row length]."""
+    """What the graph made of a step's Renders. All but views are float32 [all patches, row length]."""
 
     views: ViewTensors | None = None
     pictures: torch.Tensor | None = None
     clips: torch.Tensor | None = None
+    second_views: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,23 @@ class Limits:
     rows: int = 1
     unit: str = "tokens"
     """What a slot is."""
+    images: int | None = None
+    """Pictures in a row, however many tiles or patches each has."""
+    sample_images: int | None = None
+    pixels: int | None = None
+    """In all pictures and clips of a step."""
+    is_packed: bool = True
+    """Whether a row may hold several samples."""
+
+    @classmethod
+    def of(
+        cls, packing: PackingOptions, tokens: int, *, reserved: int = 0, is_packed: bool = True
+    ) -> "Limits":
+        """``tokens`` is the format's default budget. It keeps ``reserved`` of each row for itself."""
+        row, images = (packing.max_tokens or tokens) - reserved, packing.max_images
+        counts = [count for count in (packing.max_sample_images, images) if count is not None]
+        sample, sample_images = min(packing.max_sample_tokens or row, row), min(counts, default=None)
+        return cls(row, sample, packing.rows, "tokens", images, sample_images, packing.max_pixels, is_packed)
 
 
 class Format(ABC):
@@ -66,10 +87,10 @@ class Format(ABC):
     view_normalisation = IMAGENET
 
     @abstractmethod
-    def lay_out(self, sample: Sample, seed: int = 0, allowance: float = 1.0) -> tuple[Segment, ...]:
+    def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
         """A sample's segments, with one empty segment of the encoder ``views`` where its views go.
 
-        ``seed`` fixes its draws. Pictures and clips get about ``allowance`` of their usual slots.
+        ``key`` fixes its draws. Pictures and clips get about ``allowance`` of their usual slots.
         """
 
     def view_tokens(self, size: Size) -> int:
@@ -80,6 +101,10 @@ class Format(ABC):
         """What takes that empty segment's place once the views are framed."""
         raise NotImplementedError("this format refuses sources with views")
 
+    def has_uniform_pictures(self) -> bool:
+        """Whether it has pictures, for a plain pipeline. Raises if they can differ in size."""
+        raise RecipeError("format: its pictures differ in size, and a plain pipeline needs one")
+
     def waits_for_pixels(self, step: Step) -> bool:
         """Whether ``collate`` computes with the pixels. If not, it runs while they are being written."""
         return False
@@ -88,5 +113,8 @@ class Format(ABC):
     def collate(self, step: Step, pixels: Pixels, device: torch.device) -> dict[str, Any]: ...
 
     @abstractmethod
-    def filler(self, shape: Shape | None, device: torch.device) -> dict[str, Any]:
-        """A batch without samples or loss, that still takes a model through each of its encoders."""
+    def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
+        """A batch without samples or loss, that still takes a model through each of its encoders.
+
+        ``examples`` holds a sample of each source.
+        """

@@ -1,6 +1,6 @@
 """References to pixels that have not been read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from dali_mm.geometry.camera import Floats, Size
 
 @dataclass(frozen=True, slots=True)
 class Blob:
-    """Encoded bytes: the file at ``name``, or ``data`` that came inside a row."""
+    """Encoded bytes: the file or URL at ``name``, or ``data`` that came inside a row."""
 
     name: str
     data: bytes | None = field(default=None, repr=False)
@@ -34,6 +34,14 @@ class Moment(NamedTuple):
     key: int | None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Shelf:
+    """The folder in which a video's candidate frames are to be kept as JPEGs, each named by its label."""
+
+    folder: str
+    labels: Mapping[Moment, int]
+
+
 @dataclass(frozen=True, slots=True)
 class ImageRef:
     """A colour image. ``upright`` says whether EXIF orientation applies, to ``size`` and pixels alike.
@@ -46,6 +54,7 @@ class ImageRef:
     upright: bool = False
     marks: tuple[Mark, ...] = ()
     moment: Moment | None = None
+    shelf: Shelf | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,9 +64,10 @@ class Clip:
     name: str
     size: Size
     times: Floats
-    """When each frame is shown, in seconds after the first."""
+    """When each frame is shown, in seconds after its file's first."""
     duration: float
     frame: Callable[[int], ImageRef]
+    key_frames: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

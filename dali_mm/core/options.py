@@ -1,10 +1,12 @@
 """Validation of a recipe's sections, with errors that name the key."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from dali_mm.errors import RecipeError
 
@@ -15,6 +17,28 @@ def unknown(what: str, value: object, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(value).replace("color", "colour"), names, n=1)
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
     return f"unknown {what} {value!r}; {advice}"
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+def _as_place(value: Any) -> Path | str:
+    if isinstance(value, str) and value.startswith("file://"):
+        value = value.removeprefix("file://")
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"must be a path or a URL, not {value!r:.80}")
+    return str(value) if is_url(value) else Path(value)
+
+
+def _as_data(value: Any) -> Any:
+    is_rows = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return value if is_rows and not isinstance(value, str | bytes | Mapping) else _as_place(value)
+
+
+PathOrUrl = Annotated[Any, BeforeValidator(_as_place)]
+Data = Annotated[Any, BeforeValidator(_as_data)]
+"""A path, a URL, or the rows themselves."""
 
 
 class Options(BaseModel):

@@ -1,13 +1,13 @@
 """The recipe: what to load, and how to lay it out."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from dali_mm.core.options import Options
+from dali_mm.core.options import Data, Options, is_url
 from dali_mm.core.recipe_file import read_recipe_file
 from dali_mm.errors import RecipeError
 
@@ -31,16 +31,17 @@ Strength = Annotated[float, Field(ge=0, le=100)]
 
 
 class PackingOptions(Options):
-    max_tokens: Annotated[int, Field(ge=1, le=2**22)] = 36864
+    max_tokens: Annotated[int, Field(ge=1, le=2**22)] | None = None
     max_sample_tokens: Count | None = None
-    max_images: Annotated[int, Field(ge=1, le=2**16)] = 48
-    rows: Annotated[int, Field(ge=1, le=1024)] = 1
+    max_images: Annotated[int, Field(ge=1, le=2**16)] | None = None
+    max_sample_images: Annotated[int, Field(ge=0)] | None = None
+    max_pixels: Count | None = None
+    rows: Annotated[int, Field(ge=1, le=2**16)] = 1
     attention: Literal["flex", "dense"] = "flex"
     too_long: Literal["skip", "shrink"] = "skip"
-
-    @property
-    def sample_limit(self) -> int:
-        return min(self.max_sample_tokens or self.max_tokens, self.max_tokens)
+    strategy: Literal["tight", "balanced"] = "tight"
+    window: Annotated[int, Field(ge=1, le=4096)] = 8
+    spare_bags: Annotated[int, Field(ge=0, le=4096)] = 5
 
 
 class ViewOptions(Options):
@@ -108,17 +109,21 @@ class SourceOptions(Options):
     """The keys that every source has. Each kind adds its own in a subclass."""
 
     kind: str
-    path: Path
+    path: Data
     name: str = ""
-    weight: Annotated[float, Field(gt=0)] = 1.0
+    weight: Annotated[float, Field(ge=0)] | Literal["size"] = 1.0
     mandatory: bool = False
     repeat: Count = 1
+    limit: Count | None = None
+    subset: Literal["first", "random"] = "first"
 
 
 class SourceEntry(SourceOptions):
     """A source as the recipe holds it: its kind checks the other keys when it is opened."""
 
     model_config = ConfigDict(extra="allow")
+
+    path: Data = None
 
 
 class FormatEntry(Options):
@@ -149,7 +154,9 @@ class Recipe(Options):
     tokenizer: Annotated[Any, BeforeValidator(_as_tokenizer)] = "bytes"
     format: Annotated[FormatEntry, BeforeValidator(_as_format)] = FormatEntry(name="g2vlm")
     epochs: Count | None = None
+    shuffle: bool = True
     on_error: Literal["skip", "raise"] = "skip"
+    accept_truncated: bool = False
     packing: PackingOptions = PackingOptions()
     views: ViewOptions = ViewOptions()
     images: ImageOptions = ImageOptions()
@@ -182,12 +189,20 @@ class Recipe(Options):
         taken = {source.name for source in self.sources}
         names = []
         for index, source in enumerate(self.sources):
-            name = source.name or source.path.stem or source.kind
+            stem = Path(source.path).stem if isinstance(source.path, Path) or is_url(source.path) else ""
+            name = source.name or stem or source.kind
             while not source.name and name in taken:
                 name = f"{name}-{index}"
             taken.add(name)
             names.append(name)
         return tuple(names)
+
+    def weights(self, rows: Sequence[int]) -> list[float]:
+        """Each source's claim on the samples, given how many rows each has."""
+        pairs = list(zip(self.sources, rows, strict=True))
+        if self.epochs is not None:
+            return [source.repeat * count for source, count in pairs]
+        return [count / sum(rows) if source.weight == "size" else source.weight for source, count in pairs]
 
     def refuse(self, *keys: str) -> None:
         """Raises for any of these dotted keys that is off its default, since the format would ignore it."""
@@ -200,6 +215,12 @@ class Recipe(Options):
     @model_validator(mode="after")
     def _sources_suit_the_run(self) -> Self:
         names = self.source_names
+        if not any(source.weight for source in self.sources):
+            raise ValueError("sources: some source needs a weight above 0")
+        if self.packing.strategy == "balanced" and (
+            self.packing.max_pixels or any(s.mandatory for s in self.sources)
+        ):
+            raise ValueError("packing.strategy: 'balanced' keeps neither max_pixels nor a mandatory source")
         for index, source in enumerate(self.sources):
             if names.index(names[index]) != index:
                 raise ValueError(f"sources[{index}].name: another source is named {source.name!r}")

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+from typing import Any, Literal
 
 from dali_mm.core.media import DepthRef, ImageRef
 from dali_mm.geometry.camera import Camera, Pose
 from dali_mm.geometry.view_map import ViewMap
 
-Encoder = Literal["views", "pictures", "clips"]
+Encoder = Literal["views", "pictures", "clips", "second_views"]
+Filter = Literal["linear", "cubic", "lanczos"]
 
 GREY = (0.2989, 0.587, 0.114)
 """The weights of red, green and blue in a pixel's grey."""
@@ -43,6 +44,12 @@ class Normalisation:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
+    @classmethod
+    def of(cls, mean: Any, std: Any) -> "Normalisation":
+        """From three numbers each, or one for all channels."""
+        (r, g, b), (x, y, z) = (map(float, [v] * 3 if isinstance(v, int | float) else v) for v in (mean, std))
+        return cls((r, g, b), (x, y, z))
+
 
 UNIT = Normalisation((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -51,14 +58,17 @@ CLIP = Normalisation((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.2613025
 
 @dataclass(frozen=True, slots=True)
 class Patches:
-    """Qwen-VL's arrangement: a row per patch, patches in ``merge`` x ``merge`` blocks.
+    """A row per patch, patches in ``merge`` x ``merge`` blocks.
 
-    A row holds channel, frame, y, x; a still image fills every frame.
+    A row holds channel, frame, y, x; a still image fills every frame. With one frame and no merging, the
+    patches are tiles, and a square image is a single one.
     """
 
     side: int = 14
     merge: int = 2
     frames: int = 2
+    channels_last: bool = False
+    """Whether a row holds y, x, channel instead. Only with one frame and no merging."""
 
     @property
     def row_length(self) -> int:
@@ -84,14 +94,16 @@ class Render:
 
     image: ImageRef
     view: ViewMap
-    filter: Literal["cubic", "lanczos"]
+    filter: Filter
     normalisation: Normalisation
     jitter: Jitter = ()
     geometry: Geometry | None = None
     patches: Patches | None = None
-    in_clip: bool = False
+    encoder: Encoder = "pictures"
+    """Which of a step's outputs it goes to. All Renders of one have the same ``patches``."""
     name: str = ""
 
     @property
-    def encoder(self) -> Encoder:
-        return "views" if self.geometry else "clips" if self.in_clip else "pictures"
+    def together(self) -> int:
+        """How many consecutive Renders share their patches."""
+        return self.patches.frames if self.patches and self.encoder == "clips" else 1

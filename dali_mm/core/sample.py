@@ -1,8 +1,12 @@
-"""What a source makes of a row: turns of text, pictures, clips and scenes, without pixels."""
+"""What a source makes of a row: turns of text, tokens, pictures, clips and scenes, without pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from random import Random
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dali_mm.core.media import Clip, DepthRef, ImageRef
 from dali_mm.core.recipe import ImageOptions
@@ -63,7 +67,20 @@ class Views:
     frames: tuple[Frame, ...]
 
 
-Part = str | ImageRef | Clip | Scene | Views
+@dataclass(frozen=True, slots=True, eq=False)
+class Tokens:
+    """Ids that were made beforehand, and for each whether it is real and whether it is an image's code."""
+
+    ids: NDArray[np.integer[Any]]
+    mask: NDArray[np.bool_] | None = None
+    """None if all are real."""
+    modality: NDArray[np.integer[Any]] | int = 0
+    """0 for text, 1 for an image, -1 for neither."""
+    sample_ids: NDArray[np.integer[Any]] | Literal["documents"] | None = None
+    """Where it is several samples: each token's, or that each start token opens one."""
+
+
+Part = str | Tokens | ImageRef | Clip | Scene | Views
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +90,8 @@ class Turn:
     role: Role | None
     parts: tuple[Part, ...]
     loss: bool = False
+    listed: int = 0
+    """How many of its first parts are a row's list of images that had no placeholders."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,12 +114,16 @@ class Skip:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A row's content. ``left_out`` tells of frames that its scene lists and cannot use."""
+    """A row's content. ``left_out`` tells of frames or elements that it lists and cannot use."""
 
     turns: tuple[Turn, ...]
     left_out: tuple[tuple[Reason, str], ...] = ()
     images: ImageOptions | None = None
     """Stands in for the recipe's, where a source has settings of its own."""
+    fields: Mapping[str, Any] | None = None
+    """Labels and other values that pass through to the batch."""
+    redraw: "Callable[[Random], Sample] | None" = None
+    """For a row that differs from epoch to epoch: gives the sample that stands in for this one."""
 
     @property
     def geometry(self) -> Scene | Views | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from dali_mm.core.render import Encoder, Render
-from dali_mm.core.sample import Sample, SampleId, Skip
+from dali_mm.core.sample import Sample, SampleId, Skip, Tokens
 from dali_mm.geometry.camera import Size
 
 
@@ -55,18 +55,19 @@ class Segment:
     ticks: tuple[int, ...] = ()
     """The position in time of each frame of the grid, if not its number."""
     opens_clip: ClipStart | None = None
+    tokens: Tokens | None = None
+    """Slots as arrays, for rows that were never Python numbers."""
 
     @property
     def length(self) -> int:
-        return len(self.ids) + (self.grid.slots if self.grid else 0)
+        return len(self.ids) + (self.grid.slots if self.grid else len(self.tokens.ids) if self.tokens else 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Item:
-    """A sample laid out. ``index`` is its place in its source's shuffled passes, laid end to end."""
+class Item(NamedTuple):
+    """A sample laid out. ``place`` is its index in its source's shuffled passes, laid end to end."""
 
     id: SampleId
-    index: int
+    place: int
     sample: Sample
     segments: tuple[Segment, ...]
     is_shrunk: bool = False
@@ -80,6 +81,10 @@ class Item:
     @property
     def renders(self) -> Iterator[Render]:
         return (render for segment in self.segments for render in segment.renders)
+
+    @property
+    def pixels(self) -> int:
+        return sum(render.view.size.width * render.view.size.height for render in self.renders)
 
 
 class Span(NamedTuple):
@@ -109,6 +114,8 @@ class Position:
     """Rows taken over when the world size changed, which come before any other."""
     end: int | None = None
     """The step before which all ranks end, if a change of the world size has moved it."""
+    bags: tuple[int, ...] = ()
+    """If the waiting rows are already packed: the length of each run of them that makes a packed row."""
 
     @classmethod
     def start(cls, sources: int) -> "Position":

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dali_mm.demo.extras import write_extras, write_lines
 from dali_mm.demo.room import Room, walk
 from dali_mm.geometry.camera import Camera, Floats, Size
 
@@ -36,6 +37,7 @@ def write_dataset(
     """Returns the recipe. The same arguments give the same files."""
     conversations: list[dict[str, Any]] = []
     questions: list[dict[str, Any]] = []
+    captioned = []
     with ThreadPoolExecutor() as pool:
         for index in range(scenes):
             random = np.random.default_rng(index)
@@ -48,8 +50,11 @@ def write_dataset(
                 on_frame()
             conversations += _conversations(name, room, frames)
             questions += _questions(name, room, poses)
+            caption = f"A room with boxes: {', '.join(room.box_colours)}."
+            captioned.append(([f"{name}/color/{number}.jpg" for number in range(frames)], caption))
+    write_extras(folder, captioned)
     (folder / "conversations.json").write_text(json.dumps(conversations, indent=1))
-    (folder / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in questions))
+    write_lines(folder / "questions.jsonl", questions)
     (folder / "recipe.yaml").write_text(RECIPE)
     return folder / "recipe.yaml"
 

@@ -23,6 +23,8 @@ class ViewMap:
     bottom: float
     size: Size
     turn: QuarterTurn = QuarterTurn.NONE
+    is_mirrored: bool = False
+    """Left for right. Only for pictures, since no camera sees a mirrored world."""
 
     @classmethod
     def whole(cls, source: Size, size: Size) -> Self:

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from dali_mm.core.format import Pixels, ViewTensors
-from dali_mm.core.render import Patches
 from dali_mm.graph.buffers import BufferPool
 from dali_mm.graph.decoder import Decoder
 from dali_mm.graph.jobs import Job, by_encoder
@@ -25,8 +24,8 @@ _JOBS_PER_THREAD = 4
 
 
 class HostRenderer:
-    def __init__(self, patches: Patches, threads: int, workers: Executor, spare_batches: int) -> None:
-        self._patches, self._workers, self._chunk = patches, workers, _JOBS_PER_THREAD * threads
+    def __init__(self, threads: int, workers: Executor, spare_batches: int) -> None:
+        self._workers, self._chunk = workers, _JOBS_PER_THREAD * threads
         self._decoder = Decoder(threads)
         self._started: list[Future[None]] = []
         self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
@@ -37,13 +36,9 @@ class HostRenderer:
 
     def render(self, jobs: Sequence[Job]) -> tuple[Pixels, list[Future[None]]]:
         self._started = []
-        views, pictures, clips = by_encoder(jobs)
-        pixels = Pixels(
-            self._views(views) if views else None,
-            self._patch_rows(pictures, 1) if pictures else None,
-            self._patch_rows(clips, self._patches.frames) if clips else None,
-        )
-        return pixels, self._started
+        groups = by_encoder(jobs)
+        views = self._views(groups.pop("views")) if "views" in groups else None
+        return Pixels(views, **{name: self._patch_rows(own) for name, own in groups.items()}), self._started
 
     def close(self) -> None:
         self._decoder.close()
@@ -72,16 +67,17 @@ class HostRenderer:
         self._each(jobs, finish)
         return ViewTensors(*map(torch.from_numpy, (colour, depth, mask, points)))
 
-    def _patch_rows(self, jobs: Sequence[Job], together: int) -> torch.Tensor:
-        """Each run of ``together`` jobs shares its patches."""
+    def _patch_rows(self, jobs: Sequence[Job]) -> torch.Tensor:
+        patches, together = jobs[0].render.patches, jobs[0].render.together
+        assert patches is not None
         sizes = (job.render.view.size for job in jobs[::together])
-        starts = [0, *accumulate(size.width * size.height // self._patches.side**2 for size in sizes)]
-        rows = self._pools[jobs[0].render.encoder].take((starts[-1], self._patches.row_length), np.float32)
+        starts = [0, *accumulate(size.width * size.height // patches.side**2 for size in sizes)]
+        rows = self._pools[jobs[0].render.encoder].take((starts[-1], patches.row_length), np.float32)
 
         def finish(index: int, planes: NDArray[np.uint8]) -> None:
             run, frame = divmod(index, together)
             own, normalisation = rows[starts[run] : starts[run + 1]], jobs[index].render.normalisation
-            write_patches(planes, self._patches, normalisation, own, frame if together > 1 else None)
+            write_patches(planes, patches, normalisation, own, frame if together > 1 else None)
 
         self._each(jobs, finish)
         return torch.from_numpy(rows)

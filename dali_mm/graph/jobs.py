@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol, get_args
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.format import Pixels
-from dali_mm.core.render import Encoder, Render
+from dali_mm.core.render import Render
 from dali_mm.errors import DataError
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth import read_depth
+from dali_mm.media.shelf import read_shelved
 from dali_mm.media.video import read_frames
 
 
@@ -32,20 +33,22 @@ def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:
     return list(groups.values())
 
 
-def read_jobs(group: Sequence[Render]) -> list[Job]:
+def read_jobs(group: Sequence[Render], accept_truncated: bool = False) -> list[Job]:
     """Raises ``DataError`` for whatever the host can tell is wrong with the files."""
     images = [render.image for render in group]
-    encoded = read_frames(images) if images[0].moment else map(read_colour, images)
+    if images[0].moment:
+        encoded = read_shelved(images) if images[0].shelf else read_frames(images)
+    else:
+        encoded = [read_colour(image, accept_truncated) for image in images]
     depths = (read_depth(r.geometry.depth, r.geometry.view) if r.geometry else None for r in group)
     return list(map(Job, group, (np.frombuffer(data, np.uint8) for data in encoded), depths))
 
 
-def by_encoder(jobs: Sequence[Job]) -> tuple[list[Job], list[Job], list[Job]]:
-    """Views, pictures and the frames of clips."""
-    views, pictures, clips = (
-        [job for job in jobs if job.render.encoder == name] for name in get_args(Encoder)
-    )
-    return views, pictures, clips
+def by_encoder(jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.render.encoder, []).append(job)
+    return groups
 
 
 class UndecodableError(Exception):

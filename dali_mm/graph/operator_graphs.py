@@ -18,7 +18,11 @@ from dali_mm.graph.jitter_graph import jitter_inputs, jittered
 from dali_mm.graph.jobs import Job
 from dali_mm.graph.runner import Inputs, decoded, prefixed
 
-_FILTERS = {"cubic": int(types.INTERP_CUBIC), "lanczos": int(types.INTERP_LANCZOS3)}
+_FILTERS = {
+    "linear": int(types.INTERP_TRIANGULAR),
+    "cubic": int(types.INTERP_CUBIC),
+    "lanczos": int(types.INTERP_LANCZOS3),
+}
 
 
 Hook = Callable[[Any, str], Any]
@@ -123,7 +127,8 @@ class PatchGraph:
     def _frame(self, source: Inputs) -> Any:
         pixels = _normalised(source, self.hook(_resized(source, self.device), "pictures"))
         blocks = fn.reshape(pixels, shape=source("blocks", types.INT32, 1), layout="")
-        ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, 0, 3, 6])
+        inside = [3, 6, 0] if self.patches.channels_last else [0, 3, 6]
+        ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, *inside])
         return fn.reshape(ordered, shape=[-1, 3, self.patches.side**2])
 
 
@@ -152,6 +157,8 @@ def _colour_inputs(jobs: Sequence[Job], white: float) -> dict[str, Any]:
     # DALI hangs on a region that is not finite, and crashes on one that misses the image.
     if not (np.isfinite(regions).all() and all(r.view.part_inside(r.image.size) for r in renders)):
         raise ValueError(f"a view's region does not meet its image: {regions}")
+    mirrored = [render.view.is_mirrored for render in renders]
+    regions[mirrored] = regions[mirrored][:, [0, 3, 2, 1]]  # A start beyond the end flips.
     return {
         "encoded": [job.encoded for job in jobs],
         "size": _singles([r.view.size[::-1] for r in renders]),

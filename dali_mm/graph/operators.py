@@ -9,7 +9,6 @@ from torch.utils.dlpack import from_dlpack
 
 from dali_mm.core.format import Pixels, ViewTensors
 from dali_mm.core.recipe import Recipe
-from dali_mm.core.render import Patches
 from dali_mm.graph.decoder import Decoder
 from dali_mm.graph.jobs import Job, by_encoder
 from dali_mm.graph.operator_graphs import PatchGraph, ViewGraph
@@ -17,32 +16,24 @@ from dali_mm.graph.runner import MAX_BATCH, Runner
 
 
 class OperatorRenderer:
-    def __init__(self, recipe: Recipe, patches: Patches, threads: int, gpu: int | None) -> None:
-        device = "cpu" if gpu is None else "gpu"
-        self._gpu, self._patches = gpu, patches
-        self._graphs: dict[str, ViewGraph | PatchGraph] = {
-            "views": ViewGraph(device, recipe.colour, recipe.views.turn_portraits),
-            "pictures": PatchGraph(device, patches),
-            "clips": PatchGraph(device, patches, patches.frames),
-        }
-        self._runners = {name: Runner(graph, threads, gpu) for name, graph in self._graphs.items()}
+    def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
+        self._gpu, self._threads, self._device = gpu, threads, "cpu" if gpu is None else "gpu"
+        self._view_graph = ViewGraph(self._device, recipe.colour, recipe.views.turn_portraits)
+        self._runners: dict[ViewGraph | PatchGraph, Runner] = {}
         # The GPU's decoders fall back on the CPU's, so a file that they all refuse is one that it refuses.
         self._decoder = Decoder(1)
 
     @property
     def pipeline(self) -> Any:
-        return self._runners["views"].pipeline
+        return self._runner(self._view_graph).pipeline
 
     def render(self, jobs: Sequence[Job]) -> tuple[Pixels, tuple[()]]:
-        views, pictures, clips = by_encoder(jobs)
+        groups, views = by_encoder(jobs), None
         with self._decoder.blame(jobs):
-            parts = [[output.as_tensor() for output in outputs] for outputs in self._run("views", views)]
-            pixels = Pixels(
-                ViewTensors(*map(_joined, zip(*parts, strict=True))) if views else None,
-                self._patch_rows("pictures", pictures),
-                self._patch_rows("clips", clips),
-            )
-        return pixels, ()
+            if own := groups.pop("views", None):
+                parts = [[one.as_tensor() for one in outputs] for outputs in self._run(self._view_graph, own)]
+                views = ViewTensors(*map(_joined, zip(*parts, strict=True)))
+            return Pixels(views, **{name: self._patch_rows(own) for name, own in groups.items()}), ()
 
     def close(self) -> None:
         for runner in (*self._runners.values(), self._decoder):
@@ -50,17 +41,24 @@ class OperatorRenderer:
         if self._gpu is not None:
             backend.ReleaseUnusedMemory()
 
-    def _run(self, name: str, jobs: Sequence[Job]) -> Iterator[Sequence[Any]]:
-        most = MAX_BATCH - MAX_BATCH % self._patches.frames
-        for start in range(0, len(jobs), most):
-            yield self._runners[name].run(self._graphs[name].inputs(jobs[start : start + most]))
+    def _runner(self, graph: ViewGraph | PatchGraph) -> Runner:
+        if graph not in self._runners:
+            self._runners[graph] = Runner(graph, self._threads, self._gpu)
+        return self._runners[graph]
 
-    def _patch_rows(self, name: str, jobs: Sequence[Job]) -> torch.Tensor | None:
+    def _run(self, graph: ViewGraph | PatchGraph, jobs: Sequence[Job]) -> Iterator[Sequence[Any]]:
+        most = MAX_BATCH - MAX_BATCH % jobs[0].render.together
+        for start in range(0, len(jobs), most):
+            yield self._runner(graph).run(graph.inputs(jobs[start : start + most]))
+
+    def _patch_rows(self, jobs: Sequence[Job]) -> torch.Tensor:
+        patches = jobs[0].render.patches
+        assert patches is not None
         parts = [
-            output.as_reshaped_tensor([sum(shape[0] for shape in output.shape()), self._patches.row_length])
-            for (output,) in self._run(name, jobs)
+            output.as_reshaped_tensor([sum(shape[0] for shape in output.shape()), patches.row_length])
+            for (output,) in self._run(PatchGraph(self._device, patches, jobs[0].render.together), jobs)
         ]
-        return _joined(parts) if parts else None
+        return _joined(parts)
 
 
 def _joined(parts: Sequence[Any]) -> torch.Tensor:

@@ -79,7 +79,7 @@ class _Feed:
         return self._inputs.pop(name)
 
     def _step_inputs(self, number: int, jobs: Sequence[Job]) -> dict[str, Any]:
-        views, pictures, frames = by_encoder(jobs)
+        views, pictures, frames = (by_encoder(jobs).get(name, []) for name in ("views", "pictures", "clips"))
         count = max(1, len(views), len(pictures) + len(frames))
         inputs = {"step": np.full(count, number, np.int64)}
         for (prefix, graph), own in zip(self._graphs.items(), (views, pictures + frames), strict=True):

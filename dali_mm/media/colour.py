@@ -1,11 +1,14 @@
 """Colour files, checked and made ready for DALI's decoder."""
 
 import io
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngImageFile
 
-from dali_mm.core.media import ImageRef, Mark
+from dali_mm.core.media import Blob, ImageRef, Mark
 from dali_mm.errors import DataError, Reason
 from dali_mm.media import png
 from dali_mm.media.header import expect_size, open_image, orientation, shown_size
@@ -26,7 +29,7 @@ _UPRIGHT = {
 }
 
 
-def read_colour(ref: ImageRef) -> bytes:
+def read_colour(ref: ImageRef, accept_truncated: bool = False) -> bytes:
     """Bytes that DALI decodes to the image's RGB pixels, at ``ref.size``.
 
     Ordinary JPEG and PNG files pass as they are. What DALI would get wrong or refuse (transparency, CMYK,
@@ -38,7 +41,14 @@ def read_colour(ref: ImageRef) -> bytes:
         is_jpeg, is_png = image.format in ("JPEG", "MPO"), image.format == "PNG"
         # Searched from the first scan on: a thumbnail before it has an end marker of its own.
         if is_jpeg and data.rfind(_JPEG_END, file.tell()) < 0:
-            raise DataError(f"{name}: the JPEG is cut short", Reason.BAD_FILE)
+            if not accept_truncated:
+                raise DataError(f"{name}: the JPEG is cut short", Reason.BAD_FILE)
+            return read_colour(replace(ref, blob=Blob(name, data + _JPEG_END)))  # The rest decodes as grey.
+        if isinstance(image, PngImageFile) and accept_truncated and not data.endswith(png.END):
+            is_png = False
+            with suppress(OSError):  # What has been decoded stays in the image.
+                image.load()
+            image.tile = []
         if is_png:
             png.checked_image_data(name, data)
         expect_size(name, shown_size(image, ref.upright), ref.size)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dali_mm.core.media import Blob, ImageRef
-from dali_mm.errors import DataError, Reason
+from dali_mm.errors import DataError, Error, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.storage.files import open_blob
 
@@ -21,7 +21,7 @@ def open_image(name: str, file: BinaryIO) -> Iterator[Image.Image]:
     try:
         with Image.open(file, formats=FORMATS) as image:
             yield image
-    except DataError:
+    except Error:
         raise
     except UnidentifiedImageError:
         file.seek(0)

@@ -12,6 +12,7 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+END = b"IEND\xaeB`\x82"
 
 
 def is_plain_grey16(data: bytes) -> bool:

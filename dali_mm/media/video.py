@@ -1,9 +1,11 @@
 """Video files, through PyAV: timestamps from the packets, and later the pixels of the frames chosen."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -23,45 +25,60 @@ _OPEN_OPTIONS = {
     "protocol_whitelist": "none",
 }
 _RATE_IF_UNKNOWN = Fraction(25)
+_LENIENCE_SECONDS = 0.5
+
+
+class _Scan(NamedTuple):
+    """A stream's packets from its first key frame on. Timestamps are in ticks, or None if absent."""
+
+    stamps: list[Any]
+    keys: list[Any]
+    last_length: int
+    first: Any
+    """Its first frame, which is where FFmpeg tells how a phone's video is turned."""
 
 
 def probe_video(blob: Blob) -> Clip:
-    """Decodes the first frame alone, which is where FFmpeg tells how a phone's video is turned."""
     with _open_stream(blob) as stream:
-        stamps, keys, last_length, first = _scan(blob.name, stream)
+        # AVI knows only the order of decoding. Its times hold, but they do not tell which frame is which.
+        is_avi = stream.container.format.name == "avi"
+        stamps, keys, last_length, first = _scan(blob.name, stream, "dts" if is_avi else "pts")
         rate, tick = stream.average_rate or stream.guessed_rate or _RATE_IF_UNKNOWN, stream.time_base
-        size = (
-            Size(first.height, first.width) if _quarter_turns(first) % 2 else Size(first.width, first.height)
-        )
-        # AVI numbers its packets in the order of decoding, which need not be that of showing.
-        is_stamped = stream.container.format.name != "avi" and len(set(stamps) - {None}) == len(stamps)
+        size = Size(*_upright(np.empty((first.height, first.width, 0)), first).shape[1::-1])
+    is_stamped = len(set(stamps) - {None}) == len(stamps) and None not in keys
     if not is_stamped:
-        times, duration = np.arange(len(stamps)) / float(rate), float(len(stamps) / rate)
-        return Clip(blob.name, size, times, duration, lambda i: ImageRef(blob, size, moment=Moment(i, None)))
-
+        stamps, keys, tick, last_length = list(range(len(stamps))), [0], 1 / rate, 1
     shown, starts = np.sort(np.array(stamps, np.int64)), np.sort(np.array(keys, np.int64))
     shown = shown[shown >= starts[0]]  # A stream that was cut may open with frames that nothing can decode.
 
     def frame(index: int) -> ImageRef:
+        if is_avi or not is_stamped:
+            return ImageRef(blob, size, moment=Moment(index, None))
         key = starts[np.searchsorted(starts, shown[index], "right") - 1]
         return ImageRef(blob, size, moment=Moment(int(shown[index]), int(key)))
 
-    return Clip(blob.name, size, *_timing(shown - shown[0], last_length, tick, rate), frame)
+    key_frames = np.flatnonzero(np.isin(shown, starts)).tolist() or [0]
+    return Clip(blob.name, size, *_timing(shown - shown[0], last_length, tick, rate), frame, key_frames)
 
 
 def read_frames(refs: Sequence[ImageRef]) -> list[bytes]:
-    """Frames of one file, as PPMs. Others are decoded only as far as these need them, and never converted."""
-    blob = refs[0].blob
-    found: dict[tuple[int, Size], bytes] = {}
-    moments = sorted({ref.moment for ref in refs if ref.moment})
+    """Frames of one file, as PPMs."""
+    found: dict[tuple[Moment | None, Size], bytes] = {}
+    for moment, pixels in decode_frames(refs[0].blob, {ref.moment for ref in refs if ref.moment}):
+        sizes = {ref.size for ref in refs if ref.moment == moment}
+        found |= {(moment, size): as_ppm(size, _resized(pixels, size).tobytes()) for size in sizes}
+    return [found[ref.moment, ref.size] for ref in refs]
+
+
+def decode_frames(blob: Blob, moments: Collection[Moment]) -> Iterator[tuple[Moment, NDArray[np.uint8]]]:
+    """Upright RGB, in order. Other frames are decoded only as far as these need them, and never converted."""
+    left = deque(sorted(moments))
     for may_seek in (True, False):  # Some containers seek past the key frame that was asked for.
         with _open_stream(blob) as stream:
-            for at, frame in _decode(stream, moments, may_seek):
-                pixels = np.rot90(frame.to_ndarray(format="rgb24", threads=1), _quarter_turns(frame))
-                sizes = {ref.size for ref in refs if ref.moment and ref.moment.at == at}
-                found |= {(at, size): as_ppm(size, _resized(pixels, size).tobytes()) for size in sizes}
-        if len({at for at, _ in found}) == len(moments):
-            return [found[ref.moment.at, ref.size] for ref in refs if ref.moment]
+            for frame in _decode(stream, list(left), may_seek):
+                yield left.popleft(), _upright(frame.to_ndarray(format="rgb24", threads=1), frame)
+        if not left:
+            return
     raise DataError(f"{blob.name}: damaged video: some of its frames do not decode", Reason.BAD_FILE)
 
 
@@ -83,11 +100,10 @@ def _open_stream(blob: Blob) -> Iterator[Any]:
             raise DataError(f"{blob.name}: not a readable video: {error.strerror}", Reason.BAD_FILE) from None
 
 
-def _scan(name: str, stream: Any) -> tuple[list[Any], list[Any], int, Any]:
-    """The timestamps of all frames and of the key frames, how long the last is shown, and the first frame."""
+def _scan(name: str, stream: Any, clock: str) -> _Scan:
     stamps: list[Any] = []
     keys: list[Any] = []
-    first, packets, last = None, 0, (-np.inf, 0)
+    first, packets, last = None, 0, (-(2**63), 0)
     for packet in stream.container.demux(stream):
         if first is None and (keys or packet.is_keyframe):
             first = next(iter(packet.decode()), None)
@@ -98,15 +114,26 @@ def _scan(name: str, stream: Any) -> tuple[list[Any], list[Any], int, Any]:
             cause = "is cut short or damaged" if packet.is_corrupt else f"has over {MAX_FRAMES} frames"
             raise DataError(f"{name}: the video {cause}", Reason.BAD_FILE)
         if packet.is_keyframe:
-            keys.append(packet.pts)
+            keys.append(getattr(packet, clock))
         if keys and not packet.is_discard:
-            stamps.append(packet.pts)
-            last = max(last, (packet.pts or 0, packet.duration or 0))
+            stamps.append(getattr(packet, clock))
+            last = max(last, (getattr(packet, clock) or 0, packet.duration or 0))
     if first is None or not stamps:
         raise DataError(f"{name}: the video has no frame that decodes", Reason.BAD_FILE)
-    if "mp4" in stream.container.format.name and packets < len(stream.index_entries):
+    if _is_cut_short(stream, packets, (last[0] + last[1]) * stream.time_base):
         raise DataError(f"{name}: the video is cut short", Reason.BAD_FILE)
-    return stamps, keys, last[1], first
+    return _Scan(stamps, keys, last[1], first)
+
+
+def _is_cut_short(stream: Any, packets: int, end: float) -> bool:
+    """By what the header promises. MPEG streams promise nothing."""
+    container = stream.container
+    if "matroska" not in container.format.name:
+        return "mp4" in container.format.name and packets < len(stream.index_entries)
+    promised = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0  # Sound may last longer.
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        promised = 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
+    return bool(end < promised - _LENIENCE_SECONDS)
 
 
 def _timing(
@@ -119,7 +146,9 @@ def _timing(
     return times, float(times[-1] + (last_length * tick or times[-1] / (len(times) - 1)))
 
 
-def _decode(stream: Any, moments: Sequence[Moment], may_seek: bool) -> Iterator[tuple[int, Any]]:
+def _decode(stream: Any, moments: Sequence[Moment], may_seek: bool) -> Iterator[Any]:
+    """The frame of each moment in turn, until one is missed."""
+    stream.codec_context.open()  # Some decoders keep for good the skipping that they are opened with.
     wanted = {moment.at for moment in moments}
     by_number = moments[0].key is None
     frames, at = _frames(stream, None if by_number else wanted), None
@@ -132,7 +161,7 @@ def _decode(stream: Any, moments: Sequence[Moment], may_seek: bool) -> Iterator[
             if at is not None and at >= moment.at:
                 if at > moment.at or frame.is_corrupt:
                     return
-                yield at, frame
+                yield frame
                 break
 
 
@@ -143,8 +172,15 @@ def _frames(stream: Any, wanted: set[int] | None) -> Iterator[Any]:
         yield from packet.decode()
 
 
-def _quarter_turns(frame: Any) -> int:
-    return int(round(frame.rotation / 90) % 4)
+def _upright(pixels: NDArray[Any], frame: Any) -> NDArray[Any]:
+    """By the frame's display matrix, which may turn and mirror."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    (xx, xy), (yx, yy) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+    if abs(xy) > abs(xx):
+        pixels, xx, yy = pixels.swapaxes(0, 1), yx, xy
+    return pixels[:: -1 if yy < 0 else 1, :: -1 if xx < 0 else 1]
 
 
 def _resized(pixels: NDArray[np.uint8], size: Size) -> NDArray[Any]:

@@ -1,9 +1,10 @@
 """The size at which Qwen-VL's encoder sees a picture."""
 
 import math
+from typing import Literal
 
-from dali_mm.core.recipe import ImageOptions
-from dali_mm.errors import DataError, Reason
+from dali_mm.core.recipe import ImageOptions, Recipe
+from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Size
 
 MAX_SIDE_RATIO = 200
@@ -40,3 +41,13 @@ def shrunk(sides: Size, size: Size, multiple: int, allowance: float, least: int)
     scale = math.sqrt(max(least, allowance * size.width * size.height) / (sides.width * sides.height))
     width, height = (multiple * math.ceil(side * scale / multiple - 1e-9) for side in sides)
     return Size(min(width, size.width), min(height, size.height))
+
+
+def require_one_size(recipe: Recipe) -> Literal[True]:
+    if recipe.images.size is None:
+        raise RecipeError("images.size: a plain pipeline needs it, as DALI's iterator wants one shape")
+    if recipe.packing.too_long == "shrink":
+        raise RecipeError(
+            "packing.too_long: 'shrink' gives pictures several sizes; a plain pipeline needs one"
+        )
+    return True

@@ -11,7 +11,7 @@ from dali_mm.core.recipe import ImageOptions, Recipe, VideoOptions
 from dali_mm.core.render import CLIP, Normalisation, Patches
 from dali_mm.errors import RecipeError
 from dali_mm.packer.visuals import ClipRule, Visuals
-from dali_mm.storage.models import read_model_json
+from dali_mm.storage.models import read_model_json, read_model_text
 
 Family = Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 
@@ -59,8 +59,11 @@ class ModelFiles:
         return cls(place, read_model_json(place, "config.json"), processor, image, video or image)
 
     def chat_template(self) -> str | None:
-        """Where older processors keep theirs, out of the tokenizer's sight."""
-        return read_model_json(self.place, "chat_template.json").get("chat_template") if self.place else None
+        """The processor's, for a tokenizer without one."""
+        if not self.place:
+            return None
+        text = read_model_text(self.place, "chat_template.jinja")
+        return text or read_model_json(self.place, "chat_template.json").get("chat_template")
 
     def family(self, given: Family | None) -> Family:
         is_visual = "vision_config" in self.config
@@ -69,6 +72,11 @@ class ModelFiles:
             if is_visual
             else {**self.image, **self.processor}.get("processor_class")
         )
+        layers = (self.config.get("text_config") or self.config).get("layer_types") or ()
+        if str(name).startswith("qwen3_5") or "linear_attention" in layers:
+            raise RecipeError(
+                f"format: {self.place} has linear attention, which leaks between packed samples"
+            )
         found = _BY_NAME.get(str(name))
         if given and found and given != found:
             raise RecipeError(f"format.family: {self.place} is a {found}, not a {given}")
@@ -132,7 +140,7 @@ class ModelFiles:
             max_pixels=most,
             token_cap=cap if video.get("cap_pixels_per_frame") else None,
         )
-        return Visuals(patches, Normalisation(_triple(mean), _triple(std)), images, videos, rule)
+        return Visuals(patches, Normalisation.of(mean, std), images, videos, rule)
 
 
 def _pixel_limits(settings: Mapping[str, Any], least: int, most: int) -> tuple[int, int]:
@@ -142,8 +150,3 @@ def _pixel_limits(settings: Mapping[str, Any], least: int, most: int) -> tuple[i
         int(settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or least),
         int(settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or most),
     )
-
-
-def _triple(value: Any) -> tuple[float, float, float]:
-    red, green, blue = map(float, [value] * 3 if isinstance(value, int | float) else value)
-    return red, green, blue

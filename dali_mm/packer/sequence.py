@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby, starmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.step import Segment
+from dali_mm.text.chat import Chat, Piece
+
+IGNORED = -100
+"""The label of a slot without loss."""
 
 Indexes = NDArray[np.int64]
 
@@ -87,3 +92,19 @@ def splits(segments: Sequence[Segment]) -> list[tuple[int, str]]:
             found.append((segment.length, segment.attention))
         open_split = segment.split
     return found
+
+
+def text_segments(chat: Chat, parts: Sequence[Piece | Segment]) -> Iterator[Segment]:
+    """Tokenises the pieces among the parts. A token with loss is its own label."""
+    for is_text, run in groupby(parts, lambda part: isinstance(part, Piece) and isinstance(part.value, str)):
+        same: list[Any] = list(run)
+        if is_text:
+            yield from starmap(_text, chat.encode(same))
+        else:
+            yield from (
+                part if isinstance(part, Segment) else _text((part.value,), part.loss) for part in same
+            )
+
+
+def _text(ids: tuple[int, ...], loss: bool) -> Segment:
+    return Segment(ids, labels=ids if loss else ())

@@ -57,12 +57,13 @@ class Visuals:
     def frames(self, clip: Clip, random: Random, allowance: float) -> tuple[list[Render], list[float]]:
         """The frames and their times. A smaller allowance takes equally from their number and area."""
         usual = self._count(clip, random)
-        count = self._rounded(max(min(usual, self.videos.frames[0]), usual * math.sqrt(allowance)))
+        fewer = self._rounded(max(min(usual, self.videos.frames[0]), usual * math.sqrt(allowance)))
+        count = usual if allowance >= 1 else fewer
         sides = Size(*self.images.size[::-1]) if self.images.size else clip.size
         size = self._frame_size(clip, usual)
         size = shrunk(sides, size, self.block, allowance * usual / count, self.images.min_pixels)
         chosen = self._choose(clip, count, random)
-        renders = [self._render(_bounded(clip.frame(index), size), size) for index in chosen]
+        renders = [self._render(bounded(clip.frame(index), size), size) for index in chosen]
         return renders, clip.times[chosen].tolist()
 
     def _render(self, image: ImageRef, size: Size) -> Render:
@@ -73,16 +74,21 @@ class Visuals:
     def _count(self, clip: Clip, random: Random) -> int:
         (least, most), fps = self.videos.frames, self.videos.fps
         wanted = random.randint(least, most) if fps is None else clip.duration * fps + 1e-9
-        return self._rounded(min(max(wanted, least), most, len(clip.times)))
+        wanted = min(max(wanted, least), most)
+        return len(clip.times) if wanted >= len(clip.times) else self._rounded(wanted)
 
     def _rounded(self, count: float) -> int:
         return max(1, int(count) // self.rule.count_multiple * self.rule.count_multiple)
 
     def _choose(self, clip: Clip, count: int, random: Random) -> list[int]:
         """By time, so that a varying frame rate does not bend the spacing."""
-        total = len(clip.times)
+        total, first = len(clip.times), clip.times[0]
+        if count == total:
+            return list(range(total))
         to_last = self.rule.ends_on_last and self.videos.sampling == "even"
-        wanted = np.linspace(0, clip.times[-1] if to_last else clip.duration, count, endpoint=to_last)
+        wanted = np.linspace(
+            first, clip.times[-1] if to_last else first + clip.duration, count, endpoint=to_last
+        )
         places = np.interp(wanted, clip.times, np.arange(total)).round(6)
         starts: list[int] = (places.round() if to_last else places).astype(int).tolist()
         if self.videos.sampling == "even":
@@ -110,8 +116,8 @@ class Visuals:
         return fit_area(clip.name, sides, self.block, least, max(least, most), frames)
 
 
-def _bounded(frame: ImageRef, size: Size) -> ImageRef:
-    if frame.moment is None:
+def bounded(frame: ImageRef, size: Size) -> ImageRef:
+    if frame.moment is None or frame.shelf:
         return frame
     width, height = (min(own, _MOST_OVERSIZE * final) for own, final in zip(frame.size, size, strict=True))
     return replace(frame, size=Size(width, height))

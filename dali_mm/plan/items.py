@@ -6,7 +6,7 @@ from functools import partial
 from dali_mm.core.format import Format
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Sample, SampleId, Skip, Source, Views
-from dali_mm.core.seeds import digest, draws
+from dali_mm.core.seeds import draws
 from dali_mm.core.step import Item, Segment, Shape, Step
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
@@ -25,23 +25,42 @@ class Items:
 
     def lay_out(self, source: Source, id_: SampleId, index: int, step: int) -> Waiting:
         recipe, limits, sample = self._recipe, self._format.limits, source.sample(id_.row)
+        if sample.redraw:
+            sample = sample.redraw(draws(recipe.seed, "row", *id_))
         geometry, square = sample.geometry, Size(recipe.views.size, recipe.views.size)
         shape = Shape(len(geometry.frames), square) if isinstance(geometry, Views) else None
-        views = shape.views * self._format.view_tokens(square) if shape else 0
+        room = limits.sample - (shape.views * self._format.view_tokens(square) if shape else 0)
         item = Item(id_, index, sample, self._segments(sample, id_, 1.0))
-        if item.tokens + views > limits.sample and recipe.packing.too_long == "shrink":
-            shrunk = shrink(partial(self._segments, sample, id_), limits.sample - views)
-            item = replace(item, segments=shrunk, is_shrunk=True)
-        if item.tokens + views > limits.sample:
-            length = f"{item.tokens + views} {limits.unit}{' even when shrunk' * item.is_shrunk}"
-            raise DataError(f"it has {length}; the limit is {limits.sample}", Reason.TOO_LONG)
+        if self._excess(item, room) and recipe.packing.too_long == "shrink":
+            item = shrink(partial(self._shrunk, item), lambda item: not self._excess(item, room))
+        if excess := self._excess(item, room):
+            raise DataError(
+                excess.replace(";", " even when shrunk;") if item.is_shrunk else excess, Reason.TOO_LONG
+            )
+        images = sum(segment.encoder == "pictures" for segment in item.segments)
+        if limits.sample_images is not None and images > limits.sample_images:
+            raise DataError(
+                f"it has {images} images; the limit is {limits.sample_images}", Reason.TOO_MANY_IMAGES
+            )
         if geometry is not None:
             ViewPlanner(recipe, self._format.view_normalisation, Shape(1, square), ()).check(id_, geometry)
-        return Waiting(item, step, item.tokens, geometry is not None, shape)
+        pixels = item.pixels if limits.pixels else 0
+        return Waiting(item, step, item.tokens, geometry is not None, shape, images, pixels)
+
+    def _excess(self, item: Item, room: int) -> str | None:
+        limits = self._format.limits
+        if item.tokens > room:
+            return f"it has {item.tokens + limits.sample - room} {limits.unit}; the limit is {limits.sample}"
+        if limits.pixels and item.pixels > limits.pixels:
+            return f"it has {item.pixels} pixels; the limit is {limits.pixels}"
+        return None
+
+    def _shrunk(self, item: Item, allowance: float) -> Item:
+        return item._replace(segments=self._segments(item.sample, item.id, allowance), is_shrunk=True)
 
     def _segments(self, sample: Sample, id_: SampleId, allowance: float) -> tuple[Segment, ...]:
         seed, dropout = self._recipe.seed, self._recipe.dropout
-        segments = self._format.lay_out(sample, digest(seed, "lay out", *id_), allowance)
+        segments = self._format.lay_out(sample, (seed, "lay out", *id_), allowance)
         if dropout.text or dropout.images:
             return tuple(drop_conditions(segments, dropout, draws(seed, "dropout", *id_)))
         return segments
@@ -63,7 +82,7 @@ class Items:
                 if step.shape and (geometry := item.sample.geometry):
                     planner = ViewPlanner(self._recipe, self._format.view_normalisation, step.shape, shared)
                     views = self._format.view_segments(planner.plan(item.id, geometry, faults, lost))
-                    item = replace(item, segments=_with_views(item.segments, views))
+                    item = item._replace(segments=_with_views(item.segments, views))
                 failure = next((faults[r] for r in item.renders if r in faults), None) if faults else None
             except DataError as error:
                 failure = error

@@ -9,28 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.sample import WINDOW_BLOCKS
-from dali_mm.core.seeds import digest
-
-_ROUNDS = 8
-_MASK_64 = (1 << 64) - 1
-_ODD = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-
-
-def permute(index: int, length: int, key: int) -> int:
-    """Where ``index`` goes in the shuffle of ``range(length)`` that ``key`` fixes.
-
-    A Feistel network shuffles the next power of four; values that fall outside are sent through again.
-    """
-    half = max(2, ((length - 1).bit_length() + 1) // 2)
-    while True:
-        left, right = index >> half, index & ((1 << half) - 1)
-        for round_ in range(_ROUNDS):
-            mixed = ((right ^ key) + round_ * _ODD[0]) * _ODD[1] & _MASK_64
-            mixed = (mixed ^ mixed >> 31) * _ODD[2] & _MASK_64
-            left, right = right, left ^ mixed >> (64 - half)
-        index = left << half | right
-        if index < length:
-            return index
+from dali_mm.core.seeds import ODD_FACTORS, digest, permute
 
 
 class Order:
@@ -54,8 +33,8 @@ def _shuffle_blocks(
     sizes: NDArray[np.int64], key: tuple[object, ...], pass_: int
 ) -> tuple[list[int], list[int]]:
     """Sorts by a hash, in NumPy: the more ranks there are, the sooner each needs the next pass."""
-    mixed = np.arange(len(sizes), dtype=np.uint64) * _ODD[0] + digest(*key, pass_)
-    for factor in _ODD[1:]:
+    mixed = np.arange(len(sizes), dtype=np.uint64) * ODD_FACTORS[0] + digest(*key, pass_)
+    for factor in ODD_FACTORS[1:]:
         mixed = (mixed ^ mixed >> 31) * factor
     blocks = np.argsort(mixed, kind="stable")
     return blocks.tolist(), [0, *np.cumsum(sizes[blocks]).tolist()]

@@ -1,20 +1,19 @@
 """Which of the waiting rows make the next step. The aims, in order: budget, mandatory sources, age, fill."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 
 from dali_mm.core.step import Item, Shape
 from dali_mm.geometry.camera import Size
+from dali_mm.plan.subsets import fill
 
 MAX_WAIT = 64
 """Steps within which a row is used, unless mandatory sources leave it no room."""
 
 _SLACK = 0.002
 """The part of the budget that may stay empty so that older rows go first."""
-_EXACT_ROWS = 128
-"""The search covers this many rows. Older ones are simply taken, until those offer twice the room left."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,6 +25,8 @@ class Waiting:
     tokens: int
     has_views: bool
     shape: Shape | None
+    images: int = 0
+    pixels: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +35,25 @@ class Pack:
     rows: tuple[Waiting, ...]
     tokens: int
 
+    @classmethod
+    def of(cls, rows: Sequence[Waiting]) -> "Pack":
+        """Of rows without views."""
+        return cls(None, tuple(rows), sum(row.tokens for row in rows))
+
 
 @dataclass(frozen=True, slots=True)
 class Budget:
     tokens: int
     sample_tokens: int
     view_tokens: Callable[[Size], int]
+    images: int | None = None
+    pixels: int | None = None
+    """What is left of the step's."""
 
     def cost(self, row: Waiting, shape: Shape | None) -> int:
         """The row's length in a step of this Shape, or more than the budget if it cannot be in one."""
+        if self.pixels is not None and row.pixels > self.pixels:
+            return self.tokens + 1
         if not row.has_views:
             return row.tokens
         if shape is None or row.shape not in (None, shape):
@@ -74,7 +85,9 @@ def pack(
 
     for anchor, shape in _openings(waiting, shapes, step):
         rows = [anchor, *(row for row in cheapest(shape) if row.item.id.source != anchor.item.id.source)]
-        if (room := room_beside(rows, shape)) < 0:
+        image_room = None if budget.images is None else budget.images - sum(row.images for row in rows)
+        pixel_room = math.inf if budget.pixels is None else budget.pixels - sum(row.pixels for row in rows)
+        if min(room := room_beside(rows, shape), image_room or 0, pixel_room) < 0:
             continue
         rest = [row for row in waiting if row not in rows]
         if shapes and shape not in shapes and room_beside(cheapest(shapes[-1]), shapes[-1]) >= 0:
@@ -82,7 +95,10 @@ def pack(
             rest = [row for row in rest if row.shape or not row.has_views]
         rest.sort(key=lambda row: row.shape is None)  # Rows that fit any step are kept for filling gaps.
         costs = [budget.cost(row, shape) for row in rest]
-        rows += [rest[index] for index in _fill(costs, room, int(budget.tokens * _SLACK))]
+        for index in fill(costs, room, int(budget.tokens * _SLACK), [row.images for row in rest], image_room):
+            if rest[index].pixels <= pixel_room:
+                rows.append(rest[index])
+                pixel_room -= rest[index].pixels
         tokens = budget.tokens - room_beside(rows, shape)
         return Pack(shape if any(row.has_views for row in rows) else None, tuple(rows), tokens)
     return None
@@ -103,26 +119,3 @@ def _openings(
             own = [anchor.shape or shapes[0]] if anchor.has_views else []
             candidates = own if anchor.shape else [*own, *wanted, *fallbacks]
             yield from ((anchor, shape) for shape in candidates or (None,))
-
-
-def _fill(costs: Sequence[int], room: int, slack: int) -> list[int]:
-    """Of the subsets within ``slack`` of ``room``, or else nearest, the one with the first rows."""
-    fitting = [index for index, cost in enumerate(costs) if cost <= room]
-    before = [0, *accumulate(costs[index] for index in fitting)]
-    taken, first = [], 0
-    while first + _EXACT_ROWS < len(fitting) and before[first + _EXACT_ROWS] - before[first] < 2 * room:
-        if costs[fitting[first]] <= room:
-            taken.append(fitting[first])
-            room -= costs[fitting[first]]
-        first += 1
-    searched = fitting[first : first + _EXACT_ROWS]
-    # Bit s of sums[k] is set when some subset of the last k rows costs s.
-    within = (2 << room) - 1
-    sums = list(accumulate(reversed(searched), lambda bits, i: (bits | bits << costs[i]) & within, initial=1))
-    least = min(sums.pop().bit_length() - 1, room - slack)
-    for index in searched:
-        later, cost = sums.pop(), costs[index]
-        if cost <= room and (later & (2 << room - cost) - 1).bit_length() - 1 >= least - cost:
-            taken.append(index)
-            room, least = room - cost, least - cost
-    return taken

@@ -1,27 +1,22 @@
-"""Makes a sample that is too long fit, by giving its pictures and clips fewer slots."""
+"""Makes a sample that is too large fit, by giving its pictures and clips less."""
 
 import math
 from collections.abc import Callable
 
-from dali_mm.core.step import Segment
+from dali_mm.core.step import Item
 
 _LEAST_ALLOWANCE = 1e-6
 _HALVINGS = 10
 
 
-def shrink(lay_out: Callable[[float], tuple[Segment, ...]], room: int) -> tuple[Segment, ...]:
-    """The segments for about the greatest allowance that fits in ``room``, or else the shortest there are."""
+def shrink(lay_out: Callable[[float], Item], fits: Callable[[Item], bool]) -> Item:
+    """The item for about the greatest allowance that fits, or else the smallest there is."""
     low, high = _LEAST_ALLOWANCE, 1.0
     best = lay_out(low)
-    for _ in range(_HALVINGS if _length(best) <= room else 0):
+    for _ in range(_HALVINGS if fits(best) else 0):
         middle = math.sqrt(low * high)
-        segments = lay_out(middle)
-        if _length(segments) <= room:
-            low, best = middle, segments
+        if fits(item := lay_out(middle)):
+            low, best = middle, item
         else:
             high = middle
     return best
-
-
-def _length(segments: tuple[Segment, ...]) -> int:
-    return sum(segment.length for segment in segments)

@@ -20,7 +20,7 @@ STATE_VERSION = 1
 States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 # Data may move between runs; the fingerprints stand in for these.
-_PLACES = {"path", "media_root", "invalid_frames"}
+_PLACES = {"path", "media_root", "invalid_frames", "texts", "buckets", "object_store", "transform"}
 _Whole = NonNegativeInt
 
 
@@ -34,6 +34,7 @@ class _Saved(Options):
     waiting: tuple[tuple[_Whole, _Whole, _Whole], ...]
     backlog: tuple[tuple[_Whole, _Whole, PositiveInt, _Whole, _Whole], ...] = ()
     end: _Whole | None = None
+    bags: tuple[PositiveInt, ...] = ()
 
     @model_validator(mode="after")
     def _rows_can_be_drawn(self) -> Self:
@@ -47,7 +48,8 @@ class _Saved(Options):
 
     @property
     def position(self) -> Position:
-        return Position(self.step, self.cursors, self.waiting, tuple(map(Span._make, self.backlog)), self.end)
+        backlog = tuple(map(Span._make, self.backlog))
+        return Position(self.step, self.cursors, self.waiting, backlog, self.end, self.bags)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +74,17 @@ class Run:
         settings = recipe.model_dump(mode="json", exclude={"on_error", "sources", "tokenizer", "format"})
         settings |= {**found, "number of sources": len(sources)}
         for index, (options, name) in enumerate(zip(source_options(recipe), sources, strict=True)):
-            own = {"name": name, "rows": len(sources[name]), "data": sources[name].fingerprint}
-            settings[f"sources[{index}]"] = options.model_dump(mode="json", exclude=_PLACES) | own
+            own: dict[str, Any] = {
+                "name": name,
+                "rows": len(sources[name]),
+                "data": sources[name].fingerprint,
+            }
+            if options.model_extra is not None:
+                own["own keys"] = sorted(options.model_extra)
+            given = options.model_dump(
+                mode="json", exclude=_PLACES, fallback=lambda value: type(value).__name__
+            )
+            settings[f"sources[{index}]"] = given | own
         facts = dict(_flatten(json.loads(json.dumps(settings))))  # As they come back from a file.
         return cls(rank, world_size, tuple(map(len, sources.values())), facts)
 
@@ -88,6 +99,7 @@ class Run:
             waiting=position.waiting,
             backlog=position.backlog,
             end=position.end,
+            bags=position.bags,
         ).model_dump(mode="json")
 
     def load(self, states: States) -> tuple[Position, list[Position]]:
@@ -114,10 +126,11 @@ class Run:
             raise RecipeError(f"state: its format version is {version!r}; this dali-mm reads {STATE_VERSION}")
         saved = _Saved.parse(state, "state")
         # A key that only this release knows cannot have shaped the saved run, and is not compared.
+        now = dict.fromkeys((key.rpartition(".")[0] for key in self.facts), "set") | self.facts
         changes = [
-            f"{key} was {value!r} and is {self.facts.get(key)!r}"
+            f"{key} was {value!r} and is {now.get(key)!r}"
             for key, value in saved.run.items()
-            if self.facts.get(key) != value
+            if now.get(key) != value
         ]
         if changes or len(saved.cursors) != len(self.rows):
             raise RecipeError(f"state: saved with another recipe or other data: {'; '.join(changes)}")

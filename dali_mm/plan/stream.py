@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Iterable
 
-from dali_mm.core.recipe import Recipe, SourceOptions
+from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import SampleId, Source
 from dali_mm.core.step import Span
 from dali_mm.plan.bad_run import BadRun
 from dali_mm.plan.order import Order, share_index, share_length
+from dali_mm.sources.subset import Subset
 
 MAX_BAD_ROWS = 5000
 
@@ -16,15 +17,22 @@ class Stream:
     """Gives its backlog, then its own share. A row's index counts through the shuffled passes end to end."""
 
     def __init__(
-        self, name: str, source: Source, options: SourceOptions, recipe: Recipe, rank: int, world_size: int
+        self,
+        name: str,
+        source: Source,
+        repeat: int,
+        weight: float,
+        recipe: Recipe,
+        rank: int,
+        world_size: int,
     ) -> None:
-        self.name, self.source = name, source
+        self.name, self.source, self.weight = name, source, weight
         self.bad_run = BadRun(len(source), MAX_BAD_ROWS, recipe)
-        self._options, self._rank, self._world_size = options, rank, world_size
-        self._order = Order(source.blocks, (recipe.seed, "order", name))
+        self._rows, self._repeat, self._rank, self._world_size = len(source), repeat, rank, world_size
+        self._order = Order(source.blocks, (recipe.seed, "order", name)) if recipe.shuffle else None
         self._length: int | None = None
         if recipe.epochs is not None:
-            self._length = share_length(len(source) * options.repeat * recipe.epochs, rank, world_size)
+            self._length = share_length(len(source) * repeat * recipe.epochs, rank, world_size)
         self.move_to(0, 0, ())
 
     def move_to(self, position: int, admitted: int, backlog: Iterable[Span]) -> None:
@@ -48,20 +56,23 @@ class Stream:
     def due(self) -> float:
         """When its next row is due, on a clock that all sources share. The earliest is drawn next."""
         if self._length is None:
-            return (self.admitted + 0.5) / self._options.weight
+            return (self.admitted + 0.5) / self.weight
         return (self._length - self.rows_left + 0.5) / max(1, self._length)
 
     def next_index(self) -> int:
         if not self.backlog:
             self.position += 1
-            return share_index(self.position - 1, len(self.source), self._rank, self._world_size)
+            return share_index(self.position - 1, self._rows, self._rank, self._world_size)
         span = self.backlog.popleft()
         self._backlog_rows -= 1
         if span.length > 1:
             self.backlog.appendleft(span._replace(start=span.start + 1))
-        return share_index(span.start, len(self.source), span.rank, span.world_size)
+        return share_index(span.start, self._rows, span.rank, span.world_size)
 
     def id_at(self, index: int) -> SampleId:
-        pass_, place = divmod(index, len(self.source))
-        epoch, copy = divmod(pass_, self._options.repeat)
-        return SampleId(self.name, epoch, self._order.row(pass_, place), copy)
+        pass_, place = divmod(index, self._rows)
+        epoch, copy = divmod(pass_, self._repeat)
+        row = self._order.row(pass_, place) if self._order else place
+        return SampleId(
+            self.name, epoch, self.source.row_at(row) if isinstance(self.source, Subset) else row, copy
+        )

@@ -88,5 +88,6 @@ class ViewPlanner:
             normalisation=self.normalisation,
             jitter=jitter or (),
             geometry=geometry,
+            encoder="views",
             name=frame.name,
         )

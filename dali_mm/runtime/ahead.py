@@ -29,7 +29,10 @@ class Ahead(Generic[_T]):
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._end or self._stopped)
             if not self._ready:
-                raise self._end or StopIteration
+                # Raising the stored StopIteration would tie the reader's frames to this object.
+                raise (
+                    StopIteration if self._end is None or isinstance(self._end, StopIteration) else self._end
+                )
             self._changed.notify_all()
             return self._ready.popleft()
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.format import Format
+from dali_mm.core.progress import progress_bar
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Source
 from dali_mm.core.seeds import digest
@@ -19,7 +20,6 @@ from dali_mm.core.step import Position
 from dali_mm.errors import DataError
 from dali_mm.plan.planner import Planner
 from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.progress import progress_bar
 from dali_mm.storage.cache import cached_array, forget
 
 _LARGE_FROM_ROWS = 1000
@@ -36,7 +36,9 @@ class Census:
             len(source) * options.repeat
             for source, options in zip(sources.values(), recipe.sources, strict=True)
         )
-        places = [source.model_dump(mode="json", fallback=repr) for source in recipe.sources]
+        places = [
+            [str(value) for _, value in source if isinstance(value, str | Path)] for source in recipe.sources
+        ]
         self._key = (version("dali-mm"), str(recipe.folder), places, facts, placement.world_size)
         self._entries: set[Path] = set()
 
@@ -75,7 +77,7 @@ class Census:
                 advance(len(step.items) + sum(skip.scope == "sample" for skip in step.skips))
             yield np.array([end, *(n for name, row in sorted(damaged) for n in (names.index(name), row))])
 
-        if self._rows < _LARGE_FROM_ROWS:
+        if self._rows < _LARGE_FROM_ROWS or not all(source.fingerprint for source in self._sources.values()):
             return int(next(count())[0])
         entry = Path(f"census-{digest(self._key, rank, start):016x}")
         self._entries.add(entry)

@@ -5,42 +5,44 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import torch
 
 from dali_mm.core.batch import Batch
+from dali_mm.core.recipe import Recipe
 from dali_mm.core.step import Position, Step
 from dali_mm.errors import Error
 from dali_mm.graph.host import HostRenderer
 from dali_mm.graph.jobs import Renderer, UndecodableError
 from dali_mm.graph.operators import OperatorRenderer
 from dali_mm.runtime.ahead import THREAD_NAME, Ahead
+from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.reading import Reader, Work
 from dali_mm.runtime.schedule import Schedule
 
 _Rendered = tuple[Step, Batch | None, Sequence[Future[None]]]
 
 
+def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
+    if placement.render == "host":
+        return HostRenderer(placement.threads, workers, spare_batches)
+    return OperatorRenderer(recipe, placement.threads, placement.device.index)
+
+
 class Engine:
     """Its threads do not refer to the loader, so a loader that is dropped can be collected and stop them."""
 
     def __init__(self, schedule: Schedule, prefetch: int) -> None:
-        placement, patches = schedule.placement, schedule.format.patches
+        placement = schedule.placement
         self._schedule, self._prefetch = schedule, prefetch
         self._workers = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} worker")
         self._readers = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} reader")
         self._stages: list[Ahead[Any]] = []
         self._process = os.getpid()
-        self.renderer: Renderer
-        if placement.render == "host":
-            self.renderer = HostRenderer(patches, placement.threads, self._workers, prefetch + 2)
-        else:
-            self.renderer = OperatorRenderer(
-                schedule.recipe, patches, placement.threads, placement.device.index
-            )
+        self.renderer = open_renderer(schedule.recipe, placement, self._workers, prefetch + 2)
         _engines.add(self)
 
     def next(self, position: Position) -> tuple[Step, Batch | None]:

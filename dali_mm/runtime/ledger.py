@@ -17,11 +17,8 @@ class Ledger:
     def __init__(self, schedule: Schedule) -> None:
         recipe, rows = schedule.recipe, {name: len(source) for name, source in schedule.sources.items()}
         self.wait_seconds = 0.0
-        self._budget = schedule.format.limits.row * schedule.format.limits.rows
-        self._weights = {
-            name: source.weight if recipe.epochs is None else source.repeat * rows[name]
-            for name, source in zip(rows, recipe.sources, strict=True)
-        }
+        self._limits = schedule.format.limits
+        self._weights = dict(zip(rows, recipe.weights(list(rows.values())), strict=True))
         self._totals: Counter[str] = Counter()
         self._by_source: dict[str, Counter[str]] = {name: Counter() for name in rows}
         self._skipped: Counter[str] = Counter()
@@ -39,11 +36,18 @@ class Ledger:
         self._totals["fillers"] += step.is_owed and not step.items
         for name in {item.id.source for item in step.items}:
             self._by_source[name]["batches"] += 1
-        for item in step.items:
-            own = Counter(samples=1, tokens=item.tokens)
-            self._by_source[item.id.source].update(own)
-            self._totals.update(own, shrunk=int(item.is_shrunk))
-            self._totals.update("views" if render.geometry else "pictures" for render in item.renders)
+        lengths = [item.tokens for item in step.items]
+        for item, length in zip(step.items, lengths, strict=True):
+            own = self._by_source[item.id.source]
+            own["samples"] += 1
+            own["tokens"] += length
+        self._totals.update(
+            samples=len(lengths), tokens=sum(lengths), shrunk=sum(i.is_shrunk for i in step.items)
+        )
+        self._totals.update("views" if render.geometry else "pictures" for render in step.renders)
+        if step.items or step.is_owed:  # Rows of one sample are measured against the longest of their batch.
+            room = self._limits.row * self._limits.rows
+            self._totals["room"] += room if self._limits.is_packed else max(lengths, default=0) * len(lengths)
 
     def summary(self) -> dict[str, Any]:
         totals, weight = self._totals, sum(self._weights.values())
@@ -52,7 +56,7 @@ class Ledger:
                 key: totals[key]
                 for key in ("batches", "fillers", "samples", "shrunk", "tokens", "views", "pictures")
             },
-            "fill": totals["tokens"] / (self._budget * max(1, totals["batches"])),
+            "fill": totals["tokens"] / max(1, totals["room"]),
             "wait_seconds": self.wait_seconds,
             "skipped": dict(self._skipped),
             "problems": [str(skip) for skip in self._named],
@@ -75,7 +79,11 @@ class Ledger:
         is_news = skip.reason.is_damage or self._skipped[skip.reason.value] == 1
         level = logging.WARNING if is_news else logging.INFO
         _log.log(
-            level, "skipped a %s (%s): %s", "sample" if skip.scope == "sample" else "frame", skip.reason, skip
+            level,
+            "skipped a %s (%s): %s",
+            "sample" if skip.scope == "sample" else "part of a sample",
+            skip.reason,
+            skip,
         )
         if len(self._named) == MAX_NAMED:
             _log.warning("%d skips have been named; further ones are only counted", MAX_NAMED)

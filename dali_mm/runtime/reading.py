@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import partial
 
 from dali_mm.core.render import Render
 from dali_mm.core.step import Step
@@ -31,6 +32,7 @@ class Work:
 class Reader:
     def __init__(self, schedule: Schedule, pool: Executor) -> None:
         self._items, self._on_error, self._pool = schedule.planner.items, schedule.recipe.on_error, pool
+        self._try_read = partial(_try_read, schedule.recipe.accept_truncated)
         self._runs = {
             name: BadRun(len(source), MAX_BAD_SAMPLES, schedule.recipe)
             for name, source in schedule.sources.items()
@@ -53,7 +55,7 @@ class Reader:
             )
             groups = [group for renders in unread for group in reading_groups(renders)]
             found = len(work.faults)
-            for group, result in zip(groups, self._pool.map(_try_read, groups), strict=True):
+            for group, result in zip(groups, self._pool.map(self._try_read, groups), strict=True):
                 if isinstance(result, DataError):
                     work.faults |= dict.fromkeys(group, result)
                 else:
@@ -71,8 +73,8 @@ class Reader:
                 self._runs[skip.source].extend(skip)
 
 
-def _try_read(group: Sequence[Render]) -> list[Job] | DataError:
+def _try_read(accept_truncated: bool, group: Sequence[Render]) -> list[Job] | DataError:
     try:
-        return read_jobs(group)
+        return read_jobs(group, accept_truncated)
     except DataError as error:
         return DataError(str(error), error.reason)  # Without the traceback, which holds the file's bytes.

@@ -1,13 +1,17 @@
 """A recipe opened for one rank: its steps, with fillers that keep ranks in step, and its saved states."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from random import Random
 from typing import Any
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.format import Pixels
 from dali_mm.core.recipe import Recipe
+from dali_mm.core.sample import Sample
 from dali_mm.core.step import Position, Shape, Step
 from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Size
@@ -19,6 +23,10 @@ from dali_mm.runtime.census import Census
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import contents, open_sources
 from dali_mm.text.tokenizer import load_tokenizer, tokenizer_fingerprint
+
+_EXAMPLE_TRIES = 100
+
+_log = logging.getLogger("dali_mm")
 
 
 class Schedule:
@@ -69,7 +77,18 @@ class Schedule:
         shape, side = self.planner.drawn_shape(step.number), self.recipe.views.size
         if shape is None and "scene_qa" in contents(self.recipe):
             shape = Shape(1, Size(side, side))
-        return Batch(self.format.filler(shape, device), is_filler=True)
+        return Batch(self.format.filler(shape, device, self._examples), is_filler=True)
+
+    @cached_property
+    def _examples(self) -> list[Sample]:
+        found = []
+        for source in self.sources.values():
+            for row in range(min(len(source), _EXAMPLE_TRIES)):
+                with suppress(DataError):
+                    sample = source.sample(row)
+                    found.append(sample.redraw(Random(0)) if sample.redraw else sample)
+                    break
+        return found
 
     def _steps(self, position: Position, end: int | None) -> Iterator[Step]:
         # Alone and endless, a rank can pass over a step that loses all its samples: nobody is counting.
@@ -87,7 +106,13 @@ class Schedule:
         if end is None or step.number < end:
             return
         self._census.forget()
-        if shared_end is not None:
+        if shared_end is None:
+            self._end = None
+            if step.number == end:
+                _log.warning(
+                    "files have changed since they were counted: there are more than %d batches", end
+                )
+        else:
             raise DataError(
                 f"rank {self.placement.rank} has more than the {end} batches that all ranks agreed on, so "
                 "its files have changed since they were counted; start or resume the run to count again"

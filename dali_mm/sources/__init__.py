@@ -1,11 +1,15 @@
 """From rows to Samples."""
 
+from itertools import starmap
+
 from dali_mm.core.options import unknown
 from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.sources.kinds import KINDS, Content
 from dali_mm.sources.paths import Paths
+from dali_mm.sources.subset import Subset
+from dali_mm.storage.places import Place
 
 
 def source_options(recipe: Recipe) -> list[SourceOptions]:
@@ -14,15 +18,16 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
     for index, entry in enumerate(recipe.sources):
         if entry.kind not in KINDS:
             raise RecipeError(f"sources[{index}].kind: {unknown('kind', entry.kind, KINDS)}")
-        checked.append(KINDS[entry.kind].options.parse(dict(entry), f"sources[{index}]"))
+        given = {key: value for key, value in entry if key != "path" or value is not None}
+        checked.append(KINDS[entry.kind].options.parse(given, f"sources[{index}]"))
     return checked
 
 
-def contents(recipe: Recipe, *, refused: tuple[Content, ...] = ()) -> set[Content]:
-    """What the recipe's sources hold. Raises for one that holds what its format refuses."""
+def contents(recipe: Recipe, *, taken: tuple[Content, ...] = ()) -> set[Content]:
+    """What the recipe's sources hold. Raises for one that holds other than what its format takes."""
     found = [KINDS[options.kind].content for options in source_options(recipe)]
     for index, content in enumerate(found):
-        if content in refused:
+        if taken and content not in taken:
             raise RecipeError(f"sources[{index}].kind: format {recipe.format.name!r} takes no {content}")
     return set(found)
 
@@ -31,6 +36,13 @@ def open_sources(recipe: Recipe) -> dict[str, Source]:
     """By name, in the recipe's order. Every source's keys and path are checked before any file is indexed."""
     sources = [(one, Paths(recipe.folder, f"sources[{i}]")) for i, one in enumerate(source_options(recipe))]
     for options, paths in sources:
-        paths.existing("path", options.path)
-    opened = (KINDS[options.kind].open(options, paths) for options, paths in sources)
-    return dict(zip(recipe.source_names, opened, strict=True))
+        if isinstance(options.path, Place):
+            paths.anywhere("path", options.path)
+    return dict(zip(recipe.source_names, starmap(_open, sources), strict=True))
+
+
+def _open(options: SourceOptions, paths: Paths) -> Source:
+    source = KINDS[options.kind].open(options, paths)
+    if options.limit is None or options.limit >= len(source):
+        return source
+    return Subset(source, options.limit, options.subset == "random")

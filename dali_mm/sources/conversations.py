@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from dali_mm.core.media import Clip, ImageRef
-from dali_mm.core.options import unknown
+from dali_mm.core.options import PathOrUrl, unknown
 from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Part, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason
@@ -16,8 +15,9 @@ from dali_mm.sources.clips import names_frames
 from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
+from dali_mm.sources.rated import MinRatings, rated_turns
 from dali_mm.sources.row_media import MEDIA_KEYS, RowMedia
-from dali_mm.sources.rows.table import Rows, Table
+from dali_mm.sources.rows.table import Rows, open_rows
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -39,19 +39,19 @@ _NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without
 
 
 class ConversationOptions(SourceOptions):
-    media_root: Path | None = None
+    media_root: PathOrUrl | None = None
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
     ignore_audio: bool = False
+    min_ratings: MinRatings = MinRatings()
 
 
 class Conversations:
     unframed = None
 
     def __init__(self, options: ConversationOptions, paths: Paths, table: Rows | None = None) -> None:
-        path = paths.existing("path", options.path)
-        self._media = RowMedia(paths.media_roots(options.media_root, path), options.frame_rate)
-        self._ignores_audio = options.ignore_audio
-        self._table = table or Table(path)
+        self._media = RowMedia(paths.media_roots(options.media_root, options.path), options.frame_rate)
+        self._ignores_audio, self._min_ratings = options.ignore_audio, options.min_ratings
+        self._table = table or open_rows(options.path, paths)
         self.blocks = self._table.blocks
         self.fingerprint = self._table.fingerprint
 
@@ -60,11 +60,15 @@ class Conversations:
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
+            if "texts" in fields and not fields.keys() & {"messages", "conversation", "conversations"}:
+                return Sample(rated_turns(fields, self._min_ratings, self._media))
             return Sample(tuple(self._with_media(self._turns(fields), fields)))
 
     def _turns(self, row: Mapping[str, Any]) -> list[Turn]:
         key = next((key for key in ("messages", "conversation") if key in row), "conversations")
         turns = [self._turn(message) for message in field(row, key, list)]
+        if row.get("tools") not in (None, "", "[]", []):
+            raise DataError("rows with 'tools' are not supported", Reason.UNSUPPORTED)
         if row.get("system") and not any(turn.role == "system" for turn in turns):
             turns.insert(0, Turn("system", (text_of(row["system"], "'system'"),)))
         if row.get("audio") or row.get("audios"):
@@ -88,7 +92,7 @@ class Conversations:
         elif videos and not images:  # LLaVA's video rows say <image>. Beside images, a video is their origin.
             return IMAGE.place(turns, [self._media.video(entry) for entry in videos])
         pictures = [self._media.image(entry) for entry in images]
-        return IMAGE.place(turns, pictures, lead=" " if isinstance(named, list) else "")
+        return IMAGE.place(turns, pictures, is_list=isinstance(named, list))
 
     def _turn(self, message: Any) -> Turn:
         if not isinstance(message, dict):
@@ -97,8 +101,9 @@ class Conversations:
         role = _ROLES.get(str(speaker).strip().lower())
         if role is None:
             raise DataError(unknown("role", speaker, _ROLES))
-        if message.get("tool_calls"):
-            raise DataError("turns with 'tool_calls' are not supported", Reason.UNSUPPORTED)
+        for key in ("tool_calls", "reasoning_content"):
+            if message.get(key):
+                raise DataError(f"turns with {key!r} are not supported", Reason.UNSUPPORTED)
         loss = role == "assistant" and message.get("weight") != 0 and message.get("loss") is not False
         content = message.get("content") if message.get("value") is None else message["value"]
         typed = [self._part(part) for part in (content if isinstance(content, list) else [content])]

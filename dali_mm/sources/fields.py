@@ -40,3 +40,12 @@ def _parse_literal(key: str, text: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise DataError(f"{key!r} is neither JSON nor a Python literal: {text!r:.60}")
+
+
+def present_fields(row: object) -> dict[str, Any]:
+    """A row without its null fields. One that is only a string has the one field ``text``."""
+    if isinstance(row, str):
+        return {"text": row}
+    if not isinstance(row, Mapping):
+        raise DataError(f"a row must be an object, not {row!r:.40}")
+    return {key: value for key, value in row.items() if value is not None}

@@ -6,12 +6,18 @@ from typing import Any, Literal
 
 from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Source
+from dali_mm.sources.attributes.cub import Cub, CubOptions
+from dali_mm.sources.attributes.vggface import FaceOptions, Faces
 from dali_mm.sources.conversations import ConversationOptions, Conversations
+from dali_mm.sources.markup import Markup, MarkupOptions
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.scene_qa import SceneQA, SceneQAOptions
 from dali_mm.sources.scenes.source import SceneOptions, Scenes
+from dali_mm.sources.tokens.dummy import Dummy, DummyOptions
+from dali_mm.sources.tokens.rows import TokenOptions, TokenRows
+from dali_mm.sources.tokens.unpaired import Unpaired, UnpairedOptions
 
-Content = Literal["conversations", "scene_qa", "scenes"]
+Content = Literal["conversations", "markup", "scene_qa", "scenes", "tokens"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,4 +32,10 @@ KINDS = {
     "conversations": Kind(ConversationOptions, Conversations, "conversations"),
     "scene_qa": Kind(SceneQAOptions, SceneQA, "scene_qa"),
     "scenes": Kind(SceneOptions, Scenes, "scenes"),
+    "markup": Kind(MarkupOptions, Markup, "markup"),
+    "tokens": Kind(TokenOptions, TokenRows, "tokens"),
+    "unpaired": Kind(UnpairedOptions, Unpaired, "tokens"),
+    "dummy": Kind(DummyOptions, Dummy, "tokens"),
+    "cub": Kind(CubOptions, Cub, "tokens"),
+    "vggface": Kind(FaceOptions, Faces, "tokens"),
 }

@@ -20,8 +20,8 @@ class Placeholder:
     def count(self, turns: Sequence[Turn]) -> int:
         return sum(len(self.spellings.findall(p)) for turn in turns for p in turn.parts if isinstance(p, str))
 
-    def place(self, turns: Sequence[Turn], media: Sequence[Part], *, lead: str = "") -> list[Turn]:
-        """Without any placeholder, the media and then ``lead`` go before the user's first words.
+    def place(self, turns: Sequence[Turn], media: Sequence[Part], *, is_list: bool = False) -> list[Turn]:
+        """Without any placeholder, the media go before the user's first words.
 
         Placeholders outside the user's turns count only if the media need them; otherwise they are text.
         """
@@ -38,7 +38,7 @@ class Placeholder:
             kind = self.medium
             raise DataError(f"the text has {asked} {kind} placeholders, but the row has {len(media)} {kind}s")
         first = turns[users[0]]
-        placed[users[0]] = replace(first, parts=join_text((*media, lead, *first.parts)))
+        placed[users[0]] = replace(first, parts=(*media, *first.parts), listed=len(media) * is_list)
         return placed
 
     def _fill(self, parts: Sequence[Part], waiting: list[Part]) -> tuple[Part, ...]:

@@ -1,8 +1,7 @@
 """Sources that users bring: any sequence of rows in the form of a built-in kind."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,20 +9,27 @@ from pydantic import ConfigDict, create_model
 
 from dali_mm.core.options import unknown
 from dali_mm.core.sample import Source
-from dali_mm.errors import DataError, RecipeError
+from dali_mm.errors import RecipeError
 from dali_mm.sources.conversations import ConversationOptions, Conversations
 from dali_mm.sources.kinds import KINDS, Content, Kind
+from dali_mm.sources.markup import Markup, MarkupOptions
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.rows.table import present_fields
+from dali_mm.sources.rows.sequence import SequenceTable
+from dali_mm.sources.rows.table import file_digest
 from dali_mm.sources.scene_qa import SceneQA, SceneQAOptions
 from dali_mm.sources.scenes.listed import ListedScenes
+from dali_mm.sources.tokens.rows import TokenOptions, TokenRows
+from dali_mm.storage.places import kind_of
 
 _Opener = TypeVar("_Opener", bound=Callable[..., Any])
 
+_BUILT_IN = frozenset(KINDS)
 _READERS: dict[str, tuple[Any, Callable[..., Source]]] = {
     "conversations": (ConversationOptions, Conversations),
     "scene_qa": (SceneQAOptions, SceneQA),
     "scenes": (SceneQAOptions, ListedScenes),
+    "markup": (MarkupOptions, Markup),
+    "tokens": (TokenOptions, TokenRows),
 }
 
 
@@ -38,7 +44,7 @@ def register_source(kind: str, *, rows: Content = "conversations") -> Callable[[
         kind: A name that no built-in kind has. Registering it again replaces it.
         rows: The form of those dicts.
     """
-    if kind in _READERS:
+    if kind in _BUILT_IN:
         raise RecipeError(f"register_source: the kind {kind!r} is built in")
     if rows not in _READERS:
         raise RecipeError(f"register_source: {unknown('form of rows', rows, _READERS)}")
@@ -53,28 +59,12 @@ def register_source(kind: str, *, rows: Content = "conversations") -> Callable[[
 
 
 def _open(opener: Callable[..., Any], reader: Callable[..., Source], options: Any, paths: Paths) -> Source:
-    path, own = paths.existing("path", options.path), options.model_extra
+    path, own = paths.anywhere("path", options.path), options.model_extra
     try:
         inspect.signature(opener).bind(path, **own)
     except TypeError as error:
         raise RecipeError(f"{paths.where}: kind {options.kind!r} {error}") from None
-    return reader(options, paths, _SequenceTable(str(path), opener(path, **own)))
-
-
-class _SequenceTable:
-    def __init__(self, name: str, rows: Any) -> None:
-        self._name, self._rows = name, rows
-        self.blocks = [len(rows)]
-        self.fingerprint = str(getattr(rows, "fingerprint", ""))
-        if not len(self):
-            raise DataError(f"{name}: holds no rows")
-
-    def __len__(self) -> int:
-        return self.blocks[0]
-
-    @contextmanager
-    def row(self, number: int) -> Iterator[Mapping[str, Any]]:
-        try:
-            yield present_fields(self._rows[number])
-        except DataError as error:
-            raise DataError(f"{self._name}: {error}", error.reason) from error.__cause__
+    table = SequenceTable(str(path), opener(path, **own))
+    if not table.fingerprint and kind_of(path) == "file":
+        table.fingerprint = f"{file_digest(path):016x}"
+    return reader(options, paths, table)

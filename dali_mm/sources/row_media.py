@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ from PIL import Image, ImageOps
 from dali_mm.core.media import Blob, Clip, ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
-from dali_mm.sources.clips import listed_clip, open_clip
-from dali_mm.storage.files import locate
+from dali_mm.sources.clips import listed_clip, open_clip, trimmed
+from dali_mm.storage.places import Place, locate
 
 MEDIA_KEYS = ("bytes", "image", "image_url", "video", "video_url", "url", "path")
 """Where an object keeps its file."""
@@ -21,7 +22,7 @@ MEDIA_KEYS = ("bytes", "image", "image_url", "video", "video_url", "url", "path"
 
 @dataclass(frozen=True, slots=True)
 class RowMedia:
-    roots: Sequence[Path]
+    roots: Sequence[Place]
     frame_rate: float
     """Of frames that come as images."""
 
@@ -29,7 +30,15 @@ class RowMedia:
         return probe(self._blob(_unwrapped(entry), "an image"), upright=True)
 
     def video(self, entry: Any) -> Clip:
-        entry = _unwrapped(entry)
+        clip, given = self._whole_video(_unwrapped(entry)), entry if isinstance(entry, dict) else {}
+        start, end = given.get("video_start"), given.get("video_end")
+        return (
+            clip
+            if start is None and end is None
+            else trimmed(clip, start or 0, math.inf if end is None else end)
+        )
+
+    def _whole_video(self, entry: Any) -> Clip:
         if isinstance(entry, list):
             return listed_clip(
                 "a list of frames", len(entry), lambda i: self.image(entry[i]), self.frame_rate
@@ -47,10 +56,15 @@ class RowMedia:
             raise DataError(f"{what} must be a path or bytes, not {entry!r:.60}")
         if not entry.startswith("data:"):
             return Blob(locate(entry, self.roots))
-        try:
-            return Blob(f"{what} inside the row", base64.b64decode(entry.partition(";base64,")[2]))
-        except ValueError as error:
-            raise DataError(f"{what}'s data URL is not valid base64: {error}") from None
+        return decoded_blob(entry, what)
+
+
+def decoded_blob(text: str, what: str) -> Blob:
+    """From base64, bare or in a data URL."""
+    try:
+        return Blob(f"{what} inside the row", base64.b64decode(text.rpartition(";base64,")[2]))
+    except ValueError as error:
+        raise DataError(f"{what} is not valid base64: {error}") from None
 
 
 def _unwrapped(entry: Any) -> Any:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from dali_mm.core.media import Blob, DepthCoding, DepthRef
-from dali_mm.core.options import unknown
+from dali_mm.core.options import PathOrUrl, unknown
 from dali_mm.core.sample import Frame, Sample, Turn, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import as_pose
@@ -17,9 +16,9 @@ from dali_mm.sources.marks import marks_by_frame
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE
-from dali_mm.sources.rows.table import Rows, Table
+from dali_mm.sources.rows.table import Rows, open_rows
 from dali_mm.sources.scenes.source import TASK
-from dali_mm.storage.files import locate
+from dali_mm.storage.places import locate
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,17 +40,16 @@ _DATASETS = {
 
 
 class SceneQAOptions(DepthOptions):
-    media_root: Path | None = None
+    media_root: PathOrUrl | None = None
 
 
 class SceneQA:
     unframed = None
 
     def __init__(self, options: SceneQAOptions, paths: Paths, table: Rows | None = None) -> None:
-        path = paths.existing("path", options.path)
         self._options = options
-        self._roots = paths.media_roots(options.media_root, path)
-        self._table = table or Table(path)
+        self._roots = paths.media_roots(options.media_root, options.path)
+        self._table = table or open_rows(options.path, paths)
         self.blocks = self._table.blocks
         self.fingerprint = self._table.fingerprint
 

@@ -31,7 +31,7 @@ def file_stamp(file: Path | os.DirEntry[str]) -> tuple[int, ...]:
 
 
 def cached_array(
-    owner: Path, stamp: object, dtype: DTypeLike, build: Callable[[], Iterable[NDArray[Any]]]
+    owner: Path | str, stamp: object, dtype: DTypeLike, build: Callable[[], Iterable[NDArray[Any]]]
 ) -> NDArray[Any]:
     """The flat array whose pieces ``build`` yields, mapped from disk and built once for each ``stamp``.
 
@@ -49,11 +49,11 @@ def cached_array(
         return np.concatenate([np.empty(0, dtype), *(piece.ravel() for piece in build())], dtype=dtype)
 
 
-def forget(owner: Path) -> None:
+def forget(owner: Path | str) -> None:
     shutil.rmtree(_folder_of(owner), ignore_errors=True)
 
 
-def _folder_of(owner: Path) -> Path:
+def _folder_of(owner: Path | str) -> Path:
     return cache_folder() / f"index-v{INDEX_VERSION}" / f"{digest(str(owner)):016x}"
 
 

@@ -3,13 +3,15 @@
 import codecs
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from dali_mm.core.media import Blob
+from dali_mm.core.options import is_url
 from dali_mm.errors import DataError, Reason
+from dali_mm.storage.remote import open_remote, read_range
 
 
 @contextmanager
@@ -18,7 +20,7 @@ def open_blob(blob: Blob) -> Iterator[BinaryIO]:
         yield io.BytesIO(blob.data)
         return
     try:
-        file = open(blob.name, "rb")  # noqa: SIM115
+        file = open_remote(blob.name) if is_url(blob.name) else open(blob.name, "rb")  # noqa: SIM115
     except FileNotFoundError:
         raise DataError(f"{blob.name}: no such file", Reason.MISSING_FILE) from None
     except (OSError, ValueError) as error:
@@ -28,6 +30,8 @@ def open_blob(blob: Blob) -> Iterator[BinaryIO]:
 
 
 def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
+    if blob.data is None and is_url(blob.name):
+        return read_range(blob.name, start, None if length < 0 else start + length)
     with open_blob(blob) as file:
         try:
             file.seek(start)
@@ -58,17 +62,3 @@ def list_folder(folder: Path) -> list[os.DirEntry[str]]:
         raise DataError(f"{folder}: no such folder", Reason.MISSING_FILE) from None
     except (OSError, ValueError) as error:
         raise DataError(f"{folder}: cannot be listed: {error}", Reason.BAD_FILE) from None
-
-
-def locate(path: str, roots: Sequence[Path]) -> str:
-    """A path that a row names, under the first of ``roots`` that has it."""
-    if path.startswith("file://"):
-        path = path.removeprefix("file://")
-    elif "://" in path:
-        raise DataError(f"{path}: URLs in rows are not fetched", Reason.UNSUPPORTED)
-    spellings = dict.fromkeys([path, path.replace("\\", "/")])
-    for candidate in (os.path.join(root, spelling) for root in roots for spelling in spellings):
-        if os.path.exists(candidate):
-            return candidate
-    where = "" if os.path.isabs(path) else f" in {' or '.join(map(str, roots))}; is media_root right?"
-    raise DataError(f"{path}: no such file{where}", Reason.MISSING_FILE)

@@ -19,17 +19,23 @@ def locate_model(key: str, name: str, folder: Path) -> str:
     return name
 
 
+def read_model_text(place: str, name: str) -> str | None:
+    path = os.path.join(place, name) if os.path.isdir(place) else _download(place, name)
+    try:
+        return read_text(path) if path and os.path.exists(path) else None
+    except DataError as error:
+        raise RecipeError(str(error)) from None
+
+
 def read_model_json(place: str, name: str) -> dict[str, Any]:
     """Empty if the model has no such file."""
-    path = os.path.join(place, name) if os.path.isdir(place) else _download(place, name)
-    if path is None or not os.path.exists(path):
-        return {}
+    text = read_model_text(place, name)
     try:
-        found = json.loads(read_text(path))
+        found = {} if text is None else json.loads(text)
         if not isinstance(found, dict):
             raise ValueError("it holds no object")
-    except (DataError, ValueError, RecursionError) as error:
-        raise RecipeError(f"{path}: not valid JSON: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise RecipeError(f"{place}/{name}: not valid JSON: {error}") from None
     return found
 
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import count, pairwise, takewhile
 from operator import eq
@@ -27,7 +27,16 @@ class Piece(NamedTuple):
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: Template,
+        *,
+        labels_line_break: bool = False,
+        allowed: Collection[str] = (),
+    ) -> None:
+        """``allowed`` holds the control tokens that text may spell."""
+        self._labels_line_break, self._allowed = labels_line_break, allowed
         self._tokenizer, self._template = tokenizer, template
         self._encode_short = lru_cache(maxsize=4096)(tokenizer.encode)
         spellings = sorted([*tokenizer.specials, *_BLOCKS.values()], key=len, reverse=True)
@@ -50,6 +59,8 @@ class Chat:
         hidden: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
+            if match[0] in self._allowed:
+                return match[0]
             hidden.append(match[0])
             return f"{mark}{len(hidden) - 1}{mark}"
 
@@ -126,9 +137,8 @@ class Chat:
         if not (through.startswith(before) and whole.startswith(through)):
             cause = "the chat template rewrites earlier turns, so their answers cannot be found"
             raise DataError(cause, Reason.UNSUPPORTED)
-        return len(before), len(through.rstrip()) if self._special.search(through, len(before)) else len(
-            through
-        )
+        is_cut = not self._labels_line_break and self._special.search(through, len(before))
+        return len(before), len(through.rstrip() if is_cut else through)
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

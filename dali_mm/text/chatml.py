@@ -11,6 +11,11 @@ def chatml_template(messages: Messages, opens_answer: bool) -> str:
     """For tokenizers without a template of their own. Each content must be a string."""
     if not messages or messages[0]["role"] != "system":
         messages = [{"role": "system", "content": DEFAULT_SYSTEM}, *messages]
+    return bare_chatml(messages, opens_answer)
+
+
+def bare_chatml(messages: Messages, opens_answer: bool) -> str:
+    """The same, without a system turn of its own."""
     turns = (f"<|im_start|>{message['role']}\n" + message["content"] + "<|im_end|>\n" for message in messages)
     return "".join(turns) + "<|im_start|>assistant\n" * opens_answer
 

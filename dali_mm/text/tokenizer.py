@@ -1,7 +1,9 @@
 """Tokenizers in which text stays text: control tokens are placed by id and never parsed from a string."""
 
 import copy
+import re
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -17,6 +19,12 @@ class Controls(NamedTuple):
     image_end: int
 
 
+class UsualIds(NamedTuple):
+    start: int | None
+    end: int | None
+    pad: int | None
+
+
 CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 
 
@@ -26,9 +34,13 @@ Template = Callable[[Messages, bool], str]
 
 
 class Tokenizer(Protocol):
-    controls: Controls
     specials: dict[str, int]
     """Every control token, by its spelling."""
+    usual: UsualIds
+
+    @property
+    def controls(self) -> Controls:
+        """ChatML's, which asking for adds."""
 
     @property
     def vocab_size(self) -> int:
@@ -50,6 +62,7 @@ class ByteTokenizer:
     def __init__(self) -> None:
         self.specials: dict[str, int] = {}
         self.controls = Controls(*map(self.add_control, CONTROL_TOKENS))
+        self.usual = UsualIds(self.controls.turn_start, self.controls.turn_end, 0)
 
     @property
     def vocab_size(self) -> int:
@@ -72,15 +85,21 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
-    """A tokenizer of ``transformers``, with the control tokens added at its end where it lacks them."""
+    """A tokenizer of ``transformers``, to whose end the control tokens that it lacks are added."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._guarded: set[int] = set()
         self.specials = {
             token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        self.controls = Controls(*map(self.add_control, CONTROL_TOKENS))
+        self._guarded = set(self.specials.values()) - {tokenizer.unk_token_id}
+        for token in set(CONTROL_TOKENS) & tokenizer.get_added_vocab().keys():
+            self.add_control(token)
+        self.usual = UsualIds(tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
+
+    @cached_property
+    def controls(self) -> Controls:
+        return Controls(*map(self.add_control, CONTROL_TOKENS))
 
     @property
     def vocab_size(self) -> int:
@@ -140,10 +159,20 @@ def load_tokenizer(given: Any, folder: Path) -> Tokenizer:
         raise RecipeError(f"tokenizer: cannot load {place!r}: {error}") from error
 
 
+def encode_with_controls(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
+    """For a recipe's own text, in which the spelling of a control token stands for it."""
+    present = sorted((token for token in tokenizer.specials if token in text), key=len, reverse=True)
+    runs = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+    parts = (
+        (tokenizer.specials[run],) if i % 2 else tokenizer.encode(run) for i, run in enumerate(runs) if run
+    )
+    return tuple(id_ for part in parts for id_ in part)
+
+
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     """Tells tokenizers apart by what they do, since a name or folder may change between runs."""
     probe = tokenizer.encode("Reconstruct the 3D scene: 1024 views, 图片.")
-    return f"{digest(tokenizer.vocab_size, tuple(tokenizer.controls), probe):016x}"
+    return f"{digest(tokenizer.vocab_size, tuple(tokenizer.specials.values()), probe):016x}"
 
 
 def _utf8(text: str) -> bytes:

@@ -235,3 +235,17 @@ def test_special_tokens_are_added_once():
 def test_a_wrong_configuration_fails_at_once(change, arguments, message):
     with pytest.raises(RecipeError, match=message):
         dataset({"recon": yaml.safe_load(YAML)["recon"] | change}, **arguments)
+
+
+def test_groups_may_be_added_or_changed_on_resume_and_a_later_seed_starts_again():
+    groups = yaml.safe_load(YAML)
+    _, statuses = train(dataset({"vlm_sft": groups["vlm_sft"]}), 3)
+    before = statuses[-1]["vlm_sft"][0]["state"]["cursors"][0]
+    packs = dataset(groups, data_status=statuses[-1])
+    _, later = train(packs, 6)
+    assert later[0]["vlm_sft"][0]["state"]["cursors"][2][0] >= before[0]
+    assert later[-1].keys() == groups.keys()
+    packs.set_epoch(43)
+    assert train(packs, 1)[1][0]["vlm_sft"][0]["state"]["step"] == 1
+    groups["recon"] |= {"resume_data_status": False, "num_used_data": [4]}
+    assert train(dataset(groups, data_status=later[-1]), 1)[1][0]["vlm_sft"][0]["state"]["step"] == 10

@@ -71,3 +71,20 @@ def test_a_checkpoint_without_the_loaders_state_is_named(tmp_path, recipe):
 def test_a_step_of_fillers_is_not_nan(tmp_path, recipe, checkpoints, family):
     recipe["tokenizer"] = checkpoints[family]
     assert train(recipe, tmp_path, ranks={"rank": 29, "world_size": 30})[1] == [0]
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (2, 1)])
+def test_no_batch_is_lost_when_a_resume_changes_the_accumulation(tmp_path, recipe, before, after):
+    whole, _ = train(recipe, tmp_path / "a", gradient_accumulation_steps=before)
+    rest, _ = train(
+        recipe, tmp_path / "b", str(tmp_path / "a/checkpoint-2"), gradient_accumulation_steps=after
+    )
+    assert [one["input_ids"].tolist() for one in rest] == [
+        one["input_ids"].tolist() for one in whole[2 * before :]
+    ]
+    assert rest
+
+
+def test_more_steps_than_the_epochs_hold_are_refused(tmp_path, recipe):
+    with pytest.raises(RecipeError, match="max_steps: the recipe's `epochs` last"):
+        train(recipe, tmp_path, max_steps=99)

@@ -44,6 +44,9 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
         batch = next(loader)
     if "qwen" in name:
         assert batch.pixel_values.shape[1] == (1536 if "qwen3" in name else 1176)
+    elif name in ("nanovlm.yaml", "markup.yaml", "unidisc.yaml"):
+        assert batch.input_ids.shape[0] == loader.recipe.packing.rows
+        assert len(batch.get("images", batch.get("img"))) >= 2
     else:
         depths = (
             batch.views[0]["depthmap"] if "pi3" in name else batch.get("depths", batch.get("packed_depths"))
@@ -61,3 +64,10 @@ def test_the_benchmark_reports_every_contender(demo):
     for key in ("frames_per_second", "peak_memory_mib"):
         assert report[key].keys() == {"dali-mm", "dali-ops", "g2vlm"}
         assert min(report[key].values()) > 0
+
+
+def test_the_packers_benchmark_reports_fill_and_speed():
+    command = [sys.executable, "-m", "benchmarks.packers", "--quick", "--json"]
+    report = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
+    assert {"nanovlm: tight", "store of 1024 codes: packed"} < report.keys()
+    assert all(0.5 < one["fill"] <= 1 and one["tokens_per_second"] > 0 for one in report.values())

@@ -7,7 +7,7 @@ from PIL import Image
 
 from dali_mm import Recipe
 from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
-from dali_mm.core.render import IMAGENET, Geometry, Patches, Render
+from dali_mm.core.render import IMAGENET, Geometry, Render
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.host import HostRenderer
@@ -27,7 +27,7 @@ def one_view(case, stored, scale):
         DepthRef(Blob(""), size, DepthCoding(scale, far=case["z_far"] or np.inf)),
     )
     geometry = Geometry(depth, view, Camera.from_matrix(case["K"], size), as_pose(case["camera_to_world"]))
-    render = Render(ImageRef(Blob(""), size), view, "cubic", IMAGENET, geometry=geometry)
+    render = Render(ImageRef(Blob(""), size), view, "cubic", IMAGENET, geometry=geometry, encoder="views")
     return Job(render, np.frombuffer(file.getvalue(), np.uint8), stored)
 
 
@@ -43,9 +43,9 @@ def test_unproject(case, renderer):
     with ThreadPoolExecutor(1) as workers:
         gpu = 0 if renderer["device"] == "cuda" else None
         maker = (
-            HostRenderer(Patches(), 1, workers, 1)
+            HostRenderer(1, workers, 1)
             if renderer["render"] == "host"
-            else OperatorRenderer(Recipe.load(once("scenes", ".")), Patches(), 1, gpu)
+            else OperatorRenderer(Recipe.load(once("scenes", ".")), 1, gpu)
         )
         views = maker.render(jobs)[0].views
     own = (np.arange(depths.size), *np.indices(depths.shape).reshape(2, -1))

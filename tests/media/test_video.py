@@ -167,3 +167,37 @@ def test_a_real_clip_loads_once_its_audio_may_be_ignored(shared, renderer):
     assert "<audio>" not in "".join(texts(batch).values())
     expected = by_opencv(path.parent / "mllm_demo_data/4.mp4")[0][::15]
     assert np.abs(np.array(picture_levels(batch)[:10]) - expected).mean() < 1
+
+
+def test_av1_whose_first_frame_is_not_wanted(tmp_path):
+    name = write_video(tmp_path / "a.mp4", 40, codec="libsvtav1").name
+    for seed in range(3):
+        assert [n // 10 for n in numbers(tmp_path, name, {"frames": 4, "sampling": "random"}, seed=seed)] == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_mirrored_video_is_shown_as_its_matrix_says(tmp_path, rotation):
+    name = write_video(tmp_path / "a.mp4", 1, size=(112, 56), rotation=rotation, mirrored=True).name
+    expected = np.rot90(numbered_frame(0, (112, 56)), rotation // 90)[:, ::-1]
+    assert np.abs(frames_of(tmp_path, name, {})[0] - expected).mean() < 4
+
+
+def test_matroska_cut_short_is_damaged_and_an_avi_keeps_the_times_of_dropped_frames(tmp_path):
+    path = write_video(tmp_path / "a.mkv", 60)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(DataError, match="cut short"):
+        probe_video(Blob(str(path)))
+    path = write_video(tmp_path / "a.avi", codec="mpeg4", times=np.arange(20) * 0.3)
+    np.testing.assert_allclose(probe_video(Blob(str(path))).times, np.arange(20) * 0.3, atol=0.051)
+
+
+def test_a_part_may_say_where_its_video_starts_and_ends(tmp_path):
+    part = {"video": write_video(tmp_path / "a.mp4", 60).name, "video_start": 4, "video_end": 5.95}
+    assert numbers(tmp_path, part, {}) == [40, 45, 50, 55]
+    with pytest.raises(DataError, match="no frame from 9 to"):
+        numbers(tmp_path, part | {"video_start": 9}, {})

@@ -243,10 +243,14 @@ def test_what_would_silently_go_wrong_is_refused(tmp_path, checkpoints, conversa
 
     other = shutil.copytree(checkpoints["qwen3_vl"], tmp_path / "other")
     (other / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "vision_config": {}}))
+    llava_model = shutil.copytree(other, tmp_path / "llava")
+    (llava_model / "config.json").write_text(json.dumps({"model_type": "llava", "vision_config": {}}))
     scenes = [{"kind": "scenes", "path": write_scene(tmp_path / "scene")}]
     for settings, message in [
         (format_(family="qwen2_vl"), "is a qwen3_vl, not a qwen2_vl"),
-        (format_(processor=other), "qwen3_5, which is none of"),
+        (format_(processor=other, family="qwen3_vl"), "leaks between packed samples"),
+        (format_(processor=llava_model), "llava, which is none of"),
+        (format_(tokens_in_text=["<|im_end|>"]), "marks turns or media"),
         (format_(processor=tmp_path), "no settings of an image processor"),
         (format_(processor="./gone"), "format.processor: no such folder"),
         (format_(allways_image=True), "did you mean 'always_image'"),
@@ -265,3 +269,25 @@ def test_a_state_is_refused_under_another_processor(checkpoints, conversations):
     other = Loader(packed_recipe(conversations, checkpoints["qwen3_vl"]))
     with other, pytest.raises(RecipeError, match=r"format\.patches\.side was 14 and is 16"):
         other.load_state_dict(state)
+
+
+def test_an_odd_clip_repeats_its_last_frame_and_listed_images_gain_no_space(tmp_path):
+    photo((56, 56)).save(tmp_path / "a.png")
+    rows = [llava("?", "!", video=["a.png"] * 3), llava("?", "!", images=["a.png"])]
+    (batch,), _ = load(packed_recipe(write_rows(tmp_path / "rows.json", rows), "bytes"))
+    assert batch.video_grid_thw[:, 0].tolist() == [2]
+    assert batch.input_ids[0, 1:][batch.input_ids[0, :-1] == 259].tolist() == [ord("?")] * 2
+
+
+def test_named_tokens_may_be_spelt_in_text_and_a_processors_template_is_found(tmp_path, checkpoints):
+    rows = write_rows(tmp_path / "rows.json", [llava("?", "<|box_start|>1<|im_end|>")])
+    format_ = {
+        "name": "transformers",
+        "processor": checkpoints["qwen2_vl"],
+        "tokens_in_text": ["<|box_start|>"],
+    }
+    with Loader(packed_recipe(rows, tokenizer(None), format=format_), device="cpu") as loader:
+        batch, specials = next(loader), loader.tokenizer.specials
+    labels = batch.labels[batch.labels >= 0].tolist()
+    assert (labels[0], labels.count(specials["<|im_end|>"])) == (specials["<|box_start|>"], 1)
+    assert "Be brief." in loader.tokenizer.decode(batch.input_ids[0])

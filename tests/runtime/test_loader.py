@@ -38,6 +38,7 @@ def test_the_public_surface():
         "Batch",
         "DataError",
         "Error",
+        "InferenceProcessor",
         "Loader",
         "Recipe",
         "RecipeError",

@@ -64,6 +64,7 @@ def test_a_state_of_another_run_is_refused_with_the_difference(tmp_path):
         (recipe, state | {"world_size": 2}, {"rank": 1, "world_size": 2}, "saved by rank 0 of 2"),
         (recipe, [state | {"world_size": 2}] * 2, {}, "one state of every rank"),
         (recipe, state | {"backlog": [[0, 0, 1, 5, 5]]}, {}, "no run of rows"),
+        (recipe, state_after(recipe | {"colour": None}, 0), {}, "colour was None and is 'set'"),
         (recipe, state | {"version": 99}, {}, "version is 99"),
         (recipe, state | {"step": -1}, {}, "step"),
         (recipe, state | {"waiting": [[9, 0, 0]]}, {}, "never drawn"),

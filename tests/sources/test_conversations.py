@@ -163,6 +163,7 @@ def test_a_system_turn_replaces_the_default_and_a_weightless_answer_has_no_loss(
         (llava("?", "!", image="https://example.com/a.png"), "unsupported", "not fetched"),
         (llava("<video>", "!", video="a.mp4"), "missing_file", "a.mp4"),
         (openai([{"type": "input_audio"}], "!"), "unsupported", "ignore_audio"),
+        (llava("?", "!", tools="[{}]"), "unsupported", "'tools'"),
         (openai([{"type": "file"}], "!"), "unsupported", "'file'"),
     ],
 )

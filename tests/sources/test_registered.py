@@ -81,3 +81,20 @@ def test_built_in_kinds_cannot_be_replaced():
         register_source("scenes")
     with pytest.raises(RecipeError, match="did you mean 'scenes'"):
         register_source("mine", rows="scene")
+
+
+def test_a_changed_file_or_a_new_key_is_noticed(tmp_path):
+    register_source("lines")(
+        lambda path, clean=str: [llava("?", clean(line)) for line in path.read_text().split()]
+    )
+    (tmp_path / "a.txt").write_text("a b")
+    with Loader(once("lines", tmp_path / "a.txt")) as loader:
+        state = loader.state_dict()
+    with (
+        Loader(once("lines", tmp_path / "a.txt", {"clean": str.upper})) as loader,
+        pytest.raises(RecipeError, match="own keys"),
+    ):
+        loader.load_state_dict(state)
+    (tmp_path / "a.txt").write_text("a c")
+    with Loader(once("lines", tmp_path / "a.txt")) as loader, pytest.raises(RecipeError, match="data was"):
+        loader.load_state_dict(state)

@@ -1,6 +1,7 @@
 """Loads batches, and reads them back with constants that do not come from the package."""
 
-from itertools import islice
+import json
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -75,4 +76,23 @@ def assert_identical(first, second):
         assert one.samples == other.samples
         assert list(one) == list(other)
         for key, value in one.items():
-            assert torch.equal(value, other[key]) if torch.is_tensor(value) else value == other[key], key
+            assert is_same(value, other[key]), key
+
+
+def is_same(first, second):
+    if torch.is_tensor(first):
+        return torch.equal(first, second)
+    if isinstance(first, list):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return first == second
+
+
+def assert_resumes(recipe, steps, **arguments):
+    """After every step, and on another number of threads."""
+    with Loader(recipe, **{"device": "cpu"} | arguments) as loader:
+        pairs = [(json.dumps(loader.state_dict()), batch) for batch in islice(loader, steps)]
+    assert len(pairs) == steps
+    with Loader(recipe, num_threads=1, **{"device": "cpu"} | arguments) as loader:
+        for (state, _), (_, batch) in pairwise(pairs):
+            loader.load_state_dict(json.loads(state))
+            assert_identical([next(loader)], [batch])

@@ -12,9 +12,13 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
 
 
+def golden_file(file):
+    path = Path(os.environ.get("DALI_MM_GOLDEN") or ROOT / "tests" / "golden") / file
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 def golden_cases(file, section):
-    folder = Path(os.environ.get("DALI_MM_GOLDEN") or ROOT / "tests" / "golden")
-    cases = json.loads((folder / file).read_text()).get(section, []) if (folder / file).exists() else []
+    cases = golden_file(file).get(section, [])
     return [pytest.param(case, id=case.get("name", str(index))) for index, case in enumerate(cases)]
 
 

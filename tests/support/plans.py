@@ -56,6 +56,20 @@ def recon_then_und(counts=(1, 2, 3, 4, 6), rows=1_000_000):
     return Rows(make, rows)
 
 
+def tiled_vqa(rows=1_000_000):
+    """Mostly one photograph, which takes 585 to 1105 tokens as nanoVLM's tiles."""
+    sizes = [Size(640, 480), Size(480, 640), Size(512, 512), Size(1280, 720), Size(1000, 400)]
+
+    def make(rng):
+        (images,) = rng.choices((0, 1, 2, 3), (5, 80, 10, 5))
+        pictures = [
+            ImageRef(PICTURE.blob, size) for size in rng.choices(sizes, (45, 15, 20, 10, 10), k=images)
+        ]
+        return chat(pictures, TEMPLATE_TOKENS + min(700, round(rng.lognormvariate(4.6, 1))))
+
+    return Rows(make, rows)
+
+
 def text(least, most, rows=1_000_000):
     return Rows(lambda rng: chat([], rng.randint(least, most)), rows)
 
@@ -81,7 +95,9 @@ MIXES = {
 
 def planner(sources, rank=0, world_size=1, **settings):
     """``sources`` maps each name to its rows and its keys in the recipe."""
-    entries = [{"name": name, "kind": "made up", "path": ".", **keys} for name, (_, keys) in sources.items()]
+    entries = [
+        {"name": name, "kind": "conversations", "path": ".", **keys} for name, (_, keys) in sources.items()
+    ]
     recipe = Recipe.load({"images": {"size": [768, 768]}, "sources": entries} | settings)
     rows = {name: source for name, (source, _) in sources.items()}
     return Planner(recipe, rows, open_format(recipe, ByteTokenizer()), rank, world_size)

@@ -22,18 +22,33 @@ def frame_number(levels):
     return sum(int(levels[height // 4, (2 * bit + 1) * width // 16, 1] > 128) << bit for bit in range(8))
 
 
-def write_video(path, frames=30, *, size=(96, 64), rate=10, times=None, rotation=0, **container):
+def write_video(
+    path,
+    frames=30,
+    *,
+    size=(96, 64),
+    rate=10,
+    times=None,
+    rotation=0,
+    keys=None,
+    codec="libx264",
+    mirrored=False,
+    **container,
+):
     """With B-frames, and a key frame at every twelfth. ``times`` gives a varying rate, in seconds."""
     with av.open(str(path), "w", options=container) as file:
-        stream = file.add_stream("libx264", rate, options={"crf": "12", "x264-params": "keyint=12:b-adapt=0"})
+        spacing = "keyint=12" if keys is None else "keyint=9999:min-keyint=1:scenecut=0"
+        options = {"crf": "12", "x264-params": f"{spacing}:b-adapt=0"} if codec == "libx264" else {}
+        stream = file.add_stream(codec, rate, options=options)
         stream.width, stream.height, stream.pix_fmt = *size, "yuv420p"
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for number in range(frames if times is None else len(times)):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number, size), "rgb24")
             frame.pts = number if times is None else round(1000 * times[number])
+            frame.pict_type = av.video.frame.PictureType["I" if number in (keys or ()) else "NONE"]
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return path

@@ -14,8 +14,6 @@ from dali_mm.errors import RecipeError
 DATASET_INFO: dict[str, dict[str, dict[str, Any]]] = {kind: {} for kind in DATASET_REGISTRY}
 """Where each dataset lies: ``DATASET_INFO[kind][name]`` is for the script to fill in."""
 
-_ONLY_AS_MANDATORY = 1e-9
-
 
 @dataclass
 class DataConfig:
@@ -69,7 +67,7 @@ class GroupConfig(Options):
             "name": kind,
             "kind": f"g2vlm {kind}",
             "path": ".",
-            "weight": self.weight or _ONLY_AS_MANDATORY,
+            "weight": self.weight,
             "mandatory": self.is_mandatory,
             "datasets": [
                 _dataset(kind, *pair) for pair in zip(self.dataset_names, self.num_used_data, strict=True)

@@ -56,13 +56,14 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             }
         )
         open_sources(self._recipe)  # A wrong path fails here, and not at the first batch.
-        restarted = [kind for kind, group in groups.items() if not group.resume_data_status]
-        statuses = data_status if isinstance(data_status, Sequence) else [data_status or {}]
-        points = [resume_point(status, list(groups), restarted) for status in statuses]
-        self._points = [point for point in points if point and len(restarted) < len(groups)]
+        statuses = data_status if isinstance(data_status, Sequence) else [data_status]
+        self._points = [point for status in statuses if (point := resume_point(status or {}, groups))]
+        self._has_started = False
 
     def set_epoch(self, seed: int) -> None:
-        """Seeds the iterations that start after it. Each pass over a group has a new order in any case."""
+        """Seeds later iterations. Once one has run, a new seed starts the data again."""
+        if self._has_started and seed != self._recipe.seed:
+            self._points = []
         self._recipe = self._recipe.model_copy(update={"seed": int(seed)})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -74,6 +75,7 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 "worker processes cannot use CUDA, so torch's DataLoader needs num_workers=0; for workers "
                 "that are threads, use `from dali_mm.compat.g2vlm import DataLoader`"
             )
+        self._has_started = True
         with Loader(
             self._recipe, rank=self.local_rank, world_size=self.world_size, **loader_arguments
         ) as loader:

@@ -13,9 +13,8 @@ from pydantic import NonNegativeInt
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import ImageOptions, SourceOptions
 from dali_mm.core.sample import Sample, Source
-from dali_mm.core.seeds import digest
+from dali_mm.core.seeds import digest, permute
 from dali_mm.errors import DataError, RecipeError
-from dali_mm.plan.order import permute
 from dali_mm.sources.conversations import Conversations
 from dali_mm.sources.kinds import KINDS, Content, Kind
 from dali_mm.sources.paths import Paths
@@ -23,6 +22,7 @@ from dali_mm.sources.rows.table import Table, row_files
 from dali_mm.sources.scene_qa import SceneQA
 from dali_mm.sources.scenes.source import Scenes
 from dali_mm.storage.files import read_text
+from dali_mm.storage.places import Place
 
 DATASET_REGISTRY: dict[str, Any] = {"recon": Scenes, "vlm_sft": Conversations, "recon_then_und": SceneQA}
 
@@ -106,7 +106,7 @@ def _open(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part:
     return _Part(source, min(dataset.used, len(source)), digest(group.shuffle_seed) if is_shuffled else None)
 
 
-def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Path]:
+def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Place]:
     """Those that the dataset's summary lists, known by name so that the folder may have moved."""
     if dataset.parquet_info_path is None:
         return row_files(folder)
@@ -115,7 +115,7 @@ def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Path]:
         listed = {os.path.basename(file) for file in json.loads(read_text(summary))}
     except (ValueError, TypeError) as error:
         raise DataError(f"{summary}: must be JSON that maps files to their row groups: {error}") from None
-    if files := [file for file in row_files(folder) if file.name in listed]:
+    if files := [file for file in row_files(folder) if os.path.basename(file) in listed]:
         return files
     raise DataError(f"{summary}: lists none of the files in {folder}")
 

@@ -27,6 +27,7 @@ class ScriptTokenizer:
         if missing := [key for key in _KEYS if key not in special_tokens]:
             raise RecipeError(f"special_tokens: lacks {', '.join(missing)}; see add_special_tokens")
         self.controls = Controls(*(int(special_tokens[key]) for key in _KEYS))
+        self.specials = dict(zip(CONTROL_TOKENS, self.controls, strict=True))
         self._inner = tokenizer
         if hasattr(tokenizer, "added_tokens_decoder"):
             self._inner = HuggingFaceTokenizer(copy.deepcopy(tokenizer))

@@ -21,6 +21,9 @@ def write_patches(
         raise ValueError(f"an image of {planes.shape} does not fill patches of {out.shape}")
     affine = scale_and_offset(normalisation)
     affine[0] /= 255
+    if patches.channels_last:
+        _write_interleaved(planes, patches.side, affine, out.reshape(-1))
+        return
     only = -1 if frame is None else frame
     _write_patches(planes, patches.side, patches.merge, patches.frames, only, affine, out.reshape(-1))
 
@@ -54,3 +57,15 @@ def _write_patches(
                             for x in range(side):
                                 out[at + x] = source[line + x] * scale + offset
                         line, at = line + width, at + side
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _write_interleaved(planes: NDArray[np.uint8], side: int, affine: Singles, out: Singles) -> None:
+    at = 0
+    for top in range(0, planes.shape[1], side):
+        for left in range(0, planes.shape[2], side):
+            for y in range(top, top + side):
+                for x in range(left, left + side):
+                    for channel in range(3):
+                        out[at + channel] = planes[channel, y, x] * affine[0, channel] + affine[1, channel]
+                    at += 3

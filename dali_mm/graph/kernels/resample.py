@@ -19,6 +19,7 @@ Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
 Starts = NDArray[np.int64]
 
+_LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _RUN = 4 * LANES
 """Bytes that the vertical pass takes at once: four sums hide the latency of a multiply-add."""
 
@@ -27,14 +28,10 @@ class Resampler:
     """A view's weights, and the window of its source that they read."""
 
     def __init__(self, source: Size, view: ViewMap, filter_: str) -> None:
-        (width, height), lanczos = view.size, filter_ == "lanczos"
+        (width, height), lobes = view.size, _LOBES[filter_]
         self._view = view
-        self._tops, self._vertical = _taps(
-            float(view.top), float(view.bottom), height, source.height, lanczos
-        )
-        self._lefts, self._horizontal = _taps(
-            float(view.left), float(view.right), width, source.width, lanczos
-        )
+        self._tops, self._vertical = _taps(float(view.top), float(view.bottom), height, source.height, lobes)
+        self._lefts, self._horizontal = _taps(float(view.left), float(view.right), width, source.width, lobes)
         self.start = int(self._tops[0]), int(self._lefts[0])
         """The window's first row and column."""
         self.end = (
@@ -53,7 +50,8 @@ class Resampler:
             window = np.pad(window, ((0, 0), (0, _RUN), (0, 0)))
         planes = np.empty((3, view.size.height, view.size.width), np.uint8)
         _resample(window, self._tops - top, self._vertical, self._lefts - left, self._horizontal, planes)
-        return np.ascontiguousarray(np.rot90(planes, view.turn, axes=(1, 2))) if view.turn else planes
+        planes = np.rot90(planes, view.turn, axes=(1, 2)) if view.turn else planes
+        return np.ascontiguousarray(planes[..., ::-1] if view.is_mirrored else planes)
 
 
 @numba.njit(inline="always", error_model="numpy")
@@ -72,11 +70,11 @@ def _cubic(x: float) -> float:
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def _taps(start: float, end: float, count: int, length: int, lanczos: bool) -> tuple[Starts, Weights]:
+def _taps(start: float, end: float, count: int, length: int, lobes: int) -> tuple[Starts, Weights]:
     """Each output pixel's first source pixel and weights. All of them lie inside the source."""
     step = (end - start) / count
     stretch = max(step, 1.0)
-    support, angle = (3 if lanczos else 2) * stretch, math.pi / 3 / stretch
+    support, angle = lobes * stretch, math.pi / 3 / stretch
     reach = math.ceil(2 * support)
     taps, advance = min(reach, length), 2 * math.cos(angle)
     firsts, weights = np.empty(count, np.int64), np.zeros((count, taps), np.float32)
@@ -89,7 +87,7 @@ def _taps(start: float, end: float, count: int, length: int, lanczos: bool) -> t
         total = 0.0
         for pixel in range(lowest, lowest + reach):
             x = abs(pixel - centre) / stretch
-            weight = _lanczos(x, sine) if lanczos else _cubic(x)
+            weight = _lanczos(x, sine) if lobes == 3 else _cubic(x) if lobes == 2 else max(0.0, 1 - x)
             weights[out, max(0, min(pixel, length - 1)) - first] += weight
             total += weight
             before, sine = sine, advance * sine - before

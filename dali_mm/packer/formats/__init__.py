@@ -7,12 +7,18 @@ from dali_mm.core.options import unknown
 from dali_mm.core.recipe import Recipe
 from dali_mm.errors import RecipeError
 from dali_mm.packer.formats.g2vlm import G2VLM
+from dali_mm.packer.formats.nanovlm import NanoVLM
+from dali_mm.packer.formats.padded import Padded
+from dali_mm.packer.formats.tokens import TokenBatches
 from dali_mm.packer.formats.transformers import Transformers
 from dali_mm.packer.formats.views import Views
 from dali_mm.text.tokenizer import Tokenizer
 
 FORMATS: dict[str, Callable[[Recipe, Tokenizer], Format]] = {
     "g2vlm": G2VLM,
+    "nanovlm": NanoVLM,
+    "padded": Padded,
+    "tokens": TokenBatches,
     "transformers": Transformers,
     "views": Views,
 }

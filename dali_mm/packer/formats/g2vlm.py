@@ -15,15 +15,20 @@ from dali_mm.core.options import Options
 from dali_mm.core.recipe import PackingOptions, Recipe
 from dali_mm.core.render import CLIP, Render
 from dali_mm.core.sample import Part, Sample, Turn, Views
+from dali_mm.core.seeds import Key, draws
 from dali_mm.core.step import Grid, Segment, Shape, Step
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.packer import sequence
 from dali_mm.packer.cameras import blank_cameras, check_view_size, view_cameras
 from dali_mm.packer.masks import dense_mask
+from dali_mm.packer.pictures import require_one_size
 from dali_mm.packer.visuals import ClipRule, Visuals
 from dali_mm.sources import contents
+from dali_mm.sources.placeholders import join_text
 from dali_mm.text.chatml import ChatML
 from dali_mm.text.tokenizer import Tokenizer
+
+DEFAULT_TOKENS = 36864
 
 
 class G2VLMOptions(Options):
@@ -33,11 +38,15 @@ class G2VLMOptions(Options):
 class G2VLM(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         G2VLMOptions.parse(dict(recipe.format), "format")
-        recipe.refuse("packing.rows", "packing.max_images")
+        recipe.refuse("packing.rows", "packing.max_images", "packing.strategy")
+        contents(recipe, taken=("scenes", "scene_qa", "conversations"))
         check_view_size(recipe, self.view_patch)
         self._recipe, self._tokenizer, self._chat = recipe, tokenizer, ChatML(tokenizer)
         self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
-        self.limits, self.facts = Limits(recipe.packing.max_tokens, recipe.packing.sample_limit), {}
+        self.limits, self.facts = Limits.of(recipe.packing, DEFAULT_TOKENS), {}
+
+    def has_uniform_pictures(self) -> bool:
+        return contents(self._recipe) != {"scenes"} and require_one_size(self._recipe)
 
     def view_tokens(self, size: Size) -> int:
         return self._view(size).length
@@ -45,11 +54,11 @@ class G2VLM(Format):
     def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
         return tuple(self._view(view.view.turned_size, view) for view in views)
 
-    def lay_out(self, sample: Sample, seed: int = 0, allowance: float = 1.0) -> tuple[Segment, ...]:
+    def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
         images = sample.images or self._recipe.images
         rule = ClipRule(images.min_pixels, images.max_pixels)
         visuals = Visuals(self.patches, CLIP, images, self._recipe.videos, rule)
-        laid_out = partial(self._segments, visuals, Random(seed), allowance)
+        laid_out = partial(self._segments, visuals, draws(*key), allowance)
         turns = list(sample.turns)
         if turns[0].role is None:
             return tuple(laid_out([part for turn in turns for part in turn.parts]))
@@ -63,14 +72,16 @@ class G2VLM(Format):
             if answers:
                 segments += self._answer(turn, laid_out)
             else:
-                segments += laid_out(turn.parts, condition=turn.role == "user")
+                listed, words = turn.parts[: turn.listed], turn.parts[turn.listed :]
+                parts = join_text([*listed, " ", *words]) if listed else words  # As G2VLM has it.
+                segments += laid_out(parts, condition=turn.role == "user")
             lead, is_open = (), not answers
         return tuple(segments)
 
     def collate(self, step: Step, pixels: Pixels, device: torch.device) -> dict[str, Any]:
         batch = sequence_entries([item.segments for item in step.items], self._recipe.packing, device)
         batch["batch_data_indexes"] = [
-            {"data_indexes": item.index, "worker_id": 0, "dataset_name": item.id.source}
+            {"data_indexes": item.place, "worker_id": 0, "dataset_name": item.id.source}
             for item in step.items
         ]
         if pixels.pictures is not None:
@@ -86,7 +97,7 @@ class G2VLM(Format):
             ]
         return batch
 
-    def filler(self, shape: Shape | None, device: torch.device) -> dict[str, Any]:
+    def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
         """Views under false masks, and a picture with a label of weight 0, as far as the recipe has each."""
         end, has_text = self._tokenizer.controls.turn_end, contents(self._recipe) != {"scenes"}
         segments = [self._view(shape.size)] * shape.views if shape else []
@@ -180,7 +191,7 @@ def sequence_entries(
     if packing.attention == "dense":
         batch["nested_attention_masks"] = [dense_mask(own, device) for own in splits]
     else:
-        pad = packing.max_tokens - sum(lengths)
+        pad = (packing.max_tokens or DEFAULT_TOKENS) - sum(lengths)
         batch["sample_lens"] = [*lengths, pad]
         batch["split_lens"] = [*(length for own in splits for length, _ in own), pad]
         batch["attn_modes"] = [*(mode for own in splits for _, mode in own), "causal"]

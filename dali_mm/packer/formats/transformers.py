@@ -1,5 +1,6 @@
 """``format: transformers``: packed rows that Qwen2-VL, Qwen2.5-VL and Qwen3-VL take as ``model(**batch)``."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
@@ -16,19 +17,25 @@ from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Sample
-from dali_mm.core.seeds import digest, draws
+from dali_mm.core.seeds import Key, digest, draws
 from dali_mm.core.step import ClipStart, Grid, Segment, Shape, Step
 from dali_mm.errors import RecipeError
 from dali_mm.packer import sequence
+from dali_mm.packer.pictures import require_one_size
 from dali_mm.packer.qwen_families import Family, ModelFiles
+from dali_mm.packer.sequence import IGNORED
 from dali_mm.sources import contents
 from dali_mm.storage.models import locate_model
 from dali_mm.text.chat import PADS, Chat, Piece
 from dali_mm.text.chatml import chatml_template
-from dali_mm.text.tokenizer import Tokenizer
+from dali_mm.text.tokenizer import CONTROL_TOKENS, Tokenizer
 
-IGNORED = -100
+_DEFAULT_TOKENS = 36864
 _TOKEN_TYPES = {"pictures": 1, "clips": 2}
+
+_NEEDS_RATE = "format.tokens_per_second: Qwen2.5-VL's videos need it; see the model's config.json"
+
+_log = logging.getLogger("dali_mm")
 
 _Samples = Sequence[Sequence[Segment]]
 
@@ -39,67 +46,79 @@ class TransformersOptions(Options):
     processor: str | Path | None = None
     tokens_per_second: Annotated[float, Field(gt=0, le=1000)] | None = None
     always_image: bool = False
+    tokens_in_text: tuple[Annotated[str, Field(min_length=1)], ...] = ()
 
 
 class Transformers(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         options = TransformersOptions.parse(dict(recipe.format), "format")
-        recipe.refuse("packing.attention", "packing.max_images", "dropout.text", "dropout.images")
-        contents(recipe, refused=("scenes", "scene_qa"))
+        recipe.refuse("packing.attention", "dropout.text", "dropout.images")
+        contents(recipe, taken=("conversations",))
         files = _model_files(options, recipe)
         self._family = files.family(options.family)
         self._visuals = files.visuals(self._family, recipe)
         self._tokens_per_second = options.tokens_per_second or files.tokens_per_second()
+        if self._family == "qwen2_5_vl" and self._tokens_per_second is None:
+            _log.warning("%s; until it is set, a video will stop the run", _NEEDS_RATE)
         self.patches = self._visuals.patches
 
+        self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
         self._pads = {
             "pictures": tokenizer.add_control(PADS["image"]),
             "clips": tokenizer.add_control(PADS["video"]),
         }
         template = tokenizer.template(None) or tokenizer.template(files.chat_template()) or chatml_template
-        self._chat, self._padding = Chat(tokenizer, template), tokenizer.controls.turn_end
-        self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
+        if structural := set(options.tokens_in_text) & {*CONTROL_TOKENS, *PADS.values()}:
+            raise RecipeError(
+                f"format.tokens_in_text: {min(structural)} marks turns or media, so text cannot"
+            )
+        for token in options.tokens_in_text:
+            tokenizer.add_control(token)
+        self._chat, self._padding = (
+            Chat(tokenizer, template, allowed=options.tokens_in_text),
+            tokenizer.controls.turn_end,
+        )
         self._blank = Segment(self._markers, Grid(1, 1, 1), "pictures")
         self._always_image = options.always_image
 
-        row = recipe.packing.max_tokens - self._blank.length * options.always_image
-        self.limits = Limits(row, min(row, recipe.packing.sample_limit), recipe.packing.rows)
+        self.limits = Limits.of(
+            recipe.packing, _DEFAULT_TOKENS, reserved=self._blank.length * options.always_image
+        )
+        self._recipe = recipe
         probe = self._chat.sample_text()
         self.facts = asdict(self._visuals) | {
             "images": self._visuals.images.model_dump(),
             "videos": self._visuals.videos.model_dump(),
+            "tokens_in_text": options.tokens_in_text,
             "family": self._family,
             "tokens_per_second": self._tokens_per_second,
             "always_image": options.always_image,
             "chat template": f"{digest(probe):016x}",
         }
 
-    def lay_out(self, sample: Sample, seed: int = 0, allowance: float = 1.0) -> tuple[Segment, ...]:
+    def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
         parts: list[Piece | Segment] = []
         for place, piece in enumerate(self._chat.pieces(sample.turns)):
             if isinstance(piece.value, ImageRef):
                 render = self._visuals.picture(piece.value, allowance)
                 parts.append(Segment(self._markers, self._visuals.grid(render), "pictures", (render,)))
             elif isinstance(piece.value, Clip):
-                parts += self._clip(piece.value, draws(seed, place), allowance)
-            elif isinstance(piece.value, int):
-                parts.append(_text((piece.value,), piece.loss))
+                parts += self._clip(piece.value, draws(*key, place), allowance)
             else:
                 parts.append(piece)
-        segments: list[Segment] = []
-        for is_text, run in groupby(parts, lambda part: isinstance(part, Piece)):
-            same: list[Any] = list(run)
-            segments += [_text(*encoded) for encoded in self._chat.encode(same)] if is_text else same
-        return tuple(segments)
+        return tuple(sequence.text_segments(self._chat, parts))
 
     def collate(self, step: Step, pixels: Pixels, device: torch.device) -> dict[str, Any]:
         rows = [[item.segments for item in own] for _, own in groupby(step.items, lambda item: item.row)]
         return self._entries(rows, pixels, device, blanks=self._always_image)
 
+    def has_uniform_pictures(self) -> bool:
+        return require_one_size(self._recipe)
+
     def waits_for_pixels(self, step: Step) -> bool:
         return self._always_image and self.limits.rows > 1
 
-    def filler(self, shape: Shape | None, device: torch.device) -> dict[str, Any]:
+    def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
         # The loss is a sum over this number, where a mean over no labels would be NaN.
         return self._entries([[]], Pixels(), device, blanks=True) | {"num_items_in_batch": 1}
 
@@ -107,7 +126,7 @@ class Transformers(Format):
         frames, times = self._visuals.frames(clip, random, allowance)
         group = self.patches.frames
         seconds, short = group * clip.duration / len(frames), -len(frames) % group
-        renders = tuple(replace(frame, in_clip=True) for frame in frames + frames[-1:] * short)
+        renders = tuple(replace(frame, encoder="clips") for frame in frames + frames[-1:] * short)
         times += times[-1:] * short
         start = ClipStart(self._visuals.grid(renders[0], len(renders) // group), seconds)
         if self._family != "qwen3_vl":
@@ -124,9 +143,7 @@ class Transformers(Format):
         if self._family != "qwen2_5_vl":
             return ()
         if self._tokens_per_second is None:
-            raise RecipeError(
-                "format.tokens_per_second: Qwen2.5-VL's videos need it; see the model's config.json"
-            )
+            raise RecipeError(_NEEDS_RATE)
         interval = np.float32(self._tokens_per_second) * np.float32(start.seconds)  # As the model rounds it.
         return tuple((np.arange(start.grid.frames, dtype=np.float32) * interval).astype(int).tolist())
 
@@ -220,10 +237,6 @@ def _model_files(options: TransformersOptions, recipe: Recipe) -> ModelFiles:
     return ModelFiles.read(
         None if is_built_in else locate_model("tokenizer", recipe.tokenizer, recipe.folder)
     )
-
-
-def _text(ids: tuple[int, ...], loss: bool) -> Segment:
-    return Segment(ids, labels=ids if loss else ())
 
 
 def _has_picture(row: _Samples) -> bool:

@@ -10,14 +10,17 @@ from pydantic import Field
 
 from dali_mm.core.format import Format, Limits, Pixels, ViewTensors
 from dali_mm.core.options import Options
-from dali_mm.core.recipe import Recipe
+from dali_mm.core.recipe import PackingOptions, Recipe
 from dali_mm.core.render import UNIT, Render
 from dali_mm.core.sample import Sample
+from dali_mm.core.seeds import Key
 from dali_mm.core.step import Grid, Segment, Shape, Step
 from dali_mm.geometry.camera import Floats, Size, as_pose
 from dali_mm.packer.cameras import blank_cameras, check_view_size, view_cameras
 from dali_mm.sources import contents
 from dali_mm.text.tokenizer import Tokenizer
+
+_DEFAULT_IMAGES = 48
 
 
 class ViewsOptions(Options):
@@ -32,17 +35,21 @@ class Views(Format):
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         self._options = options = ViewsOptions.parse(dict(recipe.format), "format")
-        recipe.refuse("packing.max_tokens", "packing.max_sample_tokens", "packing.rows", "packing.attention")
-        contents(recipe, refused=("conversations",))
+        recipe.refuse(*(f"packing.{key}" for key in PackingOptions.model_fields if key != "max_images"))
+        contents(recipe, taken=("scenes", "scene_qa"))
         check_view_size(recipe, options.patch)
         self.view_patch = options.patch
-        self.limits = Limits(recipe.packing.max_images, recipe.packing.max_images, unit="images")
+        images = recipe.packing.max_images or _DEFAULT_IMAGES
+        self.limits = Limits(images, images, unit="images")
         self.facts = options.model_dump(exclude={"name"})
+
+    def has_uniform_pictures(self) -> bool:
+        return False
 
     def waits_for_pixels(self, step: Step) -> bool:
         return True
 
-    def lay_out(self, sample: Sample, seed: int = 0, allowance: float = 1.0) -> tuple[Segment, ...]:
+    def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
         return (Segment(encoder="views"),)
 
     def view_tokens(self, size: Size) -> int:
@@ -64,7 +71,7 @@ class Views(Format):
         names = [[render.name for render in item.renders] for item in step.items]
         return self._entries(pixels.views, *view_cameras(step.renders), names, device)
 
-    def filler(self, shape: Shape | None, device: torch.device) -> dict[str, Any]:
+    def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
         assert shape is not None
         names = [[f"filler/filler/{view}" for view in range(shape.views)]]
         return self._entries(ViewTensors.blank(shape, device), *blank_cameras(shape), names, device)

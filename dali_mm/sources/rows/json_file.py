@@ -3,7 +3,6 @@
 import codecs
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,8 +11,9 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError
-from dali_mm.storage.cache import cached_array, file_stamp
+from dali_mm.storage.cache import cached_array
 from dali_mm.storage.files import is_utf16, open_blob, read_blob
+from dali_mm.storage.places import Place, stamp_of
 
 MAX_ROW_BYTES = 1 << 28
 _CHUNK_BYTES = _END_BYTES = 1 << 20
@@ -23,11 +23,12 @@ _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 
 
 class JsonFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
         self._blob = Blob(str(path))
-        size = path.stat().st_size
-        head, tail = (read_blob(self._blob, at, _END_BYTES) for at in (0, max(0, size - _END_BYTES)))
+        size, *_ = stamp = stamp_of(path)
+        with open_blob(self._blob) as file:
+            head, _, tail = file.read(_END_BYTES), file.seek(max(0, size - _END_BYTES)), file.read()
         if is_utf16(head):
             raise DataError(f"{path}: the file is UTF-16; save it as UTF-8")
         self._first_byte = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
@@ -39,7 +40,7 @@ class JsonFile:
         if size < _CACHE_FROM_BYTES:
             self._starts = np.concatenate(list(self._scan()))
         else:
-            self._starts = cached_array(path, file_stamp(path), np.int64, self._scan)
+            self._starts = cached_array(path, stamp, np.int64, self._scan)
         self.blocks: Sequence[int] = [len(self._starts) - 1]
 
     def row(self, number: int) -> Any:

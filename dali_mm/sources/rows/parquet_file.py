@@ -2,13 +2,17 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
+from dali_mm.core.media import Blob
+from dali_mm.core.options import is_url
 from dali_mm.core.sample import WINDOW_BLOCKS
 from dali_mm.errors import DataError, Reason, RecipeError
+from dali_mm.storage.files import open_blob
+from dali_mm.storage.places import Place
 
 
 class RowGroups:
@@ -19,12 +23,13 @@ class RowGroups:
 
 
 class ParquetFile:
-    def __init__(self, path: Path, groups: RowGroups) -> None:
+    def __init__(self, path: Place, groups: RowGroups) -> None:
         self.path = path
         self._groups = groups
-        arrow = _arrow(path)
+        arrow = import_arrow(path)
         try:
-            metadata = arrow.parquet.read_metadata(path)
+            with _opened(path) as file:
+                metadata = arrow.parquet.read_metadata(file)
             self.blocks: Sequence[int] = [
                 metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)
             ]
@@ -45,19 +50,25 @@ class ParquetFile:
             raise DataError(f"the row is damaged: {error}") from None
 
 
-def _read_group(path: Path, group: int) -> Any:
+def _read_group(path: Place, group: int) -> Any:
     """The group's table, or why it cannot be read, so that the failure is remembered too."""
-    arrow = _arrow(path)
+    arrow = import_arrow(path)
     try:
-        with arrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        with _opened(path) as raw, arrow.parquet.ParquetFile(raw, page_checksum_verification=True) as file:
             return file.read_row_group(group, use_threads=False)
     except (OSError, ValueError, arrow.ArrowException) as error:
         return str(error)
 
 
-def _arrow(path: Path) -> Any:
+def _opened(path: Place) -> AbstractContextManager[Any]:
+    return open_blob(Blob(str(path))) if is_url(path) else nullcontext(path)
+
+
+def import_arrow(path: Place) -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise RecipeError(f"{path}: Parquet needs PyArrow; install dali-mm's `parquet` extra") from None
+        raise RecipeError(
+            f"{path}: Parquet and Arrow need PyArrow; install dali-mm's `parquet` extra"
+        ) from None
     return pyarrow

@@ -1,5 +1,6 @@
 """One file of rows, or a folder of them, as one table."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,16 +11,25 @@ from typing import Any, Protocol
 from dali_mm.core.media import Blob
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError
+from dali_mm.sources.fields import present_fields
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.rows.arrow_file import ArrowFile
 from dali_mm.sources.rows.json_file import JsonFile
 from dali_mm.sources.rows.parquet_file import ParquetFile, RowGroups
-from dali_mm.storage.files import list_folder, read_blob
+from dali_mm.sources.rows.sequence import SequenceTable
+from dali_mm.storage.files import read_blob
+from dali_mm.storage.places import Place, inside, kind_of, names_in, stamp_of
 
 _SAMPLED_BYTES = 1 << 16
+_CACHE_FILE = re.compile(r"cache-\w+\.arrow")
 
 
 class RowFile(Protocol):
-    path: Path
-    blocks: Sequence[int]
+    @property
+    def path(self) -> Place: ...
+
+    @property
+    def blocks(self) -> Sequence[int]: ...
 
     def row(self, number: int) -> Any: ...
 
@@ -38,18 +48,16 @@ class Rows(Protocol):
 
 
 class Table:
-    def __init__(self, *paths: Path) -> None:
+    def __init__(self, *paths: Place) -> None:
         groups, files = RowGroups(), [file for path in paths for file in row_files(path)]
-        self._files: list[RowFile] = [
-            ParquetFile(file, groups) if _is_parquet(file) else JsonFile(file) for file in files
-        ]
+        self._files = [_open_file(file, groups) for file in files]
         self._starts = [0, *accumulate(sum(file.blocks) for file in self._files)]
         if not len(self):
             raise DataError(f"{paths[0]}: holds no rows")
         self.blocks: Sequence[int] = [len(self)]  # Any line of JSON is as cheap to read as any other.
         if any(isinstance(file, ParquetFile) for file in self._files):
             self.blocks = [block for file in self._files for block in file.blocks if block]
-        self.fingerprint = f"{digest(len(self), *(_ends(file.path) for file in self._files)):016x}"
+        self.fingerprint = f"{digest(len(self), *(file_digest(file.path) for file in self._files)):016x}"
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -65,28 +73,36 @@ class Table:
             raise DataError(f"{file.path}{place}: {error}", error.reason) from error.__cause__
 
 
-def present_fields(row: object) -> dict[str, Any]:
-    if not isinstance(row, Mapping):
-        raise DataError(f"a row must be an object, not {row!r:.40}")
-    return {key: value for key, value in row.items() if value is not None}
+def open_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
+    """What a recipe gives as rows: a file or a folder, here or at a URL, or the rows themselves."""
+    if isinstance(path, Place):
+        return Table(paths.anywhere(key, path))
+    return SequenceTable(f"{paths.where}.{key}", path)
 
 
-def row_files(path: Path) -> list[Path]:
+def row_files(path: Place) -> list[Place]:
     """A folder's files of one format alone, since a ``.json`` beside the others is usually their summary."""
-    if not path.is_dir():
+    if kind_of(path) != "directory":
         return [path]
-    files = [Path(entry.path) for entry in list_folder(path) if entry.is_file()]
-    for suffix in (".parquet", ".jsonl", ".json"):
-        if found := [file for file in files if file.suffix.lower() == suffix]:
-            return found
-    raise DataError(f"{path}: holds no .parquet, .jsonl or .json file")
+    names = names_in(path)
+    for suffix in (".parquet", ".arrow", ".jsonl", ".json"):
+        # What ``datasets`` caches beside its files repeats their rows.
+        if found := [n for n in names if n.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(n)]:
+            return [inside(path, name) for name in found]
+    raise DataError(f"{path}: holds no .parquet, .arrow, .jsonl or .json file")
 
 
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet" or read_blob(Blob(str(path)), 0, 4) == b"PAR1"
+def _open_file(path: Place, groups: RowGroups) -> RowFile:
+    name = str(path).lower()
+    if name.endswith(".arrow") and isinstance(path, Path):
+        return ArrowFile(path)
+    if name.endswith(".parquet") or (stamp_of(path)[0] and read_blob(Blob(str(path)), 0, 4) == b"PAR1"):
+        return ParquetFile(path, groups)
+    return JsonFile(path)
 
 
-def _ends(path: Path) -> int:
+def file_digest(path: Place) -> int:
     """A digest of a file's size and both its ends, which is quick for any size."""
-    blob, size = Blob(str(path)), path.stat().st_size
-    return digest(size, *(read_blob(blob, at, _SAMPLED_BYTES) for at in (0, max(0, size - _SAMPLED_BYTES))))
+    blob, size = Blob(str(path)), stamp_of(path)[0]
+    starts = (0, max(0, size - _SAMPLED_BYTES)) if size else ()
+    return digest(size, *(read_blob(blob, at, min(size, _SAMPLED_BYTES)) for at in starts))

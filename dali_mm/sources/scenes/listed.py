@@ -27,7 +27,7 @@ class ListedScenes:
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
         self._table, self._kind, self._coding = table, options.kind, options.coding(DepthCoding())
-        self._folder = paths.media_roots(options.media_root, paths.existing("path", options.path))[0]
+        self._folder = paths.existing("media_root", paths.media_roots(options.media_root, options.path)[0])
         self._open = lru_cache(maxsize=OPEN_SCENES)(self._open_row)
         self.blocks, self.fingerprint = table.blocks, table.fingerprint
 

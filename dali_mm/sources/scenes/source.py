@@ -22,7 +22,8 @@ from dali_mm.sources.rows.table import Table
 from dali_mm.sources.scenes.frames import FolderFrames, usual_size
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, find_scenes, recognise
-from dali_mm.storage.files import locate, read_text
+from dali_mm.storage.files import read_text
+from dali_mm.storage.places import locate
 
 TASK = "Reconstruct the 3D scene."
 
@@ -59,7 +60,7 @@ class Scenes:
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
         self._options = options
         self._path = path = paths.existing("path", options.path)
-        self._roots = paths.media_roots(options.media_root, path)
+        self._roots = paths.media_roots(options.media_root, options.path)
         self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options))
         self._invalid = _invalid_frames(options, paths, path)
         self._table = None if path.is_dir() else Table(path)
@@ -136,7 +137,7 @@ def _invalid_frames(options: SceneOptions, paths: Paths, scenes: Path) -> dict[s
     if options.invalid_frames is not None:
         path: Path | None = paths.existing("invalid_frames", options.invalid_frames)
     else:
-        usual = (root / _INVALID_LIST for root in paths.media_roots(None, scenes))
+        usual = (Path(root, _INVALID_LIST) for root in paths.media_roots(None, scenes))
         path = next((path for path in usual if path.exists()), None)
     if path is None:
         return {}

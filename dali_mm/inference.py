@@ -1,0 +1,94 @@
+"""Prompts to a batch, by the preprocessing that training had."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import torch
+
+from dali_mm.core.batch import Batch
+from dali_mm.core.recipe import FormatEntry, Recipe
+from dali_mm.core.sample import SampleId
+from dali_mm.core.step import Item, Position, Step
+from dali_mm.errors import DataError, RecipeError
+from dali_mm.graph.jobs import UndecodableError, read_jobs, reading_groups
+from dali_mm.packer.formats.padded import Padded
+from dali_mm.runtime.ahead import THREAD_NAME
+from dali_mm.runtime.engine import open_renderer
+from dali_mm.runtime.placement import Placement
+from dali_mm.sources import source_options
+from dali_mm.sources.markup import MarkupOptions, MarkupParser
+from dali_mm.sources.paths import Paths
+from dali_mm.text.tokenizer import load_tokenizer
+
+
+class InferenceProcessor:
+    """Call it with a markup string, or a list of them. For one thread at a time.
+
+    Args:
+        recipe: The recipe of ``format: padded`` that the model was trained with. Its first source says where
+            media lie and which frames are taken. Its rows are not opened.
+        dtype: Of the pictures.
+        padding_side: By default the recipe's. Generating from several prompts at once needs ``"left"``.
+        control_tokens: Whether their spellings in a prompt count as control tokens. In training they do not.
+            Set it only for prompts in which no part comes from someone else.
+        device: As for ``Loader``; likewise ``render``.
+    """
+
+    def __init__(
+        self,
+        recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe,
+        *,
+        dtype: torch.dtype = torch.float32,
+        padding_side: Literal["left", "right"] | None = None,
+        control_tokens: bool = False,
+        device: str | torch.device = "auto",
+        render: str = "auto",
+    ) -> None:
+        recipe = Recipe.load(recipe)
+        options = source_options(recipe)[0]
+        if recipe.format.name != "padded" or not isinstance(options, MarkupOptions):
+            raise RecipeError(
+                "format: InferenceProcessor needs format 'padded' and a source of kind 'markup'"
+            )
+        if padding_side:
+            format_ = FormatEntry(**dict(recipe.format) | {"padding_side": padding_side})
+            recipe = recipe.model_copy(update={"format": format_})
+        self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
+        self._format = Padded(recipe, self.tokenizer, for_prompts=True, control_tokens=control_tokens)
+        for_prompts = {"path": None, "min_side": 0, "bad_element": "skip_row"}
+        self._parser = MarkupParser(
+            options.model_copy(update=for_prompts), Paths(recipe.folder, "sources[0]")
+        )
+        self._placement = placement = Placement.resolve(device, render, 0, 1, None)
+        self._dtype, self._accepts_truncated = dtype, recipe.accept_truncated
+        self._pool = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} worker")
+        self._renderer = open_renderer(recipe, placement, self._pool, 1)
+
+    def __call__(self, prompts: str | Sequence[str]) -> Batch:
+        """Raises ``DataError`` for a prompt with any element that cannot be used."""
+        items = [self._item(*pair) for pair in enumerate([prompts] if isinstance(prompts, str) else prompts)]
+        if not items:
+            raise DataError("there is no prompt")
+        step = Step(0, None, tuple(items), (), Position.start(0))
+        groups = [group for item in items for group in reading_groups(list(item.renders))]
+        read = self._pool.map(read_jobs, groups, [self._accepts_truncated] * len(groups))
+        jobs = {job.render: job for own in read for job in own}
+        try:
+            pixels, writing = self._renderer.render([jobs[render] for render in step.renders])
+        except UndecodableError as error:
+            raise next(iter(error.faults.values())) from None
+        for future in writing:
+            future.result()
+        entries = self._format.collate(step, pixels, self._placement.device)
+        return Batch(entries, [item.id for item in items]).to(self._dtype)
+
+    def _item(self, number: int, prompt: str) -> Item:
+        try:
+            sample = self._parser.parse(prompt)
+            return Item(
+                SampleId("prompts", 0, number), number, sample, self._format.lay_out(sample), row=number
+            )
+        except DataError as error:
+            raise DataError(f"prompt {number}: {error}", error.reason) from error.__cause__

@@ -1,0 +1,75 @@
+"""Ready-made ids with their padding, sample ids and modality, and batches of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.sample import Tokens
+from dali_mm.errors import DataError
+
+_LEAST_DOCUMENT = 10
+
+
+def unpadded_length(tokens: Tokens) -> int:
+    """Up to its last true mask entry. False ones further in are no padding."""
+    mask = tokens.mask
+    if mask is None or mask[-1]:
+        return len(tokens.ids)
+    return len(mask) - int(mask[::-1].argmax()) if mask.any() else 0
+
+
+def with_rebuilt_mask(tokens: Tokens, pad: int) -> Tokens:
+    """For a mask that was never written: all is real up to the final run of pad ids."""
+    real = np.flatnonzero(tokens.ids != pad)
+    if not len(real):
+        raise DataError("field 'attention_mask' is all false, and 'input_ids' all padding")
+    return Tokens(tokens.ids, np.arange(len(tokens.ids)) <= real[-1], tokens.modality, tokens.sample_ids)
+
+
+def with_documents(tokens: Tokens, start: int) -> Tokens:
+    """Each start token opens a document. Short ones get the sample id -1; the others keep their numbers."""
+    if tokens.ids[0] != start:
+        raise DataError(f"field 'input_ids' must open with the start token {start}, not {tokens.ids[0]}")
+    numbers, length = np.cumsum(tokens.ids == start) - 1, unpadded_length(tokens)
+    is_short = np.bincount(numbers[:length], minlength=numbers[-1] + 1) < _LEAST_DOCUMENT
+    numbers[is_short[numbers] | (np.arange(len(numbers)) >= length)] = -1
+    return Tokens(tokens.ids, tokens.mask, tokens.modality, numbers)
+
+
+def without_padding(tokens: Tokens) -> Tokens:
+    """Without what has the sample id -1, and with the other samples numbered from 0."""
+    kept: Any = slice(unpadded_length(tokens))
+    numbers = None
+    if isinstance(tokens.sample_ids, np.ndarray):
+        kept = np.flatnonzero(tokens.sample_ids[kept] >= 0)
+        numbers = np.unique(tokens.sample_ids[kept], return_inverse=True)[1]
+    modality = tokens.modality if isinstance(tokens.modality, int) else tokens.modality[kept]
+    return Tokens(tokens.ids[kept], None if tokens.mask is None else tokens.mask[kept], modality, numbers)
+
+
+def token_arrays(
+    rows: Sequence[Sequence[Sequence[Tokens]]], length: int, pad: int, shift: int
+) -> dict[str, NDArray[Any]]:
+    """From rows of samples of parts, each array [rows, length]."""
+    shape = (len(rows), length)
+    ids, mask = np.full(shape, pad, np.int64), np.zeros(shape, bool)
+    modality, numbers = np.full((2, *shape), -1, np.int64)
+    for row, samples in enumerate(rows):
+        at = number = 0
+        for parts in samples:
+            count = 1
+            for part in parts:
+                span = slice(at, at + len(part.ids))
+                ids[row, span], modality[row, span] = part.ids, part.modality
+                mask[row, span] = True if part.mask is None else part.mask
+                if isinstance(part.sample_ids, np.ndarray):
+                    numbers[row, span] = part.sample_ids.astype(np.int64) + number
+                    count = int(part.sample_ids.max()) + 1
+                else:
+                    numbers[row, at : at + unpadded_length(part)] = number
+                at = span.stop
+            number += count
+    np.add(ids, shift, out=ids, where=(modality == 1) & (ids != -1))
+    return {"input_ids": ids, "attention_mask": mask, "modality": modality, "sample_ids": numbers}

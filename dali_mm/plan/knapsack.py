@@ -1,0 +1,55 @@
+"""Puts all of a set of samples into bags, under a limit on tokens and one on images. Bags hold indexes."""
+
+import math
+from collections.abc import Sequence
+
+from dali_mm.plan.subsets import fill
+
+Bags = list[list[int]]
+
+_SEARCH_LIMIT = 400_000
+"""On samples times bags squared, which is what trying every number of bags costs."""
+
+
+def balanced_bags(
+    lengths: Sequence[int], images: Sequence[int], limit: int, image_limit: int | None, spare: int
+) -> Bags:
+    """nanoVLM's rule: longest first, each into the lightest bag with room, of ``spare`` more than needed."""
+    count = max(0, math.ceil(sum(lengths) / limit) + spare)
+    bags: Bags = [[] for _ in range(count)]
+    loads, pictures = [0] * count, [0] * count
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        most_load = limit - lengths[index]
+        most_pictures = math.inf if image_limit is None else image_limit - images[index]
+        fitting = (
+            bag for bag, load in enumerate(loads) if load <= most_load and pictures[bag] <= most_pictures
+        )
+        bag = min(fitting, key=loads.__getitem__, default=len(bags))
+        if bag == len(bags):
+            bags, loads, pictures = [*bags, []], [*loads, 0], [*pictures, 0]
+        bags[bag].append(index)
+        loads[bag] += lengths[index]
+        pictures[bag] += images[index]
+    return [bag for bag in bags if bag]
+
+
+def fewest_bags(lengths: Sequence[int], images: Sequence[int], limit: int, image_limit: int) -> Bags:
+    """Fills bag after bag around the first sample left, unless a balanced packing needs fewer.
+
+    Asked again without one of its bags, it needs no more than the rest: both rules give that rest again.
+    """
+    left, best = list(range(len(lengths))), []
+    while left:
+        first, *rest = left
+        costs, counts = [lengths[index] for index in rest], [images[index] for index in rest]
+        chosen = fill(costs, limit - lengths[first], 0, counts, image_limit - images[first])
+        best.append([first, *(rest[index] for index in chosen)])
+        left = [index for index in rest if index not in best[-1]]
+    by_tokens = math.ceil(sum(lengths) / limit)
+    least = max(by_tokens, math.ceil(sum(images) / max(1, image_limit)))
+    if len(lengths) * len(best) ** 2 > _SEARCH_LIMIT:
+        return best
+    for count in reversed(range(len(best))):
+        if len(best) > least:
+            best = min(best, balanced_bags(lengths, images, limit, image_limit, count - by_tokens), key=len)
+    return best

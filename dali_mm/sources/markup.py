@@ -1,0 +1,146 @@
+"""``kind: markup``: a row is one string, with images and videos written inline."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from dali_mm.core.media import Blob, Clip, ImageRef
+from dali_mm.core.options import PathOrUrl, is_url, unknown
+from dali_mm.core.recipe import SourceOptions
+from dali_mm.core.sample import Part, Sample, Turn
+from dali_mm.errors import DataError, Reason
+from dali_mm.media.header import probe
+from dali_mm.sources.candidates import candidate_frames
+from dali_mm.sources.clips import listed_clip
+from dali_mm.sources.fields import field
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.placeholders import join_text
+from dali_mm.sources.row_media import decoded_blob
+from dali_mm.sources.rows.table import Rows, open_rows
+from dali_mm.storage.places import Place, locate
+
+_MARKUP = re.compile(r"(<img_start>.*?<img_end>|<noloss_start>|<noloss_end>)")
+_START, _END = "<img_start>", "<img_end>"
+_PLACES = ("path", "local", "localpath", "cos", "base64")
+
+
+class MarkupOptions(SourceOptions):
+    field: str = "text"
+    media_root: PathOrUrl | None = None
+    object_store: PathOrUrl | None = None
+    buckets: dict[str, PathOrUrl] = {}  # noqa: RUF012 - pydantic copies it
+    frames: Literal["1fps", "key"] = "1fps"
+    frame_cache: PathOrUrl | None = None
+    min_side: NonNegativeInt = 33
+    bad_element: Literal["drop", "skip_row"] = "drop"
+
+
+class Markup:
+    unframed = None
+
+    def __init__(self, options: MarkupOptions, paths: Paths, table: Rows | None = None) -> None:
+        self._field, self._parser = options.field, MarkupParser(options, paths)
+        self._table = table or open_rows(options.path, paths)
+        self.blocks, self.fingerprint = self._table.blocks, self._table.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def sample(self, row: int) -> Sample:
+        with self._table.row(row) as fields:
+            text = field(fields, self._field, str).removesuffix("\n").removesuffix("...").strip()
+            if not text:
+                raise DataError("the row is empty")
+            return self._parser.parse(text)
+
+
+class MarkupParser:
+    def __init__(self, options: MarkupOptions, paths: Paths) -> None:
+        def from_recipe(place: Any) -> Any:
+            return place if place is None or is_url(place) else paths.folder / place.expanduser()
+
+        self._options, self._cache = options, from_recipe(options.frame_cache)
+        self._roots = tuple(dict.fromkeys([*paths.media_roots(options.media_root, options.path), Path.cwd()]))
+        self._stores = {name: from_recipe(url) for name, url in options.buckets.items()}
+        self._stores[""] = from_recipe(options.object_store)
+
+    def parse(self, text: str) -> Sample:
+        """A turn for each stretch with or without loss. Elements that are dropped are told of as left out."""
+        turns: list[tuple[bool, list[Part]]] = [(True, [])]
+        dropped: list[DataError] = []
+        for place, run in enumerate(_MARKUP.split(text)):
+            has_loss, parts = turns[-1]
+            if place % 2 == 0:
+                if _START in run or _END in run:
+                    raise DataError(f"{_START} and {_END} must come in pairs, each on one line")
+                parts.append(run)
+            elif run.startswith(_START):
+                try:
+                    parts.append(self._element(run.removeprefix(_START).removesuffix(_END)))
+                except DataError as error:
+                    if self._options.bad_element == "skip_row" or error.reason is Reason.UNSUPPORTED:
+                        raise
+                    dropped.append(error)
+            elif has_loss == (run == "<noloss_start>"):
+                turns.append((not has_loss, []))
+            else:
+                raise DataError(f"{run} is out of place: spans without loss open and close in turn")
+        if not turns[-1][0]:
+            raise DataError("<noloss_start> is never closed")
+        if dropped and all(isinstance(part, str) for _, parts in turns for part in parts):
+            raise DataError(f"none of its elements is usable: {dropped[0]}", dropped[0].reason)
+        left_out = tuple((error.reason, str(error)) for error in dropped)
+        return Sample(tuple(Turn(None, join_text(parts), loss) for loss, parts in turns), left_out)
+
+    def _element(self, text: str) -> ImageRef | Clip:
+        try:
+            element = json.loads(text)
+        except (ValueError, RecursionError):
+            element = None
+        if not isinstance(element, dict):
+            raise DataError(f"an element must hold a JSON object, not {text!r:.60}")
+        kind, path = str(element.get("file_type") or "image").lower(), field(element, "path", str)
+        if (element.get("aspect_ratio") or "square") != "square":
+            raise DataError(
+                f"aspect_ratio must be 'square', not {element['aspect_ratio']!r:.30}", Reason.UNSUPPORTED
+            )
+        found: ImageRef | Clip
+        if kind == "i" or "image" in kind:
+            found = self._image(path, element)
+        elif kind == "fv":
+            frames = path.split("<sep>")
+            found = listed_clip("a list of frames", len(frames), lambda i: self._image(frames[i], element), 1)
+        elif kind == "v" or ("video" in kind and "audio" not in kind):
+            found = candidate_frames(
+                path,
+                lambda name: self._blob(name, element),
+                self._options.frames,
+                self._cache,
+                element.get("source") == "base64",
+            )
+        else:
+            raise DataError(f"file_type {kind!r:.30} is not supported", Reason.UNSUPPORTED)
+        if min(found.size) < self._options.min_side:
+            raise DataError(f"{path:.80}: it is {found.size}, under min_side", Reason.TOO_SMALL)
+        return found
+
+    def _image(self, path: str, element: Mapping[str, Any]) -> ImageRef:
+        return probe(self._blob(path, element), upright=True)
+
+    def _blob(self, path: str, element: Mapping[str, Any]) -> Blob:
+        source, bucket = element.get("source") or "local", element.get("cos_bucket")
+        if source not in _PLACES:
+            raise DataError(unknown("source", source, _PLACES))
+        if source == "base64":
+            return decoded_blob(path, "an element")
+        if source != "cos":
+            return Blob(locate(path, self._roots))
+        store: Place | None = self._stores.get(str(bucket or ""))
+        if store is None:
+            key = f"`buckets` has no {bucket!r}" if bucket else "`object_store` is not set"
+            raise DataError(f"{path}: lies in an object store, but the source's {key}", Reason.UNSUPPORTED)
+        return Blob(locate(path, [store]))

@@ -1,0 +1,1 @@
+"""Token stores and the rows that are mixed with them."""

@@ -1,0 +1,119 @@
+"""``kind: tokens``: a token store, or rows of ids, image codes, raw text, raw images or captioned clips."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dali_mm.core.options import PathOrUrl
+from dali_mm.core.recipe import SourceOptions
+from dali_mm.core.sample import Part, Sample, Tokens, Turn
+from dali_mm.errors import DataError, Reason
+from dali_mm.sources.fields import present_fields, text_of
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.row_media import RowMedia
+from dali_mm.sources.rows.table import Rows, open_rows
+from dali_mm.sources.tokens.arrays import read_tokens, whole_numbers
+from dali_mm.sources.tokens.store import META, Store
+
+_TEXT_KEYS = ("content", "text", "caption")
+_IMAGE_KEYS = ("img", "image")
+_READ = {"input_ids", "attention_mask", "modality", "sample_ids", "idx", "img_label", "label"}
+_LISTED_FRAME_RATE = 25.0
+
+
+class TokenOptions(SourceOptions):
+    media_root: PathOrUrl | None = None
+    as_stored: bool = False
+    documents: bool = False
+    keywords: tuple[str, ...] = ()
+    where: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
+    transform: Callable[..., Mapping[str, Any]] | None = None
+
+
+def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
+    folder = paths.existing(key, path) if isinstance(path, Path) else None
+    if folder and ((folder / META).exists() or any(folder.glob("*.memmap"))):
+        return Store(folder)
+    return open_rows(path, paths, key)
+
+
+class TokenRows:
+    unframed = None
+
+    def __init__(self, options: TokenOptions, paths: Paths, table: Rows | None = None) -> None:
+        self._options, self._table = options, table or open_token_rows(options.path, paths)
+        self._media = RowMedia(paths.media_roots(options.media_root, options.path), _LISTED_FRAME_RATE)
+        self._is_store = isinstance(self._table, Store)
+        self.blocks, self.fingerprint = self._table.blocks, self._table.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def sample(self, row: int) -> Sample:
+        with self._table.row(row) as fields:
+            if self._options.transform:
+                fields = present_fields(self._options.transform(dict(fields), idx=row))
+            self._filter(fields)
+            if self._options.as_stored:
+                return Sample((), fields=_as_stored(fields))
+            return Sample((Turn(None, self._parts(fields)),), fields=self._passed_through(fields, row))
+
+    def _filter(self, row: Mapping[str, Any]) -> None:
+        if "write_flag" in row and not np.all(row["write_flag"]):
+            raise DataError("field 'write_flag' says that the row was never written", Reason.FILTERED)
+        for key, wanted in self._options.where.items():
+            if np.ravel(row.get(key, ())).tolist() != [wanted]:
+                raise DataError(f"field {key!r} is not {wanted!r}", Reason.FILTERED)
+        if self._options.keywords:
+            text = (_raw_text(row) or "").casefold()
+            if not any(word.casefold() in text for word in self._options.keywords):
+                raise DataError("its text has none of the keywords", Reason.FILTERED)
+
+    def _parts(self, row: Mapping[str, Any]) -> tuple[Part, ...]:
+        """Text, ready or raw, and then an image's codes, a raw image or a clip."""
+        parts: list[Part] = []
+        if "input_ids" in row:
+            tokens = read_tokens(row)
+            parts.append(replace(tokens, sample_ids="documents") if self._options.documents else tokens)
+        elif "txt_input_ids" in row:
+            parts.append(read_tokens(row, "txt_"))
+        elif (text := _raw_text(row)) is not None:
+            parts.append(text)
+        if "img_input_ids" in row and "input_ids" not in row:
+            parts.append(Tokens(whole_numbers(row, "img_input_ids"), modality=1))
+        elif not self._is_store and (key := next((key for key in _IMAGE_KEYS if key in row), None)):
+            parts.append(self._media.image(row[key]))
+        elif not self._is_store and "video" in row:
+            parts.append(self._media.video(row["video"]))
+        if not parts:
+            raise DataError(
+                f"the row has no ids, codes, text, image or video; its keys are {', '.join(row):.200}"
+            )
+        return tuple(parts)
+
+    def _passed_through(self, row: Mapping[str, Any], number: int) -> dict[str, Any]:
+        """A store of ready sequences keeps its other fields. Any other row keeps only its label and index."""
+        kept = {}
+        if self._is_store and "input_ids" in row:
+            kept = {key: value for key, value in row.items() if key not in _READ}
+        if key := next((key for key in ("label", "img_label") if key in row), None):
+            kept["label"] = row[key]
+        if not self._is_store:
+            kept["idx"] = row.get("idx", number)
+        return kept
+
+
+def _raw_text(row: Mapping[str, Any]) -> str | None:
+    return next((text_of(row[key], repr(key)) for key in _TEXT_KEYS if key in row), None)
+
+
+def _as_stored(row: Mapping[str, Any]) -> dict[str, Any]:
+    fields = dict(row)
+    for key in fields.keys() & {"img_input_ids", "txt_input_ids"}:
+        fields[key] = whole_numbers(row, key).astype(np.int64)
+    if "img_label" in row:
+        fields["img_label"] = whole_numbers(row, "img_label")[0]
+    return fields

@@ -1,0 +1,88 @@
+"""TensorDict's memmap folders, read with NumPy and JSON alone, mapped read-only."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.seeds import digest
+from dali_mm.errors import DataError, Reason
+from dali_mm.storage.files import read_text
+
+META = "meta.json"
+_SAMPLED_BYTES = 1 << 12
+_MOST_DEPTH = 8
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._fields = dict(_open_fields(folder, ""))
+        counts = {name: len(values) for name, values in self._fields.items()}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            cause = f"its fields must have one number of rows, above 0, not {counts}"
+            raise DataError(f"{folder / META}: {cause}", Reason.BAD_FILE)
+        self.blocks = [max(counts.values())]
+        self.fingerprint = f"{digest(*(_ends(*field) for field in sorted(self._fields.items()))):016x}"
+
+    def __len__(self) -> int:
+        return self.blocks[0]
+
+    @contextmanager
+    def row(self, number: int) -> Iterator[Mapping[str, Any]]:
+        try:
+            yield {name: values[number] for name, values in self._fields.items()}
+        except DataError as error:
+            raise DataError(f"{self._folder}: {error}", error.reason) from None
+
+
+def _open_fields(folder: Path, prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:
+    """A sub-folder's fields are named ``outer.inner``. What is no tensor is passed over, being a pickle."""
+    try:
+        entries = json.loads(read_text(folder / META)).items()
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"{folder / META}: not a JSON object: {error}", Reason.BAD_FILE) from None
+    for name, entry in entries:
+        if not isinstance(entry, dict) or not entry.keys() & {"type", "dtype", "shape"}:
+            continue
+        if "/" in name or name == ".." or prefix.count(".") > _MOST_DEPTH:
+            raise DataError(f"{folder / META}: field {name!r} lies outside the store", Reason.BAD_FILE)
+        if entry.get("type") == "TensorDict":
+            yield from _open_fields(folder / name, f"{prefix}{name}.")
+        elif "type" not in entry:
+            yield prefix + name, _map(folder, name, entry)
+
+
+def _map(folder: Path, name: str, entry: Mapping[str, Any]) -> NDArray[Any]:
+    try:
+        dtype, shape = np.dtype(str(entry["dtype"]).removeprefix("torch.")), tuple(entry["shape"])
+        if entry.get("is_nested") or dtype.kind not in "biuf" or min(shape) < 0:
+            raise ValueError
+    except (KeyError, TypeError, ValueError):
+        cause = f"field {name!r} is no plain array of numbers with a row axis: {entry}"
+        raise DataError(f"{folder / META}: {cause}", Reason.BAD_FILE) from None
+    path, expected = folder / f"{name}.memmap", math.prod(shape) * dtype.itemsize
+    if not expected:
+        return np.empty(shape, dtype)
+    try:
+        if (size := path.stat().st_size) != expected:
+            raise ValueError(f"it has {size} bytes, where {list(shape)} of {dtype} take {expected}")
+        return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+    except (OSError, ValueError, TypeError) as error:
+        raise DataError(f"{path}: field {name!r} cannot be read: {error}", Reason.BAD_FILE) from None
+
+
+def _ends(name: str, values: NDArray[Any]) -> tuple[object, ...]:
+    flat = values.reshape(-1).view(np.uint8)
+    return (
+        name,
+        values.shape,
+        values.dtype.name,
+        flat[:_SAMPLED_BYTES].tobytes(),
+        flat[-_SAMPLED_BYTES:].tobytes(),
+    )

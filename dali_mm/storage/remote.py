@@ -1,0 +1,78 @@
+"""Object stores and other URLs, through fsspec, which finds credentials and endpoints in its usual places."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
+
+from dali_mm.errors import DataError, Error, Reason, RecipeError
+
+_READ_AHEAD = 1 << 18
+
+
+class StorageError(Error):
+    """A store failed. That says nothing about the data, so nothing is skipped for it."""
+
+
+@contextmanager
+def file_system(url: str) -> Iterator[tuple[Any, str]]:
+    """The URL's file system and its path there. Whatever that raises in the block is named and sorted."""
+    from fsspec.core import url_to_fs
+
+    try:
+        found = url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        extra = "; install dali-mm's `s3` extra" * url.startswith("s3")
+        raise RecipeError(f"{url}: fsspec cannot open such URLs: {error}{extra}") from None
+    try:
+        yield found
+    except FileNotFoundError:
+        raise DataError(f"{url}: no such file", Reason.MISSING_FILE) from None
+    except Exception as error:  # Each store's client has its own types.
+        raise StorageError(f"{url}: {type(error).__name__}: {error}") from error
+
+
+def read_range(url: str, start: int = 0, stop: int | None = None) -> bytes:
+    with file_system(url) as (store, path):
+        return bytes(store.cat_file(path, start=start, end=stop) if start or stop else store.cat_file(path))
+
+
+def open_remote(url: str) -> BinaryIO:
+    return cast(BinaryIO, io.BufferedReader(_Ranges(url), _READ_AHEAD))
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, url: str) -> None:
+        self._url, self._at = url, 0
+        with file_system(url) as (store, path):
+            self._size = int(store.size(path))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, (0, self._at, self._size)[whence] + offset)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def _take(self, most: int) -> bytes:
+        stop = min(self._at + most, self._size)
+        if stop <= self._at:
+            return b""
+        data = read_range(self._url, self._at, stop)
+        if len(data) != stop - self._at:
+            raise StorageError(
+                f"{self._url}: the server does not give the ranges of bytes that are asked for"
+            )
+        self._at = stop
+        return data
