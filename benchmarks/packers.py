@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from dali_mm import Loader
 from dali_mm.demo.extras import write_store
@@ -75,6 +76,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    torch.set_num_threads(1)
     report = {}
     for name, found in results(100 if options.quick else 3000):
         report[name] = found

@@ -127,8 +127,11 @@ class Sample:
 
     @property
     def geometry(self) -> Scene | Views | None:
-        parts = (part for turn in self.turns for part in turn.parts)
-        return next((part for part in parts if isinstance(part, Scene | Views)), None)
+        for turn in self.turns:
+            for part in turn.parts:
+                if isinstance(part, (Scene, Views)):
+                    return part
+        return None
 
 
 class Source(Protocol):

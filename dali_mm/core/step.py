@@ -76,7 +76,7 @@ class Item(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return sum(segment.length for segment in self.segments)
+        return sum([segment.length for segment in self.segments])
 
     @property
     def renders(self) -> Iterator[Render]:

@@ -22,18 +22,21 @@ class Items:
 
     def __init__(self, recipe: Recipe, format_: Format, rank: int) -> None:
         self._recipe, self._format, self._rank = recipe, format_, rank
+        self._square = Size(recipe.views.size, recipe.views.size)
 
     def lay_out(self, source: Source, id_: SampleId, index: int, step: int) -> Waiting:
         recipe, limits, sample = self._recipe, self._format.limits, source.sample(id_.row)
         if sample.redraw:
             sample = sample.redraw(draws(recipe.seed, "row", *id_))
-        geometry, square = sample.geometry, Size(recipe.views.size, recipe.views.size)
+        geometry, square = sample.geometry, self._square
         shape = Shape(len(geometry.frames), square) if isinstance(geometry, Views) else None
         room = limits.sample - (shape.views * self._format.view_tokens(square) if shape else 0)
         item = Item(id_, index, sample, self._segments(sample, id_, 1.0))
-        if self._excess(item, room) and recipe.packing.too_long == "shrink":
+        excess = self._excess(item, room)
+        if excess and recipe.packing.too_long == "shrink":
             item = shrink(partial(self._shrunk, item), lambda item: not self._excess(item, room))
-        if excess := self._excess(item, room):
+            excess = self._excess(item, room)
+        if excess:
             raise DataError(
                 excess.replace(";", " even when shrunk;") if item.is_shrunk else excess, Reason.TOO_LONG
             )

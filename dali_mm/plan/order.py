@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.sample import WINDOW_BLOCKS
-from dali_mm.core.seeds import ODD_FACTORS, digest, permute
+from dali_mm.core.seeds import ODD_FACTORS, digest, permute, permute_run
+
+_RUN = 1024
 
 
 class Order:
@@ -17,6 +19,7 @@ class Order:
 
     def __init__(self, blocks: Sequence[int], key: tuple[object, ...]) -> None:
         self._key = key
+        self._recent: tuple[object, int, list[int]] = None, 0, []
         self._first_rows = [0, *accumulate(blocks)]
         self._shuffled = lru_cache(maxsize=2)(partial(_shuffle_blocks, np.array(blocks, np.int64), key))
 
@@ -24,9 +27,22 @@ class Order:
         blocks, starts = self._shuffled(pass_)
         window = (bisect_right(starts, place) - 1) // WINDOW_BLOCKS
         low, high = starts[window * WINDOW_BLOCKS], starts[min((window + 1) * WINDOW_BLOCKS, len(blocks))]
-        place = low + permute(place - low, high - low, digest(*self._key, pass_, window))
+        place = low + self._permuted(place - low, high - low, (pass_, window))
         index = bisect_right(starts, place) - 1
         return self._first_rows[blocks[index]] + place - starts[index]
+
+    def _permuted(self, place: int, length: int, window: tuple[int, int]) -> int:
+        """Once places come in a row, many are worked out at a time. That changes no result."""
+        last, first, known = self._recent
+        if last == window and first <= place < first + len(known):
+            return known[place - first]
+        key = digest(*self._key, *window)
+        if last == window and place == first + len(known) and length - place >= _RUN // 8:
+            known = permute_run(place, min(place + _RUN, length), length, key)
+        else:
+            known = [permute(place, length, key)]
+        self._recent = window, place, known
+        return known[0]
 
 
 def _shuffle_blocks(

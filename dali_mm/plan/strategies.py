@@ -8,6 +8,7 @@ from dali_mm.core.step import Shape
 from dali_mm.plan.knapsack import balanced_bags, fewest_bags
 from dali_mm.plan.packing import MAX_WAIT, Budget, Pack, pack
 from dali_mm.plan.pool import Pool
+from dali_mm.plan.subsets import EXACT_ROWS
 
 LOOKAHEAD_ROWS = 48
 """Rows that may always be left waiting. The oldest leaves in each step, so none reaches ``MAX_WAIT``."""
@@ -39,7 +40,7 @@ def tight(pool: Pool, budget: Budget, mandatory: Sequence[str], shapes: Sequence
         chosen = chosen or pack(pool.waiting, budget, (), shapes, pool.step) or _NOTHING
         if not _looks_further(pool, budget, chosen):
             break
-        _draw_for(pool, budget, budget.tokens - chosen.tokens, chosen.shape or next(iter(shapes), None))
+        _draw_beside(pool, budget, chosen, chosen.shape or next(iter(shapes), None))
     if budget.images is None or budget.pixels is not None or pool.running() or not pool.waiting:
         return chosen
     # With two limits and no row to come, the fullest row now can cost one more row later.
@@ -81,6 +82,8 @@ def _looks_further(pool: Pool, budget: Budget, chosen: Pack) -> bool:
         return False
     taken = set(chosen.rows)
     left = [row for row in pool.waiting if row not in taken]
+    if len(left) >= EXACT_ROWS and not any(row.has_views for row in left):
+        return False  # The search would not reach further rows.
     counts = Counter(row.item.id.source for row in left)
     if all(stream.source.unframed and counts[stream.name] for stream in running):
         return False  # One scene costs what another does.
@@ -94,8 +97,8 @@ def _looks_further(pool: Pool, budget: Budget, chosen: Pack) -> bool:
     )
 
 
-def _draw_for(pool: Pool, budget: Budget, tokens: int, shape: Shape | None) -> None:
-    drawn = 0
-    while (tokens > 0 or drawn < _LEAST_DRAW) and (row := pool.draw()):
-        tokens -= budget.cost(row, row.shape or shape)
-        drawn += 1
+def _draw_beside(pool: Pool, budget: Budget, chosen: Pack, shape: Shape | None) -> None:
+    """Enough to fill its gap, and to make up for its rows, so that a full pool is searched seldom."""
+    tokens, rows = budget.tokens - chosen.tokens, max(_LEAST_DRAW, min(len(chosen.rows), LOOKAHEAD_ROWS // 4))
+    while (tokens > 0 or rows > 0) and (row := pool.draw()):
+        tokens, rows = tokens - budget.cost(row, row.shape or shape), rows - 1

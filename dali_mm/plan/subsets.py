@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-_EXACT_ROWS = 128
+EXACT_ROWS = 128
 """The search covers this many rows. Older ones are simply taken, until those offer twice the room left."""
 
 
@@ -26,12 +26,12 @@ def _fill_tokens(costs: Sequence[int], room: int, slack: int) -> list[int]:
     fitting = [index for index, cost in enumerate(costs) if cost <= room]
     before = [0, *accumulate(costs[index] for index in fitting)]
     taken, first = [], 0
-    while first + _EXACT_ROWS < len(fitting) and before[first + _EXACT_ROWS] - before[first] < 2 * room:
+    while first + EXACT_ROWS < len(fitting) and before[first + EXACT_ROWS] - before[first] < 2 * room:
         if costs[fitting[first]] <= room:
             taken.append(fitting[first])
             room -= costs[fitting[first]]
         first += 1
-    searched = fitting[first : first + _EXACT_ROWS]
+    searched = fitting[first : first + EXACT_ROWS]
     # Bit s of sums[k] is set when some subset of the last k rows costs s.
     within = (2 << room) - 1
     sums = list(accumulate(reversed(searched), lambda bits, i: (bits | bits << costs[i]) & within, initial=1))
@@ -52,7 +52,7 @@ def _fill_both(
     band, one_band = 2 * room + 1, (2 << room) - 1
     within = sum(one_band << count * band for count in range(image_room + 1))
     taken: list[int] = []
-    shifts = {index: images[index] * band + costs[index] for index in fitting[:_EXACT_ROWS]}
+    shifts = {index: images[index] * band + costs[index] for index in fitting[:EXACT_ROWS]}
     sums = list(
         accumulate(reversed(shifts.values()), lambda bits, by: (bits | bits << by) & within, initial=1)
     )
@@ -68,7 +68,7 @@ def _fill_both(
         if min(rest) >= 0 and later >> rest[0] * band + rest[1] & 1:
             taken.append(index)
             count, cost = rest
-    for index in fitting[_EXACT_ROWS:]:  # Samples so small that the search did not reach them.
+    for index in fitting[EXACT_ROWS:]:  # Samples so small that the search did not reach them.
         grown = [*taken, index]
         if sum(costs[i] for i in grown) <= room and sum(images[i] for i in grown) <= image_room:
             taken = grown

@@ -48,3 +48,10 @@ def test_ranks_share_every_pass_without_loss_or_overlap(rows, world_size, passes
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
     for share in shares:
         assert np.all(np.diff([place for pass_, place in share if pass_ == 0]) == 1)
+
+
+def test_the_order_is_the_same_whether_places_come_in_a_row_or_not():
+    forwards, backwards = Order([5000], ("key",)), Order([5000], ("key",))
+    rows = [forwards.row(3, place) for place in range(5000)]
+    assert rows == [backwards.row(3, place) for place in reversed(range(5000))][::-1]
+    assert sorted(rows) == list(range(5000))
