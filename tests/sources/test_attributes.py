@@ -68,7 +68,8 @@ def test_damaged_lists_are_named(tmp_path, name, text, message):
         load(token_recipe(birds(tmp_path, **{name: text}), IMAGE, kind="cub"))
 
 
-def test_faces_are_sized_once_and_bad_ones_are_counted(tmp_path, monkeypatch):
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_faces_are_sized_once_and_bad_ones_are_counted(tmp_path, monkeypatch, separator):
     lines = [
         f"n000002/{name}.jpg,n000002{',1' * (46 if name == 'short' else 47)}"
         for name in ("a", "small", "gone", "short")
@@ -81,6 +82,7 @@ def test_faces_are_sized_once_and_bad_ones_are_counted(tmp_path, monkeypatch):
             for name, side in (("a", 200), ("small", 99), ("short", 200))
         },
     }
+    files |= {name: text.replace(",", separator) for name, text in files.items() if name.endswith(".csv")}
     recipe = token_recipe(write_files(tmp_path, files), IMAGE, {"gender": True}, "vggface")
     (batch,), stats = load(recipe)
     assert (batch.input_ids.tolist(), stats["skipped"]) == (

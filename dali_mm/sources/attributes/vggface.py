@@ -1,9 +1,10 @@
 """``kind: vggface``: VGGFace2's faces, with MAAD-Face's attributes."""
 
-import csv
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from dali_mm.core.sample import Sample, Tokens, Turn
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
+from dali_mm.sources.attributes.columns import Columns
 from dali_mm.sources.paths import Paths
 from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import list_folder, open_blob, read_text
@@ -24,6 +26,7 @@ from dali_mm.storage.places import locate
 _ATTRIBUTES = 47
 _CHUNK_BYTES = 1 << 20
 _FEMALE = 2
+_VALUE = re.compile(r"[-+]?[01](\.0*)?")
 
 
 class FaceOptions(SourceOptions):
@@ -43,13 +46,14 @@ class Faces:
             folder / "data" / options.split,
         )
         with open_blob(Blob(str(self._table))) as file:
-            if _cells(file.readline())[:2] != ["Filename", "Identity"]:
-                raise DataError(
-                    f"{self._table}: its header must start with Filename,Identity", Reason.BAD_FILE
-                )
+            self._columns = Columns(self._table, file.readline(), ("Filename", "Identity"))
+        if (count := len(self._columns.others)) != _ATTRIBUTES:
+            raise DataError(f"{self._table}: it has {count} attributes, not {_ATTRIBUTES}", Reason.BAD_FILE)
         entries = [entry for entry in list_folder(self._pictures) if entry.is_dir()]
-        self._identities = {_identity(entry.name) for entry in entries}
-        self._genders = _genders(read_text(folder / "meta/identity_meta.csv")) if options.gender else {}
+        self._identities = {_identity(entry.name) for entry in entries} | {
+            None
+        }  # A row without one is a bad row.
+        self._genders = _genders(folder / "meta/identity_meta.csv") if options.gender else {}
         stamp = (file_stamp(self._table), [(entry.name, file_stamp(entry)) for entry in entries])
         self._starts = cached_array(f"{self._pictures} from {options.min_side}", stamp, np.int64, self._scan)
         if not len(self):
@@ -63,10 +67,10 @@ class Faces:
     def sample(self, row: int) -> Sample:
         with open_blob(Blob(str(self._table))) as file:
             file.seek(int(self._starts[row]))
-            name, identity, *cells = _cells(file.readline())
-        if len(cells) != _ATTRIBUTES or not set(cells) <= {"-1", "0", "1"}:
-            raise DataError(f"{self._table}: {name} needs {_ATTRIBUTES} attributes, each -1, 0 or 1")
-        values, first = np.array(cells, np.int64), 2 + self._options.gender
+            (name, identity), cells = self._columns.split(file.readline())
+        if _identity(identity) is None or not all(map(_VALUE.fullmatch, cells)):
+            raise DataError(f"{self._table}: {name} needs an identity, and attributes that are -1, 0 or 1")
+        values, first = np.array(cells, float).astype(np.int64), 2 + self._options.gender
         ids, mask = np.where(values == 1, np.arange(first, first + _ATTRIBUTES), values + 1), None
         if self._options.gender:
             gender = self._genders.get(_identity(identity))
@@ -87,7 +91,7 @@ class Faces:
             while lines := file.readlines(_CHUNK_BYTES):
                 names = {}
                 for line in lines:
-                    name, identity = [*_cells(line), "", ""][:2]
+                    (name, identity), _ = self._columns.split(line)
                     if name and _identity(identity) in self._identities:
                         names[at] = name
                     at += len(line)
@@ -104,20 +108,18 @@ class Faces:
             return True  # It stays, to be named and counted when it is drawn.
 
 
-def _cells(line: bytes) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line.decode("utf-8-sig", "replace").strip()]), [])]
+def _identity(text: str) -> int | None:
+    """From ``n000002`` or ``2``."""
+    digits = re.search(r"\d{1,18}", text)
+    return int(digits[0]) if digits else None
 
 
-def _identity(text: str) -> int:
-    return int("".join(filter(str.isdecimal, text))[:18] or -1)
-
-
-def _genders(text: str) -> dict[int, str]:
-    """Some of the file's names hold commas, so the gender is taken from the line's end."""
-    lines = [[cell.strip() for cell in line.split(",")] for line in text.splitlines()]
-    column = lines[0].index("Gender") - len(lines[0]) if lines and "Gender" in lines[0] else -1
-    return {
-        _identity(cells[0]): cells[column]
-        for cells in lines
-        if len(cells) > -column and cells[column] in ("f", "m")
-    }
+def _genders(path: Path) -> dict[int | None, str]:
+    """Malformed lines are passed over."""
+    header, *lines = read_text(path).encode().splitlines() or [b""]
+    columns = Columns(path, header, ("Class_ID", "Gender"))
+    pairs = (columns.split(line)[0] for line in lines)
+    found = {_identity(name): gender.lower() for name, gender in pairs if gender.lower() in ("f", "m")}
+    if not found:
+        raise DataError(f"{path}: no line has the gender f or m", Reason.BAD_FILE)
+    return found
