@@ -3,23 +3,27 @@
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from dali_mm.core.batch import Batch
+from dali_mm.core.options import is_url
 from dali_mm.core.recipe import FormatEntry, Recipe
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import Item, Position, Step
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.graph.jobs import UndecodableError, read_jobs, reading_groups
 from dali_mm.packer.formats.padded import Padded
+from dali_mm.plan.items import Items
 from dali_mm.runtime.ahead import THREAD_NAME
 from dali_mm.runtime.engine import open_renderer
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import source_options
 from dali_mm.sources.markup import MarkupOptions, MarkupParser
 from dali_mm.sources.paths import Paths
+from dali_mm.storage.places import kind_of
 from dali_mm.text.tokenizer import load_tokenizer
 
 
@@ -57,7 +61,8 @@ class InferenceProcessor:
             recipe = recipe.model_copy(update={"format": format_})
         self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
         self._format = Padded(recipe, self.tokenizer, for_prompts=True, control_tokens=control_tokens)
-        for_prompts = {"path": None, "min_side": 0, "bad_element": "skip_row"}
+        self._items = Items(recipe, self._format, 0)
+        for_prompts = {"path": _beside_rows(options.path, recipe), "min_side": 0, "bad_element": "skip_row"}
         self._parser = MarkupParser(
             options.model_copy(update=for_prompts), Paths(recipe.folder, "sources[0]")
         )
@@ -67,7 +72,7 @@ class InferenceProcessor:
         self._renderer = open_renderer(recipe, placement, self._pool, 1)
 
     def __call__(self, prompts: str | Sequence[str]) -> Batch:
-        """Raises ``DataError`` for a prompt with any element that cannot be used."""
+        """Raises ``DataError`` for a prompt that is over a limit or has an element that cannot be used."""
         items = [self._item(*pair) for pair in enumerate([prompts] if isinstance(prompts, str) else prompts)]
         if not items:
             raise DataError("there is no prompt")
@@ -86,9 +91,15 @@ class InferenceProcessor:
 
     def _item(self, number: int, prompt: str) -> Item:
         try:
-            sample = self._parser.parse(prompt)
-            return Item(
-                SampleId("prompts", 0, number), number, sample, self._format.lay_out(sample), row=number
-            )
+            sample, id_ = self._parser.parse(prompt), SampleId("prompts", 0, number)
+            return self._items.fit(sample, id_, number, 0).item._replace(row=number)
         except DataError as error:
             raise DataError(f"prompt {number}: {error}", error.reason) from error.__cause__
+
+
+def _beside_rows(path: Any, recipe: Recipe) -> Any:
+    """The rows, or their folder if only that is left, since media are looked for there."""
+    if isinstance(path, Path):
+        path = recipe.folder / path.expanduser()
+        return next((place for place in (path, path.parent) if place.exists()), None)
+    return path if is_url(path) and kind_of(path) else None

@@ -66,7 +66,7 @@ def read_frames(refs: Sequence[ImageRef]) -> list[bytes]:
     found: dict[tuple[Moment | None, Size], bytes] = {}
     for moment, pixels in decode_frames(refs[0].blob, {ref.moment for ref in refs if ref.moment}):
         sizes = {ref.size for ref in refs if ref.moment == moment}
-        found |= {(moment, size): as_ppm(size, _resized(pixels, size).tobytes()) for size in sizes}
+        found |= {(moment, size): as_ppm(size, resized(pixels, size).tobytes()) for size in sizes}
     return [found[ref.moment, ref.size] for ref in refs]
 
 
@@ -183,7 +183,7 @@ def _upright(pixels: NDArray[Any], frame: Any) -> NDArray[Any]:
     return pixels[:: -1 if yy < 0 else 1, :: -1 if xx < 0 else 1]
 
 
-def _resized(pixels: NDArray[np.uint8], size: Size) -> NDArray[Any]:
+def resized(pixels: NDArray[np.uint8], size: Size) -> NDArray[Any]:
     if pixels.shape[:2] == size[::-1]:
         return pixels
     return cv2.resize(np.ascontiguousarray(pixels), size, interpolation=cv2.INTER_AREA)

@@ -9,6 +9,23 @@ from dali_mm.errors import RecipeError
 from dali_mm.packer.squares import Squares
 from dali_mm.storage.models import locate_model, read_model_json
 
+_USUAL = {
+    "do_resize": True,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    **dict.fromkeys(
+        (
+            "do_pad",
+            "include_top",
+            "rescale_offset",
+            "do_image_splitting",
+            "crop_to_patches",
+            "do_flip_channel_order",
+        ),
+        False,
+    ),
+    **dict.fromkeys(("image_grid_pinpoints", "crop_pct")),
+}
 _FILTERS: dict[int, Filter] = {1: "lanczos", 2: "linear", 3: "cubic"}
 
 
@@ -28,8 +45,11 @@ def squares_of(processor: Any, folder: Path) -> Squares:
 
 def _squares(settings: Mapping[str, Any]) -> Squares:
     size, crops = settings["size"], settings.get("do_center_crop", "crop_size" in settings)
-    if not (settings.get("do_resize", True) and settings.get("do_rescale", True)):
-        raise ValueError("it must resize, and rescale by 1/255")
+    for key, usual in _USUAL.items():
+        if (value := settings.get(key, usual)) != usual and not (
+            key == "rescale_factor" and abs(value * 255 - 1) < 1e-6
+        ):
+            raise ValueError(f"{key} is {value}, which is not supported")
     short = (size if crops else None) if isinstance(size, int) else size.get("shortest_edge")
     side = _side(settings["crop_size"] if crops else size)
     if (short or _side(size)) < side or (not short and _side(size) != side):

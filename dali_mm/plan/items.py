@@ -22,10 +22,16 @@ class Items:
 
     def __init__(self, recipe: Recipe, format_: Format, rank: int) -> None:
         self._recipe, self._format, self._rank = recipe, format_, rank
+        named = zip(recipe.source_names, recipe.sources, strict=True)
+        self._sharing = {name for name, source in named if source.mandatory and not format_.limits.is_packed}
         self._square = Size(recipe.views.size, recipe.views.size)
 
     def lay_out(self, source: Source, id_: SampleId, index: int, step: int) -> Waiting:
-        recipe, limits, sample = self._recipe, self._format.limits, source.sample(id_.row)
+        return self.fit(source.sample(id_.row), id_, index, step)
+
+    def fit(self, sample: Sample, id_: SampleId, index: int, step: int) -> Waiting:
+        """Laid out within the limits. Raises ``DataError`` if it cannot be."""
+        recipe, limits = self._recipe, self._format.limits
         if sample.redraw:
             sample = sample.redraw(draws(recipe.seed, "row", *id_))
         geometry, square = sample.geometry, self._square
@@ -54,8 +60,10 @@ class Items:
         limits = self._format.limits
         if item.tokens > room:
             return f"it has {item.tokens + limits.sample - room} {limits.unit}; the limit is {limits.sample}"
-        if limits.pixels and item.pixels > limits.pixels:
-            return f"it has {item.pixels} pixels; the limit is {limits.pixels}"
+        if limits.pixels:
+            # Mandatory sources that need a row each must always fit beside one another.
+            most = limits.pixels // (len(self._sharing) if item.id.source in self._sharing else 1)
+            return f"it has {item.pixels} pixels; the limit is {most}" if item.pixels > most else None
         return None
 
     def _shrunk(self, item: Item, allowance: float) -> Item:

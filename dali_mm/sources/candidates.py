@@ -24,12 +24,19 @@ def candidate_frames(
     path: str, find: Callable[[str], Blob], way: str, cache: Place | None, is_data: bool
 ) -> Clip:
     """From a folder extracted in advance beside the video, else from the cache, else from the video."""
+    try:
+        blob = find(path)
+    except DataError:
+        if not is_data:
+            with suppress(DataError):
+                return _from_folder(find(os.path.splitext(path)[0] + _SUFFIXES[way]).name)
+        raise
     if not is_data:
         with suppress(DataError):
-            return _from_folder(find(os.path.splitext(path)[0] + _SUFFIXES[way]).name)
-    blob, folder = find(path), None
+            return _from_folder(os.path.splitext(blob.name)[0] + _SUFFIXES[way])
+    folder = None
     if cache is not None and not is_data:
-        name = f"{os.path.basename(blob.name):.80}-{digest(blob.name, stamp_of(blob.name)[:2]):016x}"
+        name = f"{os.path.basename(blob.name):.40}-{digest(blob.name, stamp_of(blob.name)[:2]):016x}"
         if is_whole_folder(folder := str(inside(cache, name + _SUFFIXES[way]))):
             return _from_folder(folder)
     video = probe_video(blob)

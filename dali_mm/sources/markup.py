@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import NonNegativeInt
 
@@ -22,6 +22,8 @@ from dali_mm.sources.placeholders import join_text
 from dali_mm.sources.row_media import decoded_blob
 from dali_mm.sources.rows.table import Rows, open_rows
 from dali_mm.storage.places import Place, locate
+
+_Medium = TypeVar("_Medium", bound=ImageRef | Clip)
 
 _MARKUP = re.compile(r"(<img_start>.*?<img_end>|<noloss_start>|<noloss_end>)")
 _START, _END = "<img_start>", "<img_end>"
@@ -52,7 +54,12 @@ class Markup:
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
-            text = field(fields, self._field, str).removesuffix("\n").removesuffix("...").strip()
+            text = (
+                field(fields, "text" if fields.keys() == {"text"} else self._field, str)
+                .removesuffix("\n")
+                .removesuffix("...")
+                .strip()
+            )
             if not text:
                 raise DataError("the row is empty")
             return self._parser.parse(text)
@@ -112,8 +119,8 @@ class MarkupParser:
         if kind == "i" or "image" in kind:
             found = self._image(path, element)
         elif kind == "fv":
-            frames = path.split("<sep>")
-            found = listed_clip("a list of frames", len(frames), lambda i: self._image(frames[i], element), 1)
+            frames = [self._image(one, element) for one in path.split("<sep>")]
+            found = listed_clip("a list of frames", len(frames), frames.__getitem__, 1)
         elif kind == "v" or ("video" in kind and "audio" not in kind):
             found = candidate_frames(
                 path,
@@ -124,12 +131,15 @@ class MarkupParser:
             )
         else:
             raise DataError(f"file_type {kind!r:.30} is not supported", Reason.UNSUPPORTED)
+        return self._large_enough(found, path)
+
+    def _image(self, path: str, element: Mapping[str, Any]) -> ImageRef:
+        return self._large_enough(probe(self._blob(path, element), upright=True), path)
+
+    def _large_enough(self, found: _Medium, path: str) -> _Medium:
         if min(found.size) < self._options.min_side:
             raise DataError(f"{path:.80}: it is {found.size}, under min_side", Reason.TOO_SMALL)
         return found
-
-    def _image(self, path: str, element: Mapping[str, Any]) -> ImageRef:
-        return probe(self._blob(path, element), upright=True)
 
     def _blob(self, path: str, element: Mapping[str, Any]) -> Blob:
         source, bucket = element.get("source") or "local", element.get("cos_bucket")

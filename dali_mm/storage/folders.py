@@ -1,39 +1,57 @@
 """Folders that are written whole or not at all, here or in an object store."""
 
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dali_mm.core.options import is_url
-from dali_mm.storage.places import inside, kind_of
-from dali_mm.storage.remote import file_system
+from dali_mm.errors import DataError
+from dali_mm.storage.files import read_text
+from dali_mm.storage.places import inside, sizes_in
+from dali_mm.storage.remote import StorageError, file_system
 
 _MARK = ".whole"
+"""Written last. It lists the other files with their sizes."""
 
 
 def is_whole_folder(folder: str) -> bool:
-    return kind_of(inside(folder, _MARK)) is not None
+    try:
+        return bool(json.loads(read_text(inside(folder, _MARK))) == sizes_in(folder))
+    except (DataError, ValueError):
+        return False
 
 
 def write_folder(folder: str, files: Iterable[tuple[str, bytes]]) -> None:
-    """Several may write one folder at once. A store cannot rename, so its mark, written last, decides."""
-    marked = chain(files, [(_MARK, b"")])
+    """Several may write one folder at once. A store cannot rename, so there the mark alone decides."""
     if is_url(folder):
-        for name, data in marked:
-            with file_system(str(inside(folder, name))) as (store, path):
-                store.pipe_file(path, data)
+        for name, data in _marked(files):
+            try:
+                with file_system(str(inside(folder, name))) as (store, path):
+                    store.pipe_file(path, data)
+            except DataError:
+                raise StorageError(f"{folder}: there is no such place to write to") from None
         return
     partial = Path(f"{folder}.{uuid.uuid4().hex}.partial")
     partial.mkdir(parents=True)
     try:
-        for name, data in marked:
+        for name, data in _marked(files):
             (partial / name).write_bytes(data)
+        if os.path.isdir(folder) and not is_whole_folder(folder):
+            shutil.rmtree(folder, ignore_errors=True)
         os.rename(partial, folder)
     except OSError:
         if not is_whole_folder(folder):  # Else another was quicker.
             raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _marked(files: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
+    sizes = {}
+    for name, data in files:
+        sizes[name] = len(data)
+        yield name, data
+    yield _MARK, json.dumps(sizes).encode()

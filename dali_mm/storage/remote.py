@@ -14,19 +14,27 @@ class StorageError(Error):
     """A store failed. That says nothing about the data, so nothing is skipped for it."""
 
 
+def is_http(url: object) -> bool:
+    return str(url).startswith(("http://", "https://"))
+
+
 @contextmanager
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
     """The URL's file system and its path there. Whatever that raises in the block is named and sorted."""
     from fsspec.core import url_to_fs
 
     try:
-        found = url_to_fs(url)
+        found = url_to_fs(url, **{"encoded": True} if is_http(url) else {})
     except (ImportError, ValueError) as error:
         extra = "; install dali-mm's `s3` extra" * url.startswith("s3")
         raise RecipeError(f"{url}: fsspec cannot open such URLs: {error}{extra}") from None
     try:
         yield found
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        # Over HTTP, fsspec says this of every failure, and only the cause tells.
+        cause = error.__cause__
+        if is_http(url) and cause is not None and getattr(cause, "status", None) not in (404, 410):
+            raise StorageError(f"{url}: {type(cause).__name__}: {cause}") from cause
         raise DataError(f"{url}: no such file", Reason.MISSING_FILE) from None
     except Exception as error:  # Each store's client has its own types.
         raise StorageError(f"{url}: {type(error).__name__}: {error}") from error
@@ -34,7 +42,10 @@ def file_system(url: str) -> Iterator[tuple[Any, str]]:
 
 def read_range(url: str, start: int = 0, stop: int | None = None) -> bytes:
     with file_system(url) as (store, path):
-        return bytes(store.cat_file(path, start=start, end=stop) if start or stop else store.cat_file(path))
+        data = store.cat_file(path, start=start, end=stop) if start or stop else store.cat_file(path)
+    if stop is not None and len(data) > stop - start:
+        raise StorageError(f"{url}: the server does not give the ranges of bytes that are asked for")
+    return bytes(data)
 
 
 def open_remote(url: str) -> BinaryIO:
@@ -71,8 +82,6 @@ class _Ranges(io.RawIOBase):
             return b""
         data = read_range(self._url, self._at, stop)
         if len(data) != stop - self._at:
-            raise StorageError(
-                f"{self._url}: the server does not give the ranges of bytes that are asked for"
-            )
+            raise StorageError(f"{self._url}: the file has changed or been cut short while it was read")
         self._at = stop
         return data

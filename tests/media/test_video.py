@@ -58,7 +58,7 @@ def test_pixels_are_opencvs_resized_by_pillow(tmp_path, renderer, size, rotation
 
 def test_only_the_chosen_frames_are_converted(tmp_path, monkeypatch):
     converted, name = [], write_video(tmp_path / "a.mp4", 60).name
-    monkeypatch.setattr("dali_mm.media.video._resized", lambda pixels, size: converted.append(size) or pixels)
+    monkeypatch.setattr("dali_mm.media.video.resized", lambda pixels, size: converted.append(size) or pixels)
     assert numbers(tmp_path, name, {"frames": 3}) == [0, 20, 40]
     assert len(converted) == 3
 

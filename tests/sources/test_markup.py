@@ -1,6 +1,9 @@
 import base64
+import http.server
 import logging
+import threading
 from fractions import Fraction
+from urllib.parse import unquote
 
 import fsspec
 import numpy as np
@@ -177,6 +180,8 @@ def test_frames_extracted_in_advance_need_no_video(media):
         (element("gone.png"), "missing_file"),
         (element("0.png", "v"), "bad_file"),
         (element("tiny.png"), "too_small"),
+        (element("1.png<sep>tiny.png", "fv"), "too_small"),
+        (element("1.png<sep>gone.png", "fv"), "missing_file"),
         ("<img_start>{not json}<img_end>", "bad_row"),
     ],
 )
@@ -245,3 +250,84 @@ def test_inference_has_the_preprocessing_of_training(media, renderer):
         process(element("gone.png") + element("0.png"))
     with pytest.raises(RecipeError, match="format 'padded'"):
         InferenceProcessor(recipe | {"format": "g2vlm"})
+
+
+@pytest.fixture
+def web(media):
+    """Serves the media on loopback, with ranges. A name among ``failures`` gets that status."""
+    failures = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = unquote(self.path)[1:]
+            if name in failures or not (media / name).is_file():
+                return self.send_error(failures.get(name, 404))
+            data, (start, _, last) = (
+                (media / name).read_bytes(),
+                self.headers.get("Range", "").removeprefix("bytes=").partition("-"),
+            )
+            data = data[int(start or 0) : int(last or len(data)) + 1]
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", len(data))
+            self.end_headers()
+            return self.wfile.write(data * (self.command == "GET"))
+
+        do_HEAD, log_message = do_GET, print
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", failures
+        server.shutdown()
+
+
+def test_over_http_names_are_quoted_and_only_404_is_missing(media, web):
+    url, failures = web
+    for number, name in enumerate(("a b.png", "a%20b.png", "é#?.png")):
+        (media / f"{number}.png").rename(media / name)
+    rows = [element(name) for name in ("a b.png", "a%20b.png", "é#?.png", "gone.png")]
+    (batch,), stats = load(markup_recipe(rows, url))
+    assert (numbers_shown(batch), stats["skipped"]) == ([200, 201, 202], {"missing_file": 1})
+    failures["a b.png"] = 503
+    with pytest.raises(Error, match="503") as caught:
+        load(markup_recipe(rows, url))
+    assert not isinstance(caught.value, DataError)
+
+
+def test_a_damaged_cache_is_made_again_and_a_missing_bucket_costs_only_time(media, bucket):
+    rows = [element("a.mp4", "v")]
+    expected = only_batch(rows, media, source={"frame_cache": media / "cache"})
+    for damage in (lambda path: path.unlink(), lambda path: path.write_bytes(b"")):
+        damage(next(media.glob("cache/*/2.jpg")))
+        assert_identical([only_batch(rows, media, source={"frame_cache": media / "cache"})], [expected])
+    assert_identical([only_batch(rows, media, source={"frame_cache": f"{bucket[1]}x/cache"})], [expected])
+
+
+def test_only_a_folder_beside_the_video_stands_in_for_it(media, monkeypatch):
+    (media.parent / "a_frames").mkdir()
+    photo(SQUARE).save(media.parent / "a_frames/0.jpg")
+    monkeypatch.chdir(media.parent)
+    assert numbers_shown(only_batch([element("a.mp4", "v")], media)) == [0, 5, 10, 15, 20]
+
+
+def test_mandatory_sources_always_fit_under_the_cap_on_pixels(media):
+    rows = {"a": [element("a.mp4", "v"), element("0.png")], "b": [element("a.b.mp4", "v")]}
+    recipe = markup_recipe(None, media, packing={"rows": 3, "max_pixels": 6 * 32 * 32, "too_long": "shrink"})
+    sources = [
+        recipe["sources"][0] | {"name": name, "path": own, "mandatory": True} for name, own in rows.items()
+    ]
+    batches, _ = load(recipe | {"sources": sources, "epochs": None}, 12)
+    assert all({sample.source for sample in batch.samples} == {"a", "b"} for batch in batches)
+
+
+def test_inference_finds_media_beside_the_rows_and_shrinks_as_training_does(media):
+    recipe = markup_recipe(media / "gone.jsonl", None, packing={"max_tokens": 11, "too_long": "shrink"})
+    assert numbers_shown(InferenceProcessor(recipe)(element("a.mp4", "v")).to("cpu")) == [0, 10, 20]
+
+
+@pytest.mark.parametrize(
+    "change", [{"do_pad": True}, {"rescale_factor": 1 / 127.5}, {"image_grid_pinpoints": [[1, 2]]}]
+)
+def test_a_processor_that_would_not_be_reproduced_is_refused(media, change):
+    processor = transformers.CLIPImageProcessorPil().to_dict() | change
+    with pytest.raises(RecipeError, match=f"format.processor: .*{next(iter(change))} is"):
+        only_batch(["text"], media, {"size": None, "processor": processor})

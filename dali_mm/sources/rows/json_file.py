@@ -37,7 +37,7 @@ class JsonFile:
         last = (tail.rstrip().splitlines() or [b""])[-1]
         self._is_lines = _is_whole_row(last) or not (first.startswith(b"[") or first == b"{")
         self._is_array = not self._is_lines and first.startswith(b"[")
-        if size < _CACHE_FROM_BYTES:
+        if size < _CACHE_FROM_BYTES or len(stamp) == 1:
             self._starts = np.concatenate(list(self._scan()))
         else:
             self._starts = cached_array(path, stamp, np.int64, self._scan)
