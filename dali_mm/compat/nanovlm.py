@@ -15,21 +15,20 @@ from dali_mm.core.seeds import draws
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.packer.left_padded import left_padded
 from dali_mm.packer.sequence import IGNORED
-from dali_mm.plan.knapsack import balanced_bags, fewest_bags
+from dali_mm.plan.knapsack import SPARE_BAGS, balanced_bags, fewest_bags
 from dali_mm.runtime.ahead import THREAD_NAME, Ahead
 
 __all__ = ["ConstantLengthDataset", "VQACollator"]
 
 _Sample = Mapping[str, Any]
 _LISTS = ("images", "model_patch_positions")
-_SPARE_BAGS = 5
 
 
 class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     """Packs of a dataset's samples. It takes nanoVLM's arguments, and these:
 
     Args:
-        strategy: ``"balanced"`` gives nanoVLM's own packs. ``"tight"`` gives fewer and fuller ones.
+        strategy: ``"balanced"`` gives nanoVLM's own packs. ``"tight"`` gives no more, and mostly fewer.
         seed: Of the order of each window's packs. None leaves them unshuffled.
         shards_itself: Whether a stream gives each ``DataLoader`` worker its own part. By default, only one
             with ``iter_for_worker`` or from ``datasets`` is taken to; others are dealt out here.
@@ -101,17 +100,18 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def _admitted(self, worker: int, workers: int) -> Iterator[_Sample]:
         while True:
-            seen = admitted = 0
+            admitted = 0
             for sample in self._share(worker, workers):
-                seen += 1
                 if reason := self._refusal(sample):
                     self.skipped[reason.value] += 1
                 elif sample is not None:
                     admitted += 1
                     yield sample
-            if not self.infinite or (worker and not seen):  # A small dataset leaves some workers nothing.
+            if not self.infinite:
                 return
             if not admitted:
+                if workers > 1 and not all(map(self._refusal, self._share(0, 1))):
+                    return  # Other workers have something.
                 raise DataError(f"a whole pass gave no usable sample; skipped: {dict(self.skipped)}")
             self.epoch += 1
 
@@ -145,7 +145,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         lengths, images = [len(s["input_ids"]) + 1 for s in window], [len(s["images"]) for s in window]
         most = self.max_images_per_knapsack
         if self._strategy == "balanced":
-            return balanced_bags(lengths, images, self.seq_length, most, _SPARE_BAGS)
+            return balanced_bags(lengths, images, self.seq_length, most, SPARE_BAGS)
         return fewest_bags(lengths, images, self.seq_length, sum(images) if most is None else most)
 
     def _joined(self, samples: Sequence[_Sample]) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             )
             for key, last in (("input_ids", self._pad), ("labels", IGNORED), ("attention_mask", 0))
         }
-        pack |= {key: [entry for sample in samples for entry in sample.get(key, ())] for key in _LISTS}
+        pack |= {key: [entry for sample in samples for entry in _listed(sample, key)] for key in _LISTS}
         return pack | {"sample_lengths": [len(sample["input_ids"]) + 1 for sample in samples]}
 
 
@@ -168,8 +168,12 @@ class VQACollator:
     def __call__(self, batch: Sequence[_Sample | None]) -> dict[str, Any]:
         rows = [row for row in batch if row is not None and len(row["input_ids"]) <= self.max_length]
         borders = [row.get("sample_lengths", [len(row["input_ids"])]) for row in rows]
-        lists = {key: [list(row.get(key, ())) for row in rows] for key in _LISTS}
+        lists = {key: [_listed(row, key) for row in rows] for key in _LISTS}
         return {**left_padded(rows, borders, self.max_length, self._pad), **lists}
+
+
+def _listed(sample: _Sample, key: str) -> list[Any]:
+    return [] if sample.get(key) is None else list(sample[key])
 
 
 def _pad_id(tokenizer: Any, name: str) -> int:

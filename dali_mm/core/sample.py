@@ -78,6 +78,8 @@ class Tokens:
     """0 for text, 1 for an image, -1 for neither."""
     sample_ids: NDArray[np.integer[Any]] | Literal["documents"] | None = None
     """Where it is several samples: each token's, or that each start token opens one."""
+    is_sequence: bool = False
+    """Whether it is a whole stored sequence, in which an all-false mask was never written."""
 
 
 Part = str | Tokens | ImageRef | Clip | Scene | Views

@@ -16,7 +16,7 @@ def stacked_fields(rows: Sequence[Mapping[str, Any]], device: torch.device) -> d
         try:
             batch[key] = torch.from_numpy(np.array(values)).to(device)
         except (TypeError, ValueError):
-            batch[key] = [torch.tensor(v, device=device) if isinstance(v, np.ndarray) else v for v in values]
+            batch[key] = [torch.tensor(v, device=device) if _is_array(v) else v for v in values]
     return batch
 
 
@@ -24,3 +24,12 @@ def blank(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | int | float):
         return np.zeros_like(value)
     return "" if isinstance(value, str) else None
+
+
+def one_wide(value: Any) -> Any:
+    """A number as an array of one. Anything else stays as it is."""
+    return np.ravel(value) if isinstance(value, int | float | np.number) else value
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

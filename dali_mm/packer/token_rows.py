@@ -12,12 +12,13 @@ from dali_mm.errors import DataError
 _LEAST_DOCUMENT = 10
 
 
-def unpadded_length(tokens: Tokens) -> int:
-    """Up to its last true mask entry. False ones further in are no padding."""
+def unpadded(tokens: Tokens) -> slice:
+    """From its first true mask entry to its last. False ones between them are no padding."""
     mask = tokens.mask
-    if mask is None or mask[-1]:
-        return len(tokens.ids)
-    return len(mask) - int(mask[::-1].argmax()) if mask.any() else 0
+    if mask is None:
+        return slice(0, len(tokens.ids))
+    first = int(mask.argmax())
+    return slice(first, len(mask) - int(mask[::-1].argmax()) if mask[first] else first)
 
 
 def with_rebuilt_mask(tokens: Tokens, pad: int) -> Tokens:
@@ -30,20 +31,22 @@ def with_rebuilt_mask(tokens: Tokens, pad: int) -> Tokens:
 
 def with_documents(tokens: Tokens, start: int) -> Tokens:
     """Each start token opens a document. Short ones get the sample id -1; the others keep their numbers."""
-    if tokens.ids[0] != start:
-        raise DataError(f"field 'input_ids' must open with the start token {start}, not {tokens.ids[0]}")
-    numbers, length = np.cumsum(tokens.ids == start) - 1, unpadded_length(tokens)
-    is_short = np.bincount(numbers[:length], minlength=numbers[-1] + 1) < _LEAST_DOCUMENT
-    numbers[is_short[numbers] | (np.arange(len(numbers)) >= length)] = -1
+    real = unpadded(tokens)
+    if tokens.ids[real][:1].tolist() != [start]:
+        raise DataError(
+            f"field 'input_ids' must open with the start token {start}, not {tokens.ids[real.start]}"
+        )
+    numbers, own = np.full(len(tokens.ids), -1), np.cumsum(tokens.ids[real] == start) - 1
+    numbers[real] = np.where(np.bincount(own)[own] < _LEAST_DOCUMENT, -1, own)
     return Tokens(tokens.ids, tokens.mask, tokens.modality, numbers)
 
 
 def without_padding(tokens: Tokens) -> Tokens:
     """Without what has the sample id -1, and with the other samples numbered from 0."""
-    kept: Any = slice(unpadded_length(tokens))
+    kept: Any = unpadded(tokens)
     numbers = None
     if isinstance(tokens.sample_ids, np.ndarray):
-        kept = np.flatnonzero(tokens.sample_ids[kept] >= 0)
+        kept = kept.start + np.flatnonzero(tokens.sample_ids[kept] >= 0)
         numbers = np.unique(tokens.sample_ids[kept], return_inverse=True)[1]
     modality = tokens.modality if isinstance(tokens.modality, int) else tokens.modality[kept]
     return Tokens(tokens.ids[kept], None if tokens.mask is None else tokens.mask[kept], modality, numbers)
@@ -66,9 +69,9 @@ def token_arrays(
                 mask[row, span] = True if part.mask is None else part.mask
                 if isinstance(part.sample_ids, np.ndarray):
                     numbers[row, span] = part.sample_ids.astype(np.int64) + number
-                    count = int(part.sample_ids.max()) + 1
+                    count = max(1, int(part.sample_ids.max()) + 1)
                 else:
-                    numbers[row, at : at + unpadded_length(part)] = number
+                    numbers[row, span][unpadded(part)] = number + count - 1
                 at = span.stop
             number += count
     np.add(ids, shift, out=ids, where=(modality == 1) & (ids != -1))

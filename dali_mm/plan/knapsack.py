@@ -1,12 +1,14 @@
 """Puts all of a set of samples into bags, under a limit on tokens and one on images. Bags hold indexes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from dali_mm.plan.subsets import fill
 
 Bags = list[list[int]]
 
+SPARE_BAGS = 5
+"""nanoVLM's."""
 _SEARCH_LIMIT = 400_000
 """On samples times bags squared, which is what trying every number of bags costs."""
 
@@ -34,22 +36,36 @@ def balanced_bags(
 
 
 def fewest_bags(lengths: Sequence[int], images: Sequence[int], limit: int, image_limit: int) -> Bags:
-    """Fills bag after bag around the first sample left, unless a balanced packing needs fewer.
+    """The best of filling bag after bag, in the given order or longest first, and of balanced packings.
 
-    Asked again without one of its bags, it needs no more than the rest: both rules give that rest again.
+    Asked again without one of its bags, it needs no more than the rest: each rule gives that rest again.
     """
-    left, best = list(range(len(lengths))), []
+    by_tokens = math.ceil(sum(lengths) / limit)
+    least = max(by_tokens, math.ceil(sum(images) / max(1, image_limit)))
+
+    def candidates() -> Iterator[Bags]:
+        for order in (range(len(lengths)), sorted(range(len(lengths)), key=lambda index: -lengths[index])):
+            yield (bags := _filled_in_turn(order, lengths, images, limit, image_limit))
+        is_small = len(lengths) * len(bags) ** 2 <= _SEARCH_LIMIT
+        for spare in reversed(range(-by_tokens, len(bags) - by_tokens)) if is_small else (0, SPARE_BAGS):
+            yield balanced_bags(lengths, images, limit, image_limit, spare)
+
+    best = None
+    for bags in candidates():
+        best = min(best or bags, bags, key=len)
+        if len(best) <= least:
+            break
+    return best or []
+
+
+def _filled_in_turn(
+    order: Iterable[int], lengths: Sequence[int], images: Sequence[int], limit: int, image_limit: int
+) -> Bags:
+    left, bags = list(order), []
     while left:
         first, *rest = left
         costs, counts = [lengths[index] for index in rest], [images[index] for index in rest]
         chosen = fill(costs, limit - lengths[first], 0, counts, image_limit - images[first])
-        best.append([first, *(rest[index] for index in chosen)])
-        left = [index for index in rest if index not in best[-1]]
-    by_tokens = math.ceil(sum(lengths) / limit)
-    least = max(by_tokens, math.ceil(sum(images) / max(1, image_limit)))
-    if len(lengths) * len(best) ** 2 > _SEARCH_LIMIT:
-        return best
-    for count in reversed(range(len(best))):
-        if len(best) > least:
-            best = min(best, balanced_bags(lengths, images, limit, image_limit, count - by_tokens), key=len)
-    return best
+        bags.append([first, *(rest[index] for index in chosen)])
+        left = [index for index in rest if index not in bags[-1]]
+    return bags

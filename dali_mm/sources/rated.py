@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from dali_mm.core.options import Options
 from dali_mm.core.sample import Turn
 from dali_mm.errors import DataError, Reason
@@ -27,7 +29,7 @@ def rated_turns(row: Mapping[str, Any], least: MinRatings, media: RowMedia) -> t
     for name, threshold in least:
         key = f"{name}_ratings"
         for index, rating in enumerate(field(row, key, list) if key in row else ()):
-            if not isinstance(rating, int | float | None):
+            if not (rating is None or isinstance(rating, int | float | np.number)):
                 raise DataError(f"{key!r} must hold numbers, not {rating!r:.30}")
             if rating is not None and rating < threshold:
                 kept.discard(index)

@@ -2,6 +2,7 @@ import copy
 import threading
 import time
 from itertools import islice
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -117,3 +118,16 @@ def test_the_collator_gives_borders_and_leaves_out_what_it_cannot_use():
     batch = VQACollator(TOKENIZER, 6)([pack, None, sample(2, 7, 0), sample(3, 2, 1)])
     assert batch["sample_ids"].tolist() == [[-1, 0, 0, 0, 1, 1], [-1, -1, -1, -1, 0, 0]]
     assert batch["position_ids"].tolist() == [[0, 0, 1, 2, 0, 1], [0, 0, 0, 0, 0, 1]]
+
+
+def test_tight_is_no_worse_on_a_large_window():
+    random = Random(0)
+    data = Samples(
+        sample(row, random.randrange(300, 1000), 0) | {"model_patch_positions": None} for row in range(600)
+    )
+    assert len(list(ConstantLengthDataset(data, strategy="tight"))) <= len(list(ConstantLengthDataset(data)))
+
+
+def test_a_worker_without_a_usable_sample_leaves_the_run_to_the_others():
+    packs = ConstantLengthDataset(Samples([sample(0, 5, 0), sample(1, 5000, 0)]), True, num_of_sequences=1)
+    assert set(rows_in(islice(torch.utils.data.DataLoader(packs, batch_size=None, num_workers=2), 20))) == {0}

@@ -314,3 +314,41 @@ def test_truncated_pictures_load_where_the_recipe_accepts_them(tmp_path, rendere
 def test_raw_pixels_without_a_size_are_refused():
     with pytest.raises(RecipeError, match=r"format\.image: a source gives raw pixels"):
         only_batch([{"img": photo((8, 8))}])
+
+
+@pytest.mark.parametrize("format_", [{}, {"pack": True}])
+def test_rows_as_stored_mix_with_nothing_else(format_):
+    recipe = token_recipe([{"input_ids": [1]}], format_, {"as_stored": True}, packing={"max_tokens": 8})
+    recipe["sources"] += [{"kind": "dummy"}] * (not format_)
+    with pytest.raises(RecipeError, match="as_stored: set it on every source or none"):
+        load(recipe)
+
+
+def test_an_unpaired_text_gets_its_mask_rebuilt_and_a_picture_its_slots():
+    texts = [{"input_ids": [1, 5, 2, 0], "attention_mask": [0] * 4, "modality": [0]}]
+    format_ = {"image": {"size": 4}, "image_length": 2}
+    batch = only_batch([{"img": photo((8, 8))}], format_, {"texts": texts}, "unpaired")
+    assert (batch.input_ids.tolist(), batch.sample_ids.tolist()) == (
+        [[1, 5, 2, 0, -1, -1]],
+        [[0, 0, 0, -1, 0, 0]],
+    )
+
+
+def test_padding_on_the_left_is_padding():
+    rows = [{"txt_input_ids": [0, 0, 1, 5, 2], "txt_attention_mask": [0, 0, 1, 1, 1], "img_input_ids": [3]}]
+    assert only_batch(rows).sample_ids.tolist() == [[-1, -1, 0, 0, 0, 0]]
+    assert only_batch(rows, {"pack": True}, packing={"max_tokens": 4}).input_ids.tolist() == [[1, 5, 2, 103]]
+
+
+def test_keys_stay_the_same_whatever_a_batch_holds_and_labels_may_be_text():
+    rows = [{"img": photo((8, 8)), "label": "cat"}, {"input_ids": [4, 5]}]
+    (first, second), _ = load(token_recipe(rows, {"image": {"size": 4}}, packing={"rows": 1}))
+    assert (first.keys(), first.idx.shape) == (second.keys(), second.idx.shape)
+    assert (first.label, second.label.tolist()) == (["cat"], [[0]])
+
+
+def test_a_transform_may_add_fields_and_its_failure_costs_one_row():
+    source = {"transform": lambda row, idx: row | {"score": 1 / idx}}
+    (batch,), stats = load(token_recipe([{"input_ids": [4]}] * 3, source=source))
+    assert batch.score.tolist() == [1, 0.5]
+    assert "row 0: sources[0].path: its transform raised ZeroDivisionError" in stats["problems"][0]

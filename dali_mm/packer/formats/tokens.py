@@ -19,9 +19,9 @@ from dali_mm.core.seeds import Key, draws
 from dali_mm.core.step import Segment, Shape, Step
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.packer import token_rows
-from dali_mm.packer.fields import blank, stacked_fields
+from dali_mm.packer.fields import blank, one_wide, stacked_fields
 from dali_mm.packer.squares import Squares
-from dali_mm.sources import contents
+from dali_mm.sources import contents, source_options
 from dali_mm.text.tokenizer import Tokenizer, encode_with_controls
 
 _MOST_TOKENS = 2**22
@@ -93,6 +93,10 @@ class TokenBatches(Format):
         recipe.refuse("packing.attention", "images.size", "dropout.text", "dropout.images")
         recipe.refuse(*() if options.pack else ("packing.strategy", "packing.max_images"))
         contents(recipe, taken=("tokens",))
+        as_stored = {getattr(source, "as_stored", False) for source in source_options(recipe)}
+        self._is_joined = True not in as_stored
+        if not self._is_joined and (False in as_stored or options.pack or options.image or options.video):
+            raise RecipeError("as_stored: set it on every source or none, and without pack, image or video")
         if options.pack and recipe.packing.max_tokens is None:
             raise RecipeError("packing.max_tokens: format.pack needs it, as the length of a row")
         self._tokenizer, self._length = tokenizer, recipe.packing.max_tokens
@@ -120,7 +124,7 @@ class TokenBatches(Format):
     def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
         parts = sample.turns[0].parts if sample.turns else ()
         visual = parts[-1] if parts and isinstance(parts[-1], ImageRef | Clip) else None
-        runs = [self._tokens(part, is_alone=len(parts) == 1) for part in parts if part is not visual]
+        runs = [self._tokens(part) for part in parts if part is not visual]
         if self._options.remove_padding and len(runs) == 2:
             runs = self._joined_closely(*runs)
         if self._options.pack:
@@ -141,7 +145,7 @@ class TokenBatches(Format):
             for _, own in groupby(step.items, lambda item: item.row)
         ]
         batch = self._token_entries(rows, device)
-        batch |= self._field_entries([item.sample.fields or {} for item in step.items], bool(batch), device)
+        batch |= self._field_entries([item.sample.fields or {} for item in step.items], device)
         for encoder in _PIXEL_KEYS:
             if self._crops[encoder]:
                 present = [any(render.encoder == encoder for render in item.renders) for item in step.items]
@@ -150,10 +154,9 @@ class TokenBatches(Format):
 
     def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
         """One real token, so that attention has something to attend to, and a blank of each field."""
-        has_tokens = any(example.turns for example in examples)
-        batch = self._token_entries([[[Tokens(np.array([self._pad]))]]], device) if has_tokens else {}
+        batch = self._token_entries([[[Tokens(np.array([self._pad]))]]], device)
         fields = {key: blank(value) for example in examples for key, value in (example.fields or {}).items()}
-        batch |= self._field_entries([fields], has_tokens, device)
+        batch |= self._field_entries([fields | {"idx": -1} if self._is_joined else fields], device)
         for encoder in _PIXEL_KEYS:
             batch |= self._pixel_entry(encoder, None, [False], device)
         return batch
@@ -162,12 +165,12 @@ class TokenBatches(Format):
         room = None if length is None else length - len(self._start) - len(self._end)
         return [*self._start, *self._tokenizer.encode(text)[:room], *self._end]
 
-    def _tokens(self, part: Part, *, is_alone: bool) -> Tokens:
+    def _tokens(self, part: Part) -> Tokens:
         if isinstance(part, str):
             ids, length = self._framed(part, self._options.text_length), self._options.text_length
             return Tokens(np.array(ids + [self._pad] * (length - len(ids))), np.arange(length) < len(ids))
         assert isinstance(part, Tokens)
-        if is_alone and part.mask is not None and not part.mask.any():
+        if part.is_sequence and part.mask is not None and not part.mask.any():
             part = token_rows.with_rebuilt_mask(part, self._pad)
         if isinstance(part.sample_ids, str):
             if not self._start:
@@ -201,7 +204,7 @@ class TokenBatches(Format):
         count = options.image_length
         if count is None:
             count = max(0, (self._length or 0) - sum(len(run.ids) for run in runs))
-        if any(isinstance(run.modality, np.ndarray) for run in runs):
+        if any(np.any(run.modality == 1) for run in runs):
             count = 0  # The row has laid its slots out itself.
         slots = Tokens(np.full(count, -1), modality=1) if count else None
         return Segment(encoder="pictures", renders=tuple(renders), tokens=slots)
@@ -209,9 +212,9 @@ class TokenBatches(Format):
     def _token_entries(
         self, rows: Sequence[Sequence[Sequence[Tokens]]], device: torch.device
     ) -> dict[str, Any]:
-        lengths = [sum(len(part.ids) for sample in row for part in sample) for row in rows]
-        if not any(lengths):
+        if not self._is_joined:
             return {}
+        lengths = [sum(len(part.ids) for sample in row for part in sample) for row in rows]
         arrays = token_rows.token_arrays(
             rows, self._length or max(lengths), self._pad, self._options.img_token_shift
         )
@@ -222,17 +225,15 @@ class TokenBatches(Format):
             key: [row[:n] for row, n in zip(value, lengths, strict=True)] for key, value in tensors.items()
         }
 
-    def _field_entries(
-        self, rows: Sequence[Mapping[str, Any]], are_joined: bool, device: torch.device
-    ) -> dict[str, Any]:
+    def _field_entries(self, rows: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Any]:
         """Rows as stored keep all. Otherwise label and index are there for every sample or for none."""
-        if not are_joined:
+        if not self._is_joined:
             return stacked_fields(rows, device)
         has_pixels = any(self._crops.values())
         wanted = {"label": 0} if self._options.labels or has_pixels else {}
         wanted |= {"idx": -1} if has_pixels else {}
         others = [{key: value for key, value in row.items() if key not in ("label", "idx")} for row in rows]
-        usual = [{key: np.ravel(row.get(key, absent)) for key, absent in wanted.items()} for row in rows]
+        usual = [{key: one_wide(row.get(key, absent)) for key, absent in wanted.items()} for row in rows]
         return stacked_fields(others, device) | stacked_fields(usual, device)
 
     def _pixel_entry(

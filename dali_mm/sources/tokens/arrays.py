@@ -55,4 +55,4 @@ def read_tokens(row: Mapping[str, Any], prefix: str = "") -> Tokens:
     sample_ids = whole_numbers(row, "sample_ids")[: len(ids)] if "sample_ids" in row else None
     if sample_ids is not None and len(sample_ids) < len(ids):
         raise DataError(f"field 'sample_ids' has {len(sample_ids)} values for {len(ids)} tokens")
-    return Tokens(ids, mask, 0 if modality is None else modality, sample_ids)
+    return Tokens(ids, mask, 0 if modality is None else modality, sample_ids, is_sequence=True)

@@ -1,6 +1,6 @@
 """``kind: tokens``: a token store, or rows of ids, image codes, raw text, raw images or captioned clips."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from dali_mm.sources.tokens.store import META, Store
 
 _TEXT_KEYS = ("content", "text", "caption")
 _IMAGE_KEYS = ("img", "image")
-_READ = {"input_ids", "attention_mask", "modality", "sample_ids", "idx", "img_label", "label"}
+_READ = {"input_ids", "attention_mask", "modality", "sample_ids", "idx", "img_label", "label", "video"}
+_READ |= {"txt_input_ids", "txt_attention_mask", "img_input_ids", *_TEXT_KEYS, *_IMAGE_KEYS}
 _LISTED_FRAME_RATE = 25.0
 
 
@@ -54,12 +55,18 @@ class TokenRows:
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
+            stored = fields.keys()
             if self._options.transform:
-                fields = present_fields(self._options.transform(dict(fields), idx=row))
+                try:
+                    fields = present_fields(self._options.transform(dict(fields), idx=row))
+                except Exception as error:  # The user's function may raise anything.
+                    raise DataError(f"its transform raised {error!r}") from error
             self._filter(fields)
             if self._options.as_stored:
                 return Sample((), fields=_as_stored(fields))
-            return Sample((Turn(None, self._parts(fields)),), fields=self._passed_through(fields, row))
+            return Sample(
+                (Turn(None, self._parts(fields)),), fields=self._passed_through(fields, row, stored)
+            )
 
     def _filter(self, row: Mapping[str, Any]) -> None:
         if "write_flag" in row and not np.all(row["write_flag"]):
@@ -94,11 +101,10 @@ class TokenRows:
             )
         return tuple(parts)
 
-    def _passed_through(self, row: Mapping[str, Any], number: int) -> dict[str, Any]:
-        """A store of ready sequences keeps its other fields. Any other row keeps only its label and index."""
-        kept = {}
-        if self._is_store and "input_ids" in row:
-            kept = {key: value for key, value in row.items() if key not in _READ}
+    def _passed_through(self, row: Mapping[str, Any], number: int, stored: Collection[str]) -> dict[str, Any]:
+        """A store of ready sequences keeps its other fields; any row, its label and what a transform adds."""
+        keeps_all = self._is_store and "input_ids" in row
+        kept = {key: row[key] for key in row if (keeps_all or key not in stored) and key not in _READ}
         if key := next((key for key in ("label", "img_label") if key in row), None):
             kept["label"] = row[key]
         if not self._is_store:

@@ -1,6 +1,7 @@
 """TensorDict's memmap folders, read with NumPy and JSON alone, mapped read-only."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from dali_mm.storage.files import read_text
 META = "meta.json"
 _SAMPLED_BYTES = 1 << 12
 _MOST_DEPTH = 8
+
+_log = logging.getLogger("dali_mm")
 
 
 class Store:
@@ -54,6 +57,8 @@ def _open_fields(folder: Path, prefix: str) -> Iterator[tuple[str, NDArray[Any]]
             raise DataError(f"{folder / META}: field {name!r} lies outside the store", Reason.BAD_FILE)
         if entry.get("type") == "TensorDict":
             yield from _open_fields(folder / name, f"{prefix}{name}.")
+        elif entry.get("dtype") == "torch.bfloat16":
+            _log.warning("%s: field %r is left out, since NumPy has no bfloat16", folder / META, name)
         elif "type" not in entry:
             yield prefix + name, _map(folder, name, entry)
 
