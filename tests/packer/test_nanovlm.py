@@ -1,6 +1,5 @@
 import io
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -201,6 +200,7 @@ def test_parquet_here_or_remote_and_a_dataset_object_give_the_same(tmp_path, buc
         return {"bytes": file.getvalue(), "path": None}
 
     rows = [one | {"images": list(map(encoded, one["images"]))} for one in many_rows(12)]
+    datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
     dataset.to_parquet(tmp_path / "rows.parquet")
     dataset.save_to_disk(tmp_path / "saved")

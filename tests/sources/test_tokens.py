@@ -2,7 +2,6 @@ import json
 import tracemalloc
 from collections import Counter
 
-import datasets
 import numpy as np
 import pytest
 import tensordict
@@ -131,6 +130,7 @@ def test_a_bad_row_is_skipped_or_raises(row, message):
 
 def test_every_route_mixes_by_weight_and_stacks(tmp_path, renderer):
     photo((20, 30)).save(tmp_path / "a.png")
+    datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_list([{"input_ids": [1] + [60] * 11}]).save_to_disk(tmp_path / "arrow")
     paths = {
         "paired": paired(tmp_path / "paired"),

@@ -2,9 +2,9 @@
 
 from fractions import Fraction
 
-import av
 import cv2
 import numpy as np
+import pytest
 
 from tests.support.files import photo
 
@@ -36,6 +36,7 @@ def write_video(
     **container,
 ):
     """With B-frames, and a key frame at every twelfth. ``times`` gives a varying rate, in seconds."""
+    av = pytest.importorskip("av")
     with av.open(str(path), "w", options=container) as file:
         spacing = "keyint=12" if keys is None else "keyint=9999:min-keyint=1:scenecut=0"
         options = {"crf": "12", "x264-params": f"{spacing}:b-adapt=0"} if codec == "libx264" else {}
