@@ -19,6 +19,7 @@ class Reason(StrEnum):
     MISSING_FILE = "missing_file"
     UNSUPPORTED = "unsupported"
     NON_FINITE_POSE = "non_finite_pose"
+    UNPAIRED = "unpaired"
     NO_DEPTH = "no_depth"
     NEEDS_LABELS = "needs_labels"
     FILTERED = "filtered"

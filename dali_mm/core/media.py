@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dali_mm.geometry.camera import Floats, Size
+from dali_mm.geometry.camera import Camera, Floats, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,24 +70,34 @@ class Clip:
     key_frames: Sequence[int] = ()
 
 
+DepthForm = Literal["plain", "packed_float", "half"]
+"""Numbers as the file's format has them; float32 in the bytes B, G, R, A; or float16 in 16 bits."""
+
+
 @dataclass(frozen=True, slots=True)
 class DepthCoding:
     """How stored values become metres, and which of them count."""
 
     scale: float = 1000.0
     """Stored units in a metre."""
-    invalid: tuple[int, ...] = ()
-    """Stored values that mean no depth, beside 0."""
+    invalid: tuple[float, ...] = ()
+    """Stored values that mean no depth, beside 0 and those that are negative or not finite."""
     far: float = float("inf")
     """Metres from which depth is masked."""
     percentile: float | None = None
     """Values above this percentile of a frame's positive values mean no depth."""
+    form: DepthForm = "plain"
+    masks_keep: bool = True
+    """Whether a mask is light where depth counts, or where it does not."""
 
 
 @dataclass(frozen=True, slots=True)
 class DepthRef:
-    """A 16-bit depth image."""
+    """A depth map."""
 
     blob: Blob
     size: Size
     coding: DepthCoding
+    masks: tuple[Blob, ...] = ()
+    rays: Camera | None = None
+    """If its values are lengths along the rays of this camera, and not z."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
-from dali_mm.core.media import DepthRef, ImageRef
+from dali_mm.core.media import DepthCoding, DepthRef, ImageRef
 from dali_mm.geometry.camera import Camera, Pose
 from dali_mm.geometry.view_map import ViewMap
 
@@ -79,10 +79,14 @@ class Patches:
 class Geometry:
     """A view's depth, with the camera and pose of the finished view."""
 
-    depth: DepthRef
+    depth: DepthRef | None
     view: ViewMap
     camera: Camera
     pose: Pose
+
+    @property
+    def coding(self) -> DepthCoding:
+        return self.depth.coding if self.depth else DepthCoding()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from dali_mm.core.media import Clip, DepthRef, ImageRef
 from dali_mm.core.recipe import ImageOptions
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Pose
+from dali_mm.geometry.conventions import Convention
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -30,15 +31,17 @@ class SampleId(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One posed RGB-D frame. Crops are planned in ``camera``; each image is mapped through its own."""
+    """One posed frame. Crops are planned in ``camera``; each image is mapped through its own."""
 
     name: str
     colour: ImageRef
-    depth: DepthRef
+    depth: DepthRef | None
     camera: Camera
     colour_camera: Camera
     depth_camera: Camera
     pose: Pose
+    convention: Convention = Convention()  # noqa: RUF009
+    """How its files were read, so that a check can try other readings."""
 
 
 class Frames(Protocol):
@@ -50,7 +53,8 @@ class Frames(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, place: int, /) -> Frame: ...
+    def __getitem__(self, place: int, /) -> Frame:
+        """Raises ``DataError`` if it needs the headers of the frame's files, and one is bad."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,8 @@ class Scene:
     """Frames to choose from. A scene waits unframed and takes its step's Shape."""
 
     frames: Frames
+    distortion: float = 0.0
+    """The most pixels by which its lenses differ from the pinhole cameras that stand for them."""
 
 
 @dataclass(frozen=True, slots=True)

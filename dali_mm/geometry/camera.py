@@ -38,8 +38,15 @@ class Camera:
     def matrix(self) -> Floats:
         return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1]], np.float64)
 
+    def ray_lengths(self, rows: ArrayLike, columns: ArrayLike) -> Floats:
+        """[rows, columns]: how far along its ray each pixel's point is, for a z of 1."""
+        x, y = (np.asarray(columns) - self.cx) / self.fx, (np.asarray(rows) - self.cy) / self.fy
+        return np.asarray(np.sqrt(1 + x**2 + y[:, None] ** 2))
+
     def resized(self, size: Size) -> "Camera":
         """The camera of the same field of view at another resolution."""
+        if size == self.size:
+            return self
         x, y = size.width / self.size.width, size.height / self.size.height
         return Camera(self.fx * x, self.fy * y, (self.cx + 0.5) * x - 0.5, (self.cy + 0.5) * y - 0.5, size)
 

@@ -1,9 +1,15 @@
-"""Distances between camera poses."""
+"""Camera poses: from quaternions, and the distances between them."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.geometry.camera import Floats
+
+
+def rotation_matrix(w: float, x: float, y: float, z: float) -> Floats:
+    """Of a quaternion of any length but 0."""
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], np.float64)
+    return np.eye(3) + 2 * (w * cross + cross @ cross) / (w * w + x * x + y * y + z * z)
 
 
 def pose_distances(poses: Floats, anchor: int, *, weight: float = 1.0, normalise: bool = True) -> Floats:

@@ -13,6 +13,7 @@ from dali_mm.core.render import Render
 from dali_mm.errors import DataError
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth import read_depth
+from dali_mm.media.depth_files import Stored
 from dali_mm.media.shelf import read_shelved
 from dali_mm.media.video import read_frames
 
@@ -21,7 +22,7 @@ from dali_mm.media.video import read_frames
 class Job:
     render: Render
     encoded: NDArray[np.uint8]
-    depth: NDArray[np.uint16] | None
+    depth: Stored | None
     """Stored values [H, W] of the finished view."""
 
 

@@ -41,6 +41,8 @@ class ViewGraph:
     colour: ColourOptions | None
     turns: bool
     hook: Hook = unchanged
+    float_depth: bool = True
+    """An input has one type. Depth that is all 16-bit crosses to the device in half the bytes."""
 
     def __call__(self, source: Inputs) -> list[Any]:
         pixels = _resized(source, self.device)
@@ -63,7 +65,9 @@ class ViewGraph:
             node = source(name, dtype, ndim)
             return node.gpu() if self.device == "gpu" else node
 
-        metres = moved("depth", types.UINT16, 2) / moved("depth_scale", types.FLOAT, 0)
+        metres = moved("depth", types.FLOAT if self.float_depth else types.UINT16, 2) / moved(
+            "depth_scale", types.FLOAT, 0
+        )
         mask = (metres > 0.0) & (metres < moved("far", types.FLOAT, 0))
         rays = moved("ray_rows", types.FLOAT, 3) + moved("ray_columns", types.FLOAT, 3)
         points = rays * fn.expand_dims(metres, axes=2) + moved("origin", types.FLOAT, 1)
@@ -73,9 +77,9 @@ class ViewGraph:
         geometries = [job.render.geometry for job in jobs if job.render.geometry]
         rows, columns, origins = zip(*(ray_tables(one.camera, one.pose) for one in geometries), strict=True)
         inputs = _colour_inputs(jobs, white=1 if self.colour else 255) | {
-            "depth": [job.depth for job in jobs],
-            "depth_scale": _singles([one.depth.coding.scale for one in geometries]),
-            "far": _singles([one.depth.coding.far for one in geometries]),
+            "depth": [_singles(job.depth) if self.float_depth else job.depth for job in jobs],
+            "depth_scale": _singles([one.coding.scale for one in geometries]),
+            "far": _singles([one.coding.far for one in geometries]),
             "ray_rows": _singles(rows)[:, :, None, :],
             "ray_columns": _singles(columns)[:, None, :, :],
             "origin": _singles(origins),

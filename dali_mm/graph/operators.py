@@ -1,6 +1,7 @@
 """``render="dali"``: everything after reading happens in DALI operators, on a GPU or on the CPU."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from dali_mm.graph.runner import MAX_BATCH, Runner
 class OperatorRenderer:
     def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
         self._gpu, self._threads, self._device = gpu, threads, "cpu" if gpu is None else "gpu"
-        self._view_graph = ViewGraph(self._device, recipe.colour, recipe.views.turn_portraits)
+        self._view_graph = ViewGraph(
+            self._device, recipe.colour, recipe.views.turn_portraits, float_depth=False
+        )
         self._runners: dict[ViewGraph | PatchGraph, Runner] = {}
         # The GPU's decoders fall back on the CPU's, so a file that they all refuse is one that it refuses.
         self._decoder = Decoder(1)
@@ -31,7 +34,9 @@ class OperatorRenderer:
         groups, views = by_encoder(jobs), None
         with self._decoder.blame(jobs):
             if own := groups.pop("views", None):
-                parts = [[one.as_tensor() for one in outputs] for outputs in self._run(self._view_graph, own)]
+                is_float = any(job.depth is not None and job.depth.dtype.kind == "f" for job in own)
+                graph = replace(self._view_graph, float_depth=is_float)
+                parts = [[one.as_tensor() for one in outputs] for outputs in self._run(graph, own)]
                 views = ViewTensors(*map(_joined, zip(*parts, strict=True)))
             return Pixels(views, **{name: self._patch_rows(own) for name, own in groups.items()}), ()
 

@@ -13,7 +13,7 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from dali_mm.core.format import Pixels, ViewTensors
-from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
+from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.render import UNIT, Geometry, Render
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
@@ -93,8 +93,6 @@ class _Feed:
 
 def _blank(size: Size) -> Job:
     blob, view = Blob("a blank"), ViewMap.whole(_PIXEL, size)
-    geometry = Geometry(
-        DepthRef(blob, _PIXEL, DepthCoding()), view, Camera(1, 1, 0, 0, size), as_pose(np.eye(4))
-    )
+    geometry = Geometry(None, view, Camera(1, 1, 0, 0, size), as_pose(np.eye(4)))
     render = Render(ImageRef(blob, _PIXEL), view, "cubic", UNIT, geometry=geometry)
     return Job(render, np.frombuffer(as_ppm(_PIXEL, bytes(3)), np.uint8), np.zeros(size[::-1], np.uint16))

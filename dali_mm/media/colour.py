@@ -11,22 +11,13 @@ from PIL.PngImagePlugin import PngImageFile
 from dali_mm.core.media import Blob, ImageRef, Mark
 from dali_mm.errors import DataError, Reason
 from dali_mm.media import png
-from dali_mm.media.header import expect_size, open_image, orientation, shown_size
+from dali_mm.media.header import UPRIGHT, expect_size, load_as_stored, open_image, orientation, shown_size
 from dali_mm.storage.files import read_blob
 
 _DISC_RADIUS = 20
 _BOX_LINE = 20
 _BOX_MARGIN = 17.5
 _JPEG_END = b"\xff\xd9"
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def read_colour(ref: ImageRef, accept_truncated: bool = False) -> bytes:
@@ -52,11 +43,11 @@ def read_colour(ref: ImageRef, accept_truncated: bool = False) -> bytes:
         if is_png:
             png.checked_image_data(name, data)
         expect_size(name, shown_size(image, ref.upright), ref.size)
-        transpose = _UPRIGHT.get(orientation(image)) if ref.upright else None
+        transpose = UPRIGHT.get(orientation(image)) if ref.upright else None
         ordinary = is_jpeg or (is_png and png.bit_depth(data) == 8 and not image.has_transparency_data)
         if ordinary and image.mode in ("RGB", "L") and transpose is None and not ref.marks:
             return data
-        pixels = _on_white(image)
+        pixels = _on_white(load_as_stored(image))
         if transpose is not None:
             pixels = pixels.transpose(transpose)
     for mark in ref.marks:

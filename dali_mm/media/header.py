@@ -13,6 +13,15 @@ from dali_mm.storage.files import open_blob
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 """Pillow knows more, among them some that start other programs."""
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextmanager
@@ -35,9 +44,7 @@ def open_image(name: str, file: BinaryIO) -> Iterator[Image.Image]:
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation that the decoded pixels still need, from 1 (none) to 8."""
-    if image.format == "TIFF":
-        return 1  # Pillow turns these itself.
+    """The EXIF orientation of an image whose pixels have not been loaded, from 1 (none) to 8."""
     # The base class's method reads the header alone; PNG's own would decode the pixels.
     value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
@@ -45,7 +52,15 @@ def orientation(image: Image.Image) -> int:
 
 def shown_size(image: Image.Image, upright: bool) -> Size:
     width, height = image.size
+    if image.format == "TIFF":  # Pillow gives the upright size of these alone.
+        return Size(height, width) if not upright and orientation(image) >= 5 else Size(width, height)
     return Size(height, width) if upright and orientation(image) >= 5 else Size(width, height)
+
+
+def load_as_stored(image: Image.Image) -> Image.Image:
+    """Pillow turns a TIFF upright as it loads it, and no other format. This turns it back."""
+    turned = orientation(image) if image.format == "TIFF" else 1
+    return image if turned == 1 else image.transpose(UPRIGHT[{6: 8, 8: 6}.get(turned, turned)])
 
 
 def probe(blob: Blob, *, upright: bool = False) -> ImageRef:

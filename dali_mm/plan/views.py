@@ -21,6 +21,7 @@ MAX_SPARES = 64
 """A scene is given up when it has this many more bad frames than views."""
 
 _LEAST_COLOUR = 0.5
+_CHECKED_FRAMES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +44,16 @@ class ViewPlanner:
             while len(renders) == slot:
                 while place in bad:
                     place = next(spares)
-                render = self._render(id_, slot, part.frames[place], self.recipe.views.framing)
-                if not faults or render not in faults:
-                    renders.append(render)
-                    continue
-                bad[place] = fault = faults[render]
+                try:
+                    render = self._render(id_, slot, part.frames[place], self.recipe.views.framing)
+                except DataError as error:
+                    fault = DataError(str(error), error.reason)
+                else:
+                    if not faults or render not in faults:
+                        renders.append(render)
+                        continue
+                    fault = faults[render]
+                bad[place] = fault
                 lost.append(fault)
                 if len(bad) >= min(len(part.frames), len(chosen) + MAX_SPARES):
                     raise DataError(f"{len(bad)} bad frames, the last of them {fault}", fault.reason)
@@ -55,9 +61,16 @@ class ViewPlanner:
 
     def check(self, id_: SampleId, part: Scene | Views) -> None:
         """Raises if the cameras are refused, so that the row need not take up room in a step."""
-        self._render(
-            id_, 0, part.frames[0], "centre" if isinstance(part, Views) else self.recipe.views.framing
-        )
+        is_scene, errors = isinstance(part, Scene), []
+        count = len(part.frames) if is_scene else 1
+        for place in range(0, count, -(-count // _CHECKED_FRAMES)):
+            try:
+                self._render(id_, 0, part.frames[place], self.recipe.views.framing if is_scene else "centre")
+            except DataError as error:
+                errors.append(error)
+            else:
+                return
+        raise errors[0]
 
     def _render(self, id_: SampleId, slot: int, frame: Frame, chain: str) -> Render:
         random = draws(self.recipe.seed, "view", *id_, slot)
@@ -65,7 +78,7 @@ class ViewPlanner:
             turns = self.recipe.views.turn_portraits
             framing = draw_framing(chain, frame.camera, self.shape.size, random, turns=turns)
         except DataError as error:
-            raise DataError(f"{frame.depth.blob.name}: {error}") from None
+            raise DataError(f"{(frame.depth or frame.colour).blob.name}: {error}") from None
         jitter = self.shared_jitter
         if jitter is None and self.recipe.colour is not None:
             jitter = draw_jitter(self.recipe.colour, random)

@@ -8,16 +8,18 @@ from dali_mm.core.media import Blob, DepthCoding, DepthRef
 from dali_mm.core.options import PathOrUrl, unknown
 from dali_mm.core.sample import Frame, Sample, Turn, Views
 from dali_mm.errors import DataError, Reason
-from dali_mm.geometry.camera import as_pose
+from dali_mm.geometry.conventions import Convention
+from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
-from dali_mm.sources.depth_options import DepthOptions
 from dali_mm.sources.fields import field, text_of
+from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.marks import marks_by_frame
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE
+from dali_mm.sources.posed import posed_frame
 from dali_mm.sources.rows.table import Rows, open_rows
-from dali_mm.sources.scenes.source import TASK
+from dali_mm.sources.scenes.frames import TASK
 from dali_mm.storage.places import locate
 
 
@@ -26,20 +28,21 @@ class _Dataset:
     intrinsics_key: str
     described: Literal["colour", "depth", "both"]
     """The image that the intrinsics describe. The other has the same field of view."""
-    coding: DepthCoding = DepthCoding(far=80)  # noqa: RUF009
-    pose_scale: float = 1.0
+    convention: Convention = Convention()  # noqa: RUF009
+    percentile: float | None = None
 
 
+_FAR = 80
 _DATASETS = {
     "scannet": _Dataset("depth_intrinsic", "depth"),
     "scannetpp": _Dataset("intrinsic", "colour"),
-    "matterport3d": _Dataset("intrinsic", "both", DepthCoding(4000, far=80, percentile=98)),
+    "matterport3d": _Dataset("intrinsic", "both", Convention(depth_scale=4000), percentile=98),
     "3rscan": _Dataset("intrinsic", "both"),
-    "structured3d": _Dataset("depth_intrinsic", "both", pose_scale=1000),
+    "structured3d": _Dataset("depth_intrinsic", "both", Convention(pose_scale=1000)),
 }
 
 
-class SceneQAOptions(DepthOptions):
+class SceneQAOptions(GeometryOptions):
     media_root: PathOrUrl | None = None
 
 
@@ -74,10 +77,13 @@ class SceneQA:
         if "spar" not in dataset_name.lower():
             raise DataError(f"dataset_name {dataset_name!r} lacks 'spar', the only convention for marks")
         dataset = _DATASETS[source]
-        colour, depth = (
-            probe(Blob(locate(text_of(field(row, key, list)[index], f"{key}[{index}]"), self._roots)))
+        colour_file, depth_file = (
+            Blob(locate(text_of(field(row, key, list)[index], f"{key}[{index}]"), self._roots))
             for key in ("image_list", "depth_list")
         )
+        coding = self._options.coding(DepthCoding(1, far=_FAR, percentile=dataset.percentile))
+        colour, header = probe(colour_file), probe_depth(depth_file)
+        depth = DepthRef(depth_file, header.size, coding)
         if dataset.described == "both" and colour.size != depth.size:
             raise DataError(
                 f"{depth.blob.name} is {depth.size} and its colour {colour.size}; they must agree",
@@ -86,16 +92,10 @@ class SceneQA:
         size = colour.size if dataset.described == "colour" else depth.size
         camera = checked_camera(field(row, dataset.intrinsics_key, list), size, dataset.intrinsics_key)
         pose = checked_pose(field(row, "poses", list)[index], f"poses[{index}]")
-        pose[:3, 3] /= dataset.pose_scale
-        return Frame(
-            name=f"{source}/{dataset_name}/{source}/{index}",
-            colour=colour,
-            depth=DepthRef(depth.blob, depth.size, self._options.coding(dataset.coding)),
-            camera=camera,
-            colour_camera=camera.resized(colour.size),
-            depth_camera=camera.resized(depth.size),
-            pose=as_pose(pose),
-        )
+        usual = replace(dataset.convention, depth_scale=1) if header.is_float else dataset.convention
+        name = f"{source}/{dataset_name}/{source}/{index}"
+        frame = posed_frame(name, colour, depth, camera, None, pose, self._options.convention(usual))
+        return replace(frame, camera=frame.colour_camera) if dataset.described == "colour" else frame
 
 
 def _frame_count(row: Mapping[str, Any]) -> int:

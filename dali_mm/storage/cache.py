@@ -21,10 +21,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dali-mm"
 
 
-def file_stamp(file: Path | os.DirEntry[str]) -> tuple[int, ...]:
+def file_stamp(file: str | Path | os.DirEntry[str]) -> tuple[int, ...]:
     """Changes whenever the file does, even if its modification time is set back."""
     try:
-        status = file.stat()
+        status = os.stat(file)
     except OSError:  # Reading it will name the cause.
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -172,7 +172,7 @@ def test_7scenes_intrinsics_come_from_the_recipe_the_file_or_the_sensor(tmp_path
     [
         (intrinsics((640, 480)), "principal point"),
         (intrinsics((64, 48)).T, r"\[\[fx, 0, cx\]"),
-        (np.zeros((3, 3)), "above 0"),
+        (np.zeros((3, 3)), "other than 0"),
     ],
 )
 def test_a_scene_with_wrong_intrinsics_is_skipped(tmp_path, k, message):

@@ -7,16 +7,17 @@ from numpy.typing import NDArray
 from dali_mm.core.render import Geometry
 from dali_mm.geometry.camera import ray_tables
 from dali_mm.graph.kernels.simd import fence, stream
+from dali_mm.media.depth_files import Stored
 
 Singles = NDArray[np.float32]
 
 
 def unproject(
-    stored: NDArray[np.uint16], geometry: Geometry, depth: Singles, mask: NDArray[np.bool_], points: Singles
+    stored: Stored, geometry: Geometry, depth: Singles, mask: NDArray[np.bool_], points: Singles
 ) -> None:
     """Fills ``depth`` and ``mask`` [H, W] and ``points`` [H, W, 3]. Points are kept under a false mask."""
     rows, columns, origin = (table.astype(np.float32) for table in ray_tables(geometry.camera, geometry.pose))
-    scale, far = np.float32(geometry.depth.coding.scale), np.float32(geometry.depth.coding.far)
+    scale, far = np.float32(geometry.coding.scale), np.float32(geometry.coding.far)
     _unproject(
         stored,
         scale,
@@ -32,7 +33,7 @@ def unproject(
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _unproject(
-    stored: NDArray[np.uint16],
+    stored: Stored,
     scale: float,
     far: float,
     rows: Singles,

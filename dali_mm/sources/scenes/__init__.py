@@ -1,1 +1,1 @@
-"""Posed RGB-D scenes on disk. A layout is one file here, and one line in ``layouts.py``."""
+"""Posed scenes on disk. A layout is one file in ``layouts/``, and one line in its registry."""

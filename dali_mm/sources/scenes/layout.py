@@ -1,39 +1,33 @@
 """What a layout tells about a scene's folder."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from dali_mm.core.media import DepthCoding
-from dali_mm.errors import Reason
 from dali_mm.geometry.camera import Camera, Size
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """A scene's whole frames in order, and by frame number why others are not. Arrays, to stay small."""
-
-    numbers: NDArray[np.int64]
-    colours: NDArray[np.bytes_]
-    """Paths from the scene's folder."""
-    depths: NDArray[np.bytes_]
-    poses: NDArray[np.float32]
-    """[frames, 4, 4]"""
-    left_out: dict[int, tuple[Reason, str]]
+from dali_mm.geometry.conventions import Convention
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.listing import Listing
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
     dataset: str
     """The first part of a view's name, which G2VLM's loss reads."""
-    telltale: re.Pattern[str]
-    """Matches a name in the folder of such a scene."""
-    coding: DepthCoding
-    list_frames: Callable[[Path], Listing]
-    depth_camera: Callable[[Path, Size], Camera]
-    colour_camera: Callable[[Path, Size], Camera | None] = lambda folder, size: None
-    """None where colour shares the depth camera's field of view."""
+    fits: Callable[[Folder], object]
+    """Whether a folder is such a scene, judged by names alone."""
+    list_frames: Callable[[Folder], Listing]
+    camera: Callable[[Folder, Size], Camera | None] = lambda folder, size: None
+    """That of all frames, given their depth's size (without depth, colour's). None if the listing tells."""
+    colour_camera: Callable[[Folder, Size], Camera | None] = lambda folder, size: None
+    """None where colour shares that camera's field of view."""
+    convention: Convention = Convention()  # noqa: RUF009
+    coding: DepthCoding = DepthCoding()  # noqa: RUF009
+    float_scale: float = 1.0
+    """Stands in for the convention's ``depth_scale`` where depth is stored as floats."""
+
+
+def usual_camera(camera: Camera, size: Size) -> Camera | None:
+    """A dataset's published camera, which also describes scaled images, but not those of another shape."""
+    expected_height = size.width * camera.size.height / camera.size.width
+    return camera if abs(expected_height - size.height) <= 1 else None

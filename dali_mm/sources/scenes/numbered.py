@@ -1,70 +1,95 @@
-"""Scenes in which a frame is three numbered files: colour, depth and pose."""
+"""Scenes in which a frame is numbered files: colour, depth, and its own pose or a row of a trajectory."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.matrices import checked_pose, read_numbers
-from dali_mm.sources.scenes.layout import Listing
-from dali_mm.storage.cache import cached_array, file_stamp
+from dali_mm.sources.matrices import MATRIX_FORMS, checked_pose, pose_in_form
+from dali_mm.sources.number_files import Line, is_number, read_lines, read_numbers
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.listing import Entry, Listing, file_reader, files_of, gather
 
-Numbered = dict[int, os.DirEntry[str]]
-
-_CACHE_FROM_FRAMES = 200
-
-
-def numbered(entries: Sequence[os.DirEntry[str]], pattern: str) -> Numbered:
-    """The entries whose names match, in any case, by the number that stands at the pattern's ``#``."""
-    match = re.compile(pattern.replace("#", r"(\d{1,18})"), re.IGNORECASE).fullmatch
-    return {int(found[1]): entry for entry in entries if (found := match(entry.name))}
+Numbered = Mapping[Any, str]
 
 
-def list_numbered(folder: Path, colours: Numbered, depths: Numbered, poses: Numbered) -> Listing:
-    whole = colours.keys() & depths.keys() & poses.keys()
-    left_out = {}
-    files = {"colour": colours, "depth": depths, "pose": poses}
-    for number in (colours.keys() | depths.keys() | poses.keys()) - whole:
-        lacking = " or ".join(kind for kind, found in files.items() if number not in found)
-        present = next(found[number].path for found in files.values() if number in found)
-        left_out[number] = (Reason.MISSING_FILE, f"{present}: frame {number} has no {lacking} file")
-
-    numbers = np.array(sorted(whole), np.int64)
-    matrices = _read_poses(folder, [poses[number] for number in numbers.tolist()])
-    usable = np.isfinite(matrices[:, 0, 0])
-    for place in np.flatnonzero(~usable):  # The index does not say why, so these few are read again.
-        try:
-            matrices[place], usable[place] = _read_pose(poses[numbers[place]]), True
-        except DataError as error:
-            left_out[int(numbers[place])] = (error.reason, str(error))
-
-    numbers, prefix = numbers[usable], len(os.path.join(folder, ""))
-    colour_names, depth_names = (
-        np.array([os.fsencode(found[number].path[prefix:]) for number in numbers.tolist()], np.bytes_)
-        for found in (colours, depths)
-    )
-    return Listing(numbers, colour_names, depth_names, matrices[usable], left_out)
+def numbered(folder: Folder, pattern: str, inside: str = "") -> Numbered:
+    """The files whose names match, by the number that stands at the pattern's ``#``."""
+    found = folder.matching(pattern.replace("#", "([0-9]{1,18})"), inside)
+    return {int(number): path for number, path in found.items()}
 
 
-def _read_pose(file: os.DirEntry[str]) -> NDArray[np.float32]:
-    return checked_pose(read_numbers(file.path), file.path).astype(np.float32)
+def list_numbered(folder: Folder, colours: Numbered, depths: Numbered, poses: Numbered) -> Listing:
+    """A scene without any depth file has none; in any other, a frame needs its own."""
+    read_pose = file_reader(folder, poses.values(), lambda file: checked_pose(read_numbers(file), file), 16)
+    kinds = {"colour": colours, "pose": poses} | ({"depth": depths} if depths else {})
+
+    def entry(number: int) -> Entry:
+        colour, pose, *depth = files_of(folder, number, **kinds)
+        return Entry(colour, next(iter(depth), None), read_pose(pose))
+
+    return gather(((number, number) for number in sorted({*colours, *depths, *poses})), entry)
 
 
-def _read_poses(folder: Path, files: Sequence[os.DirEntry[str]]) -> NDArray[np.float32]:
-    """NaN for a pose that cannot be used."""
+def list_along(
+    folder: Folder, colours: Numbered, depths: Numbered, rows: Mapping[int, Line], form: str
+) -> Listing:
+    """``rows`` has the pose of each frame number."""
+    kinds = {"colour": colours} | ({"depth": depths} if depths else {})
 
-    def build() -> Iterator[NDArray[np.float32]]:
-        for file in files:
-            try:
-                yield _read_pose(file)
-            except DataError:
-                yield np.full((4, 4), np.nan, np.float32)
+    def entry(number: int) -> Entry:
+        if number not in colours and number not in depths:
+            raise DataError(f"{rows[number].where}: frame {number} has no files", Reason.UNPAIRED)
+        colour, *depth = files_of(folder, number, **kinds)
+        if number not in rows:
+            raise DataError(f"{folder.path / colour}: the trajectory has no pose for it", Reason.MISSING_FILE)
+        return Entry(colour, next(iter(depth), None), line_pose(rows[number], form))
 
-    if len(files) < _CACHE_FROM_FRAMES:
-        return np.array(list(build()), np.float32).reshape(-1, 4, 4)
-    stamp = [(file.name, file_stamp(file)) for file in files]
-    return np.array(cached_array(folder, stamp, np.float32, build)).reshape(-1, 4, 4)
+    return gather(((number, number) for number in sorted({*colours, *depths, *rows})), entry)
+
+
+def line_pose(line: Line, form: str) -> Any:
+    """Words that the form passes over need not be numbers."""
+    names = form.split()
+    if form not in MATRIX_FORMS and len(names) == len(line.words):
+        line = line._replace(
+            words=["0" if n == "_" else word for n, word in zip(names, line.words, strict=True)]
+        )
+    return pose_in_form(line.numbers, form, line.where)
+
+
+def read_trajectory(path: Path, *, has_matrices: bool = True) -> list[Line]:
+    """A line for each pose, whether the file gives it one or several. A first line of titles is dropped."""
+    lines = read_lines(path)
+    if lines and not any(map(is_number, lines[0].words)):
+        lines = lines[1:]
+    lengths = [len(line.words) for line in lines]
+    if not (lines and has_matrices) or max(lengths) > 4:
+        return lines
+    # Redwood's logs have a line of three numbers above each matrix.
+    skipped = lengths[0] == 3
+    height = 4 if skipped or any(_is_last_row(line) for line in lines[3::4]) else 3
+    pattern = [3] * skipped + [4] * height
+    for index, line in enumerate(lines):
+        if len(line.words) != pattern[index % len(pattern)]:
+            raise DataError(f"{line.where}: the rows of its matrices are out of step", Reason.BAD_FILE)
+    return [
+        _joined(lines[at + skipped : at + len(pattern)], lines[at])
+        for at in range(0, len(lines), len(pattern))
+    ]
+
+
+def in_order(numbers: Sequence[int], rows: Sequence[Line], advice: str) -> dict[int, Line]:
+    """The n-th row for the n-th frame. With one of either missing, all later poses would be wrong."""
+    if len(numbers) != len(rows):
+        file = rows[0].where.rpartition(", line")[0] if rows else "the trajectory"
+        raise DataError(f"{file} has {len(rows)} poses for {len(numbers)} frames; {advice}", Reason.BAD_FILE)
+    return dict(zip(numbers, rows, strict=True))
+
+
+def _is_last_row(line: Line) -> bool:
+    return all(map(is_number, line.words)) and line.numbers == [0, 0, 0, 1]
+
+
+def _joined(lines: Sequence[Line], first: Line) -> Line:
+    return Line(first.where, [word for line in lines for word in line.words])

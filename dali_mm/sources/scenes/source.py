@@ -1,56 +1,69 @@
 """``kind: scenes``: one scene, a folder of scenes, or G2VLM's rows that name them. A scene is one row."""
 
-import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, BeforeValidator
 
 from dali_mm.core.options import unknown
-from dali_mm.core.sample import Sample, Scene, Turn
+from dali_mm.core.sample import Sample, Turn
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Camera
-from dali_mm.sources.depth_options import DepthOptions
 from dali_mm.sources.fields import field
+from dali_mm.sources.geometry_options import GeometryOptions
+from dali_mm.sources.number_files import read_json
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import Table
-from dali_mm.sources.scenes.frames import FolderFrames, usual_size
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.frames import TASK, FolderFrames
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, find_scenes, recognise
-from dali_mm.storage.files import read_text
+from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, find_scenes, layout_of_file, recognise
+from dali_mm.sources.scenes.layouts.described import Description
 from dali_mm.storage.places import locate
-
-TASK = "Reconstruct the 3D scene."
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
 OPEN_SCENES = 512
 _MAX_FRAMES = 10_000_000
+_NOTABLE_DISTORTION = 0.1
 
-_Focal = Annotated[float, Field(gt=1e-3, le=1e9)]
-_Intrinsics = tuple[_Focal, _Focal, float, float]
+_log = logging.getLogger("dali_mm")
 
 
-class SceneOptions(DepthOptions):
-    layout: str = "auto"
+def _has_focal_lengths(values: tuple[float, ...]) -> tuple[float, ...]:
+    if not all(1e-3 < abs(focal) <= 1e9 for focal in values[:2]):
+        raise ValueError(f"is [fx, fy, cx, cy] with fx and fy other than 0, not {list(values)}")
+    return values
+
+
+def _as_layout(layout: Any) -> Any:
+    if isinstance(layout, Mapping | Description):
+        return Description.model_validate(layout)
+    if layout not in ("auto", *LAYOUTS):
+        raise ValueError(unknown("layout", layout, ["auto", *LAYOUTS]))
+    return layout
+
+
+_Intrinsics = Annotated[tuple[float, float, float, float], AfterValidator(_has_focal_lengths)]
+
+
+class SceneOptions(GeometryOptions):
+    layout: Annotated[str | Description, BeforeValidator(_as_layout)] = "auto"
     media_root: Path | None = None
     invalid_frames: Path | None = None
     intrinsics: _Intrinsics | None = None
     colour_intrinsics: _Intrinsics | None = None
-
-    @field_validator("layout")
-    @classmethod
-    def _is_known(cls, layout: str) -> str:
-        if layout != "auto" and layout not in LAYOUTS:
-            raise ValueError(unknown("layout", layout, ["auto", *LAYOUTS]))
-        return layout
+    upright: bool = False
 
     @property
     def layouts(self) -> dict[str, Layout]:
+        if isinstance(self.layout, Description):
+            return {f"`colour: {self.layout.colour}`": self.layout.layout()}
         return LAYOUTS if self.layout == "auto" else {self.layout: LAYOUTS[self.layout]}
 
 
@@ -58,17 +71,22 @@ class Scenes:
     unframed = Sample((Turn(None, (TASK,)),))
 
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
-        self._options = options
-        self._path = path = paths.existing("path", options.path)
+        path, layouts = paths.existing("path", options.path), options.layouts
+        if not path.is_dir() and (own := layout_of_file(path.name)):
+            path, layouts = path.parent, {path.name: own}
+            self._folders = [path]
+        else:
+            self._folders = list(find_scenes(path, layouts)) if path.is_dir() else []
+        self._options, self._path, self._has_told_of_distortion = options, path, False
         self._roots = paths.media_roots(options.media_root, options.path)
-        self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options))
+        self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options, layouts))
         self._invalid = _invalid_frames(options, paths, path)
         self._table = None if path.is_dir() else Table(path)
-        self._folders = list(find_scenes(path, options.layouts)) if path.is_dir() else []
         if not len(self):
+            wanted = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
-                f"{paths.where}.path: no scene of layout {' or '.join(options.layouts)} in {path}, "
-                f"nor {MAX_FOLDER_DEPTH} folders deep"
+                f"{paths.where}.path: no scene of {wanted} in {path}, nor {MAX_FOLDER_DEPTH} folders deep; "
+                "`dali-mm init` describes a folder of another kind"
             )
         self.blocks: Sequence[int] = self._table.blocks if self._table else [len(self)]
         rows = self._table.fingerprint if self._table else [str(f.relative_to(path)) for f in self._folders]
@@ -106,30 +124,22 @@ class Scenes:
             raise DataError(f"{folder}: the row and the list of invalid frames leave no frame")
         frames = replace(frames, name=f"{dataset or frames.name}/{name}", kept=np.flatnonzero(wanted))
         causes = tuple(left_out[number] for number in sorted(left_out.keys() - set(invalid)))
-        return Sample((Turn(None, (TASK, Scene(frames))),), causes)
+        if listing.distortion >= _NOTABLE_DISTORTION and not self._has_told_of_distortion:
+            self._has_told_of_distortion = True
+            _log.warning("%s: lens distortion of up to %.1f pixels is not undone", folder, listing.distortion)
+        return frames.sample(causes)
 
 
-def _open_scene(options: SceneOptions, folder: Path) -> FolderFrames:
-    layout = recognise(folder, options.layouts)
-    if layout is None:
-        raise DataError(f"{folder}: not a scene of layout {' or '.join(options.layouts)}")
-    listing = layout.list_frames(folder)
-    if not len(listing.numbers):
-        reason, cause = next(iter(listing.left_out.values()), (Reason.BAD_ROW, "it holds none"))
-        raise DataError(f"{folder}: no usable frame: {cause}", reason)
-    colour_size, depth_size = usual_size(folder, listing.colours), usual_size(folder, listing.depths)
-    given, given_colour = options.intrinsics, options.colour_intrinsics
-    depth = Camera(*given, depth_size) if given else layout.depth_camera(folder, depth_size)
-    colour = Camera(*given_colour, colour_size) if given_colour else layout.colour_camera(folder, colour_size)
-    return FolderFrames(
-        name=layout.dataset,
-        folder=folder,
-        listing=listing,
-        kept=np.arange(len(listing.numbers)),
-        colour_camera=colour or depth.resized(colour_size),
-        depth_camera=depth,
-        coding=options.coding(layout.coding),
-    )
+def _open_scene(options: SceneOptions, layouts: Mapping[str, Layout], folder: Path) -> FolderFrames:
+    name = recognise(folder, layouts)
+    if name is None:
+        raise DataError(f"{folder}: not a scene of layout {' or '.join(layouts)}")
+    layout, given, given_colour = layouts[name], options.intrinsics, options.colour_intrinsics
+    if given:
+        layout = replace(layout, camera=lambda folder, size: Camera(*given, size))
+    if given_colour:
+        layout = replace(layout, colour_camera=lambda folder, size: Camera(*given_colour, size))
+    return FolderFrames.open(Folder(folder), layout, options, options.upright)
 
 
 def _invalid_frames(options: SceneOptions, paths: Paths, scenes: Path) -> dict[str, tuple[int, ...]]:
@@ -141,10 +151,10 @@ def _invalid_frames(options: SceneOptions, paths: Paths, scenes: Path) -> dict[s
         path = next((path for path in usual if path.exists()), None)
     if path is None:
         return {}
+    lists = read_json(path)
     try:
-        lists = json.loads(read_text(path))
         if not all(isinstance(numbers, list) for numbers in lists.values()):
             raise ValueError("a scene's entry is not a list")
         return {name: tuple(map(int, numbers)) for name, numbers in lists.items()}
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise DataError(f"{path}: must be JSON that maps scenes to lists of frame numbers: {error}") from None

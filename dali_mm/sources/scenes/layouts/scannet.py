@@ -1,16 +1,16 @@
 """ScanNet exports: ``color/N.jpg``, ``depth/N.png``, ``pose/N.txt`` and ``intrinsic/``."""
 
 import logging
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from dali_mm.core.media import DepthCoding
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.sources.matrices import read_camera
-from dali_mm.sources.scenes.layout import Layout, Listing
+from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.numbered import list_numbered, numbered
-from dali_mm.storage.files import list_folder
 
 _SENSOR_SIZES = (Size(640, 480), Size(1296, 968))
 # How far the principal point is from the middle, as a part of the side.
@@ -19,9 +19,9 @@ _CENTRED, _PLAUSIBLE = 0.02, 0.1
 _log = logging.getLogger("dali_mm")
 
 
-def _list_frames(folder: Path) -> Listing:
-    patterns = {"color": r"#\.(?:jpe?g|png)", "depth": r"#\.png", "pose": r"#\.txt"}
-    return list_numbered(folder, *(numbered(list_folder(folder / sub), p) for sub, p in patterns.items()))
+def _list_frames(folder: Folder) -> Listing:
+    patterns = {"color": f"#{IMAGE}", "depth": f"#{DEPTH}", "pose": r"#\.txt"}
+    return list_numbered(folder, *(numbered(folder, pattern, inside) for inside, pattern in patterns.items()))
 
 
 def _off_centre(camera: Camera) -> float:
@@ -36,10 +36,10 @@ def _read_fitted(path: Path, size: Size) -> Camera:
     return best.resized(size) if _off_centre(best) < _CENTRED else camera
 
 
-def _colour_camera(folder: Path, size: Size) -> Camera | None:
-    path = folder / "intrinsic" / "intrinsic_color.txt"
-    if not path.exists():
+def _colour_camera(folder: Folder, size: Size) -> Camera | None:
+    if not (found := folder.get("intrinsic/intrinsic_color.txt")):
         return None
+    path = folder.path / found
     camera = _read_fitted(path, size)
     if _off_centre(camera) < _PLAUSIBLE:
         return camera
@@ -47,11 +47,16 @@ def _colour_camera(folder: Path, size: Size) -> Camera | None:
     return None
 
 
-SCANNET = Layout(
+def _camera(folder: Folder, size: Size) -> Camera:
+    has_depth = folder.has(f"[0-9]+{DEPTH}", "depth")
+    return _read_fitted(folder.file(f"intrinsic/intrinsic_{'depth' if has_depth else 'color'}.txt"), size)
+
+
+LAYOUT = Layout(
     dataset="scannet",
-    telltale=re.compile("pose|intrinsic"),
-    coding=DepthCoding(far=80),
+    fits=lambda folder: folder.has("color") and folder.has("pose|intrinsic"),
     list_frames=_list_frames,
-    depth_camera=lambda folder, size: _read_fitted(folder / "intrinsic" / "intrinsic_depth.txt", size),
+    camera=_camera,
     colour_camera=_colour_camera,
+    coding=DepthCoding(far=80),
 )

@@ -1,0 +1,48 @@
+"""The recipe keys that override how a source's poses, intrinsics and depth are read."""
+
+from dataclasses import fields, replace
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from dali_mm.core.media import DepthCoding
+from dali_mm.core.recipe import Count, SourceOptions
+from dali_mm.geometry.camera import Size
+from dali_mm.geometry.conventions import NAMED_AXES, Convention, DepthKind, Direction, axes_matrix
+
+
+def _as_axes(axes: str) -> str:
+    axes = axes.lower() if axes.lower() in NAMED_AXES else axes.upper()
+    axes_matrix(axes)
+    return axes
+
+
+_Scale = Annotated[float, Field(ge=1e-6, le=1e9)]
+_Values = Annotated[
+    tuple[Annotated[float, Field(ge=0)], ...],
+    BeforeValidator(lambda v: (v,) if isinstance(v, int | float) else v),
+]
+
+
+class GeometryOptions(SourceOptions):
+    pose_direction: Direction | None = None
+    axes: Annotated[str, AfterValidator(_as_axes)] | None = None
+    pose_scale: _Scale | None = None
+    pixel_centre: Literal[0, 0.5] | None = None  # type: ignore[valid-type]
+    intrinsics_size: Annotated[tuple[Count, Count], AfterValidator(Size._make)] | None = None
+    depth_scale: _Scale | None = None
+    depth_kind: DepthKind | None = None
+    depth_invalid: _Values | None = None
+    depth_far: Annotated[float, Field(ge=0, le=1e30)] | None = None
+
+    def convention(self, default: Convention) -> Convention:
+        given = {field.name: getattr(self, field.name, None) for field in fields(default)}
+        return replace(default, **{key: value for key, value in given.items() if value is not None})
+
+    def coding(self, default: DepthCoding) -> DepthCoding:
+        """But for its scale, which is the convention's."""
+        return replace(
+            default,
+            invalid=default.invalid if self.depth_invalid is None else self.depth_invalid,
+            far=default.far if self.depth_far is None else self.depth_far or float("inf"),
+        )

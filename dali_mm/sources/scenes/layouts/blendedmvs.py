@@ -1,0 +1,51 @@
+"""BlendedMVS: ``blended_images/X.jpg``, ``rendered_depth_maps/X.pfm`` and ``cams/X_cam.txt``."""
+
+from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.camera import Floats
+from dali_mm.geometry.conventions import Convention
+from dali_mm.sources.number_files import is_number, read_lines
+from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import (
+    Entry,
+    Listing,
+    camera_of,
+    file_reader,
+    files_of,
+    gather,
+    pose_and_camera,
+)
+from dali_mm.sources.scenes.numbered import numbered
+
+
+def _read_cam(file: str) -> Floats:
+    """A pose and a K, each under a title. A range of depths follows."""
+    numbers = [n for line in read_lines(file) if is_number(line.words[0]) for n in line.numbers]
+    if len(numbers) < 25:
+        raise DataError(
+            f"{file}: needs a 4x4 pose and 3x3 intrinsics, not {len(numbers)} numbers", Reason.BAD_FILE
+        )
+    return pose_and_camera(numbers[:16], numbers[16:25], file)
+
+
+def _list_frames(folder: Folder) -> Listing:
+    cams = numbered(folder, r"#_cam\.txt", "cams")
+    kinds = {"colour": numbered(folder, f"#{IMAGE}", "blended_images"), "camera": cams}
+    if depths := numbered(folder, f"#{DEPTH}", "rendered_depth_maps"):
+        kinds["depth"] = depths
+    read = file_reader(folder, cams.values(), _read_cam, 20)
+
+    def entry(number: int) -> Entry:
+        colour, cam, *depth = files_of(folder, number, **kinds)
+        numbers = read(cam)
+        return Entry(colour, next(iter(depth), None), numbers[:16], camera_of(numbers))
+
+    return gather(((n, n) for n in sorted({n for found in kinds.values() for n in found})), entry)
+
+
+LAYOUT = Layout(
+    dataset="blendedmvs",
+    fits=lambda folder: folder.has("blended_images") and folder.has("cams"),
+    list_frames=_list_frames,
+    convention=Convention(pose_direction="world_to_camera"),
+)

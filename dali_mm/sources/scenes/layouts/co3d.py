@@ -1,0 +1,112 @@
+"""CO3D: a folder for each sequence, beside its category's ``frame_annotations.jgz``."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.media import Blob, DepthCoding
+from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.conventions import Convention
+from dali_mm.sources.matrices import (
+    checked_camera,
+    checked_pose,
+    checked_size,
+)
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import Entry, Listing, gather
+from dali_mm.storage.cache import cached_array, file_stamp
+from dali_mm.storage.files import read_blob
+
+_ANNOTATIONS = "frame_annotations.jgz"
+# Paths are from the sequence's folder. A frame without a pose has NaN.
+_RECORD = np.dtype(
+    [
+        ("sequence", "S64"),
+        ("number", "<i8"),
+        ("files", "S64", 3),
+        ("pose", "<f8", (3, 4)),
+        ("camera", "<f8", 6),
+        ("metres", "<f8"),
+    ]
+)
+
+
+def _record(frame: Mapping[str, Any]) -> tuple[Any, ...]:
+    height, width = frame["image"]["size"]
+    depth, view = frame.get("depth") or {}, frame.get("viewpoint")
+    paths = frame["image"]["path"], depth.get("path"), depth.get("mask_path")
+    files = [os.fsencode("/".join((path or "").replace("\\", "/").split("/")[-2:])) for path in paths]
+    pose, camera = np.full((3, 4), np.nan), np.ones(4)
+    if view:
+        pose = np.column_stack([np.transpose(view["R"]), view["T"]])  # Its matrices multiply row vectors.
+        half = np.array([width, height]) / 2
+        unit = half.min() if view.get("intrinsics_format") == "ndc_isotropic" else half
+        camera = np.append(
+            unit * np.array(view["focal_length"]), half - unit * np.array(view["principal_point"])
+        )
+    sequence = os.fsencode(frame["sequence_name"])
+    if max(map(len, (sequence, *files))) > _RECORD["sequence"].itemsize:
+        raise ValueError("a name has over 64 bytes")
+    return (
+        sequence,
+        frame["frame_number"],
+        files,
+        pose,
+        [*camera, width, height],
+        depth.get("scale_adjustment", 1),
+    )
+
+
+def _read_category(path: Path) -> Iterator[NDArray[Any]]:
+    try:
+        yield np.array([*map(_record, json.loads(gzip.decompress(read_blob(Blob(str(path))))))], _RECORD)
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise DataError(f"{path}: not CO3D's frame annotations: {error!r:.200}", Reason.BAD_FILE) from None
+
+
+def _list_frames(folder: Folder) -> Listing:
+    # A category's file takes seconds to parse, and shuffling comes back to it for each of its sequences.
+    path, name = folder.path.absolute().parent / _ANNOTATIONS, folder.path.absolute().name
+    records = cached_array(path, file_stamp(path), _RECORD, partial(_read_category, path))
+    records = records[records["sequence"] == os.fsencode(name)]
+
+    def entry(record: Any) -> Entry:
+        where, (*k, width, height) = f"{path}, frame {record['number']} of {name}", record["camera"]
+        colour, depth, mask = (folder.find(os.fsdecode(file)) if file else "" for file in record["files"])
+        if not 0 < record["metres"] < 1e30:
+            raise DataError(f"{where}: its scale_adjustment is {record['metres']}", Reason.NO_DEPTH)
+        pose, camera = (
+            checked_pose(record["pose"], where),
+            checked_camera(k, checked_size(width, height, where), where),
+        )
+        return Entry(colour, depth or None, pose, camera, 1 / record["metres"], (mask,) if mask else ())
+
+    return gather(zip(records["number"].tolist(), records, strict=True), entry)
+
+
+LAYOUT = Layout(
+    dataset="co3d",
+    fits=lambda folder: folder.has("images") and (folder.path.absolute().parent / _ANNOTATIONS).exists(),
+    list_frames=_list_frames,
+    convention=Convention("world_to_camera", "pytorch3d", pixel_centre=0.5),
+    coding=DepthCoding(form="half"),
+)

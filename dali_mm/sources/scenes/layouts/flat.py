@@ -1,0 +1,21 @@
+"""G2VLM's flat folders: ``00012.jpg``, ``00012.png`` and ``00012.txt`` beside ``depth_intrinsic.txt``."""
+
+from dali_mm.core.media import DepthCoding
+from dali_mm.sources.matrices import read_camera
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import Listing
+from dali_mm.sources.scenes.numbered import list_numbered, numbered
+
+
+def _list_frames(folder: Folder) -> Listing:
+    return list_numbered(folder, *(numbered(folder, p) for p in (r"#\.jpe?g", r"#\.png", r"#\.txt")))
+
+
+LAYOUT = Layout(
+    dataset="scannet",
+    fits=lambda folder: folder.has(r"depth_intrinsic\.txt|\d{5}\.txt") and folder.has(r"\d+\.jpe?g"),
+    list_frames=_list_frames,
+    camera=lambda folder, size: read_camera(folder.file("depth_intrinsic.txt"), size),
+    coding=DepthCoding(far=80),
+)

@@ -1,0 +1,32 @@
+"""NeRF's Blender scenes (``transforms_train.json``), nerfstudio and Instant-NGP (``transforms.json``)."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+from dali_mm.geometry.conventions import Convention
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import Listing
+from dali_mm.sources.scenes.transforms import list_transforms
+
+_FILE = r"transforms(?:[_-].*)?\.json"
+
+
+def _list_frames(file: str | None, folder: Folder) -> Listing:
+    file = file or folder.get("transforms.json", "transforms_train.json", *folder.matching(_FILE))
+    return list_transforms(folder, file or "", lambda top: (["file_path"], ["depth_file_path", "depth_path"]))
+
+
+def of_file(name: str) -> Layout | None:
+    is_own = re.fullmatch(_FILE, name, re.IGNORECASE)
+    return replace(LAYOUT, list_frames=partial(_list_frames, name)) if is_own else None
+
+
+LAYOUT = Layout(
+    dataset="nerf",
+    fits=lambda folder: folder.has(_FILE),
+    list_frames=partial(_list_frames, None),
+    convention=Convention(axes="opengl", pixel_centre=0.5),
+    float_scale=1000,
+)

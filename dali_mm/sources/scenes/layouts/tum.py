@@ -1,0 +1,70 @@
+"""TUM RGB-D: ``rgb.txt``, ``depth.txt`` and ``groundtruth.txt``, each on a clock of its own."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.camera import Camera, Size
+from dali_mm.geometry.conventions import Convention
+from dali_mm.geometry.distortion import largest_shift
+from dali_mm.sources.matrices import TUM_FORM
+from dali_mm.sources.number_files import Line
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import Entry, Listing, gather
+from dali_mm.sources.scenes.numbered import line_pose, read_trajectory
+
+_MOST_SECONDS_APART = 0.08
+_SIZE = Size(640, 480)
+_TERMS = ("k1", "k2", "p1", "p2", "k3")
+_CAMERAS = {
+    "1": (Camera(517.3, 516.5, 318.6, 255.3, _SIZE), (0.2624, -0.9531, -0.0054, 0.0026, 1.1633)),
+    "2": (Camera(520.9, 521.0, 325.1, 249.7, _SIZE), (0.2312, -0.7849, -0.0033, -0.0001, 0.9172)),
+    "3": (Camera(535.4, 539.2, 320.1, 247.6, _SIZE), (0, 0, 0, 0, 0)),
+}
+
+
+class _Clock:
+    def __init__(self, path: Path) -> None:
+        lines = read_trajectory(path, has_matrices=False)
+        times = np.array([line._replace(words=line.words[:1]).numbers[0] for line in lines])
+        order = np.argsort(times, kind="stable")
+        self.path, self.times = path, times[order]
+        self.lines: list[Line] = [lines[index] for index in order]
+
+    def nearest(self, time: float, asker: str) -> Line:
+        after = int(np.searchsorted(self.times, time))
+        near = [at for at in (after - 1, after) if 0 <= at < len(self.times)]
+        if not (close := [at for at in near if abs(self.times[at] - time) <= _MOST_SECONDS_APART]):
+            cause = f"{self.path.name} has nothing within {_MOST_SECONDS_APART} s"
+            raise DataError(f"{asker}: {cause}", Reason.UNPAIRED)
+        return self.lines[min(close, key=lambda at: abs(self.times[at] - time))]
+
+
+def _list_frames(folder: Folder) -> Listing:
+    colours, depths, poses = (_Clock(folder.file(f"{name}.txt")) for name in ("rgb", "depth", "groundtruth"))
+    # No file has the intrinsics. The archives' names tell which of three cameras it was.
+    names = (
+        re.search(r"(?i)(?:freiburg|fr)_?([123])", part)
+        for part in reversed(folder.path.absolute().parts[-2:])
+    )
+    camera, terms = next((_CAMERAS[name[1]] for name in names if name), (None, ()))
+    shift = largest_shift(camera, dict(zip(_TERMS, terms, strict=True))) if camera else 0
+
+    def entry(index: int) -> Entry:
+        colour, time = colours.lines[index], colours.times[index]
+        depth, pose = (clock.nearest(time, colour.where) for clock in (depths, poses))
+        colour_file, depth_file = (folder.find(" ".join(line.words[1:])) for line in (colour, depth))
+        return Entry(colour_file, depth_file, line_pose(pose, f"_ {TUM_FORM}"), camera, distortion=shift)
+
+    return gather(enumerate(range(len(colours.lines))), entry)
+
+
+LAYOUT = Layout(
+    dataset="tum",
+    fits=lambda folder: folder.has(r"rgb\.txt") and folder.has(r"depth\.txt"),
+    list_frames=_list_frames,
+    convention=Convention(depth_scale=5000),
+)
