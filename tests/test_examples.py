@@ -53,3 +53,14 @@ def test_qwen2_vl_under_trainer(demo, tmp_path):
 
 def test_a_depth_model_under_ddp(demo, tmp_path):
     check(torchrun(2, ROOT / "examples/train_depth_ddp.py"), demo, tmp_path)
+
+
+def test_the_notebook_runs_and_draws_in_every_step(demo):
+    notebook = nbformat.read(ROOT / "examples/visual_checks.ipynb", 4)
+    (folder := demo[0] / "examples").mkdir(exist_ok=True)
+    NotebookClient(notebook, timeout=200, resources={"metadata": {"path": folder}}).execute()
+    shown = [
+        cell.outputs[-1]["data"].get("text/html", "") for cell in notebook.cells if cell.cell_type == "code"
+    ]
+    assert sum("<img" in html for html in shown) == len(shown) - 2  # All but the text and the saved file.
+    assert (folder / "cloud.ply").stat().st_size > 10**6

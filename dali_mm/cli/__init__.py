@@ -7,8 +7,12 @@ import typer
 from rich.console import Console
 from rich.logging import RichHandler
 
+from dali_mm.cli.check import check
 from dali_mm.cli.demo import demo
+from dali_mm.cli.init import init
+from dali_mm.cli.preview import preview
 from dali_mm.cli.run import run
+from dali_mm.cli.stats import stats
 from dali_mm.errors import Error, RecipeError
 
 app = typer.Typer(
@@ -17,8 +21,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo)
-app.command()(run)
+for command in (demo, init, check, stats, preview, run):
+    app.command()(command)
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ def demo(
 
     typer.echo("Loading one batch (the first run on a machine compiles the kernels)")
     with Loader(recipe) as loader:
-        batch = max(islice(loader, 6), key=lambda batch: len(batch.packed_depths))
+        batch = max(islice(loader, 6), key=lambda batch: batch.img_per_seq_lens[0])
         contact_sheet(batch).save(out / "batch.png")
 
     for render, device in (("host", "cpu"), ("dali", "auto")):

@@ -1,31 +1,27 @@
 """``dali-mm run``"""
 
-import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from dali_mm.cli.common import AsJson, RecipePath, Threads, plain_console, print_json
 from dali_mm.cli.drive import drive
 
 _ENDLESS_STEPS = 100
 
 
 def run(
-    recipe: Annotated[Path, typer.Argument(help="A recipe in YAML or JSON.")],
+    recipe: RecipePath,
     steps: Annotated[
         int | None,
         typer.Option(min=1, help=f"Batches to load; by default all, or {_ENDLESS_STEPS} if endless."),
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     render: Annotated[str, typer.Option(help="auto, dali or host.")] = "auto",
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="By default, as many as there are cores.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as one JSON object.")] = False,
+    threads: Threads = None,
+    as_json: AsJson = False,
 ) -> None:
     """Load batches from a recipe, and print throughput, fill, the mix and what was skipped."""
     from dali_mm.core.recipe import Recipe
@@ -36,13 +32,13 @@ def run(
     with Loader(checked, device=device, render=render, num_threads=threads) as loader:
         stats = drive(loader, steps or (None if checked.epochs else _ENDLESS_STEPS), "Loading")
     if as_json:
-        typer.echo(json.dumps(stats))
+        print_json(stats)
     else:
         _print_summary(stats, f"render={loader.render} on {loader.device}")
 
 
 def _print_summary(stats: dict[str, Any], where: str) -> None:
-    console = Console(markup=False, highlight=False)
+    console = plain_console()
     skipped = ", ".join(f"{count} {reason}" for reason, count in stats["skipped"].items())
     console.print(
         f"{stats['batches']} batches, {stats['samples']} samples, fill {stats['fill']:.1%} ({where})\n"

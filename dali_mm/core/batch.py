@@ -1,11 +1,20 @@
 """The batch that training reads."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dali_mm.core.sample import SampleId
+from dali_mm.core.step import Step
+
+
+class Origin(NamedTuple):
+    """What pictures of a batch need beside its tensors."""
+
+    step: Step
+    format: str
+    tokenizer: Any
 
 
 class Batch(Mapping[str, Any]):
@@ -25,6 +34,7 @@ class Batch(Mapping[str, Any]):
         self._entries = dict(entries)
         self.samples: tuple[SampleId, ...] = tuple(samples) or getattr(entries, "samples", ())
         self.is_filler: bool = is_filler or getattr(entries, "is_filler", False)
+        self._origin: Origin | None = getattr(entries, "_origin", None)
 
     def __getitem__(self, key: str) -> Any:
         return self._entries[key]
@@ -43,6 +53,14 @@ class Batch(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Batch({len(self.samples)} samples: {', '.join(self)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_origin": None}
+
+    def _repr_html_(self) -> str:
+        from dali_mm.viz.page import summary
+
+        return summary(self)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self._entries)
@@ -74,4 +92,6 @@ class Batch(Mapping[str, Any]):
                 return {key: visit(entry) for key, entry in value.items()}
             return [visit(entry) for entry in value] if isinstance(value, list) else value
 
-        return Batch(visit(self._entries), self.samples, is_filler=self.is_filler)
+        changed = Batch(self)
+        changed._entries = visit(self._entries)
+        return changed

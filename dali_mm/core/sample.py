@@ -62,6 +62,8 @@ class Scene:
     """Frames to choose from. A scene waits unframed and takes its step's Shape."""
 
     frames: Frames
+    name: str = ""
+    frames_without_depth: int = 0
     distortion: float = 0.0
     """The most pixels by which its lenses differ from the pinhole cameras that stand for them."""
 

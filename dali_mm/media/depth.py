@@ -28,7 +28,8 @@ def read_depth(ref: DepthRef | None, view: ViewMap) -> Stored:
     if ref.rays is not None:
         values = (values / ref.rays.ray_lengths(rows, columns)).astype(np.float32)
     if not _has_depth(values, ref.coding):
-        raise DataError(f"{ref.blob.name}: no valid depth inside the crop", Reason.NO_DEPTH)
+        where = " inside the crop" if _has_depth(stored, ref.coding) else ""
+        raise DataError(f"{ref.blob.name}: no valid depth{where}", Reason.NO_DEPTH)
     return np.ascontiguousarray(np.rot90(values, view.turn)) if view.turn else values
 
 

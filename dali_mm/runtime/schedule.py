@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from random import Random
 from typing import Any
 
-from dali_mm.core.batch import Batch
+from dali_mm.core.batch import Batch, Origin
 from dali_mm.core.format import Pixels
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Sample
@@ -71,7 +71,9 @@ class Schedule:
     def batch(self, step: Step, pixels: Pixels) -> Batch | None:
         device = self.placement.device
         if step.items:
-            return Batch(self.format.collate(step, pixels, device), [item.id for item in step.items])
+            batch = Batch(self.format.collate(step, pixels, device), [item.id for item in step.items])
+            batch._origin = Origin(step, self.recipe.format.name, self.tokenizer)
+            return batch
         if not step.is_owed:
             return None
         shape, side = self.planner.drawn_shape(step.number), self.recipe.views.size

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import PathOrUrl, unknown
@@ -19,12 +19,16 @@ from dali_mm.sources.rated import MinRatings, rated_turns
 from dali_mm.sources.row_media import MEDIA_KEYS, RowMedia
 from dali_mm.sources.rows.table import Rows, open_rows
 
-_ROLES: dict[str, Role] = {
+ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
     "human": "user",
     "user": "user",
+    "prompter": "user",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "ai": "assistant",
+    "bot": "assistant",
     "assistant": "assistant",
     "model": "assistant",
     "function_call": "assistant",
@@ -41,6 +45,9 @@ _NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without
 class ConversationOptions(SourceOptions):
     media_root: PathOrUrl | None = None
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
+    roles: dict[Annotated[str, BeforeValidator(str)], Role] = {}  # noqa: RUF012 - pydantic copies it
+    image_placeholder: str | None = None
+    video_placeholder: str | None = None
     ignore_audio: bool = False
     min_ratings: MinRatings = MinRatings()
 
@@ -51,6 +58,11 @@ class Conversations:
     def __init__(self, options: ConversationOptions, paths: Paths, table: Rows | None = None) -> None:
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), options.frame_rate)
         self._ignores_audio, self._min_ratings = options.ignore_audio, options.min_ratings
+        self._roles = ROLES | {name.strip().lower(): role for name, role in options.roles.items()}
+        self._image, self._video = (
+            IMAGE.also(options.image_placeholder),
+            VIDEO.also(options.video_placeholder),
+        )
         self._table = table or open_rows(options.path, paths)
         self.blocks = self._table.blocks
         self.fingerprint = self._table.fingerprint
@@ -81,35 +93,41 @@ class Conversations:
 
     def _with_media(self, turns: list[Turn], row: Mapping[str, Any]) -> list[Turn]:
         named = row.get("image") or row.get("images") or []
-        images = _still_to_place(turns, named if isinstance(named, list) else [named], IMAGE, ImageRef)
+        images = _still_to_place(turns, named if isinstance(named, list) else [named], self._image, ImageRef)
         videos = row.get("video") or row.get("videos") or []
         videos = videos if isinstance(videos, list) and not (videos and names_frames(videos)) else [videos]
-        videos = _still_to_place(turns, videos, VIDEO, Clip)
-        if images and not IMAGE.count(turns):
-            turns = _frames_for_video(turns, len(images))
-        if videos and VIDEO.count(turns):
-            turns = VIDEO.place(turns, [self._media.video(entry) for entry in videos])
+        videos = _still_to_place(turns, videos, self._video, Clip)
+        if images and not self._image.count(turns):
+            turns = _frames_for_video(turns, len(images), self._video)
+        if videos and self._video.count(turns):
+            turns = self._video.place(turns, [self._media.video(entry) for entry in videos])
         elif videos and not images:  # LLaVA's video rows say <image>. Beside images, a video is their origin.
-            return IMAGE.place(turns, [self._media.video(entry) for entry in videos])
+            return self._image.place(turns, [self._media.video(entry) for entry in videos])
         pictures = [self._media.image(entry) for entry in images]
-        return IMAGE.place(turns, pictures, is_list=isinstance(named, list))
+        return self._image.place(turns, pictures, is_list=isinstance(named, list))
 
     def _turn(self, message: Any) -> Turn:
         if not isinstance(message, dict):
             raise DataError(f"a turn must be an object, not {message!r:.60}")
-        speaker = message.get("from") or message.get("role")
-        role = _ROLES.get(str(speaker).strip().lower())
+        speaker = speaker_of(message)
+        role = self._roles.get(str(speaker).strip().lower())
         if role is None:
-            raise DataError(unknown("role", speaker, _ROLES))
+            raise DataError(f"{unknown('role', speaker, self._roles)} (the source's `roles` adds names)")
         for key in ("tool_calls", "reasoning_content"):
             if message.get(key):
                 raise DataError(f"turns with {key!r} are not supported", Reason.UNSUPPORTED)
         loss = role == "assistant" and message.get("weight") != 0 and message.get("loss") is not False
-        content = message.get("content") if message.get("value") is None else message["value"]
+        content = next(
+            (message[key] for key in ("value", "content", "text") if message.get(key) is not None), None
+        )
         typed = [self._part(part) for part in (content if isinstance(content, list) else [content])]
         # Typed parts may stand for the media while the text says where they go.
         words = [Turn("user", join_text([part for kind, part in typed if kind is None]))]
-        moved = [kind for kind in (IMAGE, VIDEO) if kind.count(words) and any(k is kind for k, _ in typed)]
+        moved = [
+            kind
+            for kind in (self._image, self._video)
+            if kind.count(words) and any(k is kind for k, _ in typed)
+        ]
         turns = [Turn("user", join_text([part for kind, part in typed if kind not in moved]))]
         for kind in moved:
             turns = kind.place(turns, [part for own, part in typed if own is kind])
@@ -124,13 +142,19 @@ class Conversations:
         if kind in _TEXT_PARTS:
             return None, text_of(part.get("text"), "a text part")
         if kind in _IMAGE_PARTS:
-            return IMAGE, self._media.image(part) if has_file else IMAGE.text
+            return self._image, self._media.image(part) if has_file else self._image.text
         if kind in _VIDEO_PARTS:
-            return VIDEO, self._media.video(part) if has_file else VIDEO.text
+            return self._video, self._media.video(part) if has_file else self._video.text
         if kind in _AUDIO_PARTS and self._ignores_audio:
             return None, ""
         cause = _NO_AUDIO if kind in _AUDIO_PARTS else f"parts of type {kind!r} are not supported"
         raise DataError(cause, Reason.UNSUPPORTED)
+
+
+def speaker_of(message: Mapping[str, Any]) -> Any:
+    return next(
+        (message[key] for key in ("from", "role", "speaker") if message.get(key) not in (None, "")), None
+    )
 
 
 def _has_words(turn: Turn) -> bool:
@@ -153,11 +177,11 @@ def _still_to_place(
     return []
 
 
-def _frames_for_video(turns: list[Turn], count: int) -> list[Turn]:
+def _frames_for_video(turns: list[Turn], count: int, video: Placeholder) -> list[Turn]:
     """A list of images may stand for a clip: all of them take the place of its placeholder."""
     for index, turn in enumerate(turns):
         text = turn.parts[0] if len(turn.parts) == 1 else None
-        if turn.role == "user" and isinstance(text, str) and VIDEO.text in text:
-            frames = replace(turn, parts=(text.strip().replace(VIDEO.text, IMAGE.text * count, 1),))
+        if turn.role == "user" and isinstance(text, str) and video.spellings.search(text):
+            frames = replace(turn, parts=(video.spellings.sub(IMAGE.text * count, text.strip(), 1),))
             return [*turns[:index], frames, *turns[index + 1 :]]
     return turns

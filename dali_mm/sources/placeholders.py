@@ -17,6 +17,13 @@ class Placeholder:
     def text(self) -> str:
         return f"<{self.medium}>"
 
+    def also(self, spelling: str | None) -> "Placeholder":
+        return (
+            replace(self, spellings=re.compile(f"{re.escape(spelling)}|{self.spellings.pattern}"))
+            if spelling
+            else self
+        )
+
     def count(self, turns: Sequence[Turn]) -> int:
         return sum(len(self.spellings.findall(p)) for turn in turns for p in turn.parts if isinstance(p, str))
 
@@ -51,7 +58,7 @@ class Placeholder:
         return join_text(filled)
 
 
-IMAGE = Placeholder("image", re.compile("<image>|<IMG_CONTEXT>"))
+IMAGE = Placeholder("image", re.compile("<image>|<IMG_CONTEXT>|<ImageHere>|<image_placeholder>"))
 VIDEO = Placeholder("video", re.compile("<video>|<VIDEO_CONTEXT>"))
 
 

@@ -1,1 +1,12 @@
-"""Pictures of batches."""
+"""Pictures of a batch that a ``Loader`` made, drawn from its own tensors.
+
+The checks give panels, which display themselves in Jupyter. ``page`` joins them all.
+"""
+
+from dali_mm.viz.cloud import cloud, save_ply
+from dali_mm.viz.frames import pictures, views
+from dali_mm.viz.page import page
+from dali_mm.viz.sequence import attention, rope, strip, text
+from dali_mm.viz.warp import warp
+
+__all__ = ["attention", "cloud", "page", "pictures", "rope", "save_ply", "strip", "text", "views", "warp"]

@@ -1,30 +1,8 @@
 import json
-import logging
-import sys
 
 import pytest
 
-from dali_mm.cli import main
-from tests.support.files import write_mix
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["dali-mm", *map(str, arguments)])
-        monkeypatch.setattr(logging.getLogger("dali_mm"), "handlers", [])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return command
-
-
-def write_recipe(folder, **settings):
-    recipe = write_mix(folder, **settings)
-    recipe["sources"][2]["name"] = "[red]chat[/blue]"
-    (folder / "recipe.yaml").write_text(json.dumps(recipe, default=str))
-    return folder / "recipe.yaml"
+from tests.support.files import write_recipe
 
 
 def test_run_shows_progress_and_a_summary(tmp_path, command):
@@ -61,3 +39,10 @@ def test_the_demo_does_not_write_among_other_files(tmp_path, command):
     (tmp_path / "recipe.yaml").write_text("mine")
     assert command("demo", "--out", tmp_path)[0] == 2
     assert (tmp_path / "recipe.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["demo", "init", "check", "stats", "preview", "run"])
+def test_each_command_has_help(command, name):
+    status, out, _ = command(name, "--help")
+    assert status == 0
+    assert ("--out" if name == "demo" else "--json") in out

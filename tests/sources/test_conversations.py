@@ -15,7 +15,7 @@ from tests.support.batches import (
     spelt,
     texts,
 )
-from tests.support.files import llava, write_rows
+from tests.support.files import llava, photo, write_rows
 
 
 @pytest.fixture
@@ -180,3 +180,14 @@ def test_an_overlong_row_is_counted_and_is_no_error(read):
         llava("?", "!"), llava("?" * 100, "!"), packing={"max_sample_tokens": 100}, on_error="raise"
     )
     assert (stats["samples"], stats["skipped"]) == (1, {"too_long": 1})
+
+
+def test_a_source_names_its_own_roles_and_placeholders(tmp_path):
+    photo((56, 56)).save(tmp_path / "a.png")
+    usual = llava("Is <image> like <image>?", "Yes.", image=["a.png"] * 2)
+    turns = [{"speaker": "Kunde", "text": "Is [+] like <ImageHere>?"}, {"from": 0, "value": "Yes."}]
+    rows = write_rows(tmp_path / "rows.jsonl", [usual, usual | {"conversations": turns}])
+    keys = {"roles": {"kunde": "user", 0: "assistant"}, "image_placeholder": "[+]"}
+    (batch,), _ = load(once("conversations", rows, keys, on_error="raise"))
+    assert texts(batch)[0] == texts(batch)[1]
+    assert "`roles`" in load(once("conversations", rows))[1]["problems"][0]

@@ -141,3 +141,15 @@ def write_mix(folder, **settings):
             {"name": "chat", "kind": "conversations", "path": write_rows(folder / "chat.jsonl", chats)},
         ],
     } | settings
+
+
+def save_recipe(folder, recipe):
+    (folder / "recipe.yaml").write_text(json.dumps(recipe, default=str))
+    return folder / "recipe.yaml"
+
+
+def write_recipe(folder, **settings):
+    """That mix as a file, with a name that a terminal's markup would swallow."""
+    recipe = write_mix(folder, **settings)
+    recipe["sources"][2]["name"] = "[red]chat[/blue]"
+    return save_recipe(folder, recipe)

@@ -113,7 +113,9 @@ class FolderFrames:
         return posed_frame(name, colour, depth, camera, self.colour_camera, pose, self.convention)
 
     def sample(self, left_out: tuple[tuple[Reason, str], ...]) -> Sample:
-        return Sample((Turn(None, (TASK, Scene(self, self.listing.distortion))),), left_out)
+        without_depth = int(np.count_nonzero(self.listing.depths[self.kept] == b""))
+        scene = Scene(self, self.name, without_depth, self.listing.distortion)
+        return Sample((Turn(None, (TASK, scene)),), left_out)
 
 
 def _expect_one_shape(colour: ImageRef, depth: DepthRef | None, described: Size) -> None:

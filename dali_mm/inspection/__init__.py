@@ -1,0 +1,1 @@
+"""Looks at data and recipes without training on them, for ``init``, ``check`` and ``stats``."""
