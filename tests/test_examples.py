@@ -7,8 +7,10 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import nbformat
 import numpy as np
 import psutil
+from nbclient import NotebookClient
 
 from tests.support.files import ROOT
 from tests.support.ranks import torchrun

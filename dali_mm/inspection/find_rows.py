@@ -110,9 +110,7 @@ def _find_dialect(found: Found, rows: Sequence[Mapping[str, Any]]) -> None:
     if len(spellings) == 1:
         found.source["image_placeholder"] = spellings[0]
     elif spellings:
-        found.doubts.append(
-            f"{', '.join(spellings[:4])} will stay text; images go only to <image>, or to one `image_placeholder`"
-        )
+        found.doubts.append(f"{', '.join(spellings[:4])} will stay text, since `image_placeholder` takes one")
 
 
 def _find_media(found: Found, beside: Path) -> None:

@@ -81,7 +81,7 @@ def _source(render: Render) -> Tile:
     with Image.open(io.BytesIO(job.encoded.tobytes())) as file:
         image, view = small(file.convert("RGB")), render.view
     scale = np.tile(np.divide(image.size, render.image.size), 2)
-    box = scale * (view.left, view.top, view.right, view.bottom) - (0, 0, 1, 1)
+    box = np.rint(scale * (view.left, view.top, view.right, view.bottom)) - (0, 0, 1, 1)
     if box[2] >= box[0] and box[3] >= box[1]:
         ImageDraw.Draw(image).rectangle(box.tolist(), outline="#ffe600", width=2)
     return Tile(caption, image)

@@ -26,9 +26,11 @@ def test_the_warp_closes_for_true_poses_and_not_for_inverted_ones(tmp_path, rend
     for keys, closes in (({}, True), ({"pose_direction": "world_to_camera"}, False)):
         batch, _ = read_scene(tmp_path, source | keys, renderer, format=format_)
         (group,) = viz.warp(batch).groups
-        target, warped = (np.asarray(tile.image, float) for tile in group.tiles[1:3])
+        target, warped = (
+            np.asarray(tile.image.reduce(8), float) for tile in group.tiles[1:3]
+        )  # Aliasing off.
         shown = (warped != 40).any(axis=-1)
-        assert (np.median(np.abs(target - warped)[shown]) < 6) == closes
+        assert (np.median(np.abs(target - warped)[shown]) <= 4) == closes
         assert (float(group.tiles[-1].caption.split()[-1].rstrip("%")) < 1) == closes
 
 
