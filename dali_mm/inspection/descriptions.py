@@ -14,7 +14,7 @@ from dali_mm.sources.matrices import read_camera
 from dali_mm.sources.number_files import read_numbers
 from dali_mm.sources.scenes.folder import DEPTH_SUFFIXES, IMAGE_SUFFIXES, Folder
 from dali_mm.sources.scenes.listing import UNSTATED
-from dali_mm.sources.scenes.numbered import read_trajectory
+from dali_mm.sources.scenes.numbered import read_trajectory, titled_form
 
 _NUMBERED = re.compile(r"([^0-9*]*)[0-9](?:[^*]*[0-9])?([^0-9*]*)")
 _NUMBER_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".npy", ".json")
@@ -62,7 +62,8 @@ def descriptions(path: Path) -> Iterator[dict[str, Any]]:
         rows = [read_numbers(file)] if "*" in name else [line.words for line in read_trajectory(file)]
         if "*" in name or len(rows) >= len(series[colour]):
             orders = ["in_order"] if len(rows) in (1, len(series[colour])) else ["from_0", "from_1"]
-            for form in _FORMS.get(len(rows[0]), ()):
+            titled = None if "*" in name else titled_form(file)
+            for form in [titled] if titled else _FORMS.get(len(rows[0]), ()):
                 for order in orders:
                     usual = {"pose_form": "matrix", "pose_rows": "in_order"}.items()
                     yield (

@@ -18,6 +18,7 @@ from dali_mm.storage.files import read_blob, read_text
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//|%).*")
 _SEPARATORS = str.maketrans(',;[]()"\u2212', "       -")
 _WINDOWS_NOT_FINITE = re.compile(r"[-+]?(1\.#(INF|IND|QNAN|SNAN)\d*|nan\(\w+\))", re.IGNORECASE)
+_IN_BRACKETS = re.compile(r"\(\d*\.\d+\)")
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 
 
@@ -43,6 +44,11 @@ def read_lines(path: str | Path) -> list[Line]:
         re.search(r"\d,\d+([eE][-+]?\d+)?\"?[ ;\t]+\"?[-+\u2212]?\d", text) for text in texts
     ):
         texts = [_DECIMAL_COMMA.sub(".", text) for text in texts]
+    for number, text in enumerate(texts, 1):
+        if found := _IN_BRACKETS.search(text):
+            raise DataError(
+                f"{path}, line {number}: is {found[0]} negative? Write it without brackets", Reason.BAD_FILE
+            )
     split = enumerate((text.translate(_SEPARATORS).split() for text in texts), 1)
     return [Line(f"{path}, line {number}", words) for number, words in split if words]
 

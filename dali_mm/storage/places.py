@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import quote, unquote
 
 from dali_mm.core.options import is_url
@@ -70,8 +71,12 @@ def locate(path: str, roots: Sequence[Place]) -> str:
         path = path.removeprefix("file://")
     elif "://" in path:
         raise DataError(f"{path}: URLs in rows are not fetched; see media_root", Reason.UNSUPPORTED)
+    plain = path.replace("\\", "/")
+    spellings = dict.fromkeys(
+        [path, plain, normalize("NFC", plain), normalize("NFD", plain)]
+    )  # As macOS has it.
     for root in roots:
-        for spelling in dict.fromkeys([path, path.replace("\\", "/")]):
+        for spelling in spellings:
             if not is_url(root):
                 candidate = os.path.join(root, spelling)
             elif ".." in spelling.split("/") or "::" in spelling:  # fsspec chains URLs with "::".

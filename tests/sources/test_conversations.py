@@ -191,3 +191,11 @@ def test_a_source_names_its_own_roles_and_placeholders(tmp_path):
     (batch,), _ = load(once("conversations", rows, keys, on_error="raise"))
     assert texts(batch)[0] == texts(batch)[1]
     assert "`roles`" in load(once("conversations", rows))[1]["problems"][0]
+
+
+def test_a_name_with_accents_is_found_in_either_unicode_form(tmp_path):
+    names = ["caf\u00e9.png", "the\u0301.png"]
+    for name in names:
+        photo((56, 56)).save(tmp_path / name)
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image=["cafe\u0301.png", "th\u00e9.png"])])
+    assert load(once("conversations", rows, on_error="raise"))[1]["pictures"] == 2

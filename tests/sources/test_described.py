@@ -1,5 +1,7 @@
 """Folders of no known layout, in a few recipe lines."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -156,3 +158,16 @@ def test_a_folder_of_described_scenes_resumes(tmp_path):
 def test_a_wrong_description_names_its_key(tmp_path, layout, keys, error, message):
     with pytest.raises(error, match=message):
         read_scene(tmp_path, {"layout": plain_folder(tmp_path) | layout} | keys)
+
+
+def test_named_columns_win_and_an_accountants_negatives_are_refused(tmp_path):
+    layout = plain_folder(tmp_path)
+    rows = [
+        f"ok,{w},{x},{y},{z},{a},{b},{c}" for a, b, c, x, y, z, w in (seven(shot.pose) for shot in shots())
+    ]
+    text = "\n".join(["sep=,", "Poses", "state,QW,QX,QY,QZ,X,Y,Z", *rows])
+    put(tmp_path / "path.txt", text)
+    assert_true(read_scene(tmp_path, {"layout": layout})[0], shots())
+    put(tmp_path / "path.txt", re.sub(r"-([\d.]+)", r"(\1)", text))
+    with pytest.raises(DataError, match=r"line 4: is \(.*\) negative"):
+        read_scene(tmp_path, {"layout": layout})

@@ -1,11 +1,12 @@
 """Scenes in which a frame is numbered files: colour, depth, and its own pose or a row of a trajectory."""
 
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any
 
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.matrices import MATRIX_FORMS, checked_pose, pose_in_form
+from dali_mm.sources.matrices import MATRIX_FORMS, POSE_WORDS, checked_pose, pose_in_form
 from dali_mm.sources.number_files import Line, is_number, read_lines, read_numbers
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.listing import Entry, Listing, file_reader, files_of, gather
@@ -59,12 +60,12 @@ def line_pose(line: Line, form: str) -> Any:
 
 
 def read_trajectory(path: Path, *, has_matrices: bool = True) -> list[Line]:
-    """A line for each pose, whether the file gives it one or several. A first line of titles is dropped."""
-    lines = read_lines(path)
-    if lines and not any(map(is_number, lines[0].words)):
-        lines = lines[1:]
+    """A line for each pose, whether the file gives it one or several. Titles above them are dropped."""
+    lines = list(dropwhile(_is_title, read_lines(path)))
+    if not lines:
+        raise DataError(f"{path}: holds no numbers", Reason.BAD_FILE)
     lengths = [len(line.words) for line in lines]
-    if not (lines and has_matrices) or max(lengths) > 4:
+    if not has_matrices or max(lengths) > 4:
         return lines
     # Redwood's logs have a line of three numbers above each matrix.
     skipped = lengths[0] == 3
@@ -79,12 +80,25 @@ def read_trajectory(path: Path, *, has_matrices: bool = True) -> list[Line]:
     ]
 
 
+def titled_form(path: Path) -> str | None:
+    """The order of a pose's numbers, if the file's columns are named."""
+    for line in takewhile(_is_title, read_lines(path)):
+        words = [{"x": "tx", "y": "ty", "z": "tz"}.get(word.lower(), word.lower()) for word in line.words]
+        if all(words.count(word) == 1 for word in POSE_WORDS):
+            return " ".join(word if word in POSE_WORDS else "_" for word in words)
+    return None
+
+
 def in_order(numbers: Sequence[int], rows: Sequence[Line], advice: str) -> dict[int, Line]:
     """The n-th row for the n-th frame. With one of either missing, all later poses would be wrong."""
     if len(numbers) != len(rows):
-        file = rows[0].where.rpartition(", line")[0] if rows else "the trajectory"
+        file = rows[0].where.removesuffix("[0]").rsplit(", line", 1)[0]
         raise DataError(f"{file} has {len(rows)} poses for {len(numbers)} frames; {advice}", Reason.BAD_FILE)
     return dict(zip(numbers, rows, strict=True))
+
+
+def _is_title(line: Line) -> bool:
+    return not any(map(is_number, line.words))
 
 
 def _is_last_row(line: Line) -> bool:

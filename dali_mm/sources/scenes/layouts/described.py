@@ -15,7 +15,7 @@ from dali_mm.sources.number_files import Line
 from dali_mm.sources.scenes.folder import Folder, by_numbers
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNSTATED, Entry, Listing, files_of, gather, numbered_names
-from dali_mm.sources.scenes.numbered import in_order, line_pose, read_trajectory
+from dali_mm.sources.scenes.numbered import in_order, line_pose, read_trajectory, titled_form
 
 
 class Description(Options):
@@ -88,6 +88,7 @@ class Description(Options):
         keys = sorted({key for found in kinds.values() for key in found}, key=by_numbers)
         numbers = dict(zip(keys, numbered_names([f"{key}.x" for key in keys]), strict=True))
         rows = {} if "pose" in kinds else self._rows(folder, list(numbers.values()))
+        form = (titled_form(folder.file(self.poses)) if rows else None) or self.pose_form
 
         def entry(key: str) -> Entry:
             files = dict(zip(kinds, files_of(folder, key, **kinds), strict=True))
@@ -106,7 +107,7 @@ class Description(Options):
             camera = (
                 read_camera(folder.path / files["intrinsics"], UNSTATED) if "intrinsics" in files else None
             )
-            return Entry(files["colour"], files.get("depth"), line_pose(line, self.pose_form), camera)
+            return Entry(files["colour"], files.get("depth"), line_pose(line, form), camera)
 
         return gather(((number, key) for key, number in numbers.items()), entry)
 
