@@ -54,6 +54,7 @@ def _as_data(report: "SourceReport") -> dict[str, Any]:
             for key in ("is_sound", "rows", "rows_read", "rows_usable", "files_read")
         },
         "distortion_pixels": report.distortion,
+        "folders_of_no_layout": report.strays,
         "counts": dict(Counter(finding.reason for finding in report.findings)),
         "findings": [
             {"row": one.row, "reason": one.reason, "is_damage": one.reason.is_damage, "message": one.message}
@@ -80,6 +81,8 @@ def _as_data(report: "SourceReport") -> dict[str, Any]:
 def _print_findings(console: Console, report: "SourceReport") -> None:
     read = f"rows read: {report.rows_read:,} of {report.rows:,}; usable: {report.rows_usable:,}"
     console.print(printable(f"{report.name}: {read}; files read: {report.files_read:,}"), style="bold")
+    for folder in report.strays[:_LISTED]:
+        console.print(f"  left out, since it fits no layout: {printable(folder)}", style="yellow")
     for reason, count in Counter(finding.reason for finding in report.findings).items():
         console.print(f"  {count:,} {reason}", style="red" if reason.is_damage else "yellow")
         shown = _LISTED if reason.is_damage else 3

@@ -1,5 +1,6 @@
 """``dali-mm init``"""
 
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -26,6 +27,9 @@ def init(
         raise RecipeError(f"--out: {out} is there already; name another file, or give --force")
     from dali_mm.inspection.survey import recipe_text, survey
 
+    logging.getLogger("dali_mm").setLevel(
+        logging.ERROR
+    )  # It opens each source many times, and reports itself.
     with progress_bar() as progress:
         task = progress.add_task("Looking", total=None)
         sources = survey(path.expanduser())

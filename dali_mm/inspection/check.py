@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from rich.markup import escape
@@ -37,6 +38,7 @@ class SourceReport:
     rows_usable: int = 0
     files_read: int = 0
     distortion: float = 0.0
+    strays: Sequence[Path] = ()
     findings: list[Skip] = field(default_factory=list)
     verdicts: list[tuple[int, str, Verdict]] = field(default_factory=list)
     """With each one's row and scene."""
@@ -67,6 +69,7 @@ class _Checker:
     def source(self, name: str) -> SourceReport:
         source, threads = self.schedule.sources[name], self.schedule.placement.threads
         report, places = SourceReport(name, len(source)), _spread(len(source), self._sample)
+        report.strays = getattr(source, "strays", ())
         reprojected = {places[index] for index in _spread(len(places), MAX_REPROJECTED_ROWS)}
         running: deque[tuple[int, float, Future[_Outcome]]] = deque()
         with progress_bar() as progress, ThreadPoolExecutor(threads) as pool:

@@ -54,6 +54,9 @@ def descriptions(path: Path) -> Iterator[dict[str, Any]]:
     cameras = [name for name, file in files.items() if _holds(file, _NUMBER_SUFFIXES, _is_camera)]
     if cameras:
         layout["intrinsics"] = min(cameras, key=lambda name: ("depth" in name.lower()) != bool(forms))
+        of_colour = [n for n in cameras if re.search("(?i)colou?r|rgb", n) and "*" not in n]
+        if of_colour and of_colour[0] != layout["intrinsics"]:
+            layout["colour_intrinsics"] = of_colour[0]
     for name, file in files.items():
         if name in cameras or not _holds(
             file, _NUMBER_SUFFIXES[:-1], read_numbers if "*" in name else read_trajectory
@@ -71,6 +74,17 @@ def descriptions(path: Path) -> Iterator[dict[str, Any]]:
                         | {"poses": name}
                         | dict(sorted({"pose_form": form, "pose_rows": order}.items() - usual))
                     )
+
+
+def unread_depth(path: Path) -> str | None:
+    """Why files that are named like depth are not taken for it."""
+    for pattern, files in _sort_files(Folder(path))[0].items():
+        try:
+            if "depth" in pattern.lower():
+                probe_depth(Blob(str(path / files[0])))
+        except DataError as error:
+            return str(error)
+    return None
 
 
 def _sort_files(folder: Folder) -> tuple[dict[str, list[str]], list[str]]:

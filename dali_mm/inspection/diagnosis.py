@@ -41,6 +41,8 @@ def diagnose(part: Scene | Views, *, has_intrinsics: bool = True) -> Verdict:
         return Verdict("undecided", "it has no two frames with depth")
     search = _Search(views, has_intrinsics)
     fit, mend = search.fit({}), search.best_mend()
+    if has_intrinsics and (cause := search.other_cause(mend, can_shift=isinstance(part, Scene))):
+        return Verdict("inconsistent", cause, fit)
     if mend and _is_proof(search.fit(mend), fit, views.fit(mend, is_still=True)):
         mended, others = search.fit(mend), search.rivals(mend)
         if "depth_scale" in mend:
@@ -51,6 +53,9 @@ def diagnose(part: Scene | Views, *, has_intrinsics: bool = True) -> Verdict:
     if fit.conflict > (0.1 if mend and fit.overlap > 0.5 else 0.2) and fit.overlap > 0.02:
         cause = "its views contradict one another, and no usual mistake explains it"
         return Verdict("inconsistent", f"{cause}; do the poses belong to these frames?", fit)
+    if len(fit.clashes) > 1:
+        cause = "some of its views contradict one another, such as {} and {}".format(*fit.clashes[0])
+        return Verdict("inconsistent", cause, fit)
     if fit.agreement < 0.02 or fit.closeness < 0.15:
         return Verdict("undecided", "its views hardly overlap", fit)
     if possible := search.not_ruled_out():
@@ -101,6 +106,28 @@ class _Search:
                 mend = without
         return self._needed(mend)
 
+    def other_cause(self, mend: Mend, can_shift: bool) -> str | None:
+        """Faults for which no key is a sure mend, if one of them explains the views far better."""
+        if self._views.pairs < _MANY_PAIRS or self.fit(mend).closeness > 0.7:
+            return None
+        fits, camera = {}, self._views.frame.depth_camera
+        for shift, other in ((-1, "previous"), (1, "next")) if can_shift else ():
+            fits[f"each frame fits the {other} one's pose better than its own"] = self._views.fit(
+                {}, shift=shift
+            )
+        for by in (0.25, 1 / 3, 0.5, 2 / 3, 1.5, 2, 3, 4):
+            changed = {"intrinsics": (by * camera.fx, by * camera.fy, camera.cx, camera.cy)}
+            fits[f"its views fit a focal length about {by:.2g} times the given one"] = self.fit(changed)
+        cause, best = max(fits.items(), key=lambda pair: pair[1].agreement)
+        is_better = (
+            min(
+                best.agreement / (self._score(mend) or 1e-9),
+                best.closeness / (self.fit(mend).closeness or 1e-9),
+            )
+            > 1.25
+        )
+        return cause if is_better and best.closeness > 0.45 else None
+
     def rivals(self, mend: Mend) -> list[Mend]:
         others = (self._needed(mend | poses) for poses in mistakes.pose_readings(self._given))
         return [one for one in others if one != mend and self._score(one) * _SLIGHTLY >= self._score(mend)]
@@ -109,10 +136,10 @@ class _Search:
         """Views tell only the ratio of depth's unit to the poses'. First the likelier of the two mends."""
         ratio, depth = self._given.depth_scale / mend["depth_scale"], self._views.median_depth
         of_poses = {key: value for key, value in mend.items() if key != "depth_scale"}
-        of_poses["pose_scale"] = float(f"{self._given.pose_scale * ratio:.4g}")
+        of_poses["pose_scale"] = mistakes.plain_number(self._given.pose_scale * ratio, 4)
         oddness, kept_oddness = (abs(math.log(one / _USUAL_DEPTH)) for one in (depth * ratio, depth))
         is_likely = oddness < kept_oddness + (
-            math.log(4) if mend["depth_scale"] in USUAL_DEPTH_SCALES else -1
+            math.log(4) if mistakes.usual_scale(mend["depth_scale"]) else -1
         )
         return (mend, of_poses) if is_likely else (of_poses, mend)
 
@@ -154,8 +181,7 @@ class _Search:
         for spread in (3, 1.25, 1.05):
             near = (float(f"{scale * by:.3g}") for by in np.geomspace(1 / spread, spread, 9))
             scale = max(near, key=lambda one: self._score(mend | {"depth_scale": one}))
-        usual = min(USUAL_DEPTH_SCALES, key=lambda one: abs(math.log(one / scale)))
-        return mend | {"depth_scale": usual if abs(math.log(usual / scale)) < 0.04 else scale}
+        return mend | {"depth_scale": mistakes.usual_scale(scale) or scale}
 
     def _best(self, mend: Mend, changes: Iterable[Mend], margin: float = _SLIGHTLY) -> Mend:
         """A later one must be better by a little, so that a tie goes to the likelier."""

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dali_mm.core.sample import Scene
 from dali_mm.errors import DataError, Error
-from dali_mm.inspection.descriptions import descriptions
+from dali_mm.inspection.descriptions import descriptions, unread_depth
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.found import Found, counted, open_source
 from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, find_scenes, layout_of_file, recognise
@@ -17,6 +18,7 @@ from dali_mm.storage.files import list_folder
 _USUAL_FOCAL = 0.85
 """In widths of the image."""
 _TRIED_SCENES = 8
+_COMPARED_SCENES = 4
 _TRIED_FOLDERS = 200
 
 
@@ -35,25 +37,30 @@ def known_scenes(path: Path) -> Found | None:
 
 
 def described_scenes(path: Path) -> Found | None:
-    """By the first folder that can be described, since its neighbours are mostly like it."""
-    for _, folder in zip(range(_TRIED_FOLDERS), _folders(path), strict=False):
-        sources = ({"kind": "scenes", "path": folder, "layout": layout} for layout in descriptions(folder))
-        if tried := [_settled(Found(source, "")) for source in sources]:
-            # A tie goes to the likelier description.
-            found, _ = max(tried, key=lambda pair: (pair[0].is_ready, round(pair[1], 2)))
-            found.source["path"] = path
-            found.summary = (
-                f"{counted(len(open_source(found.source)), 'scene')} of no known layout{found.summary}"
-            )
-            found.comments["layout"] = "Guessed from the names of the files."
-            return found
-    return None
+    """By the best of the first few folders that can be described, since their neighbours are mostly alike."""
+    described = ((folder, list(descriptions(folder))) for folder in islice(_folders(path), _TRIED_FOLDERS))
+    few = list(islice(((folder, layouts) for folder, layouts in described if layouts), _COMPARED_SCENES))
+    if not few:
+        return None
+    folder, layouts = max(few, key=lambda pair: len(pair[1][0].keys() & {"depth", "intrinsics"}))
+    tried = {
+        index: _settled(Found({"kind": "scenes", "path": folder, "layout": one}, ""))
+        for index, one in enumerate(layouts)
+    }
+    # A tie goes to the likelier description.
+    layout = layouts[max(tried, key=lambda index: (tried[index][0].is_ready, round(tried[index][1], 2)))]
+    found = Found({"kind": "scenes", "path": path, "layout": layout}, "")
+    found.summary = f"{counted(len(open_source(found.source)), 'scene')} of no known layout"
+    found.comments["layout"] = "Guessed from the names of the files."
+    if "depth" not in layout and (cause := unread_depth(folder)):
+        found.doubts.append(f"it is read without depth: {cause}")
+    return _settled(found)[0]
 
 
 def _settled(found: Found) -> tuple[Found, float]:
     """With the keys that make its first scene fit, and how well it then does."""
     try:
-        scene, has_intrinsics = _first_scene(found.source)
+        (scene, *others), has_intrinsics = _some_scenes(found.source)
     except Error as error:
         found.doubts.append(str(error))
         found.is_ready = False
@@ -63,12 +70,18 @@ def _settled(found: Found) -> tuple[Found, float]:
     found.summary += (
         f"; the first has {counted(len(scene.frames), 'frame')} of {frame.colour.size} with {depth}"
     )
+    if verdict.mend and has_intrinsics and any(diagnose(other).kind == "consistent" for other in others):
+        verdict = Verdict("inconsistent", "some scenes need a mend that others do not; `check` names them")
     _apply(found, verdict)
     if not has_intrinsics:
         found.is_ready &= verdict.kind in ("consistent", "fault")
         how = "estimated from the views" if found.is_ready else "a mere guess"
         found.comments["intrinsics"] = f"fx, fy, cx, cy: {how}. Put in your camera's."
         found.doubts.append(f"no file gives the intrinsics, so those in the recipe are {how}")
+    if strays := getattr(open_source(found.source), "strays", ()):
+        found.doubts.append(
+            f"left out, for a layout of their own or a missing file: {', '.join(map(str, strays[:5]))}"
+        )
     fit = verdict.mended or verdict.fit
     return found, fit.agreement if fit else 0
 
@@ -88,25 +101,25 @@ def _apply(found: Found, verdict: Verdict) -> None:
         found.is_ready = verdict.kind != "inconsistent"
 
 
-def _first_scene(source: dict[str, Any]) -> tuple[Scene, bool]:
-    """And whether it has intrinsics. If not, ``source`` is given usual ones."""
+def _some_scenes(source: dict[str, Any]) -> tuple[list[Scene], bool]:
+    """And whether they have intrinsics. If not, ``source`` is given usual ones."""
     try:
-        return _opened_scene(source), True
+        return _opened_scenes(source), True
     except DataError as error:
         if "`intrinsics" not in str(error):
             raise
-    width, height = _opened_scene(source | {"intrinsics": (1, 1, 0, 0)}).frames[0].camera.size
+    width, height = _opened_scenes(source | {"intrinsics": (1, 1, 0, 0)})[0].frames[0].camera.size
     source["intrinsics"] = (
         *[round(_USUAL_FOCAL * max(width, height))] * 2,
         (width - 1) / 2,
         (height - 1) / 2,
     )
-    return _opened_scene(source), False
+    return _opened_scenes(source), False
 
 
-def _opened_scene(source: dict[str, Any]) -> Scene:
-    opened, errors = open_source(source), []
-    for row in range(min(len(opened), _TRIED_SCENES)):
+def _opened_scenes(source: dict[str, Any]) -> list[Scene]:
+    opened, scenes, errors = open_source(source), [], []
+    for row in range(0, len(opened), -(-len(opened) // _TRIED_SCENES)):
         try:
             scene = opened.sample(row).geometry
             assert isinstance(scene, Scene)
@@ -114,8 +127,10 @@ def _opened_scene(source: dict[str, Any]) -> Scene:
         except DataError as error:
             errors.append(error)
         else:
-            return scene
-    raise errors[0]
+            scenes.append(scene)
+    if not scenes:
+        raise errors[0]
+    return scenes[:: -(-len(scenes) // _COMPARED_SCENES)]
 
 
 def _folders(path: Path, depth: int = MAX_FOLDER_DEPTH) -> Iterator[Path]:

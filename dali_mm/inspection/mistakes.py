@@ -1,5 +1,6 @@
 """The usual ways to misread a scene, each as the recipe keys that would mend it."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,11 +13,24 @@ from dali_mm.geometry.conventions import NAMED_AXES, Convention
 
 USUAL_DEPTH_SCALES = (1, 10, 100, 256, 512, 1000, 4000, 5000, 6553.5, 10000)
 
+_USUAL_DIGITS = (1, 2, 2.5, 2.56, 4, 5, 5.12, 6.5535, 10)
 _USUAL_SIZES = ((256, 192), (320, 240), (640, 480), (1280, 720), (1296, 968), (1920, 1080), (1920, 1440))
 _MORE_CENTRED = 0.03
 _Y_AND_Z_TURNED = str.maketrans("RLDUFB", "LRUDBF")
 
 Mend = dict[str, Any]
+
+
+def usual_scale(scale: float) -> float | None:
+    """The unit that people use which is within noise of this one, if any."""
+    power = 10.0 ** math.floor(math.log10(scale))
+    distance, usual = min((abs(math.log(digits * power / scale)), digits * power) for digits in _USUAL_DIGITS)
+    return plain_number(usual, 5) if distance < 0.04 else None
+
+
+def plain_number(value: float, digits: int) -> float:
+    rounded = float(f"{value:.{digits}g}")
+    return int(rounded) if rounded.is_integer() else rounded
 
 
 def inverted(convention: Convention) -> Mend:
@@ -65,7 +79,9 @@ def fault_names(convention: Convention, mend: Mend) -> list[str]:
     names = {
         "pose_direction": "inverted poses",
         "axes": "OpenGL axes" if mend.get("axes") == opengl(convention)["axes"] else "camera axes",
-        "pose_scale": "pose unit",
+        "pose_scale": "pose unit"
+        if math.log10(mend.get("pose_scale", 1)).is_integer()
+        else "pose or depth unit",
         "depth_scale": "depth unit",
         "depth_kind": "ray length",
         "intrinsics_size": "intrinsics of another resolution",

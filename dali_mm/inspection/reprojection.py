@@ -38,6 +38,8 @@ class Fit(NamedTuple):
     error: float
     """Their median error as a share of their depth, hidden points included."""
     error_metres: float
+    clashes: tuple[tuple[str, str], ...] = ()
+    """The pairs of frames that overlap well and conflict badly."""
 
     @property
     def closeness(self) -> float:
@@ -66,7 +68,8 @@ class Reprojection:
         self._lengths = np.concatenate([shot.lengths.ravel() for shot in self._shots])
         self._starts = np.cumsum([0] + [shot.lengths.size for shot in self._shots])
         self._sizes = np.array([shot.frame.depth_camera.size for shot in self._shots])
-        self._stated = np.array([s.frame.convention.stated(pose_matrix(s.frame.pose)) for s in self._shots])
+        self._part, self._places = part, places
+        self._stated = np.array([_stated(shot.frame) for shot in self._shots])
         random = np.random.default_rng(0)
         chosen = np.array([random.choice(np.flatnonzero(shot.lengths), _POINTS) for shot in self._shots])
         self._own_lengths = self._lengths[chosen + self._starts[:-1, None]]
@@ -76,11 +79,11 @@ class Reprojection:
     def median_depth(self) -> float:
         return float(np.median(self._own_lengths))
 
-    def fit(self, changes: Changes, *, is_still: bool = False) -> Fit:
-        """With ``is_still``, as if the camera had never moved."""
+    def fit(self, changes: Changes, *, is_still: bool = False, shift: int = 0) -> Fit:
+        """With ``is_still``, as if the camera had never moved. With ``shift``, by later frames' poses."""
         own = {key: value for key, value in changes.items() if key != "intrinsics"}
         conventions = [replace(shot.frame.convention, **own) for shot in self._shots]
-        poses = conventions[0].poses(self._stated)
+        poses = conventions[0].poses(self._shifted(shift) if shift else self._stated)
         moves = np.linalg.solve(poses[self._targets], poses[self._targets if is_still else self._sources])
         ks = np.array([_k(s.frame, c.intrinsics_size) for s, c in zip(self._shots, conventions, strict=True)])
         ks[:] = changes.get("intrinsics", ks)
@@ -105,9 +108,35 @@ class Reprojection:
             agreements = np.clip(np.log(shares / _UNRELATED) / np.log(_EXACT / _UNRELATED), 0, 1)
         if not landed.any():
             return Fit(0, 0, 0, np.inf, np.inf)
-        conflict = float(np.mean(z[landed] < (1 - _FLOATING) * there[landed]))
+        floating = landed & (z < (1 - _FLOATING) * there)
+        by_pair = [mask.reshape(2, self.pairs, -1).mean(axis=(0, 2)) for mask in (landed, floating)]
+        clashing = np.flatnonzero((by_pair[0] > 0.25) & (by_pair[1] > 0.3 * by_pair[0]))
+        clashes = tuple(
+            (self._shots[self._sources[n]].frame.name, self._shots[self._targets[n]].frame.name)
+            for n in clashing
+        )
         error, metres = (float(np.median(values[landed])) for values in (shares, errors))
-        return Fit(float(agreements.mean()), float(landed.mean()), conflict, error, metres)
+        return Fit(
+            float(agreements.mean()),
+            float(landed.mean()),
+            float(floating.sum() / landed.sum()),
+            error,
+            metres,
+            clashes,
+        )
+
+    def _shifted(self, shift: int) -> Floats:
+        stated = self._stated.copy()
+        for index, place in enumerate(self._places):
+            with suppress(DataError):
+                stated[index] = _stated(
+                    self._part.frames[min(max(place + shift, 0), len(self._part.frames) - 1)]
+                )
+        return stated
+
+
+def _stated(frame: Frame) -> Floats:
+    return frame.convention.stated(pose_matrix(frame.pose))
 
 
 def _k(frame: Frame, described: Any) -> tuple[float, float, float, float]:

@@ -34,7 +34,9 @@ def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     low = [lane // 2 + _BAND * (lane % 2) for lane in range(_BAND)]
     for _ in range(4):  # Interleaving the two halves log2(16) times is a transposition.
         pairs = zip(rows[: _BAND // 2], rows[_BAND // 2 :], strict=True)
-        rows = [_shuffle(builder, *pair, [lane + by for lane in low]) for pair in pairs for by in (0, _BAND // 2)]
+        rows = [
+            _shuffle(builder, *pair, [lane + by for lane in low]) for pair in pairs for by in (0, _BAND // 2)
+        ]
     return rows
 
 
@@ -76,10 +78,14 @@ def _unfilter_square(typing: Any, band: Any, pitch: Any, column: Any, state: Any
         done = []
         for index, stored in enumerate(_transposed(builder, rows)):
             above = _shuffle(builder, left, top, [_BAND + index, *range(_BAND - 1)])
-            total = builder.add(builder.bitcast(stored, _BYTES), _prediction(builder, kinds, left, above, corner))
+            total = builder.add(
+                builder.bitcast(stored, _BYTES), _prediction(builder, kinds, left, above, corner)
+            )
             left, corner = builder.bitcast(total, _PIXELS), above
             done.append(left)
-        for value, place in zip([*_transposed(builder, done), left, corner], places[1:] + kept[1:], strict=True):
+        for value, place in zip(
+            [*_transposed(builder, done), left, corner], places[1:] + kept[1:], strict=True
+        ):
             builder.store(value, place, align=2)
         return context.get_dummy_value()
 
@@ -88,7 +94,7 @@ def _unfilter_square(typing: Any, band: Any, pitch: Any, column: Any, state: Any
 
 @numba.njit(cache=True, nogil=True)
 def unfilter(filtered: NDArray[np.uint8], values: NDArray[np.uint16]) -> bool:
-    """``filtered`` must have a byte of its kind and two for each pixel, for each row. False for an unknown kind."""
+    """Each row must be there: a byte for its kind, and two for each pixel. False for an unknown kind."""
     height, width = values.shape
     pitch = (width + 2 * _BAND - 1) // _BAND * _BAND
     band, state = np.zeros((_BAND + 1, pitch), np.uint16), np.zeros(3 * _BAND, np.uint16)

@@ -9,6 +9,8 @@ from dali_mm.core.step import Step
 from dali_mm.runtime.schedule import Schedule
 
 MAX_NAMED = 1000
+_NAMED_OF_HARMLESS = 50
+"""For each reason, so that they leave room to name damage."""
 
 _log = logging.getLogger("dali_mm")
 
@@ -72,7 +74,8 @@ class Ledger:
 
     def _count(self, skip: Skip) -> None:
         self._skipped[skip.reason.value] += 1
-        if skip in self._named or len(self._named) == MAX_NAMED:
+        is_common = not skip.reason.is_damage and self._skipped[skip.reason.value] > _NAMED_OF_HARMLESS
+        if is_common or skip in self._named or len(self._named) == MAX_NAMED:
             return
         self._named[skip] = None
         # What healthy datasets are full of is worth one warning, not thousands.

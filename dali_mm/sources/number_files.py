@@ -26,6 +26,8 @@ class Line(NamedTuple):
     where: str
     """Its file and number."""
     words: list[str]
+    frame: int | None = None
+    """Where the file says which frame it is for."""
 
     @property
     def numbers(self) -> list[float]:

@@ -142,3 +142,20 @@ def test_real_data_needs_no_editing(shared, init, command, name):
         (source,) = recipe["sources"]
         assert (source["axes"], source["depth_scale"]) == ("RUF", 5000)
         assert source["intrinsics"][0] == pytest.approx(481, rel=0.02)
+
+
+def test_one_scenes_mend_is_not_put_on_all(tmp_path, init):
+    plain_folder(tmp_path / "data/a", lambda pose: np.linalg.inv(pose).ravel())
+    plain_folder(tmp_path / "data/b")
+    status, report, recipe = init("data")
+    assert (status, "pose_direction" in recipe["sources"][0]) == (1, False)
+    assert "some scenes need a mend" in report["sources"][0]["doubts"][0]
+
+
+def test_it_names_depth_that_it_cannot_read_and_takes_colours_own_intrinsics(tmp_path, init):
+    plain_folder(tmp_path / "data", depth=lambda shot: np.uint8(shot.depth))
+    (tmp_path / "data/range").rename(tmp_path / "data/depth")
+    put(tmp_path / "data/rgb camera.txt", shots()[0].k)
+    _, report, recipe = init("data")
+    assert "not of mode L" in report["sources"][0]["doubts"][0]
+    assert recipe["sources"][0]["layout"]["colour_intrinsics"] == "rgb camera.txt"

@@ -82,3 +82,30 @@ def test_poses_of_other_frames_are_inconsistent(tmp_path):
     layout = plain_folder(tmp_path)
     put(tmp_path / "path.txt", [shots()[index].pose.ravel() for index in (2, 0, 3, 1)])
     assert diagnose(scene_of(tmp_path, {"layout": layout})).kind == "inconsistent"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda poses: [*poses[:18], *np.linalg.inv(poses[18:])], "some of its views"),
+        (lambda poses: [*poses[1:], poses[-1]], "the previous one's pose"),
+    ],
+)
+def test_faults_in_a_part_of_a_scene_or_in_its_pairing(shared, tmp_path, change, words):
+    source = plant(list(scene_of(shared / "scenes/7scenes").frames), tmp_path)
+    put(
+        tmp_path / "poses.txt",
+        np.reshape(change(np.loadtxt(tmp_path / "poses.txt").reshape(-1, 4, 4)), (-1, 16)),
+    )
+    verdict = diagnose(scene_of(tmp_path, source))
+    assert (verdict.kind, words in verdict.reason) == ("inconsistent", True)
+
+
+def test_a_wrong_focal_length_is_not_blamed_on_a_unit(tmp_path):
+    source = {"layout": plain_folder(tmp_path), "intrinsics": [260, 252, 81, 58]}
+    assert "about 0.5 times" in diagnose(scene_of(tmp_path, source)).reason
+
+
+def test_float_depth_in_another_unit(shared):
+    verdict = diagnose(scene_of(shared / "scenes/tartanair_v2", {"depth_scale": 0.2}))
+    assert (verdict.faults, verdict.mend) == (("depth unit",), {"depth_scale": 1})

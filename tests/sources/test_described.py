@@ -171,3 +171,20 @@ def test_named_columns_win_and_an_accountants_negatives_are_refused(tmp_path):
     put(tmp_path / "path.txt", re.sub(r"-([\d.]+)", r"(\1)", text))
     with pytest.raises(DataError, match=r"line 4: is \(.*\) negative"):
         read_scene(tmp_path, {"layout": layout})
+
+
+@pytest.mark.parametrize(
+    "times", [["100.0", "100.25", "100.5", "101.0"], ["7.900", "8.100", "8.800", "9.050"]]
+)
+def test_frames_named_by_their_times_keep_their_order(tmp_path, times):
+    layout = plain_folder(tmp_path)
+    for index, time in enumerate(times):
+        (tmp_path / f"pictures/shot_{5 * index}.png").rename(tmp_path / f"pictures/shot_{time}.png")
+        (tmp_path / f"range/{5 * index:03}.png").rename(tmp_path / f"range/{time}.png")
+    assert_true(read_scene(tmp_path, {"layout": layout})[0], shots())
+
+
+def test_projection_matrices_do_not_pass_for_poses(tmp_path):
+    layout = plain_folder(tmp_path, lambda pose: (shots()[0].k @ pose[:3]).ravel())
+    with pytest.raises(DataError, match="line 1: the pose's top left is no rotation"):
+        read_scene(tmp_path, {"layout": layout})

@@ -10,7 +10,8 @@ from dali_mm import DataError, RecipeError
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.sources.scenes.colmap_model import read_lenses
 from tests.support.batches import assert_identical, frame_numbers, load, once
-from tests.support.layouts import WRITERS, put, shots
+from tests.support.files import padded
+from tests.support.layouts import WRITERS, put, shots, whole
 from tests.support.truth import VIEWS, assert_true, read_scene
 
 
@@ -221,3 +222,41 @@ def test_a_named_layout_takes_no_other(tmp_path):
     WRITERS["redwood"](tmp_path)
     with pytest.raises(RecipeError, match="no scene of layout colmap"):
         read_scene(tmp_path, {"layout": "colmap"})
+
+
+def test_a_log_that_leaves_a_frame_out_moves_no_other(tmp_path):
+    truth, log = WRITERS["redwood"](tmp_path), tmp_path / "trajectory.log"
+    lines = log.read_text().splitlines(keepends=True)
+    log.write_text("".join(lines[:5] + lines[10:]))
+    assert_true(read_scene(tmp_path)[0], [truth[0], *truth[2:]])
+
+
+def test_a_scene_that_lost_its_poses_does_not_vanish_silently(tmp_path, caplog):
+    for name in "ab":
+        WRITERS["redwood"](tmp_path / name)
+    (tmp_path / "b/trajectory.log").unlink()
+    put(tmp_path / "notes/todo.txt", "-")
+    read_scene(tmp_path)
+    assert caplog.messages == [
+        f"1 folders with images fit no layout and are left out, such as {tmp_path / 'b'}"
+    ]
+
+
+def test_harmless_skips_leave_room_to_name_damage(tmp_path):
+    WRITERS["replica"](tmp_path)
+    put(tmp_path / "traj.txt", (tmp_path / "traj.txt").read_text() * 300)
+    put(tmp_path / "results/depth000002.png", "<html>")
+    assert "depth000002.png" in read_scene(tmp_path)[1]["problems"][-1]
+
+
+def test_7scenes_names_with_cameras_in_an_info_file(tmp_path):
+    for index, shot in enumerate(shots()):
+        for end, content in {
+            "color.jpg": shot.colour,
+            "depth.png": whole(shot.depth),
+            "pose.txt": shot.pose,
+        }.items():
+            put(tmp_path / f"frame-{index:06}.{end}", content)
+    k = " ".join(map(str, padded(shot.k).ravel()))
+    put(tmp_path / "info.txt", f"m_calibrationColorIntrinsic = {k} \nm_calibrationDepthIntrinsic = {k} \n")
+    assert_true(read_scene(tmp_path)[0], shots())

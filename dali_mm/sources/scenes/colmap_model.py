@@ -49,7 +49,7 @@ def read_lenses(path: Path) -> dict[int, Lens]:
     if path.suffix.lower() == ".txt":
         lines = read_lines(path)
         with _damage(path):
-            rows = [(int(w[0]), w[1], Line(where, w[2:]).numbers) for where, w in lines]
+            rows = [(int(w[0]), w[1], Line(where, w[2:]).numbers) for where, w, _ in lines]
             return {id_: _lens(f"{path}, camera {id_}", model, *numbers) for id_, model, numbers in rows}
     lenses = {}
     with open_blob(Blob(str(path))) as file, _damage(path):

@@ -81,9 +81,10 @@ class Folder:
         return [name for name in names if not name.startswith(".")]
 
 
-def by_numbers(name: str) -> list[tuple[int, str]]:
-    """A key that sorts ``2.png`` before ``10.png``."""
-    return [(int(digits or 0), text) for digits, text in re.findall(r"([0-9]{0,18})([^0-9]*)", name)]
+def by_numbers(name: str) -> list[tuple[int, str, str]]:
+    """A key that sorts ``2.png`` before ``10.png``, and the time ``1.25.png`` before ``1.5.png``."""
+    runs = re.findall(r"([0-9]{0,18})(?:\.([0-9]+))?([^0-9]*)", name)
+    return [(int(whole or 0), fraction, text) for whole, fraction, text in runs]
 
 
 def _folded(name: str) -> str:

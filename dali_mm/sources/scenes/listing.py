@@ -88,10 +88,12 @@ def gather(frames: Iterable[tuple[int, _Key]], read: Callable[[_Key], Entry]) ->
 
 
 def numbered_names(names: Sequence[str]) -> list[int]:
-    """The last number in each name, without its suffix, if those differ. Else each one's place."""
+    """The last number in each name, without its suffix, if those rise. Else each one's place."""
     found = [_LAST_NUMBER.search(re.sub(r"\.[A-Za-z]\w*$", "", name)) for name in names]
     numbers = [int(one[1]) for one in found if one]
-    return numbers if len(set(numbers)) == len(names) else list(range(len(names)))
+    return (
+        numbers if len(numbers) == len(names) and numbers == sorted(set(numbers)) else list(range(len(names)))
+    )
 
 
 def files_of(folder: Folder, key: object, **kinds: Mapping[Any, str]) -> list[str]:

@@ -74,10 +74,21 @@ def read_trajectory(path: Path, *, has_matrices: bool = True) -> list[Line]:
     for index, line in enumerate(lines):
         if len(line.words) != pattern[index % len(pattern)]:
             raise DataError(f"{line.where}: the rows of its matrices are out of step", Reason.BAD_FILE)
+    blocks = (lines[at : at + len(pattern)] for at in range(0, len(lines), len(pattern)))
     return [
-        _joined(lines[at + skipped : at + len(pattern)], lines[at])
-        for at in range(0, len(lines), len(pattern))
+        Line(
+            block[0].where,
+            [word for line in block[skipped:] for word in line.words],
+            int(block[0].words[0]) if skipped and block[0].words[0].isdecimal() else None,
+        )
+        for block in blocks
     ]
+
+
+def by_row(rows: Sequence[Line], first: int = 0) -> dict[int, Line]:
+    """By the frame numbers that a log states, if it does, since it may leave frames out."""
+    stated = {row.frame + first: row for row in rows if row.frame is not None}
+    return stated if len(stated) == len(rows) and min(stated) == first else dict(enumerate(rows, first))
 
 
 def titled_form(path: Path) -> str | None:
@@ -103,7 +114,3 @@ def _is_title(line: Line) -> bool:
 
 def _is_last_row(line: Line) -> bool:
     return all(map(is_number, line.words)) and line.numbers == [0, 0, 0, 1]
-
-
-def _joined(lines: Sequence[Line], first: Line) -> Line:
-    return Line(first.where, [word for line in lines for word in line.words])

@@ -23,7 +23,14 @@ from dali_mm.sources.rows.table import Table
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.frames import TASK, FolderFrames
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, find_scenes, layout_of_file, recognise
+from dali_mm.sources.scenes.layouts import (
+    LAYOUTS,
+    MAX_FOLDER_DEPTH,
+    find_scenes,
+    layout_of_file,
+    recognise,
+    strays,
+)
 from dali_mm.sources.scenes.layouts.described import Description
 from dali_mm.storage.places import locate
 
@@ -87,6 +94,13 @@ class Scenes:
             raise RecipeError(
                 f"{paths.where}.path: no scene of {wanted} in {path}, nor {MAX_FOLDER_DEPTH} folders deep; "
                 "`dali-mm init` describes a folder of another kind"
+            )
+        self.strays = list(strays(path, self._folders))
+        if self.strays:
+            _log.warning(
+                "%d folders with images fit no layout and are left out, such as %s",
+                len(self.strays),
+                self.strays[0],
             )
         self.blocks: Sequence[int] = self._table.blocks if self._table else [len(self)]
         rows = self._table.fingerprint if self._table else [str(f.relative_to(path)) for f in self._folders]

@@ -1,9 +1,11 @@
 """The known layouts, and finding scenes that have one."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import (
     blendedmvs,
@@ -68,3 +70,14 @@ def find_scenes(folder: Path, layouts: Mapping[str, Layout], depth: int = MAX_FO
         for entry in list_folder(folder):
             if entry.is_dir() and entry.name not in ("lost+found", "__MACOSX"):
                 yield from find_scenes(Path(entry.path), layouts, depth - 1)
+
+
+def strays(folder: Path, scenes: Sequence[Path]) -> Iterator[Path]:
+    """Folders beside the scenes that hold images too, and so may be scenes that lack a file."""
+    above = {parent for scene in scenes for parent in scene.parents if parent.is_relative_to(folder)}
+    taken = above | set(scenes)
+    for parent in sorted(above):
+        for path in (Path(entry.path) for entry in list_folder(parent) if entry.is_dir()):
+            names = (name for _, _, files in islice(os.walk(path), _GLANCE) for name in files)
+            if path not in taken and any(n.lower().endswith(IMAGE_SUFFIXES) and n[0] != "." for n in names):
+                yield path

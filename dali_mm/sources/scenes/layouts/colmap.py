@@ -43,7 +43,7 @@ def _list_frames(folder: Folder) -> Listing:
         read_lenses(cameras),
         sorted(read_photos(images), key=lambda photo: by_numbers(photo.name)),
     )
-    has_depth = bool(folder.names(_DEPTH_MAPS))
+    has_depth = any((folder.path / (folder.get(_DEPTH_MAPS) or _DEPTH_MAPS)).rglob("*.[bB][iI][nN]"))
 
     def entry(photo: Photo) -> Entry:
         where = f"{images}, {photo.name}"

@@ -15,7 +15,7 @@ from dali_mm.sources.number_files import Line
 from dali_mm.sources.scenes.folder import Folder, by_numbers
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNSTATED, Entry, Listing, files_of, gather, numbered_names
-from dali_mm.sources.scenes.numbered import in_order, line_pose, read_trajectory, titled_form
+from dali_mm.sources.scenes.numbered import by_row, in_order, line_pose, read_trajectory, titled_form
 
 
 class Description(Options):
@@ -25,6 +25,7 @@ class Description(Options):
     depth: str | None = None
     poses: str
     intrinsics: str | None = None
+    colour_intrinsics: str | None = None
     pose_form: str = "matrix"
     pose_rows: Literal["in_order", "from_0", "from_1"] = "in_order"
     depth_form: DepthForm = "plain"
@@ -56,7 +57,12 @@ class Description(Options):
 
     def layout(self) -> Layout:
         return Layout(
-            "scenes", self._fits, self._list_frames, self._camera, coding=DepthCoding(form=self.depth_form)
+            "scenes",
+            self._fits,
+            self._list_frames,
+            self._camera,
+            self._colour_camera,
+            coding=DepthCoding(form=self.depth_form),
         )
 
     def _fits(self, folder: Folder) -> bool:
@@ -65,6 +71,9 @@ class Description(Options):
     def _camera(self, folder: Folder, size: Size) -> Camera | None:
         is_shared = self.intrinsics and "*" not in self.intrinsics
         return read_camera(folder.file(self.intrinsics), size) if self.intrinsics and is_shared else None
+
+    def _colour_camera(self, folder: Folder, size: Size) -> Camera | None:
+        return read_camera(folder.file(self.colour_intrinsics), size) if self.colour_intrinsics else None
 
     def _list_frames(self, folder: Folder) -> Listing:
         patterns = {
@@ -114,7 +123,7 @@ class Description(Options):
     def _rows(self, folder: Folder, numbers: Sequence[int]) -> dict[int, Line]:
         rows = read_trajectory(folder.file(self.poses))
         if self.pose_rows != "in_order":
-            return dict(enumerate(rows, int(self.pose_rows == "from_1")))
+            return by_row(rows, int(self.pose_rows == "from_1"))
         advice = "if the numbers in the files' names count its rows, set `pose_rows: from_0` or `from_1`"
         return in_order(numbers, rows, advice)
 

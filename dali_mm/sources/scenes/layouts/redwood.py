@@ -5,7 +5,7 @@ from dali_mm.sources.matrices import read_camera
 from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import in_order, list_along, numbered, read_trajectory
+from dali_mm.sources.scenes.numbered import by_row, in_order, list_along, numbered, read_trajectory
 
 _COLOURS = ("color", "image", "rgb")
 _LOG = r".*(?:traj|odometry|pose).*\.log"
@@ -22,8 +22,8 @@ def _list_frames(folder: Folder) -> Listing:
     colours = numbered(folder, f"#(?:-[0-9]+)?{IMAGE}", folder.get(*_COLOURS) or "")
     depths = numbered(folder, f"#(?:-[0-9]+)?{DEPTH}", "depth")
     rows, numbers = read_trajectory(folder.file(_log_of(folder) or "")), sorted({*colours, *depths})
-    if numbers and len(numbers) != len(rows) and (numbers[0] == 0 or numbers[-1] == len(rows)):
-        by_number = dict(enumerate(rows, min(numbers[0], 1)))
+    if numbers and len(numbers) != len(rows) and (numbers[0] == 0 or numbers[-1] == max(by_row(rows, 1))):
+        by_number = by_row(rows, min(numbers[0], 1))
     else:
         by_number = in_order(numbers, rows, "their numbers do not tell which is which")
     return list_along(folder, colours, depths, by_number, "matrix")
