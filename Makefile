@@ -22,5 +22,6 @@ bench: .venv/.installed
 # One install for every target, so that torch and torchvision are resolved together.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	touch $@
