@@ -14,7 +14,7 @@ from dali_mm.core.recipe import FormatEntry, Recipe
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import Item, Position, Step
 from dali_mm.errors import DataError, RecipeError
-from dali_mm.graph.jobs import UndecodableError, read_jobs, reading_groups
+from dali_mm.graph.jobs import read_jobs, reading_groups, refusals
 from dali_mm.packer.formats.padded import Padded
 from dali_mm.plan.items import Items
 from dali_mm.runtime.ahead import THREAD_NAME
@@ -44,7 +44,7 @@ class InferenceProcessor:
         self,
         recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe,
         *,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
         padding_side: Literal["left", "right"] | None = None,
         control_tokens: bool = False,
         device: str | torch.device = "auto",
@@ -80,14 +80,12 @@ class InferenceProcessor:
         groups = [group for item in items for group in reading_groups(list(item.renders))]
         read = self._pool.map(read_jobs, groups, [self._accepts_truncated] * len(groups))
         jobs = {job.render: job for own in read for job in own}
-        try:
-            pixels, writing = self._renderer.render([jobs[render] for render in step.renders])
-        except UndecodableError as error:
-            raise next(iter(error.faults.values())) from None
-        for future in writing:
-            future.result()
+        pixels, writing = self._renderer.render([jobs[render] for render in step.renders])
+        for fault in refusals(writing).values():
+            raise fault
         entries = self._format.collate(step, pixels, self._placement.device)
-        return Batch(entries, [item.id for item in items]).to(self._dtype)
+        batch = Batch(entries, [item.id for item in items])
+        return batch if self._dtype is None else batch.to(self._dtype)
 
     def _item(self, number: int, prompt: str) -> Item:
         try:

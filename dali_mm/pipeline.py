@@ -4,12 +4,12 @@ import copy
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from dali_mm.core.batch import Batch
+from dali_mm.core.format import pixel_type
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.seeds import digest
 from dali_mm.core.step import Position, Step
@@ -21,7 +21,7 @@ from dali_mm.plan.state import States
 from dali_mm.runtime.ahead import THREAD_NAME, Ahead
 from dali_mm.runtime.ledger import Ledger
 from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.reading import Reader, Work
+from dali_mm.runtime.reading import Reader, ReadingPools, Work
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import contents
 
@@ -63,8 +63,12 @@ class RecipePipeline(SelfFedPipeline):
         self._schedule, self._position, self._steps = schedule, start, _Steps(schedule, start)
         self._ledger = Ledger(schedule)
         super().__init__(
-            ViewGraph(device, recipe.colour, recipe.views.turn_portraits, hook) if has_views else None,
-            PatchGraph(device, schedule.format.patches, hook=hook) if has_pictures else None,
+            ViewGraph(device, recipe.colour, recipe.views.turn_portraits, hook, recipe.outputs)
+            if has_views
+            else None,
+            PatchGraph(device, schedule.format.patches, hook=hook, outputs=recipe.outputs)
+            if has_pictures
+            else None,
             self._steps.take,
             num_threads=placement.threads,
             device_id=placement.device.index,
@@ -83,7 +87,9 @@ class RecipePipeline(SelfFedPipeline):
         for step in steps:
             self._ledger.record(step)
         self._position = steps[-1].after
-        batch = self._schedule.batch(steps[-1], self._pixels(own, steps[-1].renders))
+        batch = self._schedule.batch(
+            steps[-1], self._pixels(own, steps[-1].renders, pixel_type(self._schedule.recipe.outputs))
+        )
         assert batch is not None
         return batch
 
@@ -102,7 +108,7 @@ class _Steps:
         self.fed: dict[int, list[Step] | BaseException] = {}
         """By the number that goes through the graph: a step after any that gave no batch, or its error."""
         self._schedule, self._start, self._number = schedule, start, 0
-        self._pool = ThreadPoolExecutor(schedule.placement.threads, f"{THREAD_NAME} reader")
+        self._pools = ReadingPools(schedule.placement.threads)
         self._works: Ahead[Work] | None = None
         self._failure: tuple[int, Exception] | None = None
 
@@ -133,13 +139,13 @@ class _Steps:
     def stop(self) -> None:
         if self._works is not None:
             self._works.stop()
-        self._pool.shutdown(wait=False)
+        self._pools.shutdown(wait=False)
 
     def _restart(self) -> None:
         if self._works is not None:
             self._works.stop()
             self._works.join()
             self._start = self._schedule.start
-        self._reader, self._failure = Reader(self._schedule, self._pool), None
+        self._reader, self._failure = Reader(self._schedule, self._pools), None
         steps = self._schedule.steps(self._start)
         self._works = Ahead(map(self._reader.read, steps), 2, f"{THREAD_NAME} plan")

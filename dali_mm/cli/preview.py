@@ -20,7 +20,8 @@ def preview(
     """Write one batch as a self-contained page, and each of its scenes as a point cloud beside it."""
     from dali_mm.core.recipe import Recipe
 
-    checked = Recipe.load(recipe)
+    given = Recipe.load(recipe)
+    checked = given.model_copy(update={"outputs": given.outputs.model_copy(update={"omit": ()})})
     from dali_mm import viz
     from dali_mm.loader import Loader
 

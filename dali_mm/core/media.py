@@ -7,12 +7,22 @@ from typing import Literal, NamedTuple
 from dali_mm.geometry.camera import Camera, Floats, Size
 
 
+class Extent(NamedTuple):
+    """A run of a file's bytes, and their CRC-32 if it is known."""
+
+    file: str
+    start: int
+    length: int
+    crc: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Blob:
-    """Encoded bytes: the file or URL at ``name``, or ``data`` that came inside a row."""
+    """Encoded bytes: the file or URL at ``name``, ``data`` that came inside a row, or a member of a tar."""
 
     name: str
     data: bytes | None = field(default=None, repr=False)
+    extent: Extent | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +111,8 @@ class DepthRef:
     masks: tuple[Blob, ...] = ()
     rays: Camera | None = None
     """If its values are lengths along the rays of this camera, and not z."""
+    witness: tuple[int, int, int] | None = None
+    """The top, left and side of a square of valid depth, in a 16-bit TIFF whose values need no mending.
+
+    It shows that a view has depth without decoding it, which can then be left to the graph.
+    """

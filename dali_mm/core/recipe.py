@@ -105,6 +105,19 @@ class DropoutOptions(Options):
     images: Chance = 0.0
 
 
+class OutputOptions(Options):
+    pixels: Literal["float32", "float16", "bfloat16", "uint8"] = "float32"
+    omit: Annotated[
+        tuple[Literal["depth", "mask", "points", "camera_points"], ...],
+        BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
+    ] = ()
+
+    @property
+    def geometry(self) -> tuple[str, ...]:
+        """What the graph makes of depth. With none of them, no depth file is read."""
+        return tuple(name for name in ("depth", "mask", "points") if name not in self.omit)
+
+
 class SourceOptions(Options):
     """The keys that every source has. Each kind adds its own in a subclass."""
 
@@ -163,6 +176,7 @@ class Recipe(Options):
     videos: VideoOptions = VideoOptions()
     colour: ColourOptions | None = ColourOptions()
     dropout: DropoutOptions = DropoutOptions()
+    outputs: OutputOptions = OutputOptions()
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 

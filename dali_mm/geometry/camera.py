@@ -1,5 +1,6 @@
 """Pinhole cameras and their poses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -59,10 +60,9 @@ def pose_matrix(pose: Pose) -> Floats:
     return np.array(pose, np.float64).reshape(4, 4)
 
 
-def ray_tables(camera: Camera, pose: Pose) -> tuple[Floats, Floats, Floats]:
-    """Tables with which pixel (u, v) at depth z lies at ``(rows[v] + columns[u]) * z + origin``."""
-    matrix = pose_matrix(pose)
-    x = (np.arange(camera.size.width) - camera.cx) / camera.fx
-    y = (np.arange(camera.size.height) - camera.cy) / camera.fy
-    rows = y[:, None] * matrix[:3, 1] + matrix[:3, 2]
-    return rows, x[:, None] * matrix[:3, 0], matrix[:3, 3]
+def ray_tables(cameras: Sequence[Camera], poses: Sequence[Pose]) -> tuple[Floats, Floats, Floats]:
+    """Pixel (u, v) of view n, at depth z, lies at ``(rows[n, v] + columns[n, u]) * z + origins[n]``."""
+    matrices, (width, height) = np.array(poses).reshape(-1, 1, 4, 4), cameras[0].size
+    fx, fy, cx, cy = np.array([(one.fx, one.fy, one.cx, one.cy) for one in cameras]).T[..., None, None]
+    x, y = (np.arange(width)[:, None] - cx) / fx, (np.arange(height)[:, None] - cy) / fy
+    return y * matrices[..., :3, 1] + matrices[..., :3, 2], x * matrices[..., :3, 0], matrices[:, 0, :3, 3]

@@ -1,19 +1,20 @@
 """DALI's decoder on the CPU, and finding the files that it refuses."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dali_mm.errors import DataError, Reason
-from dali_mm.graph.jobs import Job, UndecodableError
+from dali_mm.graph.jobs import Job, Refusals
 from dali_mm.graph.runner import Runner, decoded
+
+FAILURES = (RuntimeError, ValueError)
 
 
 class Decoder(Runner):
-    def __init__(self, threads: int) -> None:
-        super().__init__(lambda source: [decoded(source, "cpu", window=True)], threads)
+    def __init__(self) -> None:
+        super().__init__(lambda source: [decoded(source, "cpu", window=True)], 1)
 
     def decode(self, jobs: Sequence[Job], starts: ArrayLike, ends: ArrayLike) -> list[NDArray[np.uint8]]:
         """Each image from its (row, column) in ``starts`` to that in ``ends``, in DALI's own memory."""
@@ -21,19 +22,13 @@ class Decoder(Runner):
         (batch,) = self.run({"encoded": [job.encoded for job in jobs], **window})
         return [np.asarray(batch[index]) for index in range(len(jobs))]
 
-    @contextmanager
-    def blame(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """One bad file fails a whole batch, often unnamed. After a failure, this tries each file alone."""
-        try:
-            yield
-        except (RuntimeError, ValueError):
-            faults = {}
-            for job in jobs:
-                try:
-                    self.decode([job], [(0, 0)], [job.render.image.size[::-1]])
-                except (RuntimeError, ValueError):
-                    name = job.render.image.blob.name
-                    faults[job.render] = DataError(f"{name}: the decoder refuses it", Reason.BAD_FILE)
-            if faults:
-                raise UndecodableError(faults) from None
-            raise
+    def refusals(self, jobs: Sequence[Job]) -> Refusals:
+        """One bad file fails a whole batch, often unnamed. This tries each file alone."""
+        refused = {}
+        for job in jobs:
+            try:
+                self.decode([job], [(0, 0)], [job.render.image.size[::-1]])
+            except FAILURES:
+                name = job.render.image.blob.name
+                refused[job.render] = DataError(f"{name}: the decoder refuses it", Reason.BAD_FILE)
+        return refused

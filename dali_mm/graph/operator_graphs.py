@@ -6,17 +6,18 @@ regions, matrices) stay on the CPU, as DALI demands; arrays that take part in ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_mm.core.recipe import ColourOptions
-from dali_mm.core.render import Adjust, Patches, blur_window
+from dali_mm.core.recipe import ColourOptions, OutputOptions
+from dali_mm.core.render import LEVELS, Adjust, Patches, blur_window
 from dali_mm.geometry.camera import ray_tables
 from dali_mm.graph.jitter_graph import jitter_inputs, jittered
 from dali_mm.graph.jobs import Job
 from dali_mm.graph.runner import Inputs, decoded, prefixed
+from dali_mm.media.depth import EncodedDepth
 
 _FILTERS = {
     "linear": int(types.INTERP_TRIANGULAR),
@@ -29,20 +30,26 @@ Hook = Callable[[Any, str], Any]
 """From resized images (uint8, HWC) and the name of their encoder to images of the same size and type."""
 
 
+_ALL_IN_FLOATS = OutputOptions()
+_PIXEL_TYPES = {"float16": types.FLOAT16, "uint8": types.UINT8}
+"""DALI has no bfloat16, so that leaves the graph as float32."""
+
+
 def unchanged(images: Any, encoder: str) -> Any:
     return images
 
 
 @dataclass(frozen=True, slots=True)
 class ViewGraph:
-    """Gives colour, depth, mask and points. Operators that a recipe has no use for are left out."""
+    """Gives colour, then those of depth, mask and points that are wanted. Unused operators are left out."""
 
     device: str
     colour: ColourOptions | None
     turns: bool
     hook: Hook = unchanged
-    float_depth: bool = True
-    """An input has one type. Depth that is all 16-bit crosses to the device in half the bytes."""
+    outputs: OutputOptions = _ALL_IN_FLOATS
+    depth: Literal["short", "float", "encoded"] = "float"
+    """An input has one type. 16-bit depth crosses to the device in half the bytes, or in its files."""
 
     def __call__(self, source: Inputs) -> list[Any]:
         pixels = _resized(source, self.device)
@@ -58,32 +65,58 @@ class ViewGraph:
                 gamma = source("gamma", types.FLOAT, 0)
                 pixels = pixels ** (gamma.gpu() if self.device == "gpu" else gamma)
             pixels = jittered(source, pixels, self.device)
-        return [_normalised(source, pixels), *self._geometry(source)]
+        return [
+            _normalised(source, pixels, self.outputs),
+            *(self._geometry(source) if self.outputs.geometry else ()),
+        ]
 
     def _geometry(self, source: Inputs) -> list[Any]:
         def moved(name: str, dtype: Any, ndim: int) -> Any:
             node = source(name, dtype, ndim)
             return node.gpu() if self.device == "gpu" else node
 
-        metres = moved("depth", types.FLOAT if self.float_depth else types.UINT16, 2) / moved(
-            "depth_scale", types.FLOAT, 0
+        if self.depth == "encoded":
+            stored = _gathered(source, self.device)
+        else:
+            stored = moved("depth", types.FLOAT if self.depth == "float" else types.UINT16, 2)
+        metres, made = stored / moved("depth_scale", types.FLOAT, 0), {}
+        if self.outputs.geometry != ("points",):
+            made["mask"] = (metres > 0.0) & (metres < moved("far", types.FLOAT, 0))
+            made["depth"] = metres * made["mask"]
+        if "points" in self.outputs.geometry:
+            rays = moved("ray_rows", types.FLOAT, 3) + moved("ray_columns", types.FLOAT, 3)
+            made["points"] = rays * fn.expand_dims(metres, axes=2) + moved("origin", types.FLOAT, 1)
+        return [made[name] for name in self.outputs.geometry]
+
+    def _geometry_inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
+        """Only those that an output depends on, since DALI removes the others and then refuses them."""
+        geometries, depths = (
+            [job.render.geometry for job in jobs if job.render.geometry],
+            [job.depth for job in jobs],
         )
-        mask = (metres > 0.0) & (metres < moved("far", types.FLOAT, 0))
-        rays = moved("ray_rows", types.FLOAT, 3) + moved("ray_columns", types.FLOAT, 3)
-        points = rays * fn.expand_dims(metres, axes=2) + moved("origin", types.FLOAT, 1)
-        return [metres * mask, mask, points]
+        inputs = {"depth_scale": _singles([one.coding.scale for one in geometries])}
+        if self.depth == "encoded":
+            files = [depth for depth in depths if isinstance(depth, EncodedDepth)]
+            inputs |= {
+                "depth": [one.encoded for one in files],
+                "depth_rows": np.array([one.rows for one in files]),
+            }
+            inputs["depth_columns"] = np.array([one.columns for one in files])
+        else:
+            inputs["depth"] = [*map(_singles, depths)] if self.depth == "float" else depths
+        if self.outputs.geometry != ("points",):
+            inputs["far"] = _singles([one.coding.far for one in geometries])
+        if "points" in self.outputs.geometry:
+            rows, columns, origins = ray_tables(
+                [one.camera for one in geometries], [one.pose for one in geometries]
+            )
+            inputs |= {"ray_rows": _singles(rows[:, :, None]), "ray_columns": _singles(columns[:, None])}
+            inputs["origin"] = _singles(origins)
+        return inputs
 
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
-        geometries = [job.render.geometry for job in jobs if job.render.geometry]
-        rows, columns, origins = zip(*(ray_tables(one.camera, one.pose) for one in geometries), strict=True)
-        inputs = _colour_inputs(jobs, white=1 if self.colour else 255) | {
-            "depth": [_singles(job.depth) if self.float_depth else job.depth for job in jobs],
-            "depth_scale": _singles([one.coding.scale for one in geometries]),
-            "far": _singles([one.coding.far for one in geometries]),
-            "ray_rows": _singles(rows)[:, :, None, :],
-            "ray_columns": _singles(columns)[:, None, :, :],
-            "origin": _singles(origins),
-        }
+        inputs = _colour_inputs(jobs, 1 if self.colour else 255, self.outputs)
+        inputs |= self._geometry_inputs(jobs) if self.outputs.geometry else {}
         if self.turns:
             inputs["angle"] = _singles([90 * job.render.view.turn for job in jobs])
         if self.colour is not None:
@@ -111,6 +144,7 @@ class PatchGraph:
     patches: Patches
     together: int = 1
     hook: Hook = unchanged
+    outputs: OutputOptions = _ALL_IN_FLOATS
 
     def __call__(self, source: Inputs) -> list[Any]:
         frames = [self._frame(prefixed(source, f"{frame}.")) for frame in range(self.together)]
@@ -122,14 +156,14 @@ class PatchGraph:
         blocks = [(3, h // (side * merge), merge, side, w // (side * merge), merge, side) for w, h in sizes]
         inputs: dict[str, Any] = {}
         for frame in range(self.together):
-            own = _colour_inputs(jobs[frame :: self.together], white=255) | {
+            own = _colour_inputs(jobs[frame :: self.together], 255, self.outputs) | {
                 "blocks": np.array(blocks, np.int32)
             }
             inputs |= {f"{frame}.{name}": values for name, values in own.items()}
         return inputs
 
     def _frame(self, source: Inputs) -> Any:
-        pixels = _normalised(source, self.hook(_resized(source, self.device), "pictures"))
+        pixels = _normalised(source, self.hook(_resized(source, self.device), "pictures"), self.outputs)
         blocks = fn.reshape(pixels, shape=source("blocks", types.INT32, 1), layout="")
         inside = [3, 6, 0] if self.patches.channels_last else [0, 3, 6]
         ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, *inside])
@@ -149,12 +183,27 @@ def _resized(source: Inputs, device: str) -> Any:
     )
 
 
-def _normalised(source: Inputs, pixels: Any) -> Any:
+def _gathered(source: Inputs, device: str) -> Any:
+    """Decodes depth and takes its rows and columns by index, since DALI's nearest neighbour is not exact."""
+    options = {"device": "mixed" if device == "gpu" else "cpu", "adjust_orientation": False}
+    stored = fn.decoders.image(
+        source("depth", types.UINT8, 1), output_type=types.GRAY, dtype=types.UINT16, **options
+    )
+    stored = fn.reshape(stored, src_dims=[0, 1], layout="")
+    for name in ("depth_rows", "depth_columns"):
+        stored = fn.transpose(
+            fn.sequence_rearrange(stored, new_order=source(name, types.INT32, 1)), perm=[1, 0]
+        )
+    return stored
+
+
+def _normalised(source: Inputs, pixels: Any, outputs: OutputOptions) -> Any:
     mean, std = source("mean", types.FLOAT, 1), source("std", types.FLOAT, 1)
-    return fn.crop_mirror_normalize(pixels, mean=mean, std=std, dtype=types.FLOAT, output_layout="CHW")
+    dtype = _PIXEL_TYPES.get(outputs.pixels, types.FLOAT)
+    return fn.crop_mirror_normalize(pixels, mean=mean, std=std, dtype=dtype, output_layout="CHW")
 
 
-def _colour_inputs(jobs: Sequence[Job], white: float) -> dict[str, Any]:
+def _colour_inputs(jobs: Sequence[Job], white: float, outputs: OutputOptions) -> dict[str, Any]:
     """``white`` is the value of a full channel where it is normalised. DALI's pairs are (y, x)."""
     renders = [job.render for job in jobs]
     regions = _singles([(r.view.top, r.view.left, r.view.bottom, r.view.right) for r in renders])
@@ -163,14 +212,15 @@ def _colour_inputs(jobs: Sequence[Job], white: float) -> dict[str, Any]:
         raise ValueError(f"a view's region does not meet its image: {regions}")
     mirrored = [render.view.is_mirrored for render in renders]
     regions[mirrored] = regions[mirrored][:, [0, 3, 2, 1]]  # A start beyond the end flips.
+    normalisations = [LEVELS if outputs.pixels == "uint8" else r.normalisation for r in renders]
     return {
         "encoded": [job.encoded for job in jobs],
         "size": _singles([r.view.size[::-1] for r in renders]),
         "roi_start": _singles(regions[:, :2]),
         "roi_end": _singles(regions[:, 2:]),
         "filter": np.array([_FILTERS[r.filter] for r in renders], np.int32),
-        "mean": _singles([r.normalisation.mean for r in renders]) * np.float32(white),
-        "std": _singles([r.normalisation.std for r in renders]) * np.float32(white),
+        "mean": _singles([one.mean for one in normalisations]) * np.float32(white),
+        "std": _singles([one.std for one in normalisations]) * np.float32(white),
     }
 
 

@@ -13,17 +13,11 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from dali_mm.core.format import Pixels, ViewTensors
-from dali_mm.core.media import Blob, ImageRef
-from dali_mm.core.render import UNIT, Geometry, Render
-from dali_mm.geometry.camera import Camera, Size, as_pose
-from dali_mm.geometry.view_map import ViewMap
-from dali_mm.graph.jobs import Job, by_encoder
+from dali_mm.core.render import Render
+from dali_mm.geometry.camera import Size
+from dali_mm.graph.jobs import Job, blank_job, by_encoder
 from dali_mm.graph.operator_graphs import PatchGraph, ViewGraph
 from dali_mm.graph.runner import MAX_BATCH, prefixed
-from dali_mm.media.colour import as_ppm
-
-_VIEW_OUTPUTS = ("colour", "depth", "mask", "points")
-_PIXEL = Size(1, 1)
 
 
 class SelfFedPipeline(Pipeline):
@@ -39,17 +33,25 @@ class SelfFedPipeline(Pipeline):
         super().__init__(batch_size=MAX_BATCH, **arguments)
         self._graphs = {"views.": views, "pictures.": pictures}
         feed = _Feed(self._graphs, next_step)
-        self.output_map = ["step", *_VIEW_OUTPUTS * bool(views), *["patches"] * bool(pictures)]
+        self._view_outputs = ("colour", *views.outputs.geometry) if views else ()
+        self.output_map = ["step", *self._view_outputs, *["patches"] * bool(pictures)]
         with self:
             outputs = [feed.source("step", types.INT64, 0)]
             for prefix, graph in self._graphs.items():
                 outputs += graph(prefixed(feed.source, prefix)) if graph else []
             self.set_outputs(*outputs)
 
-    def _pixels(self, outputs: Mapping[str, torch.Tensor], renders: Sequence[Render]) -> Pixels:
+    def _pixels(
+        self, outputs: Mapping[str, torch.Tensor], renders: Sequence[Render], dtype: torch.dtype
+    ) -> Pixels:
+        outputs = {
+            name: one.to(dtype) if name in ("colour", "patches") else one for name, one in outputs.items()
+        }
         encoders: list[str] = [render.encoder for render in renders]
         views, pictures, frames = map(encoders.count, ("views", "pictures", "clips"))
-        pixels = Pixels(ViewTensors(*(outputs[name][:views] for name in _VIEW_OUTPUTS)) if views else None)
+        pixels = Pixels(
+            ViewTensors(**{name: outputs[name][:views] for name in self._view_outputs}) if views else None
+        )
         if pictures:
             pixels = replace(pixels, pictures=outputs["patches"][:pictures].flatten(0, 1).flatten(1))
         if frames and isinstance(graph := self._graphs["pictures."], PatchGraph):
@@ -85,14 +87,7 @@ class _Feed:
         for (prefix, graph), own in zip(self._graphs.items(), (views, pictures + frames), strict=True):
             if graph is not None:
                 side = graph.patches.side * graph.patches.merge if isinstance(graph, PatchGraph) else 1
-                blank = _blank(own[0].render.view.turned_size if own else Size(side, side))
+                blank = blank_job(own[0].render.view.turned_size if own else Size(side, side))
                 padded = own + [blank] * (count - len(own))
                 inputs |= {prefix + name: values for name, values in graph.inputs(padded).items()}
         return inputs
-
-
-def _blank(size: Size) -> Job:
-    blob, view = Blob("a blank"), ViewMap.whole(_PIXEL, size)
-    geometry = Geometry(None, view, Camera(1, 1, 0, 0, size), as_pose(np.eye(4)))
-    render = Render(ImageRef(blob, _PIXEL), view, "cubic", UNIT, geometry=geometry)
-    return Job(render, np.frombuffer(as_ppm(_PIXEL, bytes(3)), np.uint8), np.zeros(size[::-1], np.uint16))

@@ -18,7 +18,7 @@ from dali_mm.core.sample import Frame, SampleId, Scene, Skip, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.decoder import Decoder
-from dali_mm.graph.jobs import UndecodableError, read_jobs, reading_groups
+from dali_mm.graph.jobs import read_jobs, reading_groups
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.opening import opened
 from dali_mm.media.depth import read_depth
@@ -120,17 +120,12 @@ class _Checker:
 
     def _read_pictures(self, group: Sequence[Render]) -> tuple[int, list[DataError]]:
         if not hasattr(self._own, "decoder"):
-            self._own.decoder = Decoder(1)
+            self._own.decoder = Decoder()
         try:
             jobs = read_jobs(group, self.schedule.recipe.accept_truncated)
-            with self._own.decoder.blame(jobs):
-                for job in jobs:
-                    self._own.decoder.decode([job], [(0, 0)], [job.render.image.size[::-1]])
         except DataError as error:
             return 1, [error.with_traceback(None)]
-        except UndecodableError as error:
-            return 1, list(error.faults.values())
-        return 1, []
+        return 1, list(self._own.decoder.refusals(jobs).values())
 
     def _read_frames(self, part: Scene | Views, places: Sequence[int]) -> _Outcome:
         count, errors = 0, []

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_mm.core.format import Pixels, ViewTensors
+from dali_mm.core.format import Pixels, ViewTensors, pixel_type
 from dali_mm.core.progress import progress_bar
-from dali_mm.core.recipe import Recipe
+from dali_mm.core.recipe import OutputOptions, Recipe
 from dali_mm.core.render import Render
 from dali_mm.core.step import Shape, Step
 from dali_mm.inspection.opening import opened
@@ -38,7 +38,11 @@ def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str
                 lengths[item.id.source][item.tokens] += 1
                 drawn[item.id.source] += 1
             if step.items and len(sizes) < _WEIGHED_STEPS:
-                sizes.append(_bytes(schedule.format.collate(step, _blank_pixels(step), _WITHOUT_MEMORY)))
+                sizes.append(
+                    _bytes(
+                        schedule.format.collate(step, _blank_pixels(step, recipe.outputs), _WITHOUT_MEMORY)
+                    )
+                )
     totals, is_whole = ledger.summary(), next(planned, None) is None
     rows = {name: len(source) for name, source in schedule.sources.items()}
     sources = {
@@ -84,15 +88,20 @@ def _histogram(counts: Counter[int]) -> dict[str, Any] | None:
     return {"min": int(lengths[0]), "median": median, "p95": high, "max": int(lengths[-1]), "bins": bins}
 
 
-def _blank_pixels(step: Step) -> Pixels:
+def _blank_pixels(step: Step, outputs: OutputOptions) -> Pixels:
     by_encoder: dict[str, list[Render]] = defaultdict(list)
     for render in step.renders:
         by_encoder[render.encoder].append(render)
     views = by_encoder.pop("views", None)
     blank = (
-        ViewTensors.blank(Shape(len(views), views[0].view.turned_size), _WITHOUT_MEMORY) if views else None
+        ViewTensors.blank(Shape(len(views), views[0].view.turned_size), outputs, _WITHOUT_MEMORY)
+        if views
+        else None
     )
-    return Pixels(blank, **{name: _blank_patches(renders) for name, renders in by_encoder.items()})
+    return Pixels(
+        blank,
+        **{name: _blank_patches(renders).to(pixel_type(outputs)) for name, renders in by_encoder.items()},
+    )
 
 
 def _blank_patches(renders: Sequence[Render]) -> torch.Tensor:

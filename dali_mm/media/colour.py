@@ -2,39 +2,39 @@
 
 import io
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngImageFile
 
-from dali_mm.core.media import Blob, ImageRef, Mark
+from dali_mm.core.media import ImageRef, Mark
 from dali_mm.errors import DataError, Reason
-from dali_mm.media import png
+from dali_mm.media import jpeg, png
 from dali_mm.media.header import UPRIGHT, expect_size, load_as_stored, open_image, orientation, shown_size
 from dali_mm.storage.files import read_blob
 
 _DISC_RADIUS = 20
 _BOX_LINE = 20
 _BOX_MARGIN = 17.5
-_JPEG_END = b"\xff\xd9"
 
 
-def read_colour(ref: ImageRef, accept_truncated: bool = False) -> bytes:
+def read_colour(ref: ImageRef, accept_truncated: bool = False, data: bytes | None = None) -> bytes:
     """Bytes that DALI decodes to the image's RGB pixels, at ``ref.size``.
 
     Ordinary JPEG and PNG files pass as they are. What DALI would get wrong or refuse (transparency, CMYK,
     16 bits, rare formats) and what needs turning or marks is decoded here and passed on as a PPM.
     """
-    name, data = ref.blob.name, read_blob(ref.blob)
+    name, data = ref.blob.name, read_blob(ref.blob) if data is None else data
+    if not ref.marks and jpeg.plain_size(data, ref.upright) == ref.size:
+        return data
     file = io.BytesIO(data)
     with open_image(name, file) as image:
         is_jpeg, is_png = image.format in ("JPEG", "MPO"), image.format == "PNG"
         # Searched from the first scan on: a thumbnail before it has an end marker of its own.
-        if is_jpeg and data.rfind(_JPEG_END, file.tell()) < 0:
+        if is_jpeg and data.rfind(jpeg.END, file.tell()) < 0:
             if not accept_truncated:
                 raise DataError(f"{name}: the JPEG is cut short", Reason.BAD_FILE)
-            return read_colour(replace(ref, blob=Blob(name, data + _JPEG_END)))  # The rest decodes as grey.
+            return read_colour(ref, data=data + jpeg.END)  # The rest decodes as grey.
         if isinstance(image, PngImageFile) and accept_truncated and not data.endswith(png.END):
             is_png = False
             with suppress(OSError):  # What has been decoded stays in the image.

@@ -1,6 +1,7 @@
 """Depth files, decoded and sampled on the host. DALI would decode a PNG on the CPU too, more slowly."""
 
 import io
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -18,24 +19,47 @@ _LARGEST = 1e30
 """Renderers write their largest float for the sky, which would overflow as a point."""
 
 
-def read_depth(ref: DepthRef | None, view: ViewMap) -> Stored:
+class EncodedDepth(NamedTuple):
+    """A map for the graph to decode, and the rows and columns that it is to take."""
+
+    encoded: NDArray[np.uint8]
+    rows: NDArray[np.int32]
+    columns: NDArray[np.int32]
+
+
+def read_depth(ref: DepthRef | None, view: ViewMap, data: bytes | None = None) -> Stored:
     """The view's z [H, W] in stored units, each from the nearest source pixel; 0 where there is no depth."""
     if ref is None:
         return np.zeros(view.turned_size[::-1], np.uint16)
-    stored, (rows, columns) = _known(ref), view.nearest()
-    values = np.empty((view.size.height, view.size.width), stored.dtype)
-    _gather(stored, rows, columns, values)
+    stored, edges = whole_depth(ref, data), (view.top, view.bottom, view.left, view.right)
+    values = np.empty(view.size[::-1], stored.dtype)
+    least = _gather(stored, np.array(edges, np.float64), values)
     if ref.rays is not None:
-        values = (values / ref.rays.ray_lengths(rows, columns)).astype(np.float32)
-    if not _has_depth(values, ref.coding):
-        where = " inside the crop" if _has_depth(stored, ref.coding) else ""
+        values = (values / ref.rays.ray_lengths(*view.nearest())).astype(np.float32)
+        least = values.min(where=values > 0, initial=np.inf)
+    if not _counts(least, ref.coding):
+        where = " inside the crop" * bool(stored.any() and _counts(stored[stored > 0].min(), ref.coding))
         raise DataError(f"{ref.blob.name}: no valid depth{where}", Reason.NO_DEPTH)
     return np.ascontiguousarray(np.rot90(values, view.turn)) if view.turn else values
 
 
-def _known(ref: DepthRef) -> Stored:
-    """The whole map, with 0 for every way of saying that there is no depth."""
-    stored = decode_depth(ref.blob, ref.size, ref.coding.form)
+def left_encoded(ref: DepthRef, view: ViewMap, data: bytes) -> EncodedDepth | None:
+    """If the graph would make of it just what ``read_depth`` does."""
+    if ref.witness is None or view.turn or view.part_inside(ref.size) < 0.99:
+        return None
+    (rows, columns), (top, left, side) = view.nearest(), ref.witness
+    for indexes, first, length in ((rows, top, ref.size.height), (columns, left, ref.size.width)):
+        nearest = indexes[min(int(indexes.searchsorted(first)), len(indexes) - 1)]
+        if not (first <= nearest < first + side and indexes[0] >= 0 and indexes[-1] < length):
+            return None
+    return EncodedDepth(np.frombuffer(data, np.uint8), rows.astype(np.int32), columns.astype(np.int32))
+
+
+def whole_depth(ref: DepthRef, data: bytes | None = None) -> Stored:
+    """The map in stored units, with 0 for every way of saying that there is no depth."""
+    stored = decode_depth(
+        ref.blob.name, read_blob(ref.blob) if data is None else data, ref.size, ref.coding.form
+    )
     if stored.dtype == np.float32:
         with np.errstate(invalid="ignore"):
             stored = np.where((stored > 0) & (stored < _LARGEST), stored, np.float32(0))
@@ -57,22 +81,27 @@ def _light(mask: Blob, size: Size) -> NDArray[np.bool_]:
     return np.asarray(values[rows][:, columns] > values.max() / 2)
 
 
-def _has_depth(values: Stored, coding: DepthCoding) -> bool:
-    # Positive floats are ordered as their bits are. Subtracting 1 wraps 0 to the top.
-    bits = values.view(f"u{values.itemsize}")
-    least = ((bits - 1).min(keepdims=True) + 1).view(values.dtype).astype(np.float32).item(0)
-    return bool(0 < np.float32(least) / np.float32(coding.scale) < np.float32(coding.far))
+def _counts(value: Any, coding: DepthCoding) -> bool:
+    """In float32, as the graph decides it."""
+    return bool(np.float32(value) / np.float32(coding.scale) < np.float32(coding.far))
 
 
 @numba.njit(cache=True, nogil=True)
-def _gather(stored: Stored, rows: NDArray[np.int64], columns: NDArray[np.int64], out: Stored) -> None:
-    """``stored[rows][:, columns]``, with 0 outside the image."""
-    height, width = stored.shape
-    for y in range(len(rows)):
-        if not 0 <= rows[y] < height:
-            out[y] = 0
-            continue
-        source, target = stored[rows[y]], out[y]
-        for x in range(len(columns)):
-            column = np.uint64(columns[x])  # A negative one becomes huge.
-            target[x] = source[column] if column < np.uint64(width) else 0
+def _gather(stored: Stored, edges: NDArray[np.float64], out: Stored) -> float:
+    """``stored[rows][:, columns]`` by ``ViewMap.nearest``, with 0 outside. Returns the least above 0."""
+    (height, width), (top, bottom, left, right) = stored.shape, edges
+    down, across = (bottom - top) / out.shape[0], (right - left) / out.shape[1]
+    columns = np.floor(left + (np.arange(out.shape[1]) + 0.5) * across).astype(np.int64)
+    first, end = np.searchsorted(columns, 0), np.searchsorted(columns, width)
+    inside, nearest = columns[first:end].astype(np.uint32), np.full(out.shape[1], np.inf, np.float32)
+    for y in range(out.shape[0]):
+        row, target = int(np.floor(top + (y + 0.5) * down)), out[y]
+        target[:] = 0
+        if 0 <= row < height:
+            source, own = stored[row], target[first:end]
+            for x in range(len(inside)):
+                own[x] = source[inside[x]]
+            for x in range(len(target)):
+                value = np.float32(target[x])
+                nearest[x] = value if (value > 0) & (value < nearest[x]) else nearest[x]
+    return float(nearest.min())

@@ -14,7 +14,7 @@ from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Size
 from dali_mm.media import png
 from dali_mm.media.header import expect_size, load_as_stored, open_image, shown_size
-from dali_mm.storage.files import open_blob, read_blob
+from dali_mm.storage.files import open_blob
 
 Stored = NDArray[np.uint16 | np.float32]
 
@@ -34,9 +34,8 @@ def probe_depth(blob: Blob, form: DepthForm = "plain") -> DepthHeader:
         return _header(blob.name, file, form)
 
 
-def decode_depth(blob: Blob, size: Size, form: DepthForm) -> Stored:
+def decode_depth(name: str, data: bytes, size: Size, form: DepthForm) -> Stored:
     """[H, W]: the numbers as stored. Its size is checked before any memory is taken for it."""
-    name, data = blob.name, read_blob(blob)
     if png.is_plain_grey16(data) and form != "packed_float":
         expect_size(name, png.png_size(data), size)
         values: NDArray[Any] = png.decode_grey16(name, data)

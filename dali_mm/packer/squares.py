@@ -50,8 +50,10 @@ class Squares:
         )
         return Render(image, view, self.filter, self.normalisation, patches=self.patches, encoder=encoder)
 
-    def stacked(self, rows: torch.Tensor | None, device: torch.device, blanks: int = 0) -> torch.Tensor:
+    def stacked(
+        self, rows: torch.Tensor | None, dtype: torch.dtype, device: torch.device, blanks: int = 0
+    ) -> torch.Tensor:
         """[N, 3, side, side] from the graph's rows; without any, that many zero images."""
         if rows is None:
-            return torch.zeros(blanks, 3, self.side, self.side, dtype=torch.float32, device=device)
+            return torch.zeros(blanks, 3, self.side, self.side, dtype=dtype, device=device)
         return rows.to(device).view(-1, 3, self.side, self.side)

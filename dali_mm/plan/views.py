@@ -89,7 +89,7 @@ class ViewPlanner:
                 "under half of the view; are they those of another resolution?"
             )
         geometry = Geometry(
-            depth=frame.depth,
+            depth=frame.depth if self.recipe.outputs.geometry else None,
             view=ViewMap.between(frame.depth_camera, framing.camera, framing.turn),
             camera=turn_camera(framing.camera, framing.turn),
             pose=turn_pose(frame.pose, framing.turn),

@@ -6,8 +6,8 @@ import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,19 +16,25 @@ from dali_mm.core.recipe import Recipe
 from dali_mm.core.step import Position, Step
 from dali_mm.errors import Error
 from dali_mm.graph.host import HostRenderer
-from dali_mm.graph.jobs import Renderer, UndecodableError
+from dali_mm.graph.jobs import Refusals, Renderer, refusals
 from dali_mm.graph.operators import OperatorRenderer
 from dali_mm.runtime.ahead import THREAD_NAME, Ahead
 from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.reading import Reader, Work
+from dali_mm.runtime.reading import Reader, ReadingPools, Work
 from dali_mm.runtime.schedule import Schedule
 
-_Rendered = tuple[Step, Batch | None, Sequence[Future[None]]]
+_STEPS_READ_AHEAD = 2
+
+
+class _Rendered(NamedTuple):
+    work: Work
+    batch: Batch | None
+    writing: Sequence[Future[Refusals]]
 
 
 def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
     if placement.render == "host":
-        return HostRenderer(placement.threads, workers, spare_batches)
+        return HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
     return OperatorRenderer(recipe, placement.threads, placement.device.index)
 
 
@@ -39,9 +45,11 @@ class Engine:
         placement = schedule.placement
         self._schedule, self._prefetch = schedule, prefetch
         self._workers = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} worker")
-        self._readers = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} reader")
+        self._pools = ReadingPools(placement.threads)
         self._stages: list[Ahead[Any]] = []
-        self._process = os.getpid()
+        self._process, self._rendering = os.getpid(), threading.Lock()
+        # On the default stream, each copy would wait for all that training has queued.
+        self._stream = torch.cuda.Stream(placement.device) if placement.device.type == "cuda" else None
         self.renderer = open_renderer(schedule.recipe, placement, self._workers, prefetch + 2)
         _engines.add(self)
 
@@ -53,13 +61,23 @@ class Engine:
         if os.getpid() != self._process:
             raise Error("a Loader cannot be used in a forked process; create it there, or use no workers")
         if not self._stages:
-            reader = Reader(self._schedule, self._readers)
-            read = Ahead(map(reader.read, self._schedule.steps(position)), 1, f"{THREAD_NAME} plan")
-            rendered = map(partial(self._render, reader), read)
-            self._stages = [read, Ahead(rendered, self._prefetch, f"{THREAD_NAME} render")]
-        step, batch, writing = next(self._stages[-1])
-        _finish(writing)
-        return step, batch
+            self._reader = Reader(
+                self._schedule, self._pools, leaves_depth=self._schedule.placement.render == "dali"
+            )
+            begun = Ahead(
+                map(self._reader.begin, self._schedule.steps(position)),
+                _STEPS_READ_AHEAD,
+                f"{THREAD_NAME} plan",
+            )
+            self._stages = [begun, Ahead(map(self._render, begun), self._prefetch, f"{THREAD_NAME} render")]
+        work, batch, writing = next(self._stages[-1])
+        while refused := refusals(writing):
+            work.faults |= refused
+            work, batch, writing = self._render(self._reader.reframed(work))
+        self._reader.account(work)
+        if batch is not None and self._stream is not None:
+            _lend(batch, torch.cuda.current_stream(self._stream.device))
+        return work.framed, batch
 
     def stop(self) -> None:
         stages, self._stages = self._stages, []
@@ -75,26 +93,23 @@ class Engine:
             threading.Thread(target=self.close).start()  # The collector ran on a thread that must be joined.
             return
         self.stop()
-        self._readers.shutdown()
-        self._workers.shutdown()
+        self._pools.shutdown()
+        self._workers.shutdown(cancel_futures=True)
         self.renderer.close()
 
-    def _render(self, reader: Reader, work: Work) -> _Rendered:
-        while True:
-            try:
-                pixels, writing = self.renderer.render(work.jobs)
-                break
-            except UndecodableError as error:
-                work.faults |= error.faults
-            reader.settle(work)
-        reader.account(work)
-        step, device = work.framed, self._schedule.placement.device
-        if device.type != "cpu" or self._schedule.format.waits_for_pixels(step):
-            _finish(writing)
-        batch = self._schedule.batch(step, pixels)
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()  # Any stream may read the batch.
-        return step, batch, writing
+    def _render(self, work: Work) -> _Rendered:
+        """Has no batch yet if the decoder has already refused a file."""
+        jobs, step = self._reader.settled(work).jobs, work.framed
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            with self._rendering:
+                pixels, writing = self.renderer.render(jobs)
+            is_in_place = self._stream is None and self._schedule.placement.render == "host"
+            if (not is_in_place or self._schedule.format.waits_for_pixels(step)) and refusals(writing):
+                return _Rendered(work, None, writing)
+            batch = self._schedule.batch(step, pixels)
+        if self._stream is not None:
+            self._stream.synchronize()  # Any stream may read the batch.
+        return _Rendered(work, batch, writing)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -106,6 +121,12 @@ def _close_all() -> None:
         engine.close()
 
 
-def _finish(writing: Sequence[Future[None]]) -> None:
-    for future in writing:
-        future.result()
+def _lend(batch: Batch, stream: torch.cuda.Stream) -> None:
+    """Keeps torch from giving a freed batch's memory back to our stream while that one still reads it."""
+
+    def record(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda:
+            tensor.record_stream(stream)
+        return tensor
+
+    batch._map(record)

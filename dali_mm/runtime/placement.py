@@ -1,7 +1,10 @@
 """A loader's rank, device, renderer and threads, from its arguments and from torchrun."""
 
+import ctypes
+import logging
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
@@ -82,16 +85,41 @@ def _variable(name: str, default: int) -> int:
         raise RecipeError(f"{name}: must be a whole number, not {os.environ[name]!r}") from None
 
 
+def why_no_gpu() -> str:
+    """For when torch finds none."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        torch.cuda.init()
+    except OSError:
+        return "no NVIDIA driver is installed (libcuda.so.1 is not found)"
+    except RuntimeError as error:
+        return f"CUDA does not start: {str(error).partition('. ')[0]}"
+    return "torch finds no usable CUDA device"
+
+
+@cache
+def _warn_of_the_cpu() -> None:
+    logging.getLogger("dali_mm").warning(
+        "batches are made on the CPU, since %s; device='cpu' asks for that", why_no_gpu()
+    )
+
+
 def _device(wanted: str | torch.device) -> torch.device:
     if wanted == "auto":
         wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        if wanted == "cpu":
+            _warn_of_the_cpu()
     kind, _, number = str(wanted).partition(":")
     if kind not in ("cpu", "cuda") or not (number or "0").isdecimal():
         raise RecipeError(f"device: {unknown('device', str(wanted), ('auto', 'cpu', 'cuda', 'cuda:0'))}")
     if kind == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise RecipeError(f"device: {str(wanted)!r} was asked for, but torch finds no usable CUDA device")
+        raise RecipeError(f"device: {str(wanted)!r} was asked for, but {why_no_gpu()}")
     count = torch.cuda.device_count()
     # A launcher that shows each process only its own GPU still numbers LOCAL_RANK across the host.
     index = int(number) if number else _variable("LOCAL_RANK", torch.cuda.current_device()) % count

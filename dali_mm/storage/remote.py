@@ -1,7 +1,7 @@
 """Object stores and other URLs, through fsspec, which finds credentials and endpoints in its usual places."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
@@ -49,14 +49,19 @@ def read_range(url: str, start: int = 0, stop: int | None = None) -> bytes:
 
 
 def open_remote(url: str) -> BinaryIO:
-    return cast(BinaryIO, io.BufferedReader(_Ranges(url), _READ_AHEAD))
+    with file_system(url) as (store, path):
+        size = int(store.size(path))
+    return open_ranges(url, size, lambda start, length: read_range(url, start, start + length))
+
+
+def open_ranges(name: str, size: int, read: Callable[[int, int], bytes]) -> BinaryIO:
+    """A file whose bytes ``read`` gives, by their start and length."""
+    return cast(BinaryIO, io.BufferedReader(_Ranges(name, size, read), _READ_AHEAD))
 
 
 class _Ranges(io.RawIOBase):
-    def __init__(self, url: str) -> None:
-        self._url, self._at = url, 0
-        with file_system(url) as (store, path):
-            self._size = int(store.size(path))
+    def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._name, self._size, self._read, self._at = name, size, read, 0
 
     def readable(self) -> bool:
         return True
@@ -80,8 +85,8 @@ class _Ranges(io.RawIOBase):
         stop = min(self._at + most, self._size)
         if stop <= self._at:
             return b""
-        data = read_range(self._url, self._at, stop)
+        data = self._read(self._at, stop - self._at)
         if len(data) != stop - self._at:
-            raise StorageError(f"{self._url}: the file has changed or been cut short while it was read")
+            raise StorageError(f"{self._name}: the file has changed or been cut short while it was read")
         self._at = stop
         return data

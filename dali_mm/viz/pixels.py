@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,8 @@ def array(tensor: torch.Tensor) -> NDArray[Any]:
 def scenes_of(batch: Batch) -> Iterator[tuple[SampleId, list[View]]]:
     items, tensors = origin_of(batch).step.items, _view_tensors(batch)
     for item in items:
-        if renders := [render for render in item.renders if render.geometry]:
-            pairs = zip(renders, islice(tensors, len(renders)), strict=True)
+        renders = [render for render in item.renders if render.geometry]
+        if pairs := list(zip(renders, tensors, strict=False)):
             yield item.id, [_view(render, *map(array, own)) for render, own in pairs]
 
 
@@ -83,11 +82,12 @@ def pictures_of(batch: Batch) -> Iterator[tuple[SampleId, Render, NDArray[np.uin
 
 
 def _view_tensors(batch: Batch) -> Iterator[tuple[torch.Tensor, ...]]:
-    if "packed_depths" in batch:
+    """Nothing, if the recipe omits any of them."""
+    if all(f"packed_{key}" in batch for key in _G2VLM):
         yield from zip(*(batch[f"packed_{key}"] for key in _G2VLM), strict=True)
-    elif "point_masks" in batch:
+    elif all(key in batch for key in _VGGT):
         yield from zip(*(batch[key].flatten(0, 1) for key in _VGGT), strict=True)
-    elif "views" in batch:
+    elif all(key in batch.get("views", [{}])[0] for key in _PI3):
         yield from (
             tuple(view[key][s] for key in _PI3) for s in range(len(batch.samples)) for view in batch.views
         )
@@ -123,6 +123,8 @@ def _values(batch: Batch, encoder: str) -> torch.Tensor:
 
 
 def _levels(pixels: NDArray[Any], normalisation: Normalisation) -> NDArray[np.uint8]:
+    if pixels.dtype == np.uint8:
+        return np.ascontiguousarray(pixels)
     levels = 255 * (
         pixels * np.array(normalisation.std, np.float32) + np.array(normalisation.mean, np.float32)
     )

@@ -7,6 +7,7 @@ from PIL import Image
 
 from dali_mm import Recipe
 from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
+from dali_mm.core.recipe import OutputOptions
 from dali_mm.core.render import IMAGENET, Geometry, Render
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
@@ -43,7 +44,7 @@ def test_unproject(case, renderer):
     with ThreadPoolExecutor(1) as workers:
         gpu = 0 if renderer["device"] == "cuda" else None
         maker = (
-            HostRenderer(1, workers, 1)
+            HostRenderer(OutputOptions(), 1, workers, 1)
             if renderer["render"] == "host"
             else OperatorRenderer(Recipe.load(once("scenes", ".")), 1, gpu)
         )

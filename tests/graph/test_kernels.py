@@ -44,7 +44,7 @@ def test_resampling_is_two_matrix_products(source, size, insets, filter_):
     view = ViewMap(*np.multiply([insets[0], insets[1], 1 - insets[2], 1 - insets[3]], source * 2), size)
     resampler = Resampler(source, view, filter_)
     (top, left), (bottom, right) = resampler.start, resampler.end
-    planes = resampler(image[top:bottom, left:right].copy())
+    planes = resampler(image[top:bottom, left:right].copy(), top, left)
     vertical = weights(view.top, view.bottom, size.height, source.height, filter_)
     horizontal = weights(view.left, view.right, size.width, source.width, filter_)
     assert np.abs(planes - (vertical @ image.transpose(2, 0, 1) @ horizontal.T).clip(0, 255)).max() < 0.51

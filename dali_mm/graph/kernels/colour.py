@@ -1,5 +1,6 @@
 """From resized bytes to a jittered, normalised view, a cache-sized run of pixels at a time."""
 
+from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -35,6 +36,7 @@ def hue_offsets(shift: float) -> tuple[float, float, float]:
     return red, green, blue
 
 
+@lru_cache
 def scale_and_offset(normalisation: Normalisation) -> Singles:
     """[2, 3], so that a channel in [0, 1] is normalised by one multiplication and one addition."""
     mean, std = np.array(normalisation.mean), np.array(normalisation.std)
@@ -42,17 +44,22 @@ def scale_and_offset(normalisation: Normalisation) -> Singles:
 
 
 def finish_view(
-    planes: NDArray[np.uint8], jitter: Jitter, normalisation: Normalisation, out: Singles
+    planes: NDArray[np.uint8], jitter: Jitter, normalisation: Normalisation, out: NDArray[Any]
 ) -> None:
     """Both arrays are contiguous [3, H, W]."""
-    given = dict(jitter)
-    if sigma := given.pop(Adjust.BLUR, None):
+    sigma, *tables = _tables(jitter)
+    if sigma:
         planes = np.stack([cv2.GaussianBlur(plane, (blur_window(sigma),) * 2, sigma) for plane in planes])
-    gamma = given.pop(Adjust.GAMMA, None)
+    _finish(planes.ravel(), *tables, scale_and_offset(normalisation), out.ravel())
+
+
+@lru_cache
+def _tables(jitter: Jitter) -> tuple[Any, ...]:
+    given = dict(jitter)
+    sigma, gamma = given.pop(Adjust.BLUR, None), given.pop(Adjust.GAMMA, None)
     levels = (np.linspace(0, 1, 256) ** gamma).astype(np.float32) if gamma else _LINEAR
     values = [hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in given.items()]
-    kinds, table = np.array(list(given), np.int64), np.array(values, np.float32).reshape(-1, 3)
-    _finish(planes.reshape(-1), levels, kinds, table, scale_and_offset(normalisation), out.reshape(-1))
+    return sigma, levels, np.array(list(given), np.int64), np.array(values, np.float32).reshape(-1, 3)
 
 
 @numba.njit
@@ -101,7 +108,7 @@ def _finish(
     kinds: NDArray[np.int64],
     values: Singles,
     affine: Singles,
-    out: Singles,
+    out: NDArray[Any],
 ) -> None:
     """``levels`` is each byte's value after gamma, or empty.
 

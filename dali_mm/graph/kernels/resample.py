@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.graph.kernels.simd import LANES, aligned, load, prefetch, splat, store, transpose
+from dali_mm.graph.kernels.simd import LANES, aligned, load, prefetch, splat, store, store_first, transpose
 
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
@@ -39,17 +39,18 @@ class Resampler:
             int(self._lefts[-1]) + self._horizontal.shape[1],
         )
 
-    def __call__(self, window: Bytes) -> Bytes:
-        """From the window's pixels [h, w, 3] to planar [3, H, W], turned as the view says."""
-        (top, left), (bottom, right), view = self.start, self.end, self._view
-        if window.shape != (bottom - top, right - left, 3) or not window.flags.c_contiguous:
+    def __call__(self, window: Bytes, top: int, left: int) -> Bytes:
+        """From [h, w, 3], which starts at that row and column, to [3, H, W], turned as the view says."""
+        (height, width, channels), view = window.shape, self._view
+        is_inside = top <= self.start[0] and left <= self.start[1] and self.end[0] <= top + height
+        if not (is_inside and self.end[1] <= left + width and channels == 3 and window.flags.c_contiguous):
             raise ValueError(
                 f"expected contiguous pixels from {self.start} to {self.end}, not {window.shape}"
             )
         if 3 * window.shape[1] < _RUN:
             window = np.pad(window, ((0, 0), (0, _RUN), (0, 0)))
         planes = np.empty((3, view.size.height, view.size.width), np.uint8)
-        _resample(window, self._tops - top, self._vertical, self._lefts - left, self._horizontal, planes)
+        _resample(window, top, left, self._tops, self._vertical, self._lefts, self._horizontal, planes)
         planes = np.rot90(planes, view.turn, axes=(1, 2)) if view.turn else planes
         return np.ascontiguousarray(planes[..., ::-1] if view.is_mirrored else planes)
 
@@ -98,14 +99,20 @@ def _taps(start: float, end: float, count: int, length: int, lobes: int) -> tupl
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _resample(
-    image: Bytes, tops: Starts, vertical: Weights, lefts: Starts, horizontal: Weights, planes: Bytes
+    image: Bytes,
+    top: int,
+    left: int,
+    tops: Starts,
+    vertical: Weights,
+    lefts: Starts,
+    horizontal: Weights,
+    planes: Bytes,
 ) -> None:
     pitch = 3 * image.shape[1]
     _, height, width = planes.shape
     padded = (width + LANES - 1) // LANES * LANES
     strip, tile = aligned(LANES * _RUN), aligned(LANES * LANES)
     columns, narrowed = aligned(pitch * LANES), aligned(3 * padded * LANES)
-    last_tile = np.empty(LANES, np.uint8)
 
     for block in range(0, height, LANES):
         rows = min(LANES, height - block)
@@ -113,7 +120,7 @@ def _resample(
             run = min(run, pitch - _RUN)  # The last run overlaps the one before, to stay inside the row.
             for row in range(rows):
                 a = b = c = d = splat(0)
-                at = tops[block + row] * pitch + run
+                at = (tops[block + row] - top) * pitch + run
                 for tap in range(vertical.shape[1]):
                     weight = splat(vertical[np.uint64(block + row), np.uint64(tap)])
                     a = a + load(image, at) * weight
@@ -131,7 +138,7 @@ def _resample(
 
         for x in range(width):
             red = green = blue = splat(0)
-            at = 3 * lefts[x] * LANES
+            at = 3 * (lefts[x] - left) * LANES
             for tap in range(horizontal.shape[1]):
                 weight = splat(horizontal[x, tap])
                 red = red + load(columns, at) * weight
@@ -147,9 +154,8 @@ def _resample(
                 transpose(narrowed, (channel * padded + x) * LANES, LANES, tile, 0)
                 for row in range(rows):
                     values = load(tile, row * LANES)
+                    at = (channel * height + block + row) * width + x
                     if x + LANES <= width:
-                        store(planes, (channel * height + block + row) * width + x, values)
+                        store(planes, at, values)
                     else:
-                        store(last_tile, 0, values)
-                        for lane in range(width - x):
-                            planes[channel, block + row, x + lane] = last_tile[lane]
+                        store_first(planes, at, values, width - x)

@@ -15,9 +15,13 @@ from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
 LANES = 16
+CARRIERS = {"float32": np.float32, "uint8": np.uint8, "float16": np.uint16, "bfloat16": np.int16}
+"""The arrays that hold each type of pixel. Numba knows no 16-bit floats, so integers carry their bits."""
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _INT, ir.IntType(8)))
+
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
 class _VectorType(types.Type):
@@ -45,8 +49,8 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 @numba.njit
 def aligned(count: int) -> NDArray[np.float32]:
-    """At least ``count`` zeros that start on a cache line."""
-    spare = np.zeros(count + LANES, np.float32)
+    """Zeros that start on a cache line: ``count``, and a vector more, for a load that runs over."""
+    spare = np.zeros(count + 2 * LANES, np.float32)
     return spare[(-np.int64(spare.ctypes.data) & 63) // 4 :]
 
 
@@ -87,22 +91,52 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.intp), emit
 
 
+def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
+    """Floats as an array of this type holds them, rounded to the nearest."""
+
+    def each(kind: Any, value: float) -> Any:
+        return ir.Constant(kind, [value] * LANES)
+
+    if dtype == types.uint8:
+        values = builder.fadd(values, each(_FLOATS, 0.5))
+        for comparison, bound in ((">", each(_FLOATS, 0.0)), ("<", each(_FLOATS, 255.0))):
+            values = builder.select(builder.fcmp_ordered(comparison, values, bound), values, bound)
+        return builder.trunc(builder.fptosi(values, _INTS), _BYTES)
+    if dtype == numba.from_dtype(CARRIERS["float16"]):
+        return builder.bitcast(builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), _SHORTS)
+    if dtype == numba.from_dtype(CARRIERS["bfloat16"]):
+        bits = builder.bitcast(values, _INTS)
+        is_odd = builder.and_(builder.lshr(bits, each(_INTS, 16)), each(_INTS, 1))
+        rounded = builder.add(builder.add(bits, each(_INTS, 0x7FFF)), is_odd)
+        return builder.trunc(builder.lshr(rounded, each(_INTS, 16)), _SHORTS)
+    return values
+
+
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
-    """The reverse of ``load``. Into uint8, values are clamped and rounded."""
+    """The reverse of ``load``, into an array of any of ``CARRIERS``. Into uint8, values are clamped."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values, kind = args[2], _FLOATS
-        if array.dtype == types.uint8:
-            values, kind = builder.fadd(values, ir.Constant(_FLOATS, [0.5] * LANES)), _BYTES
-            for comparison, bound in ((">", 0.0), ("<", 255.0)):
-                bounds = ir.Constant(_FLOATS, [bound] * LANES)
-                values = builder.select(builder.fcmp_ordered(comparison, values, bounds), values, bounds)
-            values = builder.trunc(builder.fptosi(values, _INTS), _BYTES)
-        builder.store(values, _address(context, builder, array, args[0], args[1], kind), align=1)
+        values = _narrowed(builder, args[2], array.dtype)
+        builder.store(values, _address(context, builder, array, args[0], args[1], values.type), align=1)
         return context.get_dummy_value()
 
     return types.void(array, types.intp, _vector), emit
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """The same for the first ``count`` lanes alone."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _narrowed(builder, args[2], array.dtype)
+        spare = cgutils.alloca_once_value(builder, values)
+        first = builder.bitcast(spare, values.type.element.as_pointer())
+        target = _address(context, builder, array, args[0], args[1], values.type.element)
+        cgutils.raw_memcpy(builder, target, first, args[3], array.dtype.bitwidth // 8)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector, types.intp), emit
 
 
 def _define_operator(function: Any, instruction: str) -> None:
@@ -156,9 +190,9 @@ def greater(first: Any, second: Any) -> Any:
 @intrinsic
 def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored = builder.store(
-            args[2], _address(context, builder, array, args[0], args[1], _FLOATS), align=64
-        )
+        values = _narrowed(builder, args[2], array.dtype)
+        address = _address(context, builder, array, args[0], args[1], values.type)
+        stored = builder.store(values, address, align=LANES * array.dtype.bitwidth // 8)
         stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
         return context.get_dummy_value()
 
@@ -166,16 +200,14 @@ def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @numba.njit(nogil=True)
-def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[np.float32], at: int) -> None:
-    """Copies floats between flat arrays without first reading ``out`` into the caches. End with ``fence``."""
-    head = min(count, -(int(np.int64(out.ctypes.data)) // 4 + at) % LANES)
+def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[Any], at: int) -> None:
+    """Copies from an ``aligned`` array without first reading ``out`` into the caches. End with ``fence``."""
+    head = min(count, -(int(np.int64(out.ctypes.data)) // out.itemsize + at) % LANES)
     tail = count - (count - head) % LANES
-    for i in range(head):
-        out[at + i] = source[start + i]
+    store_first(out, at, load(source, start), head)
     for i in range(head, tail, LANES):
         _store_past_caches(out, at + i, load(source, start + i))
-    for i in range(tail, count):
-        out[at + i] = source[start + i]
+    store_first(out, at + tail, load(source, start + tail), count - tail)
 
 
 @intrinsic

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_mm.core.format import Format, Limits, Pixels, ViewTensors
+from dali_mm.core.format import Format, Limits, Pixels, ViewTensors, pixel_type, present
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import PackingOptions, Recipe
@@ -107,9 +107,13 @@ class G2VLM(Format):
         batch["batch_data_indexes"] = []
         if has_text:
             batch["ce_loss_weights"].zero_()
-            batch["packed_vit_images"] = batch["ce_loss_weights"].new_zeros(4, self.patches.row_length)
+            batch["packed_vit_images"] = batch["ce_loss_weights"].new_zeros(
+                4, self.patches.row_length, dtype=pixel_type(self._recipe.outputs)
+            )
         if shape:
-            batch |= _view_entries(ViewTensors.blank(shape, device), *blank_cameras(shape), device)
+            batch |= _view_entries(
+                ViewTensors.blank(shape, self._recipe.outputs, device), *blank_cameras(shape), device
+            )
             batch["packed_view_infos"] = [f"scannet/filler/{view}" for view in range(shape.views)]
             batch["packed_image_paths"] = [""] * shape.views
         return batch
@@ -207,4 +211,4 @@ def _view_entries(views: ViewTensors, poses: Floats, k: Floats, device: torch.de
         "packed_extrinsics": torch.from_numpy(poses.astype(np.float32)),
         "packed_intrinsics": torch.from_numpy(k.astype(np.float32)),
     }
-    return {key: tensor.to(device) for key, tensor in tensors.items()}
+    return {key: tensor.to(device) for key, tensor in present(tensors).items()}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 
-from dali_mm.core.format import Format, Limits, Pixels
+from dali_mm.core.format import Format, Limits, Pixels, pixel_type
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Count, Recipe
@@ -67,6 +67,7 @@ class NanoVLM(Format):
         self._pad, self._is_tiled = tokenizer.usual.end, options.images == "tiles"
         self.patches = Patches(options.tile, 1, 1) if self._is_tiled else Patches(options.patch, 1, 1, True)
 
+        self._pixel_type = pixel_type(recipe.outputs)
         self._slot = tokenizer.add_control("<|image|>")  # The order of adding gives nanoVLM's own ids.
         self._global = tokenizer.add_control("<|global_image|>") if options.thumbnail else None
         places = product(range(_MOST_TILES), repeat=2)
@@ -169,7 +170,9 @@ class NanoVLM(Format):
         sizes = [[render.view.size for render in s.renders] or [Size(side, side)] for s in segments]
         counts = [sum(width * height for width, height in own) // side**2 for own in sizes]
         rows = (
-            torch.zeros(sum(counts), self.patches.row_length, dtype=torch.float32) if made is None else made
+            torch.zeros(sum(counts), self.patches.row_length, dtype=self._pixel_type)
+            if made is None
+            else made
         )
         for own, ((width, _), *_) in zip(rows.to(device).split(counts), sizes, strict=True):
             if self._is_tiled:

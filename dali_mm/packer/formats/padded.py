@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import model_validator
 
-from dali_mm.core.format import Format, Limits, Pixels
+from dali_mm.core.format import Format, Limits, Pixels, pixel_type
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Count, Recipe, Side
@@ -85,6 +85,7 @@ class Padded(Format):
         self._squares = Squares(side, "cubic", CLIP, side)
         if options.processor is not None:
             self._squares = squares_of(options.processor, recipe.folder)
+        self._pixel_type = pixel_type(recipe.outputs)
         self._unit = Grid(1, 1, unit_tokens(options.image_tokens, options.spatial_pooling))
         is_plain = (options.image_pattern, options.frame_pattern) == ("<image>", "<frame>")
         self._image_pattern = Pattern.of(options.image_pattern, "<image>", line_break=is_plain)
@@ -159,7 +160,7 @@ class Padded(Format):
             "input_ids": self._stacked(ids, self._pad, device),
             "labels": None if self._for_prompts else self._stacked(labels, IGNORED, device),
             "attention_mask": self._stacked([[1] * len(row) for row in ids], 0, device).bool(),
-            "images": self._squares.stacked(pixels.pictures, device, blanks=1),
+            "images": self._squares.stacked(pixels.pictures, self._pixel_type, device, blanks=1),
             "batch_image_patch": torch.ones(len(kinds), 2, dtype=torch.int64, device=device),
             "batch_image_size": torch.tensor(sizes, device=device),
             "batch_mm_obj_type": kinds,

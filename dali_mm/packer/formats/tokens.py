@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, model_validator
 
-from dali_mm.core.format import Format, Limits, Pixels
+from dali_mm.core.format import Format, Limits, Pixels, pixel_type
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Chance, Count, Recipe, Side
@@ -111,6 +111,7 @@ class TokenBatches(Format):
         )
         marker = options.image_marker
         self._marker = list(encode_with_controls(tokenizer, marker) if isinstance(marker, str) else marker)
+        self._pixel_type = pixel_type(recipe.outputs)
         self._crops = {"pictures": options.image, "second_views": options.second_view, "clips": options.video}
         self.patches = (options.image or Crop()).squares.patches
         self.limits = Limits.of(recipe.packing, _MOST_TOKENS, is_packed=options.pack)
@@ -243,7 +244,9 @@ class TokenBatches(Format):
         if (crop := self._crops[encoder]) is None:
             return {}
         frames = (crop.frames,) if isinstance(crop, ClipCrop) else ()
-        images = crop.squares.stacked(made, device).view(sum(present), *frames, 3, crop.size, crop.size)
+        images = crop.squares.stacked(made, self._pixel_type, device).view(
+            sum(present), *frames, 3, crop.size, crop.size
+        )
         if not all(present):
             images, own = images.new_zeros(len(present), *images.shape[1:]), images
             images[torch.tensor(present, device=device)] = own

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from dali_mm.core.format import Format, Limits, Pixels
+from dali_mm.core.format import Format, Limits, Pixels, pixel_type
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Recipe
@@ -216,7 +216,9 @@ class Transformers(Format):
         if made is not None and all(picture.renders for picture in pictures):
             return made
         per_slot = self.patches.merge**2
-        blank = torch.zeros(per_slot, self.patches.row_length, dtype=torch.float32, device=device)
+        blank = torch.zeros(
+            per_slot, self.patches.row_length, dtype=pixel_type(self._recipe.outputs), device=device
+        )
         counts = [per_slot * picture.grid.slots for picture in pictures if picture.renders and picture.grid]
         real = iter(() if made is None else made.to(device).split(counts))
         return torch.cat([next(real) if picture.renders else blank for picture in pictures])

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from dali_mm.core.format import Format, Limits, Pixels, ViewTensors
+from dali_mm.core.format import Format, Limits, Pixels, ViewTensors, present
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import PackingOptions, Recipe
 from dali_mm.core.render import UNIT, Render
 from dali_mm.core.sample import Sample
 from dali_mm.core.seeds import Key
 from dali_mm.core.step import Grid, Segment, Shape, Step
+from dali_mm.errors import RecipeError
 from dali_mm.geometry.camera import Floats, Size, as_pose
 from dali_mm.packer.cameras import blank_cameras, check_view_size, view_cameras
 from dali_mm.sources import contents
@@ -38,6 +39,12 @@ class Views(Format):
         recipe.refuse(*(f"packing.{key}" for key in PackingOptions.model_fields if key != "max_images"))
         contents(recipe, taken=("scenes", "scene_qa"))
         check_view_size(recipe, options.patch)
+        self._outputs = recipe.outputs
+        if options.normalise and not {"mask", "points"} <= set(recipe.outputs.geometry):
+            raise RecipeError("outputs.omit: format.normalise needs the mask and the points")
+        self._has_camera_points = options.style == "vggt" and not {"depth", "camera_points"} & set(
+            recipe.outputs.omit
+        )
         self.view_patch = options.patch
         images = recipe.packing.max_images or _DEFAULT_IMAGES
         self.limits = Limits(images, images, unit="images")
@@ -47,7 +54,7 @@ class Views(Format):
         return False
 
     def waits_for_pixels(self, step: Step) -> bool:
-        return True
+        return self._options.normalise or self._has_camera_points
 
     def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
         return (Segment(encoder="views"),)
@@ -74,14 +81,18 @@ class Views(Format):
     def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
         assert shape is not None
         names = [[f"filler/filler/{view}" for view in range(shape.views)]]
-        return self._entries(ViewTensors.blank(shape, device), *blank_cameras(shape), names, device)
+        return self._entries(
+            ViewTensors.blank(shape, self._outputs, device), *blank_cameras(shape), names, device
+        )
 
     def _entries(
         self, views: ViewTensors, poses: Floats, k: Floats, names: list[list[str]], device: torch.device
     ) -> dict[str, Any]:
         """``names`` holds ``dataset/scene/frame`` for each view of each scene."""
 
-        def by_scene(values: Any) -> torch.Tensor:
+        def by_scene(values: Any) -> Any:
+            if values is None:
+                return None
             tensor = values if torch.is_tensor(values) else torch.from_numpy(values.astype(np.float32))
             return tensor.to(device).reshape(len(names), -1, *tensor.shape[1:])
 
@@ -90,32 +101,39 @@ class Views(Format):
         cameras = by_scene(np.linalg.inv(poses)[:, :3] if is_vggt else poses)
         if self._options.normalise:
             scales = _mean_distances(points, mask)
-            depth, points = depth / scales.view(-1, 1, 1, 1), points / scales.view(-1, 1, 1, 1, 1)
+            depth = None if depth is None else depth / scales.view(-1, 1, 1, 1)
+            points = points / scales.view(-1, 1, 1, 1, 1)
             cameras[..., :3, 3] /= scales.view(-1, 1, 1)
         if is_vggt:
-            return {
+            entries = {
                 "images": colour,
                 "depths": depth,
                 "point_masks": mask,
                 "extrinsics": cameras,
                 "intrinsics": intrinsics,
-                "cam_points": _camera_points(depth, intrinsics),
+                "cam_points": _camera_points(depth, intrinsics) if self._has_camera_points else None,
                 "world_points": points,
                 "ids": torch.tensor(
                     [[int(n.rpartition("/")[2]) for n in own] for own in names], device=device
                 ),
                 "seq_name": [own[0].rpartition("/")[0] for own in names],
             }
-        shape = torch.tensor([depth.shape[2:]] * len(names), dtype=torch.int32, device=device)
+            return present(entries)
+        shape = torch.tensor([colour.shape[3:]] * len(names), dtype=torch.int32, device=device)
+        stacked = present(
+            {
+                "img": colour,
+                "depthmap": depth,
+                "valid_mask": mask,
+                "pts3d": points,
+                "camera_pose": cameras,
+                "camera_intrinsics": intrinsics,
+            }
+        )
         return {
             "views": [
                 {
-                    "img": colour[:, view],
-                    "depthmap": depth[:, view],
-                    "valid_mask": mask[:, view],
-                    "pts3d": points[:, view],
-                    "camera_pose": cameras[:, view],
-                    "camera_intrinsics": intrinsics[:, view],
+                    **{key: tensor[:, view] for key, tensor in stacked.items()},
                     "true_shape": shape.clone(),
                     "dataset": [name.partition("/")[0] for name in own],
                     "label": [name.partition("/")[2].rpartition("/")[0] for name in own],
