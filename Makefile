@@ -1,13 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Bytecode is written as it is needed; compiling all of it would double the time to install.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/dali-mm demo
 
 test: .venv/.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# Fails without a GPU, where the tests would only skip.
+test-gpu: .venv/.installed
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/dali-mm doctor
+	$(BIN)/python -m pytest -m gpu
+
+docs: .venv/.installed
+	$(BIN)/python docs/generate.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -16,7 +27,9 @@ lint: .venv/.installed
 	$(BIN)/lint-imports
 
 bench: .venv/.installed
-	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/throughput.py --workload all --chart docs/throughput.png
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python -m benchmarks.reliability
 	$(BIN)/python -m benchmarks.packers
 
 # One install for every target, so that torch and torchvision are resolved together.

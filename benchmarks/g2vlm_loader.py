@@ -11,6 +11,7 @@ before decoding a scene that would overflow it, so every frame that it decodes i
 
 import math
 import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,7 +113,11 @@ def load_view(files: FrameFiles, target: tuple[int, int], zoom: float, extra: in
     return arrays | {"tokens": tokens}
 
 
-def collate(views: list[dict], rng: random.Random) -> dict:
+def jitter_each(images):
+    return torch.stack([JITTER(image) for image in images])
+
+
+def collate(views: list[dict], jitter: Callable) -> dict:
     def stack(key, dtype):
         return torch.from_numpy(np.stack([view[key] for view in views]).astype(dtype))
 
@@ -120,7 +125,7 @@ def collate(views: list[dict], rng: random.Random) -> dict:
     for number, view in enumerate(views):
         indexes.extend(range(len(indexes) + 2 * number + 1, len(indexes) + 2 * number + 1 + view["tokens"]))
     images = stack("image", np.float32).permute(0, 3, 1, 2).contiguous() / 255
-    images = JITTER(images) if rng.random() < 0.7 else torch.stack([JITTER(image) for image in images])
+    images = jitter(images)
     return {
         "packed_dino_image_tensor_list": NORMALISE(images),
         "packed_depths": stack("depth", np.float32),
@@ -132,9 +137,29 @@ def collate(views: list[dict], rng: random.Random) -> dict:
     }
 
 
+def draw_shape(recipe: dict, rng: random.Random) -> tuple[tuple[int, int], int, int]:
+    """The views' size, the views of a scene, and the scenes of a pack."""
+    views, budget = recipe["views"], recipe["packing"]["max_tokens"]
+    width, (fewest, most) = views["size"], views["count"]
+    height = PATCH * (math.floor(width * round(rng.uniform(*views["aspect"]), 2)) // PATCH)
+    view_tokens = width * height // PATCH**2 + 2
+    count = rng.randint(fewest, min(most, (budget - TASK_TOKENS) // view_tokens))
+    return (width, height), count, budget // (TASK_TOKENS + count * view_tokens)
+
+
+def draw_views(scenes: list[list], count: int, repeats: int, rng: random.Random) -> Iterator:
+    for frames in rng.choices(scenes, k=repeats):
+        first = rng.randrange(max(1, len(frames) - 60 * count))
+        yield from rng.choices(frames[first : first + 60 * count + 1], k=count)
+
+
+def draw_crop(rng: random.Random) -> tuple[float, int]:
+    return 0.9 + 0.1 * rng.betavariate(0.5, 0.5), rng.randrange(16)
+
+
 class Packs(torch.utils.data.IterableDataset):
     def __init__(self, scenes: list[list[FrameFiles]], recipe: dict):
-        self.scenes, self.views, self.budget = scenes, recipe["views"], recipe["packing"]["max_tokens"]
+        self.scenes, self.recipe = scenes, recipe
 
     def __iter__(self):
         worker = torch.utils.data.get_worker_info().id
@@ -142,21 +167,10 @@ class Packs(torch.utils.data.IterableDataset):
         torch.manual_seed(worker)
         rng = random.Random(worker)
         while True:
-            yield self._pack(rng) | {"worker": worker}
-
-    def _pack(self, rng: random.Random) -> dict:
-        width, (fewest, most) = self.views["size"], self.views["count"]
-        height = PATCH * (math.floor(width * round(rng.uniform(*self.views["aspect"]), 2)) // PATCH)
-        view_tokens = width * height // PATCH**2 + 2
-        count = rng.randint(fewest, min(most, (self.budget - TASK_TOKENS) // view_tokens))
-        views = []
-        for _ in range(self.budget // (TASK_TOKENS + count * view_tokens)):
-            frames = rng.choice(self.scenes)
-            first = rng.randrange(max(1, len(frames) - 60 * count))
-            for files in rng.choices(frames[first : first + 60 * count + 1], k=count):
-                zoom = 0.9 + 0.1 * rng.betavariate(0.5, 0.5)
-                views.append(load_view(files, (width, height), zoom, rng.randrange(16)))
-        return collate(views, rng)
+            size, count, repeats = draw_shape(self.recipe, rng)
+            chosen = draw_views(self.scenes, count, repeats, rng)
+            views = [load_view(files, size, *draw_crop(rng)) for files in chosen]
+            yield collate(views, JITTER if rng.random() < 0.7 else jitter_each) | {"worker": worker}
 
 
 def data_loader(scenes: list[list[FrameFiles]], recipe: dict, workers: int) -> torch.utils.data.DataLoader:

@@ -1,169 +1,137 @@
-"""Frames a second and peak memory of dali-mm and of a loader like G2VLM's, on the same files and cores.
+"""dali-mm and its rivals on the same files and cores, in interleaved rounds.
 
-Each contender runs in a process of its own, forked after the imports that they share. Its clock starts at
-a batch that it delivers, so start-up and compiling are left out for all alike.
+A contender's clock starts at a batch that it delivers, so start-up and compiling are left out for all alike.
 """
 
 import argparse
-import contextlib
 import json
-import multiprocessing
 import os
-import platform
 import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
-import g2vlm_loader
-import psutil
+from measuring import forked, hardware, measure
+from workloads import HAS_GPU, OURS, Conversations, Scenes, write_videos
 
-from dali_mm import Error, Loader, Recipe
+from dali_mm import Error
 from dali_mm.demo.dataset import write_dataset
-from dali_mm.sources import open_sources
 
-FULL = {"packing": {"max_tokens": 36864}, "views": {"size": 518, "count": [2, 24], "aspect": [0.5, 1.2]}}
-# A few packs cannot average over shapes, so all are 16 views of the mean aspect.
-QUICK = {"packing": {"max_tokens": 18800}, "views": {"size": 518, "count": [8, 8], "aspect": [0.85, 0.85]}}
-CONTENDERS = ("dali-mm", "g2vlm", "dali-ops")
-MEMORY_INTERVAL = 0.2
+WORKLOADS = ("scenes", "images", "video")
 WARM_UP_SECONDS = 0.7
-FORK = multiprocessing.get_context("fork")
+COLUMNS = {
+    "frames_per_second": "frames/s",
+    "tokens_per_second": "tokens/s",
+    "cpu_ms_per_frame": "CPU ms",
+    "peak_memory_mib": "peak MiB",
+    "first_batch_seconds": "first, s",
+}
 
 
-def deliveries(contender: str, recipe: dict, cores: int) -> Iterator[tuple[int, int]]:
-    """For each batch: which of the contender's independent producers made it, and its frames."""
-    if contender == "g2vlm":
-        (source,) = open_sources(Recipe.load(recipe)).values()
-        scenes = [source.sample(row).geometry.frames for row in range(len(source))]
-        files = [[g2vlm_loader.frame_files(frames[i]) for i in range(len(frames))] for frames in scenes]
-        for pack in g2vlm_loader.data_loader(files, recipe, cores):
-            yield pack["worker"], len(pack["packed_depths"])
-    else:
-        render = "host" if contender == "dali-mm" else "dali"
-        with Loader(recipe, device="cpu", render=render, num_threads=cores) as loader:
-            for batch in loader:
-                yield 0, len(batch.packed_depths)
+def open_workload(name: str, scenes: Scenes, scratch: Path, quick: bool) -> Scenes | Conversations:
+    pictures = [frame.colour.blob.name for scene in scenes.scenes for frame in scene]
+    if name == "video":
+        return Conversations(
+            forked(write_videos, pictures[:: -(-len(pictures) // 2)], scratch), name, scratch, quick
+        )
+    return scenes if name == "scenes" else Conversations(pictures, "image", scratch, quick)
 
 
-def frames_per_second(
-    batches: Iterator[tuple[int, int]], producers: int, warm_up: float, seconds: float
-) -> float:
-    """The sum over producers, each timed between two of its own batches, so none has one half made."""
-    began, first, last, counts = {}, {}, {}, defaultdict(list)
-    for producer, count in batches:
-        last[producer] = time.perf_counter()
-        if producer in first:
-            counts[producer].append(count)
-        elif last[producer] - began.setdefault(producer, last[producer]) >= warm_up:
-            first[producer] = last[producer]
-        if sum(len(counts[p]) >= 2 and last[p] - first[p] >= seconds for p in first) == producers:
-            return sum(sum(counts[p]) / (last[p] - first[p]) for p in first)
-    raise RuntimeError("a contender stopped")
-
-
-def start(function, *arguments):
-    """Runs a function in a fork. Gives the process, and the pipe on which its result arrives."""
-    receiver, sender = FORK.Pipe(duplex=False)
-    process = FORK.Process(target=lambda: sender.send(function(*arguments)))
-    process.start()
-    sender.close()
-    return process, receiver
-
-
-def finish(process, receiver):
-    try:
-        return receiver.recv()
-    except EOFError:
-        sys.exit("a part of the benchmark failed; its error is above")
-    finally:
-        process.join()
-
-
-def measure(contender: str, recipe: dict, cores: int, seconds: float) -> tuple[float, float]:
-    """Frames a second, and peak MiB.
-
-    Memory is the proportional set size of all our processes, in which a shared page counts once. Reading it
-    stalls them, so it is read only when their resident size, which is free to read, reaches a new height.
-    """
-    batches = deliveries(contender, recipe, cores)  # Held to the fork's end, which then waits for no worker.
-    # The baseline keeps nothing from pack to pack, so one pack warms it. Ours first grow their buffer pools.
-    producers, warm_up = (cores, 0) if contender == "g2vlm" else (1, WARM_UP_SECONDS)
-    process, receiver = start(frames_per_second, batches, producers, warm_up, seconds)
-    height = peak = 0
-    while not receiver.poll(MEMORY_INTERVAL):
-        with contextlib.suppress(psutil.Error):
-            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            if (resident := sum(one.memory_info().rss for one in family)) > 1.02 * height:
-                height, peak = resident, max(peak, sum(one.memory_full_info().pss for one in family))
-    return finish(process, receiver), peak / 2**20
-
-
-def hardware(cores: int) -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{cores} cores of {next(names, platform.machine())}"
-
-
-def run(scenes: Path, options: argparse.Namespace) -> dict:
-    recipe = (QUICK if options.quick else FULL) | {"sources": [{"kind": "scenes", "path": str(scenes)}]}
-    open_sources(Recipe.load(recipe))
-    rounds, seconds = (1, 2.0) if options.quick else (3, 12.0)
-    results = defaultdict(list)
+def run(workload: Scenes | Conversations, options: argparse.Namespace) -> dict:
+    differences, found = forked(workload.check), defaultdict(list)
+    rounds, seconds = (1, 1.5) if options.quick else (options.rounds, 10.0)
     for round_ in range(rounds):
-        for contender in CONTENDERS:
-            results[contender].append(measure(contender, recipe | {"seed": round_}, options.cores, seconds))
-            print(
-                f"round {round_ + 1}: {contender} {results[contender][-1][0]:.1f} frames/s", file=sys.stderr
-            )
-    rates = {name: [rate for rate, _ in found] for name, found in results.items()}
-    medians = {name: statistics.median(found) for name, found in rates.items()}
-    return {
-        "frames_per_second": medians,
-        "frames_per_second_by_round": rates,
-        "times_g2vlm": {name: rate / medians["g2vlm"] for name, rate in medians.items()},
-        "peak_memory_mib": {name: max(peak for _, peak in found) for name, found in results.items()},
-        "scenes": str(options.scenes or "demo rooms at ScanNet's sizes"),
-        "hardware": hardware(options.cores),
-        "quick": options.quick,
+        for name in workload.contenders:
+            # The rivals keep nothing from pack to pack, so one pack warms them. Ours grow pools of buffers.
+            producers = 1 if name in (*OURS, "energon") else options.cores
+            batches = workload.deliveries(name, round_, options.cores)
+            found[name].append(measure(batches, producers, WARM_UP_SECONDS * (name in OURS), seconds))
+            print(f"round {round_ + 1}: {name} {found[name][-1]['frames_per_second']:.1f}", file=sys.stderr)
+    report = {
+        key: {name: statistics.median(one[key] for one in own) for name, own in found.items()}
+        for key in COLUMNS
+    }
+    rates = report["frames_per_second"]
+    return report | {
+        "frames_per_second_by_round": {
+            n: [one["frames_per_second"] for one in own] for n, own in found.items()
+        },
+        f"times_{workload.baseline}": {name: rate / rates[workload.baseline] for name, rate in rates.items()},
+        "differences": differences,
     }
 
 
-def print_table(report: dict) -> None:
-    print(f"{report['scenes']}; {report['hardware']}; no GPU used\n")
-    print(f"{'':10}{'frames/s':>10}{'range':>16}{'x g2vlm':>10}{'peak MiB':>10}")
-    for name, rate in report["frames_per_second"].items():
-        rates = report["frames_per_second_by_round"][name]
-        spread = f"{min(rates):.1f} to {max(rates):.1f}"
-        ratio, peak = report["times_g2vlm"][name], report["peak_memory_mib"][name]
-        print(f"{name:10}{rate:10.1f}{spread:>16}{ratio:10.1f}{peak:10.0f}")
+def print_table(title: str, report: dict) -> None:
+    rates = report["frames_per_second"]
+    print(f"\n{title:10}", *(f"{name:>10}" for name in COLUMNS.values()), f"{'range':>16}  dali-mm is")
+    for name, rounds in report["frames_per_second_by_round"].items():
+        spread = f"{min(rounds):.1f} to {max(rounds):.1f}"
+        values = (
+            f"{report[key][name]:10.{0 if key.startswith(('tokens', 'peak')) else 1}f}" for key in COLUMNS
+        )
+        print(f"{name:10}", *values, f"{spread:>16}  {rates['dali-mm'] / rates[name]:.2f}x")
+
+
+def draw_chart(reports: dict[str, dict], caption: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    heights = [len(report["frames_per_second"]) for report in reports.values()]
+    figure = Figure((7, 0.8 + 0.27 * sum(heights) + 0.5 * len(heights)), layout="constrained")
+    panels = figure.subplots(len(reports), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, (title, report) in zip(panels, reports.items(), strict=True):
+        names, rates = zip(
+            *sorted(report["frames_per_second"].items(), key=lambda pair: pair[1]), strict=True
+        )
+        rounds = [report["frames_per_second_by_round"][name] for name in names]
+        spread = [
+            [abs(end(own) - rate) for own, rate in zip(rounds, rates, strict=True)] for end in (min, max)
+        ]
+        colours = ["#2a7f3f" if name in OURS else "#ddd" if name == "floor" else "#8a94a0" for name in names]
+        labels = [name.replace("floor", "floor (decoding only)") for name in names]
+        axes.bar_label(axes.barh(labels, rates, xerr=spread, color=colours), fmt="%.0f", padding=4)
+        axes.set_title(title, loc="left", fontweight="bold")
+        axes.margins(x=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel(f"frames a second: median and range, on {caption}")
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     available = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", choices=(*WORKLOADS, "all"), default="scenes")
     parser.add_argument("--scenes", type=Path, help="a scenes path, as in a recipe; by default, demo rooms")
     parser.add_argument("--cores", type=int, default=min(len(available), 8), help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10), metavar="N")
     parser.add_argument("--quick", action="store_true", help="one short round with packs of half the size")
+    parser.add_argument("--chart", type=Path, help="draw the result into this picture")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     if not 1 <= options.cores <= len(available):
         parser.error(f"--cores must be from 1 to {len(available)}")
     os.sched_setaffinity(0, available[: options.cores])
-    with tempfile.TemporaryDirectory() as scratch:
+    out, sys.stdout = sys.stdout, sys.stderr  # Rivals print as they please.
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, names = Path(folder), WORKLOADS if options.workload == "all" else [options.workload]
         if options.scenes is None:
-            finish(*start(write_dataset, Path(scratch), *((1, 12) if options.quick else (4, 48))))
+            forked(write_dataset, scratch, *((1, 12) if options.quick else (4, 48)))
         try:
-            report = run(options.scenes or Path(scratch) / "scenes", options)
+            scenes = Scenes(options.scenes or scratch / "scenes", scratch, options.quick)
         except Error as error:
             sys.exit(f"error: {error}")
+        reports = {name: run(open_workload(name, scenes, scratch, options.quick), options) for name in names}
+    sys.stdout, machine = out, hardware() + " and a GPU" * HAS_GPU
+    if options.chart:
+        draw_chart(reports, machine, options.chart)
+    data = str(options.scenes or "demo rooms at ScanNet's sizes")
     if options.json:
-        print(json.dumps(report))
-    else:
-        print_table(report)
+        found = reports if options.workload == "all" else reports[options.workload]
+        print(json.dumps(found | {"data": data, "hardware": machine, "quick": options.quick}))
+        return
+    print(f"{data}; {machine}")
+    for name, report in reports.items():
+        print_table(name, report)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dali_mm.errors import DataError, Error, RecipeError
+from dali_mm.errors import DataError, Error, Reason, RecipeError, StorageError
 
 if TYPE_CHECKING:
     from dali_mm.core.batch import Batch
@@ -19,8 +19,10 @@ __all__ = [
     "Error",
     "InferenceProcessor",
     "Loader",
+    "Reason",
     "Recipe",
     "RecipeError",
+    "StorageError",
     "build_pipeline",
     "register_source",
 ]

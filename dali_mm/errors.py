@@ -11,6 +11,10 @@ class RecipeError(Error):
     """The recipe, an argument of the loader or a saved state is wrong."""
 
 
+class StorageError(Error):
+    """A store or a disk failed or hung. That says nothing about the data, so nothing is skipped."""
+
+
 class Reason(StrEnum):
     """Why something was left out: the keys of ``stats()["skipped"]``."""
 
@@ -18,6 +22,7 @@ class Reason(StrEnum):
     BAD_FILE = "bad_file"
     MISSING_FILE = "missing_file"
     UNSUPPORTED = "unsupported"
+    OVER_LIMIT = "over_limit"
     NON_FINITE_POSE = "non_finite_pose"
     UNPAIRED = "unpaired"
     NO_DEPTH = "no_depth"
@@ -31,7 +36,7 @@ class Reason(StrEnum):
     @property
     def is_damage(self) -> bool:
         """Whether ``on_error: raise`` stops for it. The other reasons occur in healthy datasets."""
-        return self in (Reason.BAD_ROW, Reason.BAD_FILE, Reason.MISSING_FILE, Reason.UNSUPPORTED)
+        return self in ("bad_row", "bad_file", "missing_file", "unsupported", "over_limit")
 
 
 class DataError(Error):

@@ -1,10 +1,11 @@
 """Prompts to a batch, by the preprocessing that training had."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 
@@ -13,11 +14,11 @@ from dali_mm.core.options import is_url
 from dali_mm.core.recipe import FormatEntry, Recipe
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import Item, Position, Step
-from dali_mm.errors import DataError, RecipeError
+from dali_mm.core.threads import Workers
+from dali_mm.errors import DataError, Error, RecipeError
 from dali_mm.graph.jobs import read_jobs, reading_groups, refusals
 from dali_mm.packer.formats.padded import Padded
 from dali_mm.plan.items import Items
-from dali_mm.runtime.ahead import THREAD_NAME
 from dali_mm.runtime.engine import open_renderer
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import source_options
@@ -37,7 +38,7 @@ class InferenceProcessor:
         padding_side: By default the recipe's. Generating from several prompts at once needs ``"left"``.
         control_tokens: Whether their spellings in a prompt count as control tokens. In training they do not.
             Set it only for prompts in which no part comes from someone else.
-        device: As for ``Loader``; likewise ``render``.
+        device: As for ``Loader``; likewise ``render`` and ``num_threads``.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class InferenceProcessor:
         control_tokens: bool = False,
         device: str | torch.device = "auto",
         render: str = "auto",
+        num_threads: int | None = None,
     ) -> None:
         recipe = Recipe.load(recipe)
         options = source_options(recipe)[0]
@@ -66,19 +68,33 @@ class InferenceProcessor:
         self._parser = MarkupParser(
             options.model_copy(update=for_prompts), Paths(recipe.folder, "sources[0]")
         )
-        self._placement = placement = Placement.resolve(device, render, 0, 1, None)
+        self._placement = placement = Placement.resolve(device, render, 0, 1, num_threads)
         self._dtype, self._accepts_truncated = dtype, recipe.accept_truncated
-        self._pool = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} worker")
+        self._pool = Workers(placement.threads, "worker")
+        self._stop = weakref.finalize(self, self._pool.shutdown, wait=False)
         self._renderer = open_renderer(recipe, placement, self._pool, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._pool.shutdown()
+        self._renderer.close()
 
     def __call__(self, prompts: str | Sequence[str]) -> Batch:
         """Raises ``DataError`` for a prompt that is over a limit or has an element that cannot be used."""
+        if not self._stop.alive:
+            raise Error("this InferenceProcessor is closed")
         items = [self._item(*pair) for pair in enumerate([prompts] if isinstance(prompts, str) else prompts)]
         if not items:
             raise DataError("there is no prompt")
         step = Step(0, None, tuple(items), (), Position.start(0))
         groups = [group for item in items for group in reading_groups(list(item.renders))]
-        read = self._pool.map(read_jobs, groups, [self._accepts_truncated] * len(groups))
+        read = self._pool.in_order(partial(read_jobs, accept_truncated=self._accepts_truncated), groups)
         jobs = {job.render: job for own in read for job in own}
         pixels, writing = self._renderer.render([jobs[render] for render in step.renders])
         for fault in refusals(writing).values():
@@ -90,7 +106,7 @@ class InferenceProcessor:
     def _item(self, number: int, prompt: str) -> Item:
         try:
             sample, id_ = self._parser.parse(prompt), SampleId("prompts", 0, number)
-            return self._items.fit(sample, id_, number, 0).item._replace(row=number)
+            return self._items.lay_out(sample, id_, number, 0).item._replace(row=number)
         except DataError as error:
             raise DataError(f"prompt {number}: {error}", error.reason) from error.__cause__
 

@@ -9,24 +9,19 @@ from typing import Any
 import torch
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.format import pixel_type
+from dali_mm.core.pixels import pixel_type
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.seeds import digest
-from dali_mm.core.step import Position, Step
+from dali_mm.core.step import Position
 from dali_mm.errors import Error
-from dali_mm.graph.jobs import Job
 from dali_mm.graph.operator_graphs import Hook, PatchGraph, ViewGraph, unchanged
 from dali_mm.graph.plain import SelfFedPipeline
 from dali_mm.plan.state import States
-from dali_mm.runtime.ahead import THREAD_NAME, Ahead
+from dali_mm.runtime.feed import STEPS_KEPT, Feed
 from dali_mm.runtime.ledger import Ledger
 from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.reading import Reader, ReadingPools, Work
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import contents
-
-_STEPS_KEPT = 64
-_BLANKS_AFTER_FAILURE = 4
 
 
 def build_pipeline(
@@ -56,11 +51,12 @@ def build_pipeline(
 
 class RecipePipeline(SelfFedPipeline):
     def __init__(self, schedule: Schedule, start: Position, hook: Hook) -> None:
+        self._pipe = None  # DALI's destructor reads it, also if a check below raises.
         recipe, placement = schedule.recipe, schedule.placement
         device = "gpu" if placement.device.type == "cuda" else "cpu"
         has_views = bool(contents(recipe) & {"scenes", "scene_qa"})
         has_pictures = schedule.format.has_uniform_pictures()
-        self._schedule, self._position, self._steps = schedule, start, _Steps(schedule, start)
+        self._schedule, self._position, self._steps = schedule, start, Feed(schedule, start)
         self._ledger = Ledger(schedule)
         super().__init__(
             ViewGraph(device, recipe.colour, recipe.views.turn_portraits, hook, recipe.outputs)
@@ -81,7 +77,7 @@ class RecipePipeline(SelfFedPipeline):
         own = outputs if isinstance(outputs, Mapping) else outputs[0]
         steps = self._steps.fed.get(int(own["step"][0]))
         if steps is None:
-            raise Error(f"outputs can be packed for {_STEPS_KEPT} steps; these are older")
+            raise Error(f"outputs can be packed for {STEPS_KEPT} steps; these are older")
         if isinstance(steps, BaseException):
             raise copy.copy(steps) from steps  # A copy, whose traceback does not keep this pipeline alive.
         for step in steps:
@@ -98,54 +94,4 @@ class RecipePipeline(SelfFedPipeline):
         return self._schedule.save(self._position)
 
     def stats(self) -> dict[str, Any]:
-        return self._ledger.summary()
-
-
-class _Steps:
-    """Reads ahead on a thread, so that the pipeline's callback only takes what is ready."""
-
-    def __init__(self, schedule: Schedule, start: Position) -> None:
-        self.fed: dict[int, list[Step] | BaseException] = {}
-        """By the number that goes through the graph: a step after any that gave no batch, or its error."""
-        self._schedule, self._start, self._number = schedule, start, 0
-        self._pools = ReadingPools(schedule.placement.threads)
-        self._works: Ahead[Work] | None = None
-        self._failure: tuple[int, Exception] | None = None
-
-    def take(self, iteration: int) -> tuple[int, list[Job]]:
-        if iteration == 0 or self._works is None:  # A reset of the iterator starts the run again.
-            self._restart()
-        assert self._works is not None
-        self._number += 1
-        self.fed.pop(self._number - _STEPS_KEPT, None)
-        steps = []
-        try:
-            for work in () if self._failure else self._works:
-                self._reader.account(work)
-                steps.append(work.framed)
-                if work.framed.items or work.framed.is_owed:
-                    self.fed[self._number] = steps
-                    return self._number, work.jobs
-        except Exception as error:  # noqa: BLE001 - raised now, it would lose the batches that DALI holds
-            self._failure = self._number, error
-        if self._failure is None:
-            raise StopIteration
-        # Blanks carry the error to ``pack``. If nobody packs them, it is raised here after all.
-        since, self.fed[self._number] = self._failure
-        if self._number - since >= _BLANKS_AFTER_FAILURE:
-            raise copy.copy(self._failure[1])
-        return self._number, []
-
-    def stop(self) -> None:
-        if self._works is not None:
-            self._works.stop()
-        self._pools.shutdown(wait=False)
-
-    def _restart(self) -> None:
-        if self._works is not None:
-            self._works.stop()
-            self._works.join()
-            self._start = self._schedule.start
-        self._reader, self._failure = Reader(self._schedule, self._pools), None
-        steps = self._schedule.steps(self._start)
-        self._works = Ahead(map(self._reader.read, steps), 2, f"{THREAD_NAME} plan")
+        return self._ledger.summary() | {"wait_seconds": self._steps.wait_seconds}

@@ -10,4 +10,4 @@ format:
   frame_pattern: "<TIMESTAMP><frame>\n"
 packing: {max_tokens: 8192, rows: 4, max_pixels: 4000000, too_long: shrink}
 sources:
-  - {name: rows, kind: markup, path: ../dali-mm-demo/markup.jsonl, frames: 1fps}
+  - {name: rows, kind: markup, path: ../dali-mm-demo/markup.jsonl, frame_choice: 1fps}

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.far_store import FarStore
 from tests.support.files import SHARED
 from tests.support.models import FAMILIES, write_checkpoint, write_conversations
 
@@ -20,6 +22,9 @@ def _private_environment(tmp_path_factory):
     os.environ["DALI_MM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
+    # Tests run side by side, and torch's idle threads spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(
@@ -57,9 +62,16 @@ def conversations(tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """The folder in which the command ran, and what it printed."""
-    folder = tmp_path_factory.mktemp("checkout")
-    command = [sys.executable, "-m", "dali_mm.cli", "demo", "--steps", "2"]
-    return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "checkout"
+    folder.mkdir(exist_ok=True)
+    with (folder / "printed.txt").open("a+") as printed:  # Once for all of xdist's workers.
+        fcntl.flock(printed, fcntl.LOCK_EX)
+        if not (folder / "done").exists():
+            command = [sys.executable, "-m", "dali_mm.cli", "demo", "--steps", "2"]
+            subprocess.run(command, cwd=folder, stdout=printed, check=True)
+            (folder / "done").touch()
+    return folder, (folder / "printed.txt").read_text()
 
 
 @pytest.fixture(scope="session")
@@ -80,3 +92,11 @@ def bucket(_s3_server, monkeypatch):
     store, name = fsspec.filesystem("s3"), uuid.uuid4().hex
     store.call_s3("create_bucket", Bucket=name)
     return store, f"s3://{name}"
+
+
+@pytest.fixture
+def far(monkeypatch):
+    """The file system of ``far://`` URLs, with no reads counted and nothing in their way."""
+    monkeypatch.setattr(FarStore, "reads", [])
+    monkeypatch.setattr(FarStore, "before", staticmethod(lambda path: None))
+    return FarStore

@@ -9,7 +9,9 @@ from rich.logging import RichHandler
 
 from dali_mm.cli.check import check
 from dali_mm.cli.demo import demo
+from dali_mm.cli.doctor import doctor
 from dali_mm.cli.init import init
+from dali_mm.cli.prepare import prepare
 from dali_mm.cli.preview import preview
 from dali_mm.cli.run import run
 from dali_mm.cli.stats import stats
@@ -21,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, init, check, stats, preview, run):
+for command in (demo, init, check, stats, preview, run, prepare, doctor):
     app.command()(command)
 
 

@@ -55,8 +55,8 @@ def _as_data(report: "SourceReport") -> dict[str, Any]:
         },
         "distortion_pixels": report.distortion,
         "folders_of_no_layout": report.strays,
-        "counts": dict(Counter(finding.reason for finding in report.findings)),
-        "findings": [
+        "skipped": dict(Counter(finding.reason for finding in report.findings)),
+        "problems": [
             {"row": one.row, "reason": one.reason, "is_damage": one.reason.is_damage, "message": one.message}
             for one in report.findings
         ],

@@ -1,5 +1,6 @@
 """``dali-mm demo``"""
 
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ _CPU_OPERATOR_STEPS = 4
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="Where the dataset and the picture go.")] = Path("dali-mm-demo"),
+    out: Annotated[Path, typer.Option("--out", "-o", help="Where the dataset goes.")] = Path("dali-mm-demo"),
     steps: Annotated[int, typer.Option(min=1, help="Batches to time.")] = 30,
 ) -> None:
     """Render a small dataset, load it with each renderer, and save a picture of one batch."""
@@ -32,6 +33,10 @@ def demo(
         task = progress.add_task("Ray-casting rooms", total=_SCENES * _FRAMES)
         recipe = write_dataset(out, _SCENES, _FRAMES, lambda: progress.advance(task))
     typer.echo(f"Wrote {_SCENES} rooms of {_FRAMES} frames, conversations about them, and {recipe}")
+    (out / "pipelines").mkdir(exist_ok=True)
+    for ready in (files("dali_mm.demo") / "pipelines").iterdir():
+        (out / "pipelines" / ready.name).write_text(ready.read_text().replace("../dali-mm-demo/", "../"))
+    typer.echo(f"A ready recipe for each trainer is in {out / 'pipelines'}")
 
     typer.echo("Loading one batch (the first run on a machine compiles the kernels)")
     with Loader(recipe) as loader:

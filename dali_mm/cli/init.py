@@ -27,9 +27,8 @@ def init(
         raise RecipeError(f"--out: {out} is there already; name another file, or give --force")
     from dali_mm.inspection.survey import recipe_text, survey
 
-    logging.getLogger("dali_mm").setLevel(
-        logging.ERROR
-    )  # It opens each source many times, and reports itself.
+    # It opens each source many times, and reports itself.
+    logging.getLogger("dali_mm").setLevel(logging.ERROR)
     with progress_bar() as progress:
         task = progress.add_task("Looking", total=None)
         sources = survey(path.expanduser())

@@ -20,6 +20,8 @@ def preview(
     """Write one batch as a self-contained page, and each of its scenes as a point cloud beside it."""
     from dali_mm.core.recipe import Recipe
 
+    if out.suffix.lower() == ".ply":
+        raise typer.BadParameter("it names the page; the point cloud goes beside it", param_hint="--out")
     given = Recipe.load(recipe)
     checked = given.model_copy(update={"outputs": given.outputs.model_copy(update={"omit": ()})})
     from dali_mm import viz

@@ -5,6 +5,7 @@ This is the one place that takes a bare stream, and it has neither a length nor 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.packer.left_padded import left_padded
 from dali_mm.packer.sequence import IGNORED
 from dali_mm.plan.knapsack import SPARE_BAGS, balanced_bags, fewest_bags
-from dali_mm.runtime.ahead import THREAD_NAME, Ahead
+from dali_mm.runtime.ahead import Ahead
 
 __all__ = ["ConstantLengthDataset", "VQACollator"]
 
@@ -72,9 +73,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
         samples = self._admitted(*((worker.id, worker.num_workers) if worker else (0, 1)))
-        windows = Ahead(
-            self._windows(samples, worker.id if worker else 0), self.queue_size, f"{THREAD_NAME} pack"
-        )
+        windows = Ahead(self._windows(samples, worker.id if worker else 0), self.queue_size, "pack")
         try:
             for packs in windows:
                 yield from packs
@@ -84,13 +83,8 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def _share(self, worker: int, workers: int) -> Iterable[_Sample | None]:
         data = self.dataset
         if hasattr(data, "__len__") and not isinstance(data, torch.utils.data.IterableDataset):
-            try:
+            with suppress(TypeError, AttributeError):  # A stream's wrapper may only have the method.
                 return map(data.__getitem__, range(worker, len(data), workers))
-            except (
-                TypeError,
-                AttributeError,
-            ):  # A wrapper around a stream may have the method and no length.
-                pass
         has_own = hasattr(data, "iter_for_worker")
         stream = data.iter_for_worker() if has_own else iter(data)
         shards_itself = (

@@ -1,6 +1,5 @@
 """Lets ``transformers.Trainer`` read a ``Loader``."""
 
-import json
 import logging
 import math
 import os
@@ -15,6 +14,9 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
+from dali_mm.plan.state import read_states
+from dali_mm.sources.number_files import read_json
+from dali_mm.storage.files import read_text
 
 __all__ = ["TrainerMixin"]
 
@@ -72,8 +74,8 @@ class TrainerMixin:
             path = Path(folder, STATE_FILE)
             if not path.exists():
                 raise RecipeError(f"{path}: no such file; set ignore_data_skip to start the data again")
-            loader.load_state_dict(json.loads(path.read_text()))
-            done = json.loads(Path(folder, "trainer_state.json").read_text())["global_step"]
+            loader.load_state_dict(read_states(read_text(path), path))
+            done = read_json(Path(folder, "trainer_state.json"))["global_step"]
             self._batches_ahead = done * self.args.gradient_accumulation_steps - loader.state_dict()["step"]
         return self._base().train(resume_from_checkpoint, *args, **kwargs)
 

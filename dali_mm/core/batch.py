@@ -58,7 +58,7 @@ class Batch(Mapping[str, Any]):
         return self.__dict__ | {"_origin": None}
 
     def _repr_html_(self) -> str:
-        from dali_mm.viz.page import summary
+        from dali_mm.viz.pages import summary
 
         return summary(self)
 

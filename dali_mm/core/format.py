@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from dali_mm.core.recipe import OutputOptions, PackingOptions
+from dali_mm.core.pixels import Pixels
+from dali_mm.core.recipe import PackingOptions
 from dali_mm.core.render import IMAGENET, Patches, Render
 from dali_mm.core.sample import Sample
 from dali_mm.core.seeds import Key
@@ -17,48 +18,7 @@ from dali_mm.geometry.camera import Size
 
 
 @dataclass(frozen=True, slots=True)
-class ViewTensors:
-    """A step's D views, in the order of their Renders. None is what the recipe omits."""
-
-    colour: torch.Tensor
-    """[D, 3, H, W] of the recipe's type, normalised unless that is uint8"""
-    depth: torch.Tensor | None = None
-    """float32 [D, H, W], metres, 0 under a false mask"""
-    mask: torch.Tensor | None = None
-    """bool [D, H, W]"""
-    points: torch.Tensor | None = None
-    """float32 [D, H, W, 3], in the world's frame"""
-
-    @classmethod
-    def blank(cls, shape: Shape, outputs: OutputOptions, device: torch.device) -> "ViewTensors":
-        views, (width, height) = shape
-        depth = torch.zeros(views, height, width, dtype=torch.float32, device=device)
-        every = {"depth": depth, "mask": depth.bool(), "points": depth.new_zeros(views, height, width, 3)}
-        colour = depth.new_zeros(views, 3, height, width, dtype=pixel_type(outputs))
-        return cls(colour, **{name: every[name] for name in outputs.geometry})
-
-
-def pixel_type(outputs: OutputOptions) -> torch.dtype:
-    found: torch.dtype = getattr(torch, outputs.pixels)
-    return found
-
-
-def present(entries: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in entries.items() if value is not None}
-
-
-@dataclass(frozen=True, slots=True)
-class Pixels:
-    """What the graph made of a step's Renders. All but views are [all patches, row length]."""
-
-    views: ViewTensors | None = None
-    pictures: torch.Tensor | None = None
-    clips: torch.Tensor | None = None
-    second_views: torch.Tensor | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Capacity:
     """The slots of a packed row and of one sample, and the rows of a batch."""
 
     row: int
@@ -77,7 +37,7 @@ class Limits:
     @classmethod
     def of(
         cls, packing: PackingOptions, tokens: int, *, reserved: int = 0, is_packed: bool = True
-    ) -> "Limits":
+    ) -> "Capacity":
         """``tokens`` is the format's default budget. It keeps ``reserved`` of each row for itself."""
         row, images = (packing.max_tokens or tokens) - reserved, packing.max_images
         counts = [count for count in (packing.max_sample_images, images) if count is not None]
@@ -88,9 +48,13 @@ class Limits:
 class Format(ABC):
     """Lays samples out as segments, and collates a step and its pixels into a batch's entries."""
 
-    limits: Limits
+    limits: Capacity
     facts: Mapping[str, Any]
     """Its settings, also those found outside the recipe. A saved state must agree with them."""
+    refuses: tuple[str, ...] = ()
+    """Keys of the recipe that it would not honour, dotted. They must keep their defaults."""
+    ignores: tuple[str, ...] = ()
+    """Keys about what it does not have. They are only warned of, so that formats can share a recipe."""
     patches = Patches()
     view_patch = 14
     """A view's sides are multiples of this."""

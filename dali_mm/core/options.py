@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,6 +10,8 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from dali_mm.errors import RecipeError
+
+_URL = re.compile(r"[\w+.:-]+://")
 
 
 def unknown(what: str, value: object, known: Iterable[str]) -> str:
@@ -20,10 +23,10 @@ def unknown(what: str, value: object, known: Iterable[str]) -> str:
 
 
 def is_url(place: object) -> bool:
-    return isinstance(place, str) and "://" in place
+    return isinstance(place, str) and "://" in place and bool(_URL.match(place))
 
 
-def _as_place(value: Any) -> Path | str:
+def as_place(value: Any) -> Path | str:
     if isinstance(value, str) and value.startswith("file://"):
         value = value.removeprefix("file://")
     if not isinstance(value, str | os.PathLike):
@@ -33,10 +36,14 @@ def _as_place(value: Any) -> Path | str:
 
 def _as_data(value: Any) -> Any:
     is_rows = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    return value if is_rows and not isinstance(value, str | bytes | Mapping) else _as_place(value)
+    return value if is_rows and not isinstance(value, str | bytes | Mapping) else as_place(value)
 
 
-PathOrUrl = Annotated[Any, BeforeValidator(_as_place)]
+def as_several(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int | float) else value
+
+
+PathOrUrl = Annotated[Any, BeforeValidator(as_place)]
 Data = Annotated[Any, BeforeValidator(_as_data)]
 """A path, a URL, or the rows themselves."""
 
@@ -55,12 +62,25 @@ class Options(BaseModel):
                     raise ValueError(unknown("key", key, cls.model_fields))
         return data
 
+    def _only_with(self, is_on: bool, switch: str, *keys: str) -> Self:
+        for key in () if is_on else keys:
+            if is_off_default(self, key):
+                raise ValueError(f"{key} needs {switch}")
+        return self
+
     @classmethod
     def parse(cls, data: object, where: str) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             raise RecipeError(f"{where}: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def is_off_default(options: Options, key: str) -> bool:
+    """``key`` may be dotted."""
+    section, _, rest = key.partition(".")
+    value = getattr(options, section)
+    return is_off_default(value, rest) if rest else bool(value != type(options).model_fields[section].default)
 
 
 def _describe(error: Any) -> str:

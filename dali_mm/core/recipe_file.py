@@ -1,27 +1,14 @@
 """A recipe's file, in YAML or JSON."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
+from dali_mm.core.limits import Limit
+from dali_mm.core.nesting import parse_json, parse_yaml
+from dali_mm.errors import DataError, RecipeError
 
-from dali_mm.errors import RecipeError
-
-
-class _StrictYaml(yaml.SafeLoader):
-    """Refuses a key given twice, of which plain YAML silently keeps the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.YAMLError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
-                seen.add(key.value)
-        return node
+RECIPE_NAME = "recipe.yaml"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -32,11 +19,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_recipe_file(path: Path) -> Any:
     try:
+        Limit.ROW_BYTES.check(path.stat().st_size, path, "bytes")
         data = path.read_bytes()
-        with suppress(ValueError):  # JSON first: YAML refuses the tabs that may indent it.
-            return json.loads(data, object_pairs_hook=_without_repeats)
-        return yaml.load(data, _StrictYaml)
+        with suppress(DataError):  # JSON first: YAML refuses the tabs that may indent it.
+            return parse_json(data, path, object_pairs_hook=_without_repeats)
+        return parse_yaml(data, path)
     except OSError as error:
         raise RecipeError(f"{path}: cannot read the recipe: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise RecipeError(f"{path}: not valid YAML: {error}") from None
+    except DataError as error:
+        raise RecipeError(str(error)) from None

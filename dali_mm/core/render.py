@@ -48,6 +48,8 @@ class Normalisation:
     def of(cls, mean: Any, std: Any) -> "Normalisation":
         """From three numbers each, or one for all channels."""
         (r, g, b), (x, y, z) = (map(float, [v] * 3 if isinstance(v, int | float) else v) for v in (mean, std))
+        if not (all(abs(one) <= 1e6 for one in (r, g, b)) and all(1e-6 <= one <= 1e6 for one in (x, y, z))):
+            raise ValueError(f"cannot normalise by a mean of {mean} and a std of {std}")
         return cls((r, g, b), (x, y, z))
 
 

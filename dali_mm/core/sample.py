@@ -1,7 +1,9 @@
 """What a source makes of a row: turns of text, tokens, pictures, clips and scenes, without pixels."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -144,22 +146,27 @@ class Sample:
         return None
 
 
-class Source(Protocol):
+class Source(ABC):
     """Rows by number."""
 
-    @property
-    def blocks(self) -> Sequence[int]:
-        """The lengths of the runs of rows that are cheap to read together."""
+    blocks: Sequence[int]
+    """The lengths of the runs of rows that are cheap to read together."""
+    fingerprint: str
+    """Changes with the rows, and not with the place where they lie."""
+    unframed: Sample | None = None
+    """If every row is a Scene: what such a row holds beside it, which all of them have in common."""
+    strays: Sequence[Path] = ()
+    """Folders beside its own that look like data, and that it does not read."""
+    is_indexed = False
+    """Whether ``sample`` reads no file."""
 
-    @property
-    def fingerprint(self) -> str:
-        """Changes with the rows, and not with the place where they lie."""
+    def __len__(self) -> int:
+        return sum(self.blocks)
 
-    @property
-    def unframed(self) -> Sample | None:
-        """If every row is a Scene: what such a row holds beside it, which all of them have in common."""
+    def row_at(self, place: int) -> int:
+        """The row that stands at a place below its length."""
+        return place
 
-    def __len__(self) -> int: ...
-
+    @abstractmethod
     def sample(self, row: int) -> Sample:
-        """Raises ``DataError`` for a row that cannot be used."""
+        """Raises ``DataError`` for a row that cannot be used. Several threads may call it at once."""

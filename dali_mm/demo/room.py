@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import cv2
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
 from dali_mm.geometry.camera import Camera, Floats
 
 BOX_COLOURS = {
@@ -81,7 +81,7 @@ def _texture(random: np.random.Generator) -> NDArray[np.float32]:
     return texture
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _cast(
     to_rays: Floats,
     eye: Floats,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dali_mm.core.format import Pixels, ViewTensors, pixel_type
+from dali_mm.core.pixels import Pixels, ViewTensors, pixel_type
 from dali_mm.core.recipe import OutputOptions
 from dali_mm.core.render import LEVELS, Normalisation, Render
 from dali_mm.graph.buffers import BufferPool

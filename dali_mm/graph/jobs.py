@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from dali_mm.core.format import Pixels
 from dali_mm.core.media import Blob, ImageRef
+from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import UNIT, Geometry, Render
 from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Camera, Size, as_pose
@@ -24,6 +24,7 @@ from dali_mm.media.shelf import read_shelved
 from dali_mm.media.video import read_frames
 from dali_mm.storage.files import read_together
 
+_FARTHEST_EDGE = 2**24
 _BLANK_SIZE = Size(64, 64)
 
 Refusals = dict[Render, DataError]
@@ -37,6 +38,13 @@ class Job:
     """One array for all Renders of an image."""
     depth: Stored | EncodedDepth | None
     """Stored values [H, W] of the finished view, or the file that holds them."""
+
+    def __post_init__(self) -> None:
+        """DALI hangs on a region that is not finite, and crashes on one that misses the image."""
+        view, image = self.render.view, self.render.image
+        edges = view.left, view.top, view.right, view.bottom
+        if not (all(abs(edge) < _FARTHEST_EDGE for edge in edges) and view.part_inside(image.size) > 0):
+            raise DataError(f"{image.blob.name}: the region {edges} does not meet the {image.size} image")
 
 
 def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:

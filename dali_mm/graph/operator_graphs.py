@@ -123,9 +123,8 @@ class ViewGraph:
             jitters = [job.render.jitter for job in jobs]
             inputs |= jitter_inputs(jitters)
             if self.colour.blur:
-                sigmas = [
-                    dict(jitter).get(Adjust.BLUR, 0) for jitter in jitters
-                ]  # A window of 1 does nothing.
+                # A window of 1 does nothing.
+                sigmas = [dict(jitter).get(Adjust.BLUR, 0) for jitter in jitters]
                 inputs["window"] = np.array([blur_window(sigma) for sigma in sigmas], np.int32)
                 inputs["sigma"] = _singles([sigma or 1 for sigma in sigmas])
             if self.colour.gamma != (1, 1):
@@ -189,7 +188,7 @@ def _gathered(source: Inputs, device: str) -> Any:
     stored = fn.decoders.image(
         source("depth", types.UINT8, 1), output_type=types.GRAY, dtype=types.UINT16, **options
     )
-    stored = fn.reshape(stored, src_dims=[0, 1], layout="")
+    stored = fn.reshape(fn.squeeze(stored, axes=[2]), layout="")
     for name in ("depth_rows", "depth_columns"):
         stored = fn.transpose(
             fn.sequence_rearrange(stored, new_order=source(name, types.INT32, 1)), perm=[1, 0]
@@ -207,9 +206,6 @@ def _colour_inputs(jobs: Sequence[Job], white: float, outputs: OutputOptions) ->
     """``white`` is the value of a full channel where it is normalised. DALI's pairs are (y, x)."""
     renders = [job.render for job in jobs]
     regions = _singles([(r.view.top, r.view.left, r.view.bottom, r.view.right) for r in renders])
-    # DALI hangs on a region that is not finite, and crashes on one that misses the image.
-    if not (np.isfinite(regions).all() and all(r.view.part_inside(r.image.size) for r in renders)):
-        raise ValueError(f"a view's region does not meet its image: {regions}")
     mirrored = [render.view.is_mirrored for render in renders]
     regions[mirrored] = regions[mirrored][:, [0, 3, 2, 1]]  # A start beyond the end flips.
     normalisations = [LEVELS if outputs.pixels == "uint8" else r.normalisation for r in renders]

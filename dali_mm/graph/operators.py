@@ -10,7 +10,7 @@ from nvidia.dali import backend
 from nvidia.dali.plugin.pytorch import feed_ndarray, to_torch_type
 from torch.utils.dlpack import from_dlpack
 
-from dali_mm.core.format import Pixels, ViewTensors, pixel_type
+from dali_mm.core.pixels import Pixels, ViewTensors, pixel_type
 from dali_mm.core.recipe import Recipe
 from dali_mm.geometry.camera import Size
 from dali_mm.graph.decoder import FAILURES, Decoder

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 
-from dali_mm.core.format import Pixels, ViewTensors
+from dali_mm.core.pixels import Pixels, ViewTensors
 from dali_mm.core.render import Render
 from dali_mm.geometry.camera import Size
 from dali_mm.graph.jobs import Job, blank_job, by_encoder

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from dali_mm.core.progress import progress_bar
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.render import UNIT, Render
 from dali_mm.core.sample import Frame, SampleId, Scene, Skip, Views
+from dali_mm.core.threads import Workers, result_of
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.decoder import Decoder
@@ -22,7 +23,6 @@ from dali_mm.graph.jobs import read_jobs, reading_groups
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.opening import opened
 from dali_mm.media.depth import read_depth
-from dali_mm.sources.subset import Subset
 
 MAX_REPROJECTED_ROWS = 200
 """Of a source whose rows name their own views. Such rows run to millions, over few scenes."""
@@ -69,20 +69,20 @@ class _Checker:
     def source(self, name: str) -> SourceReport:
         source, threads = self.schedule.sources[name], self.schedule.placement.threads
         report, places = SourceReport(name, len(source)), _spread(len(source), self._sample)
-        report.strays = getattr(source, "strays", ())
+        report.strays = source.strays
         reprojected = {places[index] for index in _spread(len(places), MAX_REPROJECTED_ROWS)}
         running: deque[tuple[int, float, Future[_Outcome]]] = deque()
-        with progress_bar() as progress, ThreadPoolExecutor(threads) as pool:
+        with progress_bar() as progress, Workers(threads, "worker") as pool:
             bar = progress.add_task(escape(f"Checking {name}"), total=len(places))
 
             def wait_until(left: int) -> None:
                 while len(running) > left:
                     row, share, future = running.popleft()
-                    _record(report, row, future.result())
+                    _record(report, row, result_of(future, lambda: pool.threads))
                     progress.advance(bar, share)
 
             for place in places:
-                row = source.row_at(place) if isinstance(source, Subset) else place
+                row = source.row_at(place)
                 tasks = list(self._tasks(report, row, place in reprojected))
                 progress.advance(bar, not tasks)
                 for task in tasks:
@@ -110,7 +110,7 @@ class _Checker:
                 places = _spread(len(part.frames), self._sample if isinstance(part, Scene) else None)
                 for start in range(0, len(places), _FRAMES_A_TASK):
                     yield partial(self._read_frames, part, places[start : start + _FRAMES_A_TASK])
-            item = self.schedule.planner.items.fit(sample, SampleId(report.name, 0, row), 0, 0).item
+            item = self.schedule.planner.items.lay_out(sample, SampleId(report.name, 0, row), 0, 0).item
         except DataError as error:
             report.findings.append(Skip(report.name, row, error.reason, str(error)))
         else:

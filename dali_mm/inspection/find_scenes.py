@@ -105,10 +105,8 @@ def _some_scenes(source: dict[str, Any]) -> tuple[list[Scene], bool]:
     """And whether they have intrinsics. If not, ``source`` is given usual ones."""
     try:
         return _opened_scenes(source), True
-    except DataError as error:
-        if "`intrinsics" not in str(error):
-            raise
-    width, height = _opened_scenes(source | {"intrinsics": (1, 1, 0, 0)})[0].frames[0].camera.size
+    except DataError:  # Any other cause is raised again here.
+        width, height = _opened_scenes(source | {"intrinsics": (1, 1, 0, 0)})[0].frames[0].camera.size
     source["intrinsics"] = (
         *[round(_USUAL_FOCAL * max(width, height))] * 2,
         (width - 1) / 2,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_mm.core.format import Pixels, ViewTensors, pixel_type
+from dali_mm.core.pixels import Pixels, ViewTensors, pixel_type
 from dali_mm.core.progress import progress_bar
 from dali_mm.core.recipe import OutputOptions, Recipe
 from dali_mm.core.render import Render

@@ -37,7 +37,7 @@ def survey(path: Path) -> list[Found]:
     if not (scenes or rows):
         raise DataError(
             f"{path}: found no rows of a known kind, and no numbered images with poses; "
-            "docs/scenes.md tells how to describe a folder"
+            "a source's `layout` can describe any folder"
         )
     return [scenes, *rows] if scenes else rows
 

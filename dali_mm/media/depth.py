@@ -3,10 +3,10 @@
 import io
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
 from dali_mm.core.media import Blob, DepthCoding, DepthRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
@@ -15,7 +15,7 @@ from dali_mm.media.depth_files import Stored, decode_depth
 from dali_mm.media.header import load_as_stored, open_image
 from dali_mm.storage.files import read_blob
 
-_LARGEST = 1e30
+_LARGEST = 1e24
 """Renderers write their largest float for the sky, which would overflow as a point."""
 
 
@@ -86,7 +86,7 @@ def _counts(value: Any, coding: DepthCoding) -> bool:
     return bool(np.float32(value) / np.float32(coding.scale) < np.float32(coding.far))
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _gather(stored: Stored, edges: NDArray[np.float64], out: Stored) -> float:
     """``stored[rows][:, columns]`` by ``ViewMap.nearest``, with 0 outside. Returns the least above 0."""
     (height, width), (top, bottom, left, right) = stored.shape, edges

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.limits import check_image
 from dali_mm.core.media import Blob, DepthForm
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Size
@@ -31,7 +32,9 @@ class DepthHeader(NamedTuple):
 
 def probe_depth(blob: Blob, form: DepthForm = "plain") -> DepthHeader:
     with open_blob(blob) as file:
-        return _header(blob.name, file, form)
+        header = _header(blob.name, file, form)
+    check_image(blob.name, *header.size)
+    return header
 
 
 def decode_depth(name: str, data: bytes, size: Size, form: DepthForm) -> Stored:

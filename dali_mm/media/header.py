@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from dali_mm.core.limits import check_image
 from dali_mm.core.media import Blob, ImageRef
 from dali_mm.errors import DataError, Error, Reason
 from dali_mm.geometry.camera import Size
@@ -28,7 +29,8 @@ UPRIGHT = {
 def open_image(name: str, file: BinaryIO) -> Iterator[Image.Image]:
     """The image with its header read. Whatever Pillow raises inside the block becomes a ``DataError``."""
     try:
-        with Image.open(file, formats=FORMATS) as image:
+        with _identified(file) as image:
+            check_image(name, *image.size)
             yield image
     except Error:
         raise
@@ -41,6 +43,16 @@ def open_image(name: str, file: BinaryIO) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # Pillow's parsers raise a dozen types for a damaged file.
         raise DataError(f"{name}: damaged image: {error}", Reason.BAD_FILE) from error
+
+
+def _identified(file: BinaryIO) -> Image.Image:
+    """As ``Image.open`` does, but without its limit on pixels, which is the whole process's to set."""
+    Image.init()
+    head, _ = file.read(16), file.seek(0)
+    for opener, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
+        if accepts and accepts(head) is True:
+            return opener(file, "")
+    raise UnidentifiedImageError
 
 
 def orientation(image: Image.Image) -> int:

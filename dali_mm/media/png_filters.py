@@ -7,12 +7,13 @@ pixel further right than the last, which makes the diagonals columns, and a tran
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from dali_mm.core.compiled import kernel
 
 _BAND = 16
 
@@ -92,7 +93,7 @@ def _unfilter_square(typing: Any, band: Any, pitch: Any, column: Any, state: Any
     return types.void(band, types.intp, types.intp, state), emit
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def unfilter(filtered: NDArray[np.uint8], values: NDArray[np.uint16]) -> bool:
     """Each row must be there: a byte for its kind, and two for each pixel. False for an unknown kind."""
     height, width = values.shape

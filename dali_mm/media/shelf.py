@@ -7,12 +7,12 @@ from functools import cache
 import cv2
 
 from dali_mm.core.media import Blob, ImageRef, Moment, Shelf
+from dali_mm.errors import StorageError
 from dali_mm.geometry.camera import Size
 from dali_mm.media.colour import read_colour
 from dali_mm.media.video import decode_frames, resized
 from dali_mm.storage.folders import is_whole_folder, write_folder
 from dali_mm.storage.places import inside
-from dali_mm.storage.remote import StorageError
 
 _QUALITY = 95
 

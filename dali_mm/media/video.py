@@ -5,19 +5,20 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.limits import Limit, check_image
 from dali_mm.core.media import Blob, Clip, ImageRef, Moment
+from dali_mm.core.threads import go_on
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.media.colour import as_ppm
 from dali_mm.storage.files import open_blob
-
-MAX_FRAMES = 10_000_000
 
 # FFmpeg also reads playlists, which would let a dataset open other files and URLs.
 _OPEN_OPTIONS = {
@@ -88,31 +89,53 @@ def _open_stream(blob: Blob) -> Iterator[Any]:
         import av
     except ImportError:
         raise RecipeError(f"{blob.name}: video needs PyAV; install dali-mm's `video` extra") from None
-    with open_blob(blob) as file:
+    with open_blob(blob) as raw, _failing_late(raw) as file:
         try:
             with av.open(file, "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore") as container:
                 stream = container.streams.best("video")
                 if stream is None or stream.codec_context is None:
                     raise DataError(f"{blob.name}: holds no video that FFmpeg decodes", Reason.BAD_FILE)
+                if stream.codec_context.width:
+                    check_image(blob.name, stream.codec_context.width, stream.codec_context.height)
                 stream.codec_context.thread_count = 1  # Files are read side by side.
                 yield stream
         except (av.FFmpegError, OSError) as error:
             raise DataError(f"{blob.name}: not a readable video: {error.strerror}", Reason.BAD_FILE) from None
 
 
+@contextmanager
+def _failing_late(file: BinaryIO) -> Iterator[Any]:
+    """PyAV takes a read that raises for damage. So it is shown the file's end, and the error comes after."""
+    failures: list[BaseException] = []
+
+    def read(size: int) -> bytes:
+        try:
+            return b"" if failures else file.read(size)
+        except BaseException as error:  # noqa: BLE001 - raised below
+            failures.append(error)
+            return b""
+
+    try:
+        yield SimpleNamespace(read=read, seek=file.seek, tell=file.tell)
+    finally:
+        if failures:
+            raise failures[0] from None
+
+
 def _scan(name: str, stream: Any, clock: str) -> _Scan:
     stamps: list[Any] = []
     keys: list[Any] = []
-    first, packets, last = None, 0, (-(2**63), 0)
+    first, packets, last, most = None, 0, (-(2**63), 0), Limit.FRAMES.most
     for packet in stream.container.demux(stream):
         if first is None and (keys or packet.is_keyframe):
             first = next(iter(packet.decode()), None)
         if not packet.size:
             continue
         packets += 1
-        if packet.is_corrupt or packets > MAX_FRAMES:
-            cause = "is cut short or damaged" if packet.is_corrupt else f"has over {MAX_FRAMES} frames"
-            raise DataError(f"{name}: the video {cause}", Reason.BAD_FILE)
+        if packets > most:
+            Limit.FRAMES.check(packets, name, "frames or more")
+        if packet.is_corrupt:
+            raise DataError(f"{name}: the video is cut short or damaged", Reason.BAD_FILE)
         if packet.is_keyframe:
             keys.append(getattr(packet, clock))
         if keys and not packet.is_discard:
@@ -167,6 +190,7 @@ def _decode(stream: Any, moments: Sequence[Moment], may_seek: bool) -> Iterator[
 
 def _frames(stream: Any, wanted: set[int] | None) -> Iterator[Any]:
     for packet in stream.container.demux(stream):
+        go_on()
         is_needed = wanted is None or packet.pts in wanted or not packet.size
         stream.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
         yield from packet.decode()

@@ -35,6 +35,7 @@ _BY_NAME: dict[str, Family] = {
     "Qwen3VLProcessor": "qwen3_vl",
 }
 _DEFAULT_TOKENS_PER_SECOND = 4
+_LARGEST_PATCH = 256
 
 _log = logging.getLogger("dali_mm")
 
@@ -56,7 +57,11 @@ class ModelFiles:
         processor = read_model_json(place, "processor_config.json")
         image = processor.get("image_processor") or read_model_json(place, "preprocessor_config.json")
         video = processor.get("video_processor") or read_model_json(place, "video_preprocessor_config.json")
-        return cls(place, read_model_json(place, "config.json"), processor, image, video or image)
+        config = read_model_json(place, "config.json")
+        sections = image, video, config.get("text_config") or {}, config.get("vision_config") or {}
+        if not all(isinstance(section, Mapping) for section in sections):
+            raise RecipeError(f"{place}: a section of its settings is not a JSON object")
+        return cls(place, config, processor, image, video or image)
 
     def chat_template(self) -> str | None:
         """The processor's, for a tokenizer without one."""
@@ -91,7 +96,10 @@ class ModelFiles:
 
     def tokens_per_second(self) -> float | None:
         vision = self.config.get("vision_config")
-        return None if vision is None else vision.get("tokens_per_second", _DEFAULT_TOKENS_PER_SECOND)
+        rate = None if vision is None else vision.get("tokens_per_second", _DEFAULT_TOKENS_PER_SECOND)
+        if rate is not None and not (isinstance(rate, int | float) and 0 < rate <= 1000):
+            raise RecipeError(f"{self.place}: tokens_per_second must be from 0 to 1000, not {rate!r:.40}")
+        return rate
 
     def visuals(self, family: Family, recipe: Recipe) -> Visuals:
         """The recipe's keys win over the processor's, and those over the family's defaults."""
@@ -101,7 +109,7 @@ class ModelFiles:
             )
         try:
             return self._visuals(_QWEN3 if family == "qwen3_vl" else _QWEN2, recipe)
-        except (ValidationError, TypeError, ValueError, AttributeError) as error:
+        except (ValidationError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise RecipeError(f"{self.place}: its processor's settings cannot be used: {error}") from None
 
     def _visuals(self, default: Visuals, recipe: Recipe) -> Visuals:
@@ -116,6 +124,8 @@ class ModelFiles:
                 raise ValueError(f"{key} is {image[key]}, and only {usual} is supported")
         side, merge = image.get("patch_size", default.patches.side), image.get("merge_size", 2)
         patches = Patches(int(side), int(merge), int(image.get("temporal_patch_size", 2)))
+        if not all(1 <= value <= _LARGEST_PATCH for value in (patches.side, patches.merge, patches.frames)):
+            raise ValueError(f"sizes of patches must be from 1 to {_LARGEST_PATCH}")
         mean = image.get("image_mean", default.normalisation.mean)
         std = image.get("image_std", default.normalisation.std)
 

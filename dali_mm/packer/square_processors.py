@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dali_mm.core.recipe import MAX_SIDE
 from dali_mm.core.render import UNIT, Filter, Normalisation
 from dali_mm.errors import RecipeError
 from dali_mm.packer.squares import Squares
@@ -38,7 +39,7 @@ def squares_of(processor: Any, folder: Path) -> Squares:
         settings = nested or read_model_json(place, "preprocessor_config.json")
     try:
         return _squares({key: value for key, value in settings.items() if value is not None})
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise RecipeError(f"format.processor: not an image processor that makes squares: {cause}") from None
 
@@ -52,7 +53,9 @@ def _squares(settings: Mapping[str, Any]) -> Squares:
             raise ValueError(f"{key} is {value}, which is not supported")
     short = (size if crops else None) if isinstance(size, int) else size.get("shortest_edge")
     side = _side(settings["crop_size"] if crops else size)
-    if (short or _side(size)) < side or (not short and _side(size) != side):
+    if not 1 <= side <= (short or side) <= MAX_SIDE:
+        raise ValueError(f"its square must be from 1 to {MAX_SIDE} pixels, and within its size of {size}")
+    if not short and _side(size) != side:
         raise ValueError(
             f"it must stretch to its square, or crop that from a resized short side; size is {size}"
         )

@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from dali_mm.core.format import Format
+from dali_mm.core.limits import Limit
 from dali_mm.core.recipe import Recipe
-from dali_mm.core.sample import Sample, SampleId, Skip, Source, Views
+from dali_mm.core.sample import Sample, SampleId, Skip, Views
 from dali_mm.core.seeds import draws
 from dali_mm.core.step import Item, Segment, Shape, Step
 from dali_mm.errors import DataError, Reason
@@ -26,14 +27,14 @@ class Items:
         self._sharing = {name for name, source in named if source.mandatory and not format_.limits.is_packed}
         self._square = Size(recipe.views.size, recipe.views.size)
 
-    def lay_out(self, source: Source, id_: SampleId, index: int, step: int) -> Waiting:
-        return self.fit(source.sample(id_.row), id_, index, step)
-
-    def fit(self, sample: Sample, id_: SampleId, index: int, step: int) -> Waiting:
+    def lay_out(self, sample: Sample, id_: SampleId, index: int, step: int) -> Waiting:
         """Laid out within the limits. Raises ``DataError`` if it cannot be."""
         recipe, limits = self._recipe, self._format.limits
         if sample.redraw:
             sample = sample.redraw(draws(recipe.seed, "row", *id_))
+        Limit.TURNS.check(len(sample.turns), "the sample", "turns")
+        characters = sum([len(part) for turn in sample.turns for part in turn.parts if isinstance(part, str)])
+        Limit.CHARACTERS.check(characters, "the sample", "characters")
         geometry, square = sample.geometry, self._square
         shape = Shape(len(geometry.frames), square) if isinstance(geometry, Views) else None
         room = limits.sample - (shape.views * self._format.view_tokens(square) if shape else 0)
@@ -43,9 +44,7 @@ class Items:
             item = shrink(partial(self._shrunk, item), lambda item: not self._excess(item, room))
             excess = self._excess(item, room)
         if excess:
-            raise DataError(
-                excess.replace(";", " even when shrunk;") if item.is_shrunk else excess, Reason.TOO_LONG
-            )
+            raise DataError(excess, Reason.TOO_LONG)
         images = sum(segment.encoder == "pictures" for segment in item.segments)
         if limits.sample_images is not None and images > limits.sample_images:
             raise DataError(
@@ -57,13 +56,14 @@ class Items:
         return Waiting(item, step, item.tokens, geometry is not None, shape, images, pixels)
 
     def _excess(self, item: Item, room: int) -> str | None:
-        limits = self._format.limits
+        limits, state = self._format.limits, " even when shrunk" * item.is_shrunk
         if item.tokens > room:
-            return f"it has {item.tokens + limits.sample - room} {limits.unit}; the limit is {limits.sample}"
+            slots = item.tokens + limits.sample - room
+            return f"it has {slots} {limits.unit}{state}; the limit is {limits.sample}"
         if limits.pixels:
             # Mandatory sources that need a row each must always fit beside one another.
             most = limits.pixels // (len(self._sharing) if item.id.source in self._sharing else 1)
-            return f"it has {item.pixels} pixels; the limit is {most}" if item.pixels > most else None
+            return f"it has {item.pixels} pixels{state}; the limit is {most}" if item.pixels > most else None
         return None
 
     def _shrunk(self, item: Item, allowance: float) -> Item:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from dali_mm.plan.subsets import fill
+from dali_mm.plan.subset_sums import fill
 
 Bags = list[list[int]]
 

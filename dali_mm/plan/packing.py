@@ -7,7 +7,7 @@ from functools import cache
 
 from dali_mm.core.step import Item, Shape
 from dali_mm.geometry.camera import Size
-from dali_mm.plan.subsets import fill
+from dali_mm.plan.subset_sums import fill
 
 MAX_WAIT = 64
 """Steps within which a row is used, unless mandatory sources leave it no room."""

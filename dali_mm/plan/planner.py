@@ -8,6 +8,7 @@ from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import SampleId, Skip, Source
 from dali_mm.core.seeds import draws
 from dali_mm.core.step import Item, Position, Shape, Step
+from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.plan import strategies
 from dali_mm.plan.items import Items
@@ -39,10 +40,13 @@ class Planner:
             room = min(share, self._budget.sample_tokens) - text
             self._shapes = Shapes(recipe.views, format_, room, recipe.seed)
 
-    def steps(self, start: Position) -> Iterator[Step]:
-        """From ``start`` on. The last step of a finite run may be empty, to carry what was skipped."""
+    def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[Step]:
+        """From ``start`` on. The last step of a finite run may be empty, to carry what was skipped.
+
+        ``fetchers`` read ahead the rows that take a trip to an object store.
+        """
         pool = self._pool
-        pool.restore(start)
+        pool.restore(start, fetchers)
         while pool.waiting or pool.running():
             self._give_up_on_stuck_rows()
             number, budget = pool.step, replace(self._budget, pixels=self._limits.pixels)
@@ -65,7 +69,7 @@ class Planner:
 
     def would_admit(self, source: str, row: int) -> bool:
         try:
-            self.items.lay_out(self._pool.streams[source].source, SampleId(source, 0, row), 0, 0)
+            self.items.lay_out(self._pool.streams[source].source.sample(row), SampleId(source, 0, row), 0, 0)
         except DataError:
             return False
         return True

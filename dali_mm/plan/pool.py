@@ -5,10 +5,20 @@ from collections.abc import Collection, Mapping
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Skip, Source
 from dali_mm.core.step import Position
+from dali_mm.core.threads import Workers, go_on
 from dali_mm.errors import DataError
 from dali_mm.plan.items import Items
 from dali_mm.plan.packing import Waiting
 from dali_mm.plan.stream import Stream
+
+
+def source_weights(recipe: Recipe, sources: Mapping[str, Source]) -> list[float]:
+    """Each source's claim on the samples."""
+    rows = [len(source) for source in sources.values()]
+    pairs = list(zip(recipe.sources, rows, strict=True))
+    if recipe.epochs is not None:
+        return [source.repeat * count for source, count in pairs]
+    return [count / sum(rows) if source.weight == "size" else source.weight for source, count in pairs]
 
 
 class Pool:
@@ -16,9 +26,9 @@ class Pool:
         self, recipe: Recipe, sources: Mapping[str, Source], items: Items, rank: int, world_size: int
     ) -> None:
         self._items, self._on_error, self._is_finite = items, recipe.on_error, recipe.epochs is not None
-        weights = recipe.weights([len(source) for source in sources.values()])
+        weights = source_weights(recipe, sources)
         self.streams = {
-            name: Stream(name, sources[name], options.repeat, weight, recipe, rank, world_size)
+            name: Stream(name, sources[name], options, weight, recipe, rank, world_size)
             for name, options, weight in zip(sources, recipe.sources, weights, strict=True)
         }
         self.step = 0
@@ -74,19 +84,20 @@ class Pool:
             bags=tuple(self.bags),
         )
 
-    def restore(self, start: Position) -> None:
+    def restore(self, start: Position, fetchers: Workers | None) -> None:
         streams = list(self.streams.values())
         self.step, self.waiting, self._skips = start.step, [], []
         for number, (stream, cursor) in enumerate(zip(streams, start.cursors, strict=True)):
-            stream.move_to(*cursor, (span for span in start.backlog if span.source == number))
+            stream.move_to(*cursor, (span for span in start.backlog if span.source == number), fetchers)
         for source, index, since in start.waiting:
             self._admit(streams[source], index, since)
         self.bags = list(start.bags) if sum(start.bags) == len(self.waiting) else []
 
     def _admit(self, stream: Stream, index: int, since: int) -> Waiting | None:
+        go_on()
         id_ = stream.id_at(index)
         try:
-            row = self._items.lay_out(stream.source, id_, index, since)
+            row = self._items.lay_out(stream.sample(index, id_.row), id_, index, since)
         except DataError as error:
             skip = Skip(stream.name, id_.row, error.reason, str(error))
         else:

@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self, cast
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
+from dali_mm.core.nesting import parse_json
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Source
 from dali_mm.core.step import Position, Span
-from dali_mm.errors import RecipeError
+from dali_mm.errors import DataError, RecipeError
 from dali_mm.plan.reshard import reshard
 from dali_mm.sources import source_options
 
@@ -20,24 +21,36 @@ STATE_VERSION = 1
 States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 # Data may move between runs; the fingerprints stand in for these.
-_PLACES = {"path", "media_root", "invalid_frames", "texts", "buckets", "object_store", "transform"}
-_Whole = NonNegativeInt
+_PLACES = {
+    "path",
+    "media_root",
+    "invalid_frames",
+    "texts",
+    "buckets",
+    "object_store",
+    "transform",
+    "frame_cache",
+}
+_Whole = Annotated[int, Field(ge=0, lt=2**53)]
+_Positive = Annotated[int, Field(ge=1, lt=2**53)]
 
 
 class _Saved(Options):
     version: int
     rank: _Whole
-    world_size: PositiveInt
+    world_size: _Positive
     run: dict[str, Any]
     step: _Whole
     cursors: tuple[tuple[_Whole, _Whole], ...]
     waiting: tuple[tuple[_Whole, _Whole, _Whole], ...]
-    backlog: tuple[tuple[_Whole, _Whole, PositiveInt, _Whole, _Whole], ...] = ()
+    backlog: tuple[tuple[_Whole, _Whole, _Positive, _Whole, _Whole], ...] = ()
     end: _Whole | None = None
-    bags: tuple[PositiveInt, ...] = ()
+    bags: tuple[_Positive, ...] = ()
 
     @model_validator(mode="after")
     def _rows_can_be_drawn(self) -> Self:
+        if absent := {"seed", "format", "tokenizer"} - self.run.keys():
+            raise ValueError(f"run: it does not tell its {min(absent)}")
         for source, index, since in self.waiting:
             if source >= len(self.cursors) or since > self.step:
                 raise ValueError(f"waiting: {[source, index, since]} was never drawn")
@@ -71,7 +84,9 @@ class Run:
         world_size: int,
     ) -> Self:
         """``found`` holds what the recipe's tokenizer and format turned out to be."""
-        settings = recipe.model_dump(mode="json", exclude={"on_error", "sources", "tokenizer", "format"})
+        settings = recipe.model_dump(
+            mode="json", exclude={"on_error", "error_budget", "sources", "tokenizer", "format"}
+        )
         settings |= {**found, "number of sources": len(sources)}
         for index, (options, name) in enumerate(zip(source_options(recipe), sources, strict=True)):
             own: dict[str, Any] = {
@@ -79,6 +94,8 @@ class Run:
                 "rows": len(sources[name]),
                 "data": sources[name].fingerprint,
             }
+            if getattr(options, "frame_cache", None):  # Cached frames are JPEGs, so other pixels.
+                own["has a frame cache"] = True
             if options.model_extra is not None:
                 own["own keys"] = sorted(options.model_extra)
             given = options.model_dump(
@@ -135,6 +152,13 @@ class Run:
         if changes or len(saved.cursors) != len(self.rows):
             raise RecipeError(f"state: saved with another recipe or other data: {'; '.join(changes)}")
         return saved
+
+
+def read_states(text: str, where: object) -> States:
+    try:
+        return cast(States, parse_json(text, where))
+    except DataError as error:
+        raise RecipeError(str(error)) from None
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from dali_mm.core.step import Shape
 from dali_mm.plan.knapsack import balanced_bags, fewest_bags
 from dali_mm.plan.packing import MAX_WAIT, Budget, Pack, pack
 from dali_mm.plan.pool import Pool
-from dali_mm.plan.subsets import EXACT_ROWS
+from dali_mm.plan.subset_sums import EXACT_ROWS
 
 LOOKAHEAD_ROWS = 48
 """Rows that may always be left waiting. The oldest leaves in each step, so none reaches ``MAX_WAIT``."""

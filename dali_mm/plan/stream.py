@@ -1,14 +1,16 @@
 """One rank's walk through one source."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from itertools import islice
 
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.sample import SampleId, Source
+from dali_mm.core.recipe import Recipe, SourceOptions
+from dali_mm.core.sample import Sample, SampleId, Source
 from dali_mm.core.step import Span
+from dali_mm.core.threads import FETCHERS, Workers, result_of
 from dali_mm.plan.bad_run import BadRun
 from dali_mm.plan.order import Order, share_index, share_length
-from dali_mm.sources.subset import Subset
 
 MAX_BAD_ROWS = 5000
 
@@ -20,13 +22,14 @@ class Stream:
         self,
         name: str,
         source: Source,
-        repeat: int,
+        options: SourceOptions,
         weight: float,
         recipe: Recipe,
         rank: int,
         world_size: int,
     ) -> None:
         self.name, self.source, self.weight = name, source, weight
+        repeat, self._is_far = options.repeat, options.has_urls and not source.is_indexed
         self.bad_run = BadRun(len(source), MAX_BAD_ROWS, recipe)
         self._rows, self._repeat, self._rank, self._world_size = len(source), repeat, rank, world_size
         self._order = Order(source.blocks, (recipe.seed, "order", name)) if recipe.shuffle else None
@@ -35,7 +38,10 @@ class Stream:
             self._length = share_length(len(source) * repeat * recipe.epochs, rank, world_size)
         self.move_to(0, 0, ())
 
-    def move_to(self, position: int, admitted: int, backlog: Iterable[Span]) -> None:
+    def move_to(
+        self, position: int, admitted: int, backlog: Iterable[Span], fetchers: Workers | None = None
+    ) -> None:
+        self._fetchers, self._fetching = fetchers, dict[int, Future[Sample]]()
         self.position = position
         """Rows drawn from its own share, good or bad."""
         self.admitted = admitted
@@ -69,10 +75,27 @@ class Stream:
             self.backlog.appendleft(span._replace(start=span.start + 1))
         return share_index(span.start, self._rows, span.rank, span.world_size)
 
+    def sample(self, index: int, row: int) -> Sample:
+        if not (self._fetchers and self._is_far):
+            return self.source.sample(row)
+        own = self._fetching.pop(index, None)
+        for later in islice(self._upcoming(), FETCHERS):
+            if later not in self._fetching:
+                self._fetching[later] = self._fetchers.submit(self.source.sample, self.id_at(later).row)
+        threads = self._fetchers.threads
+        return result_of(own, lambda: threads) if own else self.source.sample(row)
+
+    def _upcoming(self) -> Iterator[int]:
+        end = self.position + FETCHERS if self._length is None else self._length
+        for span in (
+            *islice(self.backlog, FETCHERS),
+            Span(0, self._rank, self._world_size, self.position, end),
+        ):
+            for position in range(span.start, span.stop):
+                yield share_index(position, self._rows, span.rank, span.world_size)
+
     def id_at(self, index: int) -> SampleId:
         pass_, place = divmod(index, self._rows)
         epoch, copy = divmod(pass_, self._repeat)
         row = self._order.row(pass_, place) if self._order else place
-        return SampleId(
-            self.name, epoch, self.source.row_at(row) if isinstance(self.source, Subset) else row, copy
-        )
+        return SampleId(self.name, epoch, self.source.row_at(row), copy)

@@ -2,66 +2,72 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-THREAD_NAME = "dali-mm"
-"""How the name of each of our threads starts."""
+from dali_mm.core.threads import Thread
 
 _T = TypeVar("_T")
 
 
 class Ahead(Generic[_T]):
-    """At most ``depth`` values are ready or in the making. An exception arrives in its turn, and ends it."""
+    """Makes values while those that are ready weigh less than ``depth``. An exception arrives in its turn."""
 
-    def __init__(self, values: Iterator[_T], depth: int, name: str) -> None:
-        self._ready: deque[_T] = deque()
+    def __init__(
+        self, values: Iterator[_T], depth: int, role: str, weigh: Callable[[_T], int] = lambda _: 1
+    ) -> None:
+        self._ready: deque[tuple[_T, int]] = deque()
         self._end: BaseException | None = None
-        self._stopped = False
+        self._room, self._stopped = depth, False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._produce, args=(values, depth), name=name, daemon=True)
-        self._thread.start()
+        self.thread = Thread(lambda: self._produce(values, weigh), role)
 
     def __iter__(self) -> Iterator[_T]:
         return self
 
     def __next__(self) -> _T:
         with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._end or self._stopped)
+            self.wait(None)
             if not self._ready:
                 # Raising the stored StopIteration would tie the reader's frames to this object.
                 raise (
                     StopIteration if self._end is None or isinstance(self._end, StopIteration) else self._end
                 )
+            value, weight = self._ready.popleft()
+            self._room += weight
             self._changed.notify_all()
-            return self._ready.popleft()
+            return value
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether ``next`` will now return at once."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: self._ready or self._end or self._stopped, seconds))
 
     def stop(self) -> None:
-        """Drops what is ready. The thread ends once it has made the value that it is making."""
+        """Drops what is ready. The thread ends at its next read, or with the value that it is making."""
+        self.thread.stopping.set()
         with self._changed:
             self._stopped = True
             self._ready.clear()
             self._changed.notify_all()
 
-    def join(self) -> None:
-        self._thread.join()
-        self._ready.clear()
-
-    def _produce(self, values: Iterator[_T], depth: int) -> None:
+    def _produce(self, values: Iterator[_T], weigh: Callable[[_T], int]) -> None:
         try:
-            while self._wait_for_room(depth):
-                self._put(next(values))
+            while self._wait_for_room():
+                self._put(next(values), weigh)
         except BaseException as end:  # noqa: BLE001 - the reader raises it
             with self._changed:
-                self._end = end
+                self._end = None if self._stopped else end
                 self._changed.notify_all()
 
-    def _wait_for_room(self, depth: int) -> bool:
+    def _wait_for_room(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._ready) < depth or self._stopped)
+            self._changed.wait_for(lambda: self._room > 0 or self._stopped)
             return not self._stopped
 
-    def _put(self, value: _T) -> None:
+    def _put(self, value: _T, weigh: Callable[[_T], int]) -> None:
         with self._changed:
-            self._ready.append(value)
+            if not self._stopped:
+                self._ready.append((value, weight := weigh(value)))
+                self._room -= weight
             self._changed.notify_all()

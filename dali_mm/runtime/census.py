@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.format import Format
+from dali_mm.core.limits import Limit
 from dali_mm.core.progress import progress_bar
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Source
 from dali_mm.core.seeds import digest
 from dali_mm.core.step import Position
+from dali_mm.core.threads import FETCHERS, Workers
 from dali_mm.errors import DataError
 from dali_mm.plan.planner import Planner
 from dali_mm.runtime.placement import Placement
@@ -39,7 +41,8 @@ class Census:
         places = [
             [str(value) for _, value in source if isinstance(value, str | Path)] for source in recipe.sources
         ]
-        self._key = (version("dali-mm"), str(recipe.folder), places, facts, placement.world_size)
+        limits = [limit.most for limit in Limit]
+        self._key = (version("dali-mm"), str(recipe.folder), places, facts, limits, placement.world_size)
         self._entries: set[Path] = set()
 
     def end(self, start_of: Callable[[int], Position]) -> int:
@@ -69,12 +72,12 @@ class Census:
         def count() -> Iterator[NDArray[np.int64]]:
             """The end, then the source and row of each damaged row."""
             end, damaged, advance = start.step, set(), bar()
-            for step in planner.steps(start):
-                end += bool(step.items)
-                damaged |= {
-                    (s.source, s.row) for s in step.skips if s.scope == "sample" and s.reason.is_damage
-                }
-                advance(len(step.items) + sum(skip.scope == "sample" for skip in step.skips))
+            with Workers(FETCHERS, "fetcher") as fetchers:
+                for step in planner.steps(start, fetchers):
+                    end += bool(step.items)
+                    lost = [skip for skip in step.skips if skip.scope == "sample"]
+                    damaged |= {(skip.source, skip.row) for skip in lost if skip.reason.is_damage}
+                    advance(len(step.items) + len(lost))
             yield np.array([end, *(n for name, row in sorted(damaged) for n in (names.index(name), row))])
 
         if self._rows < _LARGE_FROM_ROWS or not all(source.fingerprint for source in self._sources.values()):

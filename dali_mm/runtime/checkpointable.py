@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch.distributed
 
-from dali_mm.plan.state import States
+from dali_mm.plan.state import States, read_states
 
 
 class _Resumable(Protocol):
@@ -34,4 +34,4 @@ class Checkpointable:
         return {"states": json.dumps([by_rank[rank] for rank in sorted(by_rank)])}
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
-        self._loader.load_state_dict(json.loads(state_dict["states"]))
+        self._loader.load_state_dict(read_states(state_dict["states"], "state"))

@@ -5,25 +5,25 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.step import Position, Step
+from dali_mm.core.threads import Workers, own_thread, wait_for
 from dali_mm.errors import Error
 from dali_mm.graph.host import HostRenderer
 from dali_mm.graph.jobs import Refusals, Renderer, refusals
 from dali_mm.graph.operators import OperatorRenderer
-from dali_mm.runtime.ahead import THREAD_NAME, Ahead
+from dali_mm.runtime.ahead import Ahead
 from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.reading import Reader, ReadingPools, Work
+from dali_mm.runtime.reading import Reader, Work
 from dali_mm.runtime.schedule import Schedule
-
-_STEPS_READ_AHEAD = 2
 
 
 class _Rendered(NamedTuple):
@@ -44,9 +44,8 @@ class Engine:
     def __init__(self, schedule: Schedule, prefetch: int) -> None:
         placement = schedule.placement
         self._schedule, self._prefetch = schedule, prefetch
-        self._workers = ThreadPoolExecutor(placement.threads, f"{THREAD_NAME} worker")
-        self._pools = ReadingPools(placement.threads)
-        self._stages: list[Ahead[Any]] = []
+        self._workers = Workers(placement.threads, "worker")
+        self._running: tuple[Reader, Ahead[_Rendered]] | None = None
         self._process, self._rendering = os.getpid(), threading.Lock()
         # On the default stream, each copy would wait for all that training has queued.
         self._stream = torch.cuda.Stream(placement.device) if placement.device.type == "cuda" else None
@@ -60,46 +59,42 @@ class Engine:
         """
         if os.getpid() != self._process:
             raise Error("a Loader cannot be used in a forked process; create it there, or use no workers")
-        if not self._stages:
-            self._reader = Reader(
-                self._schedule, self._pools, leaves_depth=self._schedule.placement.render == "dali"
-            )
-            begun = Ahead(
-                map(self._reader.begin, self._schedule.steps(position)),
-                _STEPS_READ_AHEAD,
-                f"{THREAD_NAME} plan",
-            )
-            self._stages = [begun, Ahead(map(self._render, begun), self._prefetch, f"{THREAD_NAME} render")]
-        work, batch, writing = next(self._stages[-1])
+        if self._running is None:
+            reader = Reader(self._schedule, position, leaves_depth=self._schedule.placement.render == "dali")
+            steps = map(partial(self._render, reader), reader.works)
+            self._running = reader, Ahead(steps, self._prefetch, "render")
+        reader, rendered = self._running
+        wait_for(rendered.wait, lambda: reader.threads)
+        work, batch, writing = next(rendered)
         while refused := refusals(writing):
             work.faults |= refused
-            work, batch, writing = self._render(self._reader.reframed(work))
-        self._reader.account(work)
+            work, batch, writing = self._render(reader, reader.reframed(work))
+        reader.account(work)
         if batch is not None and self._stream is not None:
             _lend(batch, torch.cuda.current_stream(self._stream.device))
         return work.framed, batch
 
     def stop(self) -> None:
-        stages, self._stages = self._stages, []
-        for stage in stages:
-            stage.stop()
-        for stage in stages:
-            stage.join()
+        if self._running is not None:
+            (reader, rendered), self._running = self._running, None
+            rendered.stop()
+            reader.stop()
+            for thread in (rendered.thread, *reader.threads):
+                thread.end()
 
     def close(self) -> None:
         if os.getpid() != self._process:
             return  # The threads are the parent's, and destroying its pipeline here would crash.
-        if threading.current_thread().name.startswith(THREAD_NAME):
+        if own_thread():
             threading.Thread(target=self.close).start()  # The collector ran on a thread that must be joined.
             return
         self.stop()
-        self._pools.shutdown()
-        self._workers.shutdown(cancel_futures=True)
+        self._workers.shutdown()
         self.renderer.close()
 
-    def _render(self, work: Work) -> _Rendered:
+    def _render(self, reader: Reader, work: Work) -> _Rendered:
         """Has no batch yet if the decoder has already refused a file."""
-        jobs, step = self._reader.settled(work).jobs, work.framed
+        jobs, step = reader.settled(work).jobs, work.framed
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             with self._rendering:
                 pixels, writing = self.renderer.render(jobs)

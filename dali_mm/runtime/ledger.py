@@ -6,6 +6,7 @@ from typing import Any
 
 from dali_mm.core.sample import Skip
 from dali_mm.core.step import Step
+from dali_mm.plan.pool import source_weights
 from dali_mm.runtime.schedule import Schedule
 
 MAX_NAMED = 1000
@@ -17,12 +18,12 @@ _log = logging.getLogger("dali_mm")
 
 class Ledger:
     def __init__(self, schedule: Schedule) -> None:
-        recipe, rows = schedule.recipe, {name: len(source) for name, source in schedule.sources.items()}
+        sources = schedule.sources
         self.wait_seconds = 0.0
         self._limits = schedule.format.limits
-        self._weights = dict(zip(rows, recipe.weights(list(rows.values())), strict=True))
+        self._weights = dict(zip(sources, source_weights(schedule.recipe, sources), strict=True))
         self._totals: Counter[str] = Counter()
-        self._by_source: dict[str, Counter[str]] = {name: Counter() for name in rows}
+        self._by_source: dict[str, Counter[str]] = {name: Counter() for name in sources}
         self._skipped: Counter[str] = Counter()
         self._named: dict[Skip, None] = {}
         self._scenes_counted: set[tuple[str, int]] = set()

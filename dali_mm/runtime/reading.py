@@ -1,35 +1,25 @@
 """Reads a step's files on a pool of threads, and frames the step around those that are bad."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from dali_mm.core.render import Render
-from dali_mm.core.step import Step
+from dali_mm.core.step import Position, Step
+from dali_mm.core.threads import FETCHERS, Thread, Workers, result_of
 from dali_mm.errors import DataError
 from dali_mm.graph.jobs import Job, read_jobs, reading_groups
 from dali_mm.plan.bad_run import BadRun
-from dali_mm.runtime.ahead import THREAD_NAME
+from dali_mm.runtime.ahead import Ahead
+from dali_mm.runtime.error_budget import ErrorBudget
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.storage.files import is_remote
 
 MAX_BAD_SAMPLES = 1000
 
-_READS_IN_FLIGHT = 64
+_FILES_AHEAD = 128
+"""Planning runs ahead by this many files, within 2 and 32 steps."""
 _Read = list[Job | tuple[Render, DataError]]
-
-
-class ReadingPools:
-    """Threads start when they are first needed, so local data never starts those that wait for a store."""
-
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self.local = ThreadPoolExecutor(threads, f"{THREAD_NAME} reader")
-        self.remote = ThreadPoolExecutor(max(_READS_IN_FLIGHT, 8 * threads), f"{THREAD_NAME} fetcher")
-
-    def shutdown(self, wait: bool = True) -> None:
-        for pool in (self.local, self.remote):
-            pool.shutdown(wait, cancel_futures=True)
 
 
 @dataclass(slots=True)
@@ -48,46 +38,56 @@ class Work:
 
 
 class Reader:
-    def __init__(self, schedule: Schedule, pools: ReadingPools, *, leaves_depth: bool = False) -> None:
-        self._items, self._recipe, self._pools = schedule.planner.items, schedule.recipe, pools
-        self._leaves_depth = leaves_depth
+    """``works`` gives the steps from ``start`` on, each with its reading begun."""
+
+    def __init__(self, schedule: Schedule, start: Position, *, leaves_depth: bool = False) -> None:
+        self._items, self._recipe, self._leaves_depth = schedule.planner.items, schedule.recipe, leaves_depth
         self._runs = {
             name: BadRun(len(source), MAX_BAD_SAMPLES, schedule.recipe)
             for name, source in schedule.sources.items()
         }
+        self._budget = ErrorBudget(schedule.recipe.error_budget, schedule.sources)
+        self._shares = threads = schedule.placement.threads
+        self._local, self._remote = Workers(threads, "reader"), Workers(max(FETCHERS, 8 * threads), "fetcher")
+        begun = (self.reframed(Work(step, step)) for step in schedule.steps(start, self._remote))
+        self.works = Ahead(begun, _FILES_AHEAD, "plan", _weight)
 
-    def read(self, step: Step) -> Work:
-        return self.settled(self.begin(step))
+    @property
+    def threads(self) -> list[Thread]:
+        return [self.works.thread, *self._local.threads, *self._remote.threads]
 
-    def begin(self, step: Step) -> Work:
-        """Starts reading, and does not wait."""
-        return self.reframed(Work(step, step))
+    def stop(self) -> None:
+        """Does not wait for the threads."""
+        self.works.stop()
+        self._local.shutdown(wait=False)
+        self._remote.shutdown(wait=False)
 
     def reframed(self, work: Work) -> Work:
         """Frames the step around its faults, and starts reading the files that it then lacks."""
         work.framed = self._items.frame(work.planned, work.faults)
         for skip in work.framed.skips:
             skip.raise_if(self._recipe.on_error)
-        local, pools = [], self._pools
+        local = []
         # By item, so that a video's damage costs only the samples that use the damaged part.
         for item in work.framed.items:
             for group in reading_groups([r for r in item.renders if not work.read or r not in work.read]):
-                image = group[0].image
-                if is_remote(image.blob) or image.moment:
-                    work.reading.append(
-                        (pools.local if image.moment else pools.remote).submit(self._read, [group])
-                    )
+                if group[0].image.moment:
+                    work.reading.append(self._local.submit(self._read, [group]))
+                elif is_remote(group[0].image.blob):
+                    work.reading.append(self._remote.submit(self._read, [group]))
                 else:
                     local.append(group)
-        shares = (local[first :: pools.threads] for first in range(min(len(local), pools.threads)))
-        work.reading += [pools.local.submit(self._read, share) for share in shares]
+        shares = (local[first :: self._shares] for first in range(min(len(local), self._shares)))
+        work.reading += [self._local.submit(self._read, share) for share in shares]
         return work
 
     def settled(self, work: Work) -> Work:
         """Waits for its files, and frames it again until every Render in it has been read."""
         while True:
             found, (reading, work.reading) = len(work.faults), (work.reading, [])
-            for result in (result for future in reading for result in future.result()):
+            for result in (
+                result for future in reading for result in result_of(future, lambda: self.threads)
+            ):
                 if isinstance(result, Job):
                     work.read[result.render] = result
                 else:
@@ -97,13 +97,14 @@ class Reader:
             self.reframed(work)
 
     def account(self, work: Work) -> None:
-        """For each step once its faults are final. Raises when a source has stopped giving anything good."""
+        """For each step once its faults are final. Raises when a source gives too little that is good."""
         delivered = {item.id.source for item in work.framed.items}
         for source in delivered:
             self._runs[source].end()
         for skip in work.framed.skips[len(work.planned.skips) :]:
             if skip.scope == "sample" and skip.source not in delivered:
                 self._runs[skip.source].extend(skip)
+        self._budget.spend(work.framed)
 
     def _read(self, groups: Sequence[Sequence[Render]]) -> _Read:
         results: _Read = []
@@ -112,9 +113,12 @@ class Reader:
                 results += read_jobs(group, self._recipe.accept_truncated, self._leaves_depth)
             except DataError as error:
                 if len(group) > 1 and not group[0].image.moment:
-                    results += self._read(
-                        [[render] for render in group]
-                    )  # One crop may have depth, one none.
+                    # One crop may have depth, and another none.
+                    results += self._read([[render] for render in group])
                 else:  # Without the traceback, which holds the file's bytes.
                     results += [(render, DataError(str(error), error.reason)) for render in group]
         return results
+
+
+def _weight(work: Work) -> int:
+    return min(max(len(work.framed.renders), _FILES_AHEAD // 32), _FILES_AHEAD // 2)

@@ -9,10 +9,11 @@ from random import Random
 from typing import Any
 
 from dali_mm.core.batch import Batch, Origin
-from dali_mm.core.format import Pixels
+from dali_mm.core.pixels import Pixels
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Sample
 from dali_mm.core.step import Position, Shape, Step
+from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.formats import open_format
@@ -63,10 +64,11 @@ class Schedule:
         start_of = partial(reshard, old, self._run.rows, world_size=self.placement.world_size)
         return replace(position, end=self._census.end(start_of))
 
-    def steps(self, start: Position) -> Iterator[Step]:
+    def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[Step]:
         """Any census happens in this call. The steps can then be drawn on another thread."""
         has_peers = self.placement.world_size > 1
-        return self._steps(start, self.end(start) if self.recipe.epochs is not None and has_peers else None)
+        end = self.end(start) if self.recipe.epochs is not None and has_peers else None
+        return self._steps(start, end, fetchers)
 
     def batch(self, step: Step, pixels: Pixels) -> Batch | None:
         device = self.placement.device
@@ -92,10 +94,10 @@ class Schedule:
                     break
         return found
 
-    def _steps(self, position: Position, end: int | None) -> Iterator[Step]:
+    def _steps(self, position: Position, end: int | None, fetchers: Workers | None) -> Iterator[Step]:
         # Alone and endless, a rank can pass over a step that loses all its samples: nobody is counting.
         is_counted = self.recipe.epochs is not None or self.placement.world_size > 1
-        for step in self.planner.steps(position):
+        for step in self.planner.steps(position, fetchers):
             if step.items:
                 self._check_count(step, end)
             yield replace(step, is_owed=is_counted if step.items else step.number < (end or 0))

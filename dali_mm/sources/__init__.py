@@ -6,8 +6,10 @@ from dali_mm.core.options import unknown
 from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
-from dali_mm.sources.kinds import KINDS, Content
+from dali_mm.sources.kinds import KINDS, Content, named_kinds
 from dali_mm.sources.paths import Paths
+from dali_mm.sources.prepared.manifest import is_prepared
+from dali_mm.sources.prepared.source import Prepared
 from dali_mm.sources.subset import Subset
 from dali_mm.storage.places import Place
 
@@ -17,7 +19,7 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
     checked = []
     for index, entry in enumerate(recipe.sources):
         if entry.kind not in KINDS:
-            raise RecipeError(f"sources[{index}].kind: {unknown('kind', entry.kind, KINDS)}")
+            raise RecipeError(f"sources[{index}].kind: {unknown('kind', entry.kind, named_kinds())}")
         given = {key: value for key, value in entry if key != "path" or value is not None}
         checked.append(KINDS[entry.kind].options.parse(given, f"sources[{index}]"))
     return checked
@@ -42,7 +44,11 @@ def open_sources(recipe: Recipe) -> dict[str, Source]:
 
 
 def _open(options: SourceOptions, paths: Paths) -> Source:
-    source = KINDS[options.kind].open(options, paths)
+    place = paths.anywhere("path", options.path) if isinstance(options.path, Place) else None
+    if place is not None and is_prepared(place):
+        source: Source = Prepared(options, place, paths.where)
+    else:
+        source = KINDS[options.kind].open(options, paths)
     if options.limit is None or options.limit >= len(source):
         return source
     return Subset(source, options.limit, options.subset == "random")

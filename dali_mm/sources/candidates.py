@@ -13,11 +13,12 @@ from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError
 from dali_mm.media.header import probe
 from dali_mm.media.video import probe_video
+from dali_mm.sources.scenes.folder import IMAGE
 from dali_mm.storage.folders import is_whole_folder
 from dali_mm.storage.places import Place, inside, kind_of, names_in, stamp_of
 
 _SUFFIXES = {"1fps": "_frames", "key": "_keyframes"}
-_LABELLED = re.compile(r"(\d{1,9})\.(jpe?g|png)", re.IGNORECASE)
+_LABELLED = re.compile(rf"(\d{{1,9}}){IMAGE}", re.IGNORECASE)
 
 
 def candidate_frames(

@@ -17,7 +17,7 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
 from dali_mm.sources.rated import MinRatings, rated_turns
 from dali_mm.sources.row_media import MEDIA_KEYS, RowMedia
-from dali_mm.sources.rows.table import Rows, open_rows
+from dali_mm.sources.rows.table import Rows, RowSource, open_rows
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -44,17 +44,22 @@ _NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without
 
 class ConversationOptions(SourceOptions):
     media_root: PathOrUrl | None = None
+    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
+    """Frames a second of videos that come as images."""
     roles: dict[Annotated[str, BeforeValidator(str)], Role] = {}  # noqa: RUF012 - pydantic copies it
+    """Further names, as in `{customer: user, agent: assistant}`."""
     image_placeholder: str | None = None
+    """A further spelling, such as `[IMG]`."""
     video_placeholder: str | None = None
+    """Likewise."""
     ignore_audio: bool = False
+    """Uses rows with audio without it, and removes their `<audio>`."""
     min_ratings: MinRatings = MinRatings()
+    """In nanoVLM's rows, a turn with a lower rating is left out."""
 
 
-class Conversations:
-    unframed = None
-
+class Conversations(RowSource):
     def __init__(self, options: ConversationOptions, paths: Paths, table: Rows | None = None) -> None:
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), options.frame_rate)
         self._ignores_audio, self._min_ratings = options.ignore_audio, options.min_ratings
@@ -63,12 +68,7 @@ class Conversations:
             IMAGE.also(options.image_placeholder),
             VIDEO.also(options.video_placeholder),
         )
-        self._table = table or open_rows(options.path, paths)
-        self.blocks = self._table.blocks
-        self.fingerprint = self._table.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._table)
+        super().__init__(table or open_rows(options.path, paths))
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from dali_mm.core.nesting import check_nesting
 from dali_mm.errors import DataError
 
 _T = TypeVar("_T")
@@ -34,6 +35,7 @@ def text_of(value: Any, what: str) -> str:
 
 def _parse_literal(key: str, text: str) -> Any:
     """JSON, or what Python prints for the same data. Nothing is run."""
+    check_nesting(text, repr(key))
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dali_mm.core.media import DepthCoding
+from dali_mm.core.options import as_several
 from dali_mm.core.recipe import Count, SourceOptions
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.conventions import NAMED_AXES, Convention, DepthKind, Direction, axes_matrix
@@ -20,20 +21,29 @@ def _as_axes(axes: str) -> str:
 _Scale = Annotated[float, Field(ge=1e-6, le=1e9)]
 _Values = Annotated[
     tuple[Annotated[float, Field(ge=0)], ...],
-    BeforeValidator(lambda v: (v,) if isinstance(v, int | float) else v),
+    BeforeValidator(as_several),
 ]
 
 
 class GeometryOptions(SourceOptions):
     pose_direction: Direction | None = None
+    """This and the next eight keys override the layout's, usually `camera_to_world`."""
     axes: Annotated[str, AfterValidator(_as_axes)] | None = None
+    """The camera's: `opencv`, `opengl`, `ned`, `pytorch3d`, or where x, y and z point, as in `RUF`."""
     pose_scale: _Scale | None = None
+    """A pose's units in a metre."""
     pixel_centre: Literal[0, 0.5] | None = None  # type: ignore[valid-type]
+    """The coordinate of the first pixel's centre in the intrinsics."""
     intrinsics_size: Annotated[tuple[Count, Count], AfterValidator(Size._make)] | None = None
+    """`[width, height]` of the image that the intrinsics describe; else as stated, or the depth's."""
     depth_scale: _Scale | None = None
+    """Stored units in a metre, times any factor that a frame states. Usually 1000; for floats, 1."""
     depth_kind: DepthKind | None = None
+    """`ray` is the distance from the camera's centre."""
     depth_invalid: _Values | None = None
+    """Stored values that mean no depth, beside 0 and those that are negative or not finite."""
     depth_far: Annotated[float, Field(ge=0, le=1e30)] | None = None
+    """Metres from which depth is masked; 0 for no limit."""
 
     def convention(self, default: Convention) -> Convention:
         given = {field.name: getattr(self, field.name, None) for field in fields(default)}

@@ -39,3 +39,8 @@ KINDS = {
     "cub": Kind(CubOptions, Cub, "tokens"),
     "vggface": Kind(FaceOptions, Faces, "tokens"),
 }
+
+
+def named_kinds() -> list[str]:
+    """Without those that a drop-in module adds for its own use, whose names hold a space."""
+    return [kind for kind in KINDS if " " not in kind]

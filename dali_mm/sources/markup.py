@@ -1,6 +1,5 @@
 """``kind: markup``: a row is one string, with images and videos written inline."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import NonNegativeInt
 
 from dali_mm.core.media import Blob, Clip, ImageRef
+from dali_mm.core.nesting import parse_json
 from dali_mm.core.options import PathOrUrl, is_url, unknown
 from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Part, Sample, Turn
@@ -20,37 +20,41 @@ from dali_mm.sources.fields import field
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import join_text
 from dali_mm.sources.row_media import decoded_blob
-from dali_mm.sources.rows.table import Rows, open_rows
+from dali_mm.sources.rows.table import Rows, RowSource, open_rows
 from dali_mm.storage.places import Place, locate
 
 _Medium = TypeVar("_Medium", bound=ImageRef | Clip)
 
-_MARKUP = re.compile(r"(<img_start>.*?<img_end>|<noloss_start>|<noloss_end>)")
+_MARKUP = re.compile(
+    r"(<img_start>(?:[^<\n]++|<(?!img_(?:start|end)>))*+<img_end>|<noloss_start>|<noloss_end>)"
+)
 _START, _END = "<img_start>", "<img_end>"
 _PLACES = ("path", "local", "localpath", "cos", "base64")
 
 
 class MarkupOptions(SourceOptions):
     field: str = "text"
+    """The key of the text. A row may also be a bare string."""
     media_root: PathOrUrl | None = None
+    """Where local paths start. By default beside the rows; last, the working directory."""
     object_store: PathOrUrl | None = None
+    """The URL at which elements of `source: cos` start."""
     buckets: dict[str, PathOrUrl] = {}  # noqa: RUF012 - pydantic copies it
-    frames: Literal["1fps", "key"] = "1fps"
+    """A URL for each `cos_bucket`."""
+    frame_choice: Literal["1fps", "key"] = "1fps"
+    """One frame a second, or key frames."""
     frame_cache: PathOrUrl | None = None
+    """A folder or URL for extracted frames. Without it, the chosen ones are decoded each time."""
     min_side: NonNegativeInt = 33
+    """A smaller element is left out."""
     bad_element: Literal["drop", "skip_row"] = "drop"
+    """What an unusable element costs."""
 
 
-class Markup:
-    unframed = None
-
+class Markup(RowSource):
     def __init__(self, options: MarkupOptions, paths: Paths, table: Rows | None = None) -> None:
         self._field, self._parser = options.field, MarkupParser(options, paths)
-        self._table = table or open_rows(options.path, paths)
-        self.blocks, self.fingerprint = self._table.blocks, self._table.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._table)
+        super().__init__(table or open_rows(options.path, paths))
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
@@ -104,10 +108,7 @@ class MarkupParser:
         return Sample(tuple(Turn(None, join_text(parts), loss) for loss, parts in turns), left_out)
 
     def _element(self, text: str) -> ImageRef | Clip:
-        try:
-            element = json.loads(text)
-        except (ValueError, RecursionError):
-            element = None
+        element = parse_json(text, f"the element {text!r:.60}")
         if not isinstance(element, dict):
             raise DataError(f"an element must hold a JSON object, not {text!r:.60}")
         kind, path = str(element.get("file_type") or "image").lower(), field(element, "path", str)
@@ -125,7 +126,7 @@ class MarkupParser:
             found = candidate_frames(
                 path,
                 lambda name: self._blob(name, element),
-                self._options.frames,
+                self._options.frame_choice,
                 self._cache,
                 element.get("source") == "base64",
             )

@@ -47,9 +47,8 @@ def checked_pose(values: Any, name: str) -> Floats:
     if math.dist(last_row, (0, 0, 0, 1)) > 1e-4:
         raise DataError(f"{name}: a pose's last row is 0 0 0 1, not {last_row}", Reason.BAD_FILE)
     pose = np.array([*numbers[:12], 0, 0, 0, 1], np.float64).reshape(4, 4)
-    squares = (
-        pose[:3, :3].T @ pose[:3, :3]
-    )  # Of a rotation, also scaled or mirrored, a multiple of the identity.
+    # Of a rotation, also scaled or mirrored, a multiple of the identity.
+    squares = pose[:3, :3].T @ pose[:3, :3]
     if not abs(squares - squares[0, 0] * np.eye(3)).max() < 0.1 * squares[0, 0] > 1e-7:
         raise DataError(f"{name}: the pose's top left is no rotation", Reason.BAD_FILE)
     return pose

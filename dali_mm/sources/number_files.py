@@ -1,7 +1,6 @@
 """Small files of numbers, as people save them: text with any usual separator, NumPy arrays and JSON."""
 
 import io
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
+from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, Error, Reason
 from dali_mm.storage.files import read_blob, read_text
 
@@ -59,6 +60,10 @@ def read_numbers(path: str | Path) -> list[float]:
     return [_number(word, str(path)) for line in read_lines(path) for word in line.words]
 
 
+def is_whole(word: str) -> bool:
+    return word.isdecimal() and len(word) <= 18
+
+
 def is_number(word: str) -> bool:
     try:
         float(word)
@@ -68,10 +73,7 @@ def is_number(word: str) -> bool:
 
 
 def read_json(path: str | Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path}: not valid JSON: {error}", Reason.BAD_FILE) from None
+    return parse_json(read_text(path), path, Reason.BAD_FILE)
 
 
 def number_in(entries: Mapping[str, Any], key: str, where: str, default: float | None = None) -> float:
@@ -85,7 +87,10 @@ def number_in(entries: Mapping[str, Any], key: str, where: str, default: float |
 def arrays_in(path: str | Path) -> Iterator[Any]:
     """What ``numpy.load`` gives. Pickles are refused, and so is an array that the block asks for in vain."""
     try:
-        yield np.load(io.BytesIO(read_blob(Blob(str(path)))), allow_pickle=False)
+        arrays = np.load(io.BytesIO(read_blob(Blob(str(path)))), allow_pickle=False)
+        if archive := getattr(arrays, "zip", None):
+            Limit.ROW_BYTES.check(sum(one.file_size for one in archive.infolist()), path, "bytes, unpacked")
+        yield arrays
     except Error:
         raise
     except Exception as error:  # NumPy and zipfile raise many types for a damaged file.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dali_mm.core.media import DepthRef, ImageRef
 from dali_mm.core.sample import Frame
+from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Camera, Floats, as_pose
 from dali_mm.geometry.conventions import Convention
 
@@ -26,6 +27,10 @@ def posed_frame(
     own = camera.resized((depth or colour).size)
     if depth is not None:
         coding = replace(depth.coding, scale=depth.coding.scale * convention.depth_scale)
+        if not 1e-6 <= coding.scale <= 1e12:
+            raise DataError(
+                f"{depth.blob.name}: {coding.scale:g} stored units in a metre is no scale of depth"
+            )
         depth = replace(depth, coding=coding, rays=own if convention.depth_kind == "ray" else None)
     return Frame(
         name=name,

@@ -15,9 +15,13 @@ from dali_mm.sources.row_media import RowMedia
 
 class MinRatings(Options):
     relevance: float = 1
+    """Of `relevance_ratings`."""
     image_correspondence: float = 1
+    """Of `image_correspondence_ratings`."""
     visual_dependency: float = 1
+    """Of `visual_dependency_ratings`."""
     formatting: float = 1
+    """Of `formatting_ratings`."""
 
 
 def rated_turns(row: Mapping[str, Any], least: MinRatings, media: RowMedia) -> tuple[Turn, ...]:

@@ -11,7 +11,7 @@ from dali_mm.core.options import unknown
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.sources.conversations import ConversationOptions, Conversations
-from dali_mm.sources.kinds import KINDS, Content, Kind
+from dali_mm.sources.kinds import KINDS, Content, Kind, named_kinds
 from dali_mm.sources.markup import Markup, MarkupOptions
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.sequence import SequenceTable
@@ -23,7 +23,7 @@ from dali_mm.storage.places import kind_of
 
 _Opener = TypeVar("_Opener", bound=Callable[..., Any])
 
-_BUILT_IN = frozenset(KINDS)
+_BUILT_IN = frozenset(named_kinds())
 _READERS: dict[str, tuple[Any, Callable[..., Source]]] = {
     "conversations": (ConversationOptions, Conversations),
     "scene_qa": (SceneQAOptions, SceneQA),
@@ -33,26 +33,26 @@ _READERS: dict[str, tuple[Any, Callable[..., Source]]] = {
 }
 
 
-def register_source(kind: str, *, rows: Content = "conversations") -> Callable[[_Opener], _Opener]:
+def register_source(kind: str, *, form: Content = "conversations") -> Callable[[_Opener], _Opener]:
     """Decorates a class or function that opens a dataset, so that recipes can say ``kind: <kind>``.
 
     It is called with the source's path, and with the keys that dali-mm does not know as keyword arguments.
-    What it returns needs ``len()`` and ``[row]``, which must give the same dict for a row every time, on any
-    thread. To have a row skipped and counted, raise ``DataError``.
+    What it returns needs ``len()`` and ``[row]``, which must give the same dict for a row every time, on
+    several threads at once. To have a row skipped and counted, raise ``DataError``.
 
     Args:
         kind: A name that no built-in kind has. Registering it again replaces it.
-        rows: The form of those dicts.
+        form: The built-in kind whose rows those dicts are like.
     """
     if kind in _BUILT_IN:
         raise RecipeError(f"register_source: the kind {kind!r} is built in")
-    if rows not in _READERS:
-        raise RecipeError(f"register_source: {unknown('form of rows', rows, _READERS)}")
-    known, reader = _READERS[rows]
+    if form not in _READERS:
+        raise RecipeError(f"register_source: {unknown('form of rows', form, _READERS)}")
+    known, reader = _READERS[form]
     options = create_model("RegisteredOptions", __base__=known, __config__=ConfigDict(extra="allow"))
 
     def register(opener: _Opener) -> _Opener:
-        KINDS[kind] = Kind(options, partial(_open, opener, reader), rows)
+        KINDS[kind] = Kind(options, partial(_open, opener, reader), form)
         return opener
 
     return register

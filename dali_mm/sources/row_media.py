@@ -46,6 +46,8 @@ class RowMedia:
         return open_clip(self._blob(entry, "a video"), self.frame_rate)
 
     def _blob(self, entry: Any, what: str) -> Blob:
+        if isinstance(entry, Blob):
+            return entry
         if isinstance(entry, Image.Image):
             entry = _encoded(entry)
         elif isinstance(entry, Path):

@@ -18,7 +18,7 @@ from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE
 from dali_mm.sources.posed import posed_frame
-from dali_mm.sources.rows.table import Rows, open_rows
+from dali_mm.sources.rows.table import Rows, RowSource, open_rows
 from dali_mm.sources.scenes.frames import TASK
 from dali_mm.storage.places import locate
 
@@ -33,6 +33,7 @@ class _Dataset:
 
 
 _FAR = 80
+_LISTS = ("image_list", "depth_list", "poses")
 _DATASETS = {
     "scannet": _Dataset("depth_intrinsic", "depth"),
     "scannetpp": _Dataset("intrinsic", "colour"),
@@ -44,24 +45,21 @@ _DATASETS = {
 
 class SceneQAOptions(GeometryOptions):
     media_root: PathOrUrl | None = None
+    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
 
 
-class SceneQA:
-    unframed = None
-
+class SceneQA(RowSource):
     def __init__(self, options: SceneQAOptions, paths: Paths, table: Rows | None = None) -> None:
         self._options = options
         self._roots = paths.media_roots(options.media_root, options.path)
-        self._table = table or open_rows(options.path, paths)
-        self.blocks = self._table.blocks
-        self.fingerprint = self._table.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._table)
+        super().__init__(table or open_rows(options.path, paths))
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
             question, answer = (text_of(fields.get(key), repr(key)) for key in ("question", "answer"))
+            fields = {
+                key: field(fields, key, list) if key in _LISTS else value for key, value in fields.items()
+            }
             count = _frame_count(fields)
             marks = marks_by_frame(field(fields, "metadata", dict) if "metadata" in fields else {}, count)
             frames = tuple(self._frame(fields, index) for index in range(count))
@@ -99,7 +97,7 @@ class SceneQA:
 
 
 def _frame_count(row: Mapping[str, Any]) -> int:
-    counts = {key: len(field(row, key, list)) for key in ("image_list", "depth_list", "poses")}
+    counts = {key: len(field(row, key, list)) for key in _LISTS}
     if len(set(counts.values())) != 1 or not counts["poses"]:
         raise DataError(f"a row needs one or more frames, each with colour, depth and a pose, not {counts}")
     return counts["poses"]

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dali_mm.core.seeds import digest
+from dali_mm.storage.writing import whole_file
 
 INDEX_VERSION = 1
 
@@ -42,7 +42,7 @@ def cached_array(
     try:
         if not _is_whole(path, dtype):
             _write(path, (piece.astype(dtype, copy=False) for piece in build()))
-            for stale in set(folder.glob("*.index")) - {path}:
+            for stale in set(folder.iterdir()) - {path}:
                 stale.unlink(missing_ok=True)
         return np.asarray(np.memmap(path, np.uint8, "r"))[:-8].view(dtype)
     except OSError:
@@ -67,16 +67,9 @@ def _is_whole(path: Path, dtype: DTypeLike) -> bool:
 
 
 def _write(path: Path, pieces: Iterable[NDArray[Any]]) -> None:
-    """Renames a finished file into place, so that ranks can build the same index at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, partial = tempfile.mkstemp(suffix=".partial", dir=path.parent)
-    try:
-        with os.fdopen(handle, "wb") as file:
-            count = 0
-            for piece in pieces:
-                file.write(piece.tobytes())
-                count += piece.size
-            file.write(count.to_bytes(8, "little"))
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with whole_file(path) as file:
+        count = 0
+        for piece in pieces:
+            file.write(piece.tobytes())
+            count += piece.size
+        file.write(count.to_bytes(8, "little"))

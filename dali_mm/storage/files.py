@@ -1,22 +1,35 @@
 """Reading files, with errors that name them."""
 
 import codecs
+import errno
 import io
 import os
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import deflate
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
 from dali_mm.core.options import is_url
 from dali_mm.errors import DataError, Reason
-from dali_mm.storage.remote import open_ranges, open_remote, read_range
+from dali_mm.storage.ranges import open_ranges
+from dali_mm.storage.remote import open_remote, read_range
+from dali_mm.storage.retries import Passing, with_retries
 
+_T = TypeVar("_T")
+
+_MAY_PASS = {
+    *(errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.ESHUTDOWN, errno.EAGAIN),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
+}
+"""A network file system that is away, and a machine that is short of something."""
+_LOCAL_READ_AHEAD = 1 << 14
 _NEAR = 4096
 """Members of a tar that lie this close are read together."""
 
@@ -27,9 +40,14 @@ def open_blob(blob: Blob) -> Iterator[BinaryIO]:
         yield io.BytesIO(blob.data)
     elif blob.extent is not None:
         yield open_ranges(blob.name, blob.extent.length, partial(read_blob, blob))
+    elif is_url(blob.name):
+        yield open_remote(blob.name)
     else:
-        with open_remote(blob.name) if is_url(blob.name) else _open_local(blob.name, -1) as file:
-            yield file
+        descriptor, size = _locally(blob.name, lambda: _open_local(blob.name))
+        try:
+            yield open_ranges(blob.name, size, partial(_read_open, blob.name, descriptor), _LOCAL_READ_AHEAD)
+        finally:
+            os.close(descriptor)
 
 
 def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
@@ -42,12 +60,7 @@ def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
         return read_blob(Blob(blob.extent.file), blob.extent.start + start, length) if length > 0 else b""
     if is_url(blob.name):
         return read_range(blob.name, start, None if length < 0 else start + length)
-    with _open_local(blob.name, 0) as file:
-        try:
-            data = os.pread(file.fileno(), length, start) if length >= 0 else file.read()
-        except OSError as error:
-            raise DataError(f"{blob.name}: cannot be read: {error}", Reason.BAD_FILE) from None
-    return data if length >= 0 else data[start:]
+    return _locally(blob.name, lambda: _read_local(blob.name, start, length))
 
 
 def read_together(blobs: Sequence[Blob]) -> list[bytes]:
@@ -68,16 +81,60 @@ def read_together(blobs: Sequence[Blob]) -> list[bytes]:
 
 
 def is_remote(blob: Blob) -> bool:
-    return blob.data is None and "://" in (blob.extent.file if blob.extent else blob.name)
+    return blob.data is None and is_url(blob.extent.file if blob.extent else blob.name)
 
 
-def _open_local(name: str, buffering: int) -> BinaryIO:
+def local_status(name: str) -> os.stat_result | None:
     try:
-        return open(name, "rb", buffering)
-    except FileNotFoundError:
-        raise DataError(f"{name}: no such file", Reason.MISSING_FILE) from None
-    except (OSError, ValueError) as error:
-        raise DataError(f"{name}: cannot be opened: {error}", Reason.BAD_FILE) from None
+        return _locally(name, lambda: os.stat(name))
+    except DataError:
+        return None
+
+
+def _locally(name: str, call: Callable[[], _T]) -> _T:
+    def attempt(_: int) -> _T:
+        try:
+            return call()
+        except FileNotFoundError:
+            raise DataError(f"{name}: no such file", Reason.MISSING_FILE) from None
+        except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) in _MAY_PASS:
+                raise Passing(f"{name}: {error}") from error
+            raise DataError(f"{name}: cannot be read: {error}", Reason.BAD_FILE) from None
+
+    return with_retries(name, attempt)
+
+
+def _open_local(name: str) -> tuple[int, int]:
+    """Its descriptor and size. A pipe would block, and a device might never end."""
+    descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+        os.close(descriptor)
+        raise ValueError("it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not an ordinary file")
+    return descriptor, status.st_size
+
+
+def _read_local(name: str, start: int, length: int) -> bytes:
+    descriptor, size = _open_local(name)
+    try:
+        length = size - start if length < 0 else min(length, size - start)
+        Limit.FILE_BYTES.check(length, name, "bytes")
+        return _read_all(descriptor, start, length)
+    finally:
+        os.close(descriptor)
+
+
+def _read_open(name: str, descriptor: int, start: int, length: int) -> bytes:
+    Limit.FILE_BYTES.check(length, name, "bytes")
+    return _locally(name, lambda: _read_all(descriptor, start, length))
+
+
+def _read_all(descriptor: int, start: int, length: int) -> bytes:
+    pieces = []
+    while length > 0 and (piece := os.pread(descriptor, length, start)):
+        pieces.append(piece)
+        start, length = start + len(piece), length - len(piece)
+    return b"".join(pieces)
 
 
 def read_text(path: str | Path) -> str:
@@ -95,10 +152,9 @@ def is_utf16(head: bytes) -> bool:
 
 def list_folder(folder: Path) -> list[os.DirEntry[str]]:
     """Entries by name, without hidden ones such as the ``._`` twins that macOS leaves."""
-    try:
+
+    def listed() -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             return sorted((e for e in entries if not e.name.startswith(".")), key=lambda e: e.name)
-    except FileNotFoundError:
-        raise DataError(f"{folder}: no such folder", Reason.MISSING_FILE) from None
-    except (OSError, ValueError) as error:
-        raise DataError(f"{folder}: cannot be listed: {error}", Reason.BAD_FILE) from None
+
+    return _locally(str(folder), listed)

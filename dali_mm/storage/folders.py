@@ -1,5 +1,6 @@
 """Folders that are written whole or not at all, here or in an object store."""
 
+import glob
 import json
 import os
 import shutil
@@ -7,11 +8,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from dali_mm.core.nesting import parse_json
 from dali_mm.core.options import is_url
 from dali_mm.errors import DataError
 from dali_mm.storage.files import read_text
-from dali_mm.storage.places import inside, sizes_in
-from dali_mm.storage.remote import StorageError, file_system
+from dali_mm.storage.places import inside, stamps_in
+from dali_mm.storage.writing import whole_file
 
 _MARK = ".whole"
 """Written last. It lists the other files with their sizes."""
@@ -19,8 +21,9 @@ _MARK = ".whole"
 
 def is_whole_folder(folder: str) -> bool:
     try:
-        return bool(json.loads(read_text(inside(folder, _MARK))) == sizes_in(folder))
-    except (DataError, ValueError):
+        listed = parse_json(read_text(inside(folder, _MARK)), folder)
+        return bool(listed == {name: stamp[0] for name, stamp in stamps_in(folder).items()})
+    except DataError:
         return False
 
 
@@ -28,11 +31,8 @@ def write_folder(folder: str, files: Iterable[tuple[str, bytes]]) -> None:
     """Several may write one folder at once. A store cannot rename, so there the mark alone decides."""
     if is_url(folder):
         for name, data in _marked(files):
-            try:
-                with file_system(str(inside(folder, name))) as (store, path):
-                    store.pipe_file(path, data)
-            except DataError:
-                raise StorageError(f"{folder}: there is no such place to write to") from None
+            with whole_file(inside(folder, name)) as file:
+                file.write(data)
         return
     partial = Path(f"{folder}.{uuid.uuid4().hex}.partial")
     partial.mkdir(parents=True)
@@ -47,6 +47,8 @@ def write_folder(folder: str, files: Iterable[tuple[str, bytes]]) -> None:
             raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    for left in glob.glob(f"{glob.escape(folder)}.*.partial"):  # Of writers that were killed, or are slower.
+        shutil.rmtree(left, ignore_errors=True)
 
 
 def _marked(files: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:

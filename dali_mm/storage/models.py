@@ -1,10 +1,10 @@
 """The small files of a model's folder, on disk or on the Hugging Face hub."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
+from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.storage.files import read_text
 
@@ -31,11 +31,11 @@ def read_model_json(place: str, name: str) -> dict[str, Any]:
     """Empty if the model has no such file."""
     text = read_model_text(place, name)
     try:
-        found = {} if text is None else json.loads(text)
-        if not isinstance(found, dict):
-            raise ValueError("it holds no object")
-    except (ValueError, RecursionError) as error:
-        raise RecipeError(f"{place}/{name}: not valid JSON: {error}") from None
+        found = {} if text is None else parse_json(text, f"{place}/{name}")
+    except DataError as error:
+        raise RecipeError(str(error)) from None
+    if not isinstance(found, dict):
+        raise RecipeError(f"{place}/{name}: it holds no JSON object")
     return found
 
 

@@ -1,6 +1,8 @@
 """What can be asked alike of a path and of a URL."""
 
 import os
+import re
+import stat
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,20 +13,23 @@ from urllib.parse import quote, unquote
 from dali_mm.core.options import is_url
 from dali_mm.errors import DataError, Reason
 from dali_mm.storage.cache import file_stamp
-from dali_mm.storage.files import list_folder
-from dali_mm.storage.remote import file_system, is_http
+from dali_mm.storage.files import list_folder, local_status
+from dali_mm.storage.remote import ask, is_http
 
 Place = Path | str
 
+_UNSENDABLE = re.compile("[\\0-\\x1f\\ud800-\\udfff]|^.{1000}")
+"""A store would refuse such a name, and its refusal would not count as bad data."""
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "blob_id")
 
 
 def kind_of(place: Place) -> str | None:
     """``file``, ``directory``, or None if nothing is there."""
     if not is_url(place):
-        return "directory" if os.path.isdir(place) else "file" if os.path.exists(place) else None
-    with suppress(DataError), file_system(str(place)) as (store, path):
-        return str(store.info(path)["type"])
+        status = local_status(str(place))
+        return status and ("directory" if stat.S_ISDIR(status.st_mode) else "file")
+    with suppress(DataError):
+        return str(ask(str(place), "info")["type"])
     return None
 
 
@@ -32,31 +37,27 @@ def stamp_of(place: Place) -> tuple[Any, ...]:
     """The file's size, then whatever else changes with it, as far as its store tells."""
     if not is_url(place):
         return file_stamp(Path(place)) or (0,)
-    with file_system(str(place)) as (store, path):
-        info = store.info(path)
-    return info["size"], *[str(info[key]) for key in _VERSION_KEYS if info.get(key)][:1]
+    return _remote_stamp(ask(str(place), "info"))
 
 
 def names_in(folder: Place) -> list[str]:
     """Of its files that are not hidden, sorted."""
     if is_url(folder):
-        return sorted(sizes_in(folder))
+        return sorted(stamps_in(folder))
     return [entry.name for entry in list_folder(Path(folder)) if entry.is_file()]
 
 
-def sizes_in(folder: Place) -> dict[str, int]:
+def stamps_in(folder: Place) -> dict[str, tuple[Any, ...]]:
     if not is_url(folder):
-        return {
-            entry.name: (file_stamp(entry) or (0,))[0]
-            for entry in list_folder(Path(folder))
-            if entry.is_file()
-        }
-    with file_system(str(folder)) as (store, path):
-        store.invalidate_cache(path)
-        files = [entry for entry in store.ls(path, detail=True) if entry["type"] == "file"]
-    sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in files}
+        return {name: stamp_of(Path(folder, name)) for name in names_in(folder)}
+    files = [entry for entry in ask(str(folder), "ls", detail=True) if entry["type"] == "file"]
+    stamps = {entry["name"].rpartition("/")[2]: _remote_stamp(entry) for entry in files}
     decode = unquote if is_http(folder) else str
-    return {decode(name): size for name, size in sizes.items() if name and not name.startswith(".")}
+    return {decode(name): stamp for name, stamp in stamps.items() if name and not name.startswith(".")}
+
+
+def _remote_stamp(info: dict[str, Any]) -> tuple[Any, ...]:
+    return info["size"], *[str(info[key]) for key in _VERSION_KEYS if info.get(key)][:1]
 
 
 def inside(folder: Place, name: str) -> Place:
@@ -67,19 +68,17 @@ def inside(folder: Place, name: str) -> Place:
 
 def locate(path: str, roots: Sequence[Place]) -> str:
     """A path that a row names, under the first of ``roots`` that has it. A row cannot leave a remote root."""
-    if path.startswith("file://"):
-        path = path.removeprefix("file://")
-    elif "://" in path:
-        raise DataError(f"{path}: URLs in rows are not fetched; see media_root", Reason.UNSUPPORTED)
+    path = path.removeprefix("file://")
     plain = path.replace("\\", "/")
-    spellings = dict.fromkeys(
-        [path, plain, normalize("NFC", plain), normalize("NFD", plain)]
-    )  # As macOS has it.
+    if is_url(plain):
+        raise DataError(f"{path:.200}: URLs in rows are not fetched; see media_root", Reason.UNSUPPORTED)
+    spellings = dict.fromkeys([path, plain, normalize("NFC", plain), normalize("NFD", plain)])  # For macOS.
+    # fsspec chains URLs with "::".
     for root in roots:
         for spelling in spellings:
             if not is_url(root):
                 candidate = os.path.join(root, spelling)
-            elif ".." in spelling.split("/") or "::" in spelling:  # fsspec chains URLs with "::".
+            elif ".." in spelling.split("/") or "::" in spelling or _UNSENDABLE.search(spelling):
                 continue
             else:
                 candidate = str(inside(root, spelling.removeprefix("./").lstrip("/")))

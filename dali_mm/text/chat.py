@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from itertools import count, pairwise, takewhile
+from itertools import pairwise, takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from dali_mm.text.tokenizer import Messages, Template, Tokenizer
 
 PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _BLOCKS = {medium: f"<|vision_start|>{pad}<|vision_end|>" for medium, pad in PADS.items()}
-_PRIVATE_USE = 0xF0000
+_MARKS = [chr(0xF0000 + offset) for offset in range(256)]
+"""For private use."""
 _SHORT = 64
 
 
@@ -55,7 +56,8 @@ class Chat:
     def pieces(self, turns: Sequence[Turn]) -> list[Piece]:
         """An answer has loss from the end of the template's opening through the token that closes it."""
         texts = "".join(part for turn in turns for part in turn.parts if isinstance(part, str))
-        mark = next(chr(code) for code in count(_PRIVATE_USE) if chr(code) not in texts)
+        if not (mark := next((one for one in _MARKS if one not in texts), "")):
+            raise DataError("its text holds every character that could stand in for a control token")
         hidden: list[str] = []
 
         def hide(match: re.Match[str]) -> str:

@@ -2,8 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -128,16 +128,21 @@ class HuggingFaceTokenizer:
 
     def encode(self, text: str) -> tuple[int, ...]:
         _utf8(text)
-        ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        if len(text) > 1 and not self._guarded.isdisjoint(ids):
-            # The vocabulary itself can spell a control token. Cutting its spelling apart prevents that.
-            head, cut, tail = text.partition("<|")
-            if cut:
-                return self.encode(head + "<") + self.encode("|" + tail)
-        return tuple(ids)
+        how = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return encode_as_text(partial(self._tokenizer.encode, **how), text, self._guarded)
 
     def decode(self, ids: Any) -> str:
         return str(self._tokenizer.decode([int(i) for i in ids]))
+
+
+def encode_as_text(
+    encode: Callable[[str], Sequence[int]], text: str, controls: Collection[int]
+) -> tuple[int, ...]:
+    """A vocabulary itself may spell a control token. Cutting each such spelling apart prevents that."""
+    ids = tuple(encode(text))
+    if "<|" not in text or not any(id_ in controls for id_ in ids):
+        return ids
+    return tuple(id_ for piece in re.split(r"(?<=<)(?=\|)", text) for id_ in encode(piece))
 
 
 def load_tokenizer(given: Any, folder: Path) -> Tokenizer:

@@ -3,10 +3,10 @@
 from PIL import Image, ImageDraw, ImageFont
 
 from dali_mm.core.batch import Batch
-from dali_mm.viz.cloud import cloud
+from dali_mm.viz.clouds import cloud
 from dali_mm.viz.frames import views
 from dali_mm.viz.sequence import strip
-from dali_mm.viz.warp import warp
+from dali_mm.viz.warps import warp
 
 _WIDTH, _MARGIN, _GAP, _CAPTION = 1340, 16, 6, 26
 

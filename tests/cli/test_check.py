@@ -48,7 +48,7 @@ def test_it_lists_each_fault_with_its_file_and_row(tmp_path, command):
     }
     assert status == 1
     for name, findings in expected.items():
-        for found, (row, reason, words) in zip(sources[name]["findings"], findings, strict=True):
+        for found, (row, reason, words) in zip(sources[name]["problems"], findings, strict=True):
             assert (found["row"], found["reason"]) == (row, reason)
             assert words in found["message"]
     status, out, err = command("check", tmp_path / "recipe.yaml")
@@ -86,7 +86,12 @@ def test_a_sample_is_spread_over_rows_and_frames(tmp_path, command):
         WRITERS["blender"](tmp_path / name)
     status, out, _ = command("check", save_recipe(tmp_path, once("scenes", ".")), "--json", "--sample", 3)
     report = json.loads(out)["sources"]["data"]
-    assert (status, report["rows_read"], report["files_read"], report["counts"]) == (0, 3, 9, {"no_depth": 3})
+    assert (status, report["rows_read"], report["files_read"], report["skipped"]) == (
+        0,
+        3,
+        9,
+        {"no_depth": 3},
+    )
     assert [(scene["row"], scene["verdict"]) for scene in report["scenes"]] == [
         (row, "undecided") for row in (0, 2, 4)
     ]

@@ -62,7 +62,7 @@ def test_the_benchmark_reports_every_contender(demo):
     command = [sys.executable, ROOT / "benchmarks/throughput.py", "--quick", "--json", "--scenes", scenes]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     for key in ("frames_per_second", "peak_memory_mib"):
-        assert report[key].keys() == {"dali-mm", "dali-ops", "g2vlm"}
+        assert report[key].keys() >= {"dali-mm", "dali-ops", "g2vlm", "torch", "floor"}
         assert min(report[key].values()) > 0
 
 

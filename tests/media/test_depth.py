@@ -1,5 +1,4 @@
 import io
-import struct
 import zlib
 
 import cv2
@@ -15,13 +14,7 @@ from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth import read_depth
 from dali_mm.media.png import decode_grey16
-
-
-def png(width, height, pixel_data):
-    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 0, 0, 0, 0)]
-    chunks += [b"IDAT" + pixel_data[:5], b"IDAT" + pixel_data[5:], b"IEND"]
-    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+from tests.support.fuzz_kernels import png
 
 
 def read(data, size):

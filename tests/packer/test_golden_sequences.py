@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from dali_mm import Recipe
-from dali_mm.core.format import Pixels
+from dali_mm.core.pixels import Pixels
 from dali_mm.core.sample import Sample, SampleId, Turn
 from dali_mm.core.step import Grid, Item, Position, Segment, Step
 from dali_mm.packer.formats.g2vlm import G2VLM

@@ -73,7 +73,7 @@ def test_image_strings(case):
 def test_patch_budgets(case):
     size = Size(case["width"], case["height"])
     assert list(budget_size(size, case["patch"], case["budget"])[::-1]) == case["resized"]
-    format_ = {"images": "patches", "patch": case["patch"], "patch_budget": case["budget"]}
+    format_ = {"arrangement": "patches", "patch": case["patch"], "patch_budget": case["budget"]}
     _, text = only_sample(recipe_of([row(("?", "!"), images=[Image.new("RGB", size)])], format_))
     assert text.count("<|image|>") == case["n_tokens"]
 
@@ -124,7 +124,7 @@ def test_tiles_and_thumbnail_are_pillows_and_torchvisions(renderer, size):
 
 def test_patches_their_order_and_their_positions(renderer):
     image = photo((100, 60))
-    format_ = {"images": "patches", "patch": 12, "patch_budget": 20}
+    format_ = {"arrangement": "patches", "patch": 12, "patch_budget": 20}
     batch, _ = only_sample(recipe_of([row(("?", "!"), images=[image])], format_), **renderer)
     ((patches,),), ((positions,),) = batch.images, batch.model_patch_positions
     assert positions.tolist() == [[x, y] for y in range(3) for x in range(5)] + [[-1, -1]] * 5

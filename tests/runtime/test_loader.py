@@ -8,9 +8,7 @@ from itertools import islice
 
 import pytest
 import torch
-from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
-import dali_mm
 from dali_mm import Batch, Error, Loader, RecipeError
 from tests.support.batches import assert_identical, ids, load
 from tests.support.files import write_mix
@@ -31,23 +29,6 @@ def all_rows(epochs):
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dali-mm")]
-
-
-def test_the_public_surface():
-    assert dali_mm.__all__ == [
-        "Batch",
-        "DataError",
-        "Error",
-        "InferenceProcessor",
-        "Loader",
-        "Recipe",
-        "RecipeError",
-        "build_pipeline",
-        "register_source",
-    ]
-    assert issubclass(Loader, DALIGenericIterator)
-    assert issubclass(dali_mm.DataError, Error)
-    assert issubclass(RecipeError, Error)
 
 
 def test_batches_do_not_depend_on_threads_or_prefetch(mix, renderer):
@@ -124,7 +105,7 @@ def test_stats_describe_the_batches_handed_out_and_show_a_bent_mix(mix):
 def test_held_slices_are_never_overwritten(mix, renderer):
     kept = []
     with Loader(mix, **renderer) as loader:
-        for batch in islice(loader, 40):
+        for batch in islice(loader, 50):
             slices = [
                 value[-1].flatten()[:50]
                 for value in batch.values()

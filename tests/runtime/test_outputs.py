@@ -44,7 +44,11 @@ def test_pixels_are_the_floats_rounded(tmp_path, renderer, pixels):
             "conversations",
             "pixel_values",
         ),
-        ({"name": "nanovlm", "images": "patches", "patch": 7, "patch_budget": 20}, "conversations", "images"),
+        (
+            {"name": "nanovlm", "arrangement": "patches", "patch": 7, "patch_budget": 20},
+            "conversations",
+            "images",
+        ),
         ({"name": "padded", "size": 20, "image_tokens": 4}, "markup", "images"),
         ({"name": "tokens", "image": {"size": 20}, "image_length": 4}, "tokens", "img"),
         ("g2vlm", "conversations", PICTURES),

@@ -166,7 +166,7 @@ def test_frames_extracted_in_advance_need_no_video(media):
     for label in (100, 9, 61):
         Image.fromarray(numbered_frame(label, SQUARE)).save(media / f"v.1_keyframes/{label}.jpg")
     batch = only_batch(
-        [element("./v.1.mp4", "v")], media, {"frame_pattern": "<TIMESTAMP><frame>"}, {"frames": "key"}
+        [element("./v.1.mp4", "v")], media, {"frame_pattern": "<TIMESTAMP><frame>"}, {"frame_choice": "key"}
     )
     assert (numbers_shown(batch), spelling(batch.input_ids)) == (
         [9, 61, 100],

@@ -55,7 +55,7 @@ def test_rows_may_hold_pillow_images(tmp_path, renderer):
 
 
 def test_scenes_that_list_their_files(tmp_path, renderer):
-    @register_source("mine", rows="scenes")
+    @register_source("mine", form="scenes")
     def open_mine(folder):
         colours, depths, _ = zip(*(frame_paths("", "scannet", number) for number in range(7)), strict=True)
         poses = np.array([*map(pose, range(6)), np.full((4, 4), np.inf)])
@@ -80,7 +80,7 @@ def test_built_in_kinds_cannot_be_replaced():
     with pytest.raises(RecipeError, match="built in"):
         register_source("scenes")
     with pytest.raises(RecipeError, match="did you mean 'scenes'"):
-        register_source("mine", rows="scene")
+        register_source("mine", form="scene")
 
 
 def test_a_changed_file_or_a_new_key_is_noticed(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 
 from dali_mm import Recipe
 from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
-from dali_mm.core.sample import Frame, Sample, Scene, Turn, Views
+from dali_mm.core.sample import Frame, Sample, Scene, Source, Turn, Views
 from dali_mm.core.step import Position
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.packer.formats import open_format
@@ -22,14 +22,11 @@ TEMPLATE_TOKENS = 57
 """What ChatML adds to one question and answer under the byte tokenizer, but for the end token."""
 
 
-class Rows:
-    unframed, fingerprint = None, "made up"
+class Rows(Source):
+    fingerprint = "made up"
 
     def __init__(self, make, rows=1_000_000):
         self.make, self.blocks = make, [rows]
-
-    def __len__(self):
-        return sum(self.blocks)
 
     def sample(self, row):
         return self.make(random.Random(row))

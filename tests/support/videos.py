@@ -1,5 +1,6 @@
 """Writes H.264 files whose frames tell their numbers."""
 
+import os
 from fractions import Fraction
 
 import cv2
@@ -52,6 +53,7 @@ def write_video(
             frame.pict_type = av.video.frame.PictureType["I" if number in (keys or ()) else "NONE"]
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))  # As root, SVT-AV1 takes real-time priority.
     return path
 
 

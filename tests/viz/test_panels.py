@@ -73,7 +73,7 @@ def test_a_scene_without_depth_is_drawn_too(tmp_path):
         "g2vlm",
         {"name": "transformers", "family": "qwen3_vl", "always_image": True},
         {"name": "nanovlm", "tile": 32, "max_side": 64, "tokens_per_tile": 4},
-        {"name": "nanovlm", "images": "patches", "patch": 8, "patch_budget": 90},
+        {"name": "nanovlm", "arrangement": "patches", "patch": 8, "patch_budget": 90},
     ],
 )
 def test_pictures_and_text_are_read_back_from_each_format(tmp_path, format_):

@@ -84,8 +84,9 @@ class GroupConfig(Options):
 
 
 def used_groups(config: DataConfig) -> dict[str, GroupConfig]:
-    if config.dino_patch_size != 14:
-        raise RecipeError(f"dino_patch_size: only 14 is supported, not {config.dino_patch_size}")
+    for key in ("dino_patch_size", "vit_patch_size"):
+        if getattr(config, key) != 14:
+            raise RecipeError(f"{key}: only 14 is supported, not {getattr(config, key)}")
     groups = {}
     for kind, entry in config.grouped_datasets.items():
         if kind not in DATASET_REGISTRY:

@@ -1,6 +1,5 @@
 """One of G2VLM's groups as one source: its datasets end to end, each cut to its ``num_used_data``."""
 
-import json
 import os
 from bisect import bisect_right
 from dataclasses import dataclass, replace
@@ -17,11 +16,11 @@ from dali_mm.core.seeds import digest, permute
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.sources.conversations import Conversations
 from dali_mm.sources.kinds import KINDS, Content, Kind
+from dali_mm.sources.number_files import read_json
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import Table, row_files
 from dali_mm.sources.scene_qa import SceneQA
 from dali_mm.sources.scenes.source import Scenes
-from dali_mm.storage.files import read_text
 from dali_mm.storage.places import Place
 
 DATASET_REGISTRY: dict[str, Any] = {"recon": Scenes, "vlm_sft": Conversations, "recon_then_und": SceneQA}
@@ -54,7 +53,7 @@ class _Part:
     shuffle: int | None = None
 
 
-class Group:
+class Group(Source):
     def __init__(self, options: GroupOptions, paths: Paths) -> None:
         self._images = options.images
         self._parts = [_open(options, dataset, paths.folder) for dataset in options.datasets if dataset.used]
@@ -62,13 +61,10 @@ class Group:
             raise RecipeError(f"{options.name}.num_used_data: leaves the group empty")
         self._starts = [0, *accumulate(part.rows for part in self._parts)]
         self.unframed = self._parts[0].source.unframed
-        self.blocks = [len(self)]
+        self.blocks = self._starts[-1:]
         if options.name == "recon_then_und":
             self.blocks = [block for part in self._parts for block in part.source.blocks]
         self.fingerprint = f"{digest(*(part.source.fingerprint for part in self._parts)):016x}"
-
-    def __len__(self) -> int:
-        return self._starts[-1]
 
     def sample(self, row: int) -> Sample:
         index = bisect_right(self._starts, row) - 1
@@ -112,7 +108,7 @@ def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Place]
         return row_files(folder)
     summary = paths.existing("parquet_info_path", dataset.parquet_info_path)
     try:
-        listed = {os.path.basename(file) for file in json.loads(read_text(summary))}
+        listed = {os.path.basename(file) for file in read_json(summary)}
     except (ValueError, TypeError) as error:
         raise DataError(f"{summary}: must be JSON that maps files to their row groups: {error}") from None
     if files := [file for file in row_files(folder) if os.path.basename(file) in listed]:

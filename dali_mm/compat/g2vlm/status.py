@@ -21,6 +21,15 @@ def resume_point(
     status: Mapping[str, Any], groups: Mapping[str, GroupConfig]
 ) -> tuple[dict[str, Any], set[str]] | None:
     """One rank's latest state, fitted to today's groups, and the groups that had given a sample by then."""
+    try:
+        return _resume_point(status, groups)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise RecipeError(f"data_status: it is damaged: {error!r:.80}") from None
+
+
+def _resume_point(
+    status: Mapping[str, Any], groups: Mapping[str, GroupConfig]
+) -> tuple[dict[str, Any], set[str]] | None:
     entries = [entry for workers in status.values() for entry in workers.values()]
     if not all(isinstance(entry, Mapping) and entry.keys() >= {"state", "groups"} for entry in entries):
         raise RecipeError(

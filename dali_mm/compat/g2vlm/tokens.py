@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dali_mm.errors import RecipeError
-from dali_mm.text.tokenizer import CONTROL_TOKENS, Controls, HuggingFaceTokenizer
+from dali_mm.text.tokenizer import CONTROL_TOKENS, Controls, HuggingFaceTokenizer, encode_as_text
 
 _KEYS = ("bos_token_id", "eos_token_id", "start_of_image", "end_of_image")
 
@@ -34,8 +34,4 @@ class ScriptTokenizer:
         self.vocab_size = getattr(self._inner, "vocab_size", 0)
 
     def encode(self, text: str) -> tuple[int, ...]:
-        ids = tuple(self._inner.encode(text))
-        head, cut, tail = text.partition("<|")
-        if cut and not set(self.controls).isdisjoint(ids):  # Text stays text, under any tokenizer.
-            return self.encode(head + "<") + self.encode("|" + tail)
-        return ids
+        return encode_as_text(self._inner.encode, text, self.controls)

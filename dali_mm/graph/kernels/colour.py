@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
 from dali_mm.core.render import GREY, Adjust, Jitter, Normalisation, blur_window
 from dali_mm.graph.kernels.simd import (
     LANES,
@@ -101,7 +102,7 @@ def _turn_hue(run: Singles, offsets: tuple[float, float, float]) -> None:
             store(run, channel * _RUN + i, least + chroma * _clamp(height))
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _finish(
     planes: NDArray[np.uint8],
     levels: Singles,

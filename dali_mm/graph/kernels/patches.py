@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
 from dali_mm.core.render import Normalisation, Patches
 from dali_mm.graph.kernels.colour import Singles, scale_and_offset
 from dali_mm.graph.kernels.simd import LANES, aligned, load, splat, store, store_first
@@ -31,7 +31,7 @@ def write_patches(
     _write_patches(planes, patches.side, patches.merge, patches.frames, only, affine, out.reshape(-1))
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _write_patches(
     planes: NDArray[np.uint8],
     side: int,
@@ -72,7 +72,7 @@ def _write_patches(
                         line, at = line + width, at + side
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _write_interleaved(planes: NDArray[np.uint8], side: int, affine: Singles, out: NDArray[Any]) -> None:
     at, line = 0, aligned(3 * side)
     for top in range(0, planes.shape[1], side):

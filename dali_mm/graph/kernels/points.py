@@ -3,10 +3,10 @@
 With z = stored / scale: the mask is 0 < z < far, and a point is ``R @ inverse(K) @ (u, v, 1) * z + t``.
 """
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
 from dali_mm.core.render import Geometry
 from dali_mm.graph.kernels.simd import aligned, fence, stream
 from dali_mm.media.depth_files import Stored
@@ -29,7 +29,7 @@ def unproject(
     _unproject(stored, numbers, depth.ravel(), mask.ravel(), points.ravel())
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _unproject(
     stored: Stored, numbers: NDArray[np.float64], depth: Singles, mask: NDArray[np.bool_], points: Singles
 ) -> None:

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.kernels.simd import LANES, aligned, load, prefetch, splat, store, store_first, transpose
@@ -70,7 +71,7 @@ def _cubic(x: float) -> float:
     return ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0.0
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _taps(start: float, end: float, count: int, length: int, lobes: int) -> tuple[Starts, Weights]:
     """Each output pixel's first source pixel and weights. All of them lie inside the source."""
     step = (end - start) / count
@@ -97,7 +98,7 @@ def _taps(start: float, end: float, count: int, length: int, lobes: int) -> tupl
     return firsts, weights
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _resample(
     image: Bytes,
     top: int,

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_mm.core.format import Format, Limits, Pixels, ViewTensors, pixel_type, present
+from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
+from dali_mm.core.pixels import Pixels, ViewTensors, pixel_type, present
 from dali_mm.core.recipe import PackingOptions, Recipe
 from dali_mm.core.render import CLIP, Render
 from dali_mm.core.sample import Part, Sample, Turn, Views
@@ -38,12 +39,12 @@ class G2VLMOptions(Options):
 class G2VLM(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         G2VLMOptions.parse(dict(recipe.format), "format")
-        recipe.refuse("packing.rows", "packing.max_images", "packing.strategy")
+        self.refuses = ("packing.rows", "packing.max_images", "packing.strategy")
         contents(recipe, taken=("scenes", "scene_qa", "conversations"))
         check_view_size(recipe, self.view_patch)
         self._recipe, self._tokenizer, self._chat = recipe, tokenizer, ChatML(tokenizer)
         self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
-        self.limits, self.facts = Limits.of(recipe.packing, DEFAULT_TOKENS), {}
+        self.limits, self.facts = Capacity.of(recipe.packing, DEFAULT_TOKENS), {}
 
     def has_uniform_pictures(self) -> bool:
         return contents(self._recipe) != {"scenes"} and require_one_size(self._recipe)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 
-from dali_mm.core.format import Format, Limits, Pixels, pixel_type
+from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
-from dali_mm.core.recipe import Count, Recipe
+from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.recipe import Count, Length, Recipe
 from dali_mm.core.render import UNIT, Filter, Patches, Render
 from dali_mm.core.sample import Sample
 from dali_mm.core.seeds import Key
@@ -36,15 +37,24 @@ _SOFT_FROM = 0.6
 
 class NanoVLMOptions(Options):
     name: str
-    images: Literal["tiles", "patches"] = "tiles"
+    arrangement: Literal["tiles", "patches"] = "tiles"
+    """Tiles with a thumbnail, or a budget of patches."""
     tile: Annotated[int, Field(ge=1, le=2048)] = 512
+    """A tile's side."""
     max_side: Count = 2048
+    """A picture's longest side."""
     always_max_side: bool = True
-    tokens_per_tile: Count = 64
+    """Enlarges smaller pictures to that."""
+    tokens_per_tile: Length = 64
+    """Slots for each."""
     thumbnail: bool = True
+    """Puts the whole picture before its tiles."""
     patch: Annotated[int, Field(ge=1, le=512)] = 48
+    """A patch's side."""
     patch_budget: Annotated[int, Field(ge=1, le=2**14)] = 280
+    """Patches for each picture."""
     always_image: bool = False
+    """A row without a picture gets a blank tile without loss."""
 
     @model_validator(mode="after")
     def _tiles_have_tokens(self) -> Self:
@@ -52,19 +62,28 @@ class NanoVLMOptions(Options):
             raise ValueError(
                 f"max_side must be 1 to {_MOST_TILES} times the tile of {self.tile}, not {self.max_side}"
             )
-        return self
+        has_tiles = self.arrangement == "tiles"
+        self._only_with(
+            has_tiles, "arrangement 'tiles'", "tile", "max_side", "always_max_side", "tokens_per_tile"
+        )
+        return self._only_with(not has_tiles, "arrangement 'patches'", "patch", "patch_budget")
 
 
 class NanoVLM(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         self._options = options = NanoVLMOptions.parse(dict(recipe.format), "format")
-        recipe.refuse(
-            "packing.attention", "dropout.text", "dropout.images", "images.size", "images.max_pixels"
+        self.refuses = (
+            "packing.attention",
+            "dropout.text",
+            "dropout.images",
+            "images.size",
+            "images.max_pixels",
         )
+        self.ignores = ("views", "outputs.omit", "videos", "images.min_pixels")
         contents(recipe, taken=("conversations",))
         if tokenizer.usual.end is None:
             raise RecipeError("tokenizer: it has no end token, which nanoVLM pads with")
-        self._pad, self._is_tiled = tokenizer.usual.end, options.images == "tiles"
+        self._pad, self._is_tiled = tokenizer.usual.end, options.arrangement == "tiles"
         self.patches = Patches(options.tile, 1, 1) if self._is_tiled else Patches(options.patch, 1, 1, True)
 
         self._pixel_type = pixel_type(recipe.outputs)
@@ -79,7 +98,7 @@ class NanoVLM(Format):
         self._blank = (Segment(self._picture_ids(1, 1), encoder="pictures"), Segment((self._pad,)))
         reserved = sum(segment.length for segment in self._blank) * options.always_image
         unset = {key: value for key, value in _DEFAULTS.items() if getattr(recipe.packing, key) is None}
-        self.limits = Limits.of(recipe.packing.model_copy(update=unset), _DEFAULT_TOKENS, reserved=reserved)
+        self.limits = Capacity.of(recipe.packing.model_copy(update=unset), _DEFAULT_TOKENS, reserved=reserved)
         self._length, self.facts = self.limits.row + reserved, options.model_dump(exclude={"name"})
 
     def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from pydantic import model_validator
 
-from dali_mm.core.format import Format, Limits, Pixels, pixel_type
+from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
-from dali_mm.core.recipe import Count, Recipe, Side
+from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.recipe import Count, Length, Recipe, Side
 from dali_mm.core.render import CLIP
 from dali_mm.core.sample import Sample
 from dali_mm.core.seeds import Key
@@ -34,18 +35,31 @@ _DEFAULT_SIDE = 336
 class PaddedOptions(Options):
     name: str
     processor: Any = None
+    """An image processor that makes squares: its folder, name or object."""
     size: Side | None = None
-    image_tokens: Count = 576
+    """Without one, the side of CLIP's resize and crop. By default 336."""
+    image_tokens: Length = 576
+    """Slots for each unit."""
     spatial_pooling: Count | None = None
+    """The side of the projector's kernel."""
     max_frames: Count | None = None
+    """Of a video."""
     max_units: Count = 64
+    """Frames beyond this count are pooled in time."""
     image_pattern: str = "<image>"
+    """Text around a picture, with `{}` for its number."""
     frame_pattern: str = "<frame>"
+    """Likewise, also with `<TIMEIDX>` and `<TIMESTAMP>`."""
     padding_side: Literal["left", "right"] = "right"
+    """Of shorter rows."""
     compact_id: int | None = None
+    """Adds keys in which this one id stands for each unit."""
     eos_id: int | None = None
+    """By default the tokenizer's."""
     pad_id: int | None = None
-    blank_size: Count | None = None
+    """Likewise."""
+    blank_size: Side | None = None
+    """The side of the picture of zeros in a batch without any."""
 
     @model_validator(mode="after")
     def _each_pattern_has_its_slot(self) -> Self:
@@ -64,7 +78,7 @@ class Padded(Format):
         self, recipe: Recipe, tokenizer: Tokenizer, *, for_prompts: bool = False, control_tokens: bool = False
     ) -> None:
         self._options = options = PaddedOptions.parse(dict(recipe.format), "format")
-        recipe.refuse(
+        self.refuses = (
             "packing.attention",
             "packing.strategy",
             "packing.max_images",
@@ -72,6 +86,7 @@ class Padded(Format):
             "dropout.text",
             "dropout.images",
         )
+        self.ignores = ("views", "outputs.omit", "videos", "images")
         contents(recipe, taken=("markup",))
         self._tokenizer, self._for_prompts, self._control_tokens = tokenizer, for_prompts, control_tokens
         end = tokenizer.usual.end if options.eos_id is None else options.eos_id
@@ -92,7 +107,7 @@ class Padded(Format):
         self._frame_pattern = Pattern.of(options.frame_pattern, "<frame>", line_break=is_plain)
         self.patches, self.limits = (
             self._squares.patches,
-            Limits.of(recipe.packing, _DEFAULT_TOKENS, is_packed=False),
+            Capacity.of(recipe.packing, _DEFAULT_TOKENS, is_packed=False),
         )
         self.facts = options.model_dump(exclude={"name", "processor"}) | {"pictures": asdict(self._squares)}
 

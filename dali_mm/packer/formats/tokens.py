@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, model_validator
 
-from dali_mm.core.format import Format, Limits, Pixels, pixel_type
+from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
-from dali_mm.core.recipe import Chance, Count, Recipe, Side
+from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.recipe import MAX_TOKENS, Chance, Count, Recipe, Side
 from dali_mm.core.render import UNIT, Encoder, Render
 from dali_mm.core.sample import Part, Sample, Tokens
 from dali_mm.core.seeds import Key, draws
@@ -24,15 +25,17 @@ from dali_mm.packer.squares import Squares
 from dali_mm.sources import contents, source_options
 from dali_mm.text.tokenizer import Tokenizer, encode_with_controls
 
-_MOST_TOKENS = 2**22
 _PIXEL_KEYS: dict[Encoder, str] = {"pictures": "img", "second_views": "cond_img", "clips": "video"}
 _PREFIX = "You are a highly intelligent multimodal AI with the ability to analyze and generate images."
 
 
 class Crop(Options):
     size: Side = 256
+    """The square's side."""
     crop: Literal["centre", "random"] = "centre"
+    """Where it lies along the longer side."""
     flip: Chance = 0.0
+    """The chance of a mirror image."""
 
     @property
     def squares(self) -> Squares:
@@ -50,7 +53,9 @@ class Crop(Options):
 
 class ClipCrop(Crop):
     frames: Annotated[int, Field(ge=1, le=4096)] = 16
+    """In a clip's window."""
     stride: Count = 1
+    """Between them."""
 
     def window(self, clip: Clip, random: Random) -> list[ImageRef]:
         """A short clip is taken at a smaller stride, and one shorter still repeats its last frame."""
@@ -63,20 +68,35 @@ class ClipCrop(Crop):
 class TokensOptions(Options):
     name: str
     img_token_shift: NonNegativeInt = 0
+    """Added to an image's codes."""
     pack: bool = False
+    """Several samples in a row."""
     ragged: bool = False
+    """Lists of rows, without padding."""
     remove_padding: bool = False
+    """Joins a caption and its codes closely."""
     prefix: str | tuple[int, ...] = _PREFIX
+    """With that: text or ids before the caption."""
     image_marker: str | tuple[int, ...] = "<image>"
-    text_length: Annotated[int, Field(ge=3)] = 128
-    image_length: NonNegativeInt | None = None
+    """And between the two."""
+    text_length: Annotated[int, Field(ge=3, le=MAX_TOKENS)] = 128
+    """Raw text is cut or padded to this."""
+    image_length: Annotated[int, Field(ge=0, le=MAX_TOKENS)] | None = None
+    """The slots of a raw picture or clip. By default up to `max_tokens`, or none."""
     labels: bool = False
+    """Gives `label` also without raw pixels."""
     image: Crop | None = None
+    """How raw pictures are cut."""
     second_view: Crop | None = None
+    """A second cut of each, as `cond_img`."""
     video: ClipCrop | None = None
+    """How clips are cut."""
     bos_id: int | None = None
+    """By default the tokenizer's."""
     eos_id: int | None = None
+    """Likewise."""
     pad_id: int | None = None
+    """Likewise."""
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -84,14 +104,15 @@ class TokensOptions(Options):
             raise ValueError("second_view needs image")
         if self.pack and (self.image or self.video) and self.image_length is None:
             raise ValueError("pack needs image_length, the slots of a raw image or clip")
-        return self
+        return self._only_with(self.remove_padding, "remove_padding", "prefix", "image_marker")
 
 
 class TokenBatches(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         self._options = options = TokensOptions.parse(dict(recipe.format), "format")
-        recipe.refuse("packing.attention", "images.size", "dropout.text", "dropout.images")
-        recipe.refuse(*() if options.pack else ("packing.strategy", "packing.max_images"))
+        self.refuses = ("packing.attention", "images.size", "dropout.text", "dropout.images")
+        self.refuses += () if options.pack else ("packing.strategy", "packing.max_images")
+        self.ignores = ("views", "outputs.omit", "videos", "images", "packing.too_long")
         contents(recipe, taken=("tokens",))
         as_stored = {getattr(source, "as_stored", False) for source in source_options(recipe)}
         self._is_joined = True not in as_stored
@@ -114,7 +135,7 @@ class TokenBatches(Format):
         self._pixel_type = pixel_type(recipe.outputs)
         self._crops = {"pictures": options.image, "second_views": options.second_view, "clips": options.video}
         self.patches = (options.image or Crop()).squares.patches
-        self.limits = Limits.of(recipe.packing, _MOST_TOKENS, is_packed=options.pack)
+        self.limits = Capacity.of(recipe.packing, MAX_TOKENS, is_packed=options.pack)
         self.facts = options.model_dump(exclude={"name"})
 
     def has_uniform_pictures(self) -> bool:

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from dali_mm.core.format import Format, Limits, Pixels, pixel_type
+from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
+from dali_mm.core.pixels import Pixels, pixel_type
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Sample
 from dali_mm.core.seeds import Key, digest, draws
@@ -43,16 +44,24 @@ _Samples = Sequence[Sequence[Segment]]
 class TransformersOptions(Options):
     name: str
     family: Family | None = None
+    """By default what the model's files tell, or else `qwen2_vl`."""
     processor: str | Path | None = None
+    """Where `config.json` and the processor's settings are read. By default the tokenizer's folder or name,
+    also if it is given as an object."""
     tokens_per_second: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """For Qwen2.5-VL's position ids of video. By default from `config.json`."""
     always_image: bool = False
+    """A row without a picture gets a blank one of 3 tokens and no loss, so that DDP finds a gradient for the
+    vision tower."""
     tokens_in_text: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Control tokens that text may spell, such as `<|box_start|>`. Any other stays plain text."""
 
 
 class Transformers(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         options = TransformersOptions.parse(dict(recipe.format), "format")
-        recipe.refuse("packing.attention", "dropout.text", "dropout.images")
+        self.refuses = ("packing.attention", "dropout.text", "dropout.images")
+        self.ignores = ("views", "outputs.omit")
         contents(recipe, taken=("conversations",))
         files = _model_files(options, recipe)
         self._family = files.family(options.family)
@@ -81,7 +90,7 @@ class Transformers(Format):
         self._blank = Segment(self._markers, Grid(1, 1, 1), "pictures")
         self._always_image = options.always_image
 
-        self.limits = Limits.of(
+        self.limits = Capacity.of(
             recipe.packing, _DEFAULT_TOKENS, reserved=self._blank.length * options.always_image
         )
         self._recipe = recipe

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from dali_mm.core.format import Format, Limits, Pixels, ViewTensors, present
+from dali_mm.core.format import Capacity, Format
 from dali_mm.core.options import Options
+from dali_mm.core.pixels import Pixels, ViewTensors, present
 from dali_mm.core.recipe import PackingOptions, Recipe
 from dali_mm.core.render import UNIT, Render
 from dali_mm.core.sample import Sample
@@ -27,27 +28,32 @@ _DEFAULT_IMAGES = 48
 class ViewsOptions(Options):
     name: str
     style: Literal["vggt", "pi3"] = "vggt"
+    """Whose keys the batch has."""
     normalise: bool = False
+    """Moves each scene into its first camera's frame, and divides by the mean distance of its valid points
+    from there."""
     patch: Annotated[int, Field(ge=1, le=256)] = 14
+    """View sides are multiples of this."""
 
 
-class Views(Format):
+class ViewBatches(Format):
     view_normalisation = UNIT
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         self._options = options = ViewsOptions.parse(dict(recipe.format), "format")
-        recipe.refuse(*(f"packing.{key}" for key in PackingOptions.model_fields if key != "max_images"))
+        self.refuses = tuple(f"packing.{key}" for key in PackingOptions.model_fields if key != "max_images")
+        self.ignores = ("images", "videos", "dropout")
         contents(recipe, taken=("scenes", "scene_qa"))
         check_view_size(recipe, options.patch)
         self._outputs = recipe.outputs
         if options.normalise and not {"mask", "points"} <= set(recipe.outputs.geometry):
             raise RecipeError("outputs.omit: format.normalise needs the mask and the points")
-        self._has_camera_points = options.style == "vggt" and not {"depth", "camera_points"} & set(
+        self._has_camera_points = options.style == "vggt" and not {"depth", "cam_points"} & set(
             recipe.outputs.omit
         )
         self.view_patch = options.patch
         images = recipe.packing.max_images or _DEFAULT_IMAGES
-        self.limits = Limits(images, images, unit="images")
+        self.limits = Capacity(images, images, unit="images")
         self.facts = options.model_dump(exclude={"name"})
 
     def has_uniform_pictures(self) -> bool:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
 from dali_mm.core.recipe import SourceOptions
-from dali_mm.core.sample import Sample, Tokens, Turn
+from dali_mm.core.sample import Sample, Source, Tokens, Turn
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
+from dali_mm.sources.number_files import is_whole
 from dali_mm.sources.paths import Paths
 from dali_mm.storage.files import read_text
 from dali_mm.storage.places import locate
@@ -25,13 +26,14 @@ _UNIDISC_TEST_FROM = 10_000
 
 class CubOptions(SourceOptions):
     split: Literal["train", "test"] = "train"
+    """Which part."""
     split_rule: Literal["official", "unidisc"] = "official"
+    """`unidisc` also trains on official test images."""
     shuffle_attributes: bool = False
+    """Gives them in a new order each epoch."""
 
 
-class Cub:
-    unframed = None
-
+class Cub(Source):
     def __init__(self, options: CubOptions, paths: Paths) -> None:
         self._folder = folder = paths.existing("path", options.path)
         self._shuffles = options.shuffle_attributes
@@ -51,9 +53,6 @@ class Cub:
             raise DataError(f"{folder}: the {options.split} split holds no image")
         self.blocks = [len(self._ids)]
         self.fingerprint = f"{digest(self._files, self._labels, self._ids, self._attributes.tobytes()):016x}"
-
-    def __len__(self) -> int:
-        return len(self._ids)
 
     def sample(self, row: int) -> Sample:
         return Sample((), redraw=partial(self._sample, row)) if self._shuffles else self._sample(row)
@@ -85,7 +84,7 @@ def _by_id(
         id_, value = [*line.split(None, 1), "", ""][:2]
         value = value.strip()
         if id_ and not (
-            id_.isdecimal() and value and (not values or (value.isdecimal() and int(value) in values))
+            is_whole(id_) and value and (not values or (is_whole(value) and int(value) in values))
         ):
             raise DataError(
                 f"{path}, line {number}: expected an id and a known value, not {line!r:.60}", Reason.BAD_FILE

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from pathlib import Path
 from typing import Literal
@@ -13,8 +12,9 @@ from numpy.typing import NDArray
 from dali_mm.core.media import Blob
 from dali_mm.core.progress import progress_bar
 from dali_mm.core.recipe import Count, SourceOptions
-from dali_mm.core.sample import Sample, Tokens, Turn
+from dali_mm.core.sample import Sample, Source, Tokens, Turn
 from dali_mm.core.seeds import digest
+from dali_mm.core.threads import FETCHERS, Workers
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
 from dali_mm.sources.attributes.columns import Columns
@@ -31,13 +31,14 @@ _VALUE = re.compile(r"[-+]?[01](\.0*)?")
 
 class FaceOptions(SourceOptions):
     split: Literal["train", "test"] = "train"
+    """Which part."""
     min_side: Count | None = 196
+    """A smaller face is left out. The list of the others is cached."""
     gender: bool = False
+    """Adds a 48th token for it."""
 
 
-class Faces:
-    unframed = None
-
+class Faces(Source):
     def __init__(self, options: FaceOptions, paths: Paths) -> None:
         folder = paths.existing("path", options.path)
         self._options, self._table, self._pictures = (
@@ -50,19 +51,15 @@ class Faces:
         if (count := len(self._columns.others)) != _ATTRIBUTES:
             raise DataError(f"{self._table}: it has {count} attributes, not {_ATTRIBUTES}", Reason.BAD_FILE)
         entries = [entry for entry in list_folder(self._pictures) if entry.is_dir()]
-        self._identities = {_identity(entry.name) for entry in entries} | {
-            None
-        }  # A row without one is a bad row.
+        # With None, so that a row without an identity is counted as a bad row.
+        self._identities = {None, *(_identity(entry.name) for entry in entries)}
         self._genders = _genders(folder / "meta/identity_meta.csv") if options.gender else {}
         stamp = (file_stamp(self._table), [(entry.name, file_stamp(entry)) for entry in entries])
         self._starts = cached_array(f"{self._pictures} from {options.min_side}", stamp, np.int64, self._scan)
+        self.blocks = [len(self._starts)]
         if not len(self):
             raise DataError(f"{self._table}: no row has a picture in {self._pictures} that is large enough")
-        self.blocks = [len(self)]
         self.fingerprint = f"{digest(stamp[0][0], self._starts[:: max(1, len(self) // 1000)].tobytes()):016x}"
-
-    def __len__(self) -> int:
-        return len(self._starts)
 
     def sample(self, row: int) -> Sample:
         with open_blob(Blob(str(self._table))) as file:
@@ -84,7 +81,7 @@ class Faces:
         size = self._table.stat().st_size
         with (
             open_blob(Blob(str(self._table))) as file,
-            ThreadPoolExecutor() as pool,
+            Workers(FETCHERS, "fetcher") as pool,
             progress_bar(shown=size > _CHUNK_BYTES) as progress,
         ):
             task, at = progress.add_task("Sizing faces", total=size), len(file.readline())

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.rows.parquet_file import import_arrow
+from dali_mm.sources.rows.parquet_file import import_arrow, row_of
 
 
 class ArrowFile:
@@ -19,4 +19,4 @@ class ArrowFile:
         self.blocks = [len(self._table)]
 
     def row(self, number: int) -> Any:
-        return self._table.slice(number, 1).to_pylist()[0]
+        return row_of(self._table, number)

@@ -1,21 +1,21 @@
 """JSON Lines and JSON arrays, read through an index of the byte at which each row starts."""
 
 import codecs
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.compiled import kernel
+from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
+from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError
 from dali_mm.storage.cache import cached_array
 from dali_mm.storage.files import is_utf16, open_blob, read_blob
 from dali_mm.storage.places import Place, stamp_of
 
-MAX_ROW_BYTES = 1 << 28
 _CHUNK_BYTES = _END_BYTES = 1 << 20
 _CACHE_FROM_BYTES = 1 << 22
 _SPACE, _TAB, _RETURN, _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b' \t\r\n"\\,'
@@ -45,25 +45,21 @@ class JsonFile:
 
     def row(self, number: int) -> Any:
         start, end = self._starts[number : number + 2].tolist()
-        if end - start > MAX_ROW_BYTES:
-            raise DataError(f"the row has {end - start} bytes; the limit is {MAX_ROW_BYTES}")
-        data = read_blob(self._blob, start, end - start).rstrip().removesuffix(b",")
-        try:
-            return json.loads(data.decode("utf-8-sig"))
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"not valid JSON in UTF-8: {error}") from None
+        Limit.ROW_BYTES.check(end - start, "the row", "bytes")
+        return parse_json(read_blob(self._blob, start, end - start).rstrip().removesuffix(b","), "the row")
 
     def _scan(self) -> Iterator[NDArray[np.int64]]:
         """Each row's start, and last the end of the last row."""
         state, found = np.zeros(4, np.int64), np.empty(_CHUNK_BYTES, np.int64)
         with open_blob(self._blob) as file:
-            offset = file.seek(self._first_byte)
+            offset, rows = file.seek(self._first_byte), 0
             while chunk := file.read(_CHUNK_BYTES):
                 data = np.frombuffer(chunk, np.uint8)
                 if self._is_lines:
                     count = _find_lines(data, state, found)
                 else:
                     count = _find_values(data, int(self._is_array), state, found)
+                Limit.INDEX_ENTRIES.check((rows := rows + count) - self._is_array, self.path, "rows or more")
                 yield found[:count] + offset
                 offset += len(chunk)
         depth, in_string, _, closed = state.tolist()
@@ -75,12 +71,12 @@ class JsonFile:
 
 def _is_whole_row(line: bytes) -> bool:
     try:
-        return line.startswith(b"{") and isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
+        return line.startswith(b"{") and isinstance(parse_json(line, "a line"), dict)
+    except DataError:
         return False
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], found: NDArray[np.int64]) -> int:
     """Writes where each line that is not blank begins. ``state`` carries over to the next chunk."""
     count, in_line = 0, state[0]
@@ -94,7 +90,7 @@ def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], found: NDArra
     return count
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _find_values(
     data: NDArray[np.uint8], level: int, state: NDArray[np.int64], found: NDArray[np.int64]
 ) -> int:

@@ -1,14 +1,14 @@
 """Parquet files, read a row group at a time."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.options import is_url
 from dali_mm.core.sample import WINDOW_BLOCKS
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.storage.files import open_blob
@@ -19,7 +19,11 @@ class RowGroups:
     """The row groups of a table's shuffling window, kept so that each is read about once an epoch."""
 
     def __init__(self) -> None:
-        self.get = lru_cache(maxsize=WINDOW_BLOCKS)(_read_group)
+        self._read, self._lock = lru_cache(maxsize=WINDOW_BLOCKS)(_read_group), threading.Lock()
+
+    def get(self, path: Place, group: int) -> Any:
+        with self._lock:  # Else rows that are read at once would each fetch their group.
+            return self._read(path, group)
 
 
 class ParquetFile:
@@ -28,7 +32,7 @@ class ParquetFile:
         self._groups = groups
         arrow = import_arrow(path)
         try:
-            with _opened(path) as file:
+            with open_blob(Blob(str(path))) as file:
                 metadata = arrow.parquet.read_metadata(file)
             self.blocks: Sequence[int] = [
                 metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)
@@ -44,24 +48,33 @@ class ParquetFile:
         table = self._groups.get(self.path, group)
         if isinstance(table, str):
             raise DataError(f"row group {group} is damaged: {table}", Reason.BAD_FILE)
-        try:
-            return table.slice(number - self._starts[group], 1).to_pylist()[0]
-        except (ValueError, IndexError, OverflowError) as error:
-            raise DataError(f"the row is damaged: {error}") from None
+        return row_of(table, number - self._starts[group])
+
+
+def row_of(table: Any, number: int) -> Any:
+    """Of an Arrow table, whose offsets nothing has checked yet if it was mapped from a file."""
+    try:
+        (row := table.slice(number, 1)).validate(full=True)
+        Limit.ROW_BYTES.check(row.nbytes, "the row", "bytes")
+        return row.to_pylist()[0]
+    except (ValueError, LookupError, OverflowError, TypeError, NotImplementedError) as error:
+        raise DataError(f"the row is damaged: {error}") from None
 
 
 def _read_group(path: Place, group: int) -> Any:
     """The group's table, or why it cannot be read, so that the failure is remembered too."""
     arrow = import_arrow(path)
     try:
-        with _opened(path) as raw, arrow.parquet.ParquetFile(raw, page_checksum_verification=True) as file:
+        with (
+            open_blob(Blob(str(path))) as raw,
+            arrow.parquet.ParquetFile(raw, page_checksum_verification=True) as file,
+        ):
+            Limit.FILE_BYTES.check(
+                file.metadata.row_group(group).total_byte_size, path, "bytes in a row group"
+            )
             return file.read_row_group(group, use_threads=False)
     except (OSError, ValueError, arrow.ArrowException) as error:
         return str(error)
-
-
-def _opened(path: Place) -> AbstractContextManager[Any]:
-    return open_blob(Blob(str(path))) if is_url(path) else nullcontext(path)
 
 
 def import_arrow(path: Place) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dali_mm.errors import DataError
 from dali_mm.sources.fields import present_fields
+from dali_mm.sources.rows.parquet_file import row_of
 
 
 class SequenceTable:
@@ -26,6 +27,6 @@ class SequenceTable:
     def row(self, number: int) -> Iterator[Mapping[str, Any]]:
         try:
             row = self._rows[number]
-            yield present_fields(row.to_pylist()[0] if self._is_arrow else row)
+            yield present_fields(row_of(row, 0) if self._is_arrow else row)
         except DataError as error:
             raise DataError(f"{self._name}: {error}", error.reason) from error.__cause__

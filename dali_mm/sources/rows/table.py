@@ -4,12 +4,16 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
+from dali_mm.core.sample import Source
 from dali_mm.core.seeds import digest
+from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError
 from dali_mm.sources.fields import present_fields
 from dali_mm.sources.paths import Paths
@@ -17,10 +21,12 @@ from dali_mm.sources.rows.arrow_file import ArrowFile
 from dali_mm.sources.rows.json_file import JsonFile
 from dali_mm.sources.rows.parquet_file import ParquetFile, RowGroups
 from dali_mm.sources.rows.sequence import SequenceTable
+from dali_mm.sources.rows.tar_file import TarFile
 from dali_mm.storage.files import read_blob
 from dali_mm.storage.places import Place, inside, kind_of, names_in, stamp_of
 
 _SAMPLED_BYTES = 1 << 16
+_OPENED_AT_ONCE = 16
 _CACHE_FILE = re.compile(r"cache-\w+\.arrow")
 
 
@@ -47,17 +53,27 @@ class Rows(Protocol):
         """The row without its null fields. A ``DataError`` inside the block gains the name of its file."""
 
 
+class RowSource(Source):
+    """A source with a sample for each row of a table."""
+
+    def __init__(self, table: Rows) -> None:
+        self._table, self.blocks, self.fingerprint = table, table.blocks, table.fingerprint
+
+
 class Table:
     def __init__(self, *paths: Place) -> None:
         groups, files = RowGroups(), [file for path in paths for file in row_files(path)]
-        self._files = [_open_file(file, groups) for file in files]
+        with Workers(_OPENED_AT_ONCE, "fetcher") as workers:
+            self._files = list(workers.in_order(partial(_open_file, groups=groups), files))
+            digests = list(workers.in_order(file_digest, files))
         self._starts = [0, *accumulate(sum(file.blocks) for file in self._files)]
+        Limit.INDEX_ENTRIES.check(self._starts[-1], paths[0], "rows")
         if not len(self):
             raise DataError(f"{paths[0]}: holds no rows")
         self.blocks: Sequence[int] = [len(self)]  # Any line of JSON is as cheap to read as any other.
         if any(isinstance(file, ParquetFile) for file in self._files):
             self.blocks = [block for file in self._files for block in file.blocks if block]
-        self.fingerprint = f"{digest(len(self), *(file_digest(file.path) for file in self._files)):016x}"
+        self.fingerprint = f"{digest(len(self), *digests):016x}"
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -81,19 +97,21 @@ def open_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
 
 
 def row_files(path: Place) -> list[Place]:
-    """A folder's files of one format alone, since a ``.json`` beside the others is usually their summary."""
+    """A folder's files of one format alone, since those of later formats usually only describe them."""
     if kind_of(path) != "directory":
         return [path]
     names = names_in(path)
-    for suffix in (".parquet", ".arrow", ".jsonl", ".json"):
+    for suffix in (".tar", ".parquet", ".arrow", ".jsonl", ".json"):
         # What ``datasets`` caches beside its files repeats their rows.
         if found := [n for n in names if n.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(n)]:
             return [inside(path, name) for name in found]
-    raise DataError(f"{path}: holds no .parquet, .arrow, .jsonl or .json file")
+    raise DataError(f"{path}: holds no .tar, .parquet, .arrow, .jsonl or .json file")
 
 
 def _open_file(path: Place, groups: RowGroups) -> RowFile:
     name = str(path).lower()
+    if name.endswith((".tar", ".tar.gz", ".tgz")):
+        return TarFile(path)
     if name.endswith(".arrow") and isinstance(path, Path):
         return ArrowFile(path)
     if name.endswith(".parquet") or (stamp_of(path)[0] and read_blob(Blob(str(path)), 0, 4) == b"PAR1"):

@@ -13,6 +13,8 @@ from dali_mm.errors import DataError, Reason
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 DEPTH_SUFFIXES = (".png", ".tif", ".tiff", ".npy", ".pfm", ".exr")
 
+_MOST_FOLDERS = 100
+
 IMAGE, DEPTH = (f"(?:{'|'.join(map(re.escape, known))})" for known in (IMAGE_SUFFIXES, DEPTH_SUFFIXES))
 
 
@@ -45,7 +47,7 @@ class Folder:
 
     def get(self, *paths: str) -> str | None:
         """The first of them that exists, as the disk spells it. The exact spelling wins."""
-        for path in paths:
+        for path in (path for path in paths if path.count("/") + path.count("\\") < _MOST_FOLDERS):
             inside, name = os.path.split(os.path.normpath(path.replace("\\", "/")))
             if name in ("", ".", ".."):
                 return os.path.join(inside, name)

@@ -8,10 +8,10 @@ from typing import Any
 from dali_mm.core.sample import Sample
 from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.fields import field
+from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.rows.table import Rows
+from dali_mm.sources.rows.table import Rows, RowSource
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
@@ -19,17 +19,14 @@ from dali_mm.sources.scenes.listing import Entry, Listing, gather
 from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
 
 
-class ListedScenes:
+class ListedScenes(RowSource):
     unframed = Scenes.unframed
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
-        self._table, self._options = table, options
+        super().__init__(table)
+        self._options = options
         self._folder = paths.existing("media_root", paths.media_roots(options.media_root, options.path)[0])
         self._open = lru_cache(maxsize=OPEN_SCENES)(self._open_row)
-        self.blocks, self.fingerprint = table.blocks, table.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._table)
 
     def sample(self, row: int) -> Sample:
         frames = self._open(row)
@@ -55,11 +52,15 @@ def _listing(name: str, row: Mapping[str, Any]) -> Listing:
         raise DataError(f"a scene needs as many colours as depths and poses, not {counts}")
 
     def entry(index: int) -> Entry:
-        depth = os.fspath(row["depths"][index]) if "depths" in row else None
+        depth = _path(row["depths"][index]) if "depths" in row else None
         pose = checked_pose(row["poses"][index], f"{name}, poses[{index}]")
-        return Entry(os.fspath(row["colours"][index]), depth, pose)
+        return Entry(_path(row["colours"][index]), depth, pose)
 
     return gather(enumerate(range(counts["poses"])), entry)
+
+
+def _path(value: Any) -> str:
+    return text_of(os.fspath(value) if isinstance(value, os.PathLike) else value, "a frame's path")
 
 
 def _colour_camera(row: Mapping[str, Any], folder: Folder, size: Size) -> Camera | None:

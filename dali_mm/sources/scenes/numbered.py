@@ -7,7 +7,7 @@ from typing import Any
 
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.matrices import MATRIX_FORMS, POSE_WORDS, checked_pose, pose_in_form
-from dali_mm.sources.number_files import Line, is_number, read_lines, read_numbers
+from dali_mm.sources.number_files import Line, is_number, is_whole, read_lines, read_numbers
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.listing import Entry, Listing, file_reader, files_of, gather
 
@@ -79,7 +79,7 @@ def read_trajectory(path: Path, *, has_matrices: bool = True) -> list[Line]:
         Line(
             block[0].where,
             [word for line in block[skipped:] for word in line.words],
-            int(block[0].words[0]) if skipped and block[0].words[0].isdecimal() else None,
+            int(block[0].words[0]) if skipped and is_whole(block[0].words[0]) else None,
         )
         for block in blocks
     ]

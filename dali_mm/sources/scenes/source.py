@@ -1,7 +1,7 @@
 """``kind: scenes``: one scene, a folder of scenes, or G2VLM's rows that name them. A scene is one row."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.options import unknown
-from dali_mm.core.sample import Sample, Turn
+from dali_mm.core.sample import Sample, Source, Turn
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Camera
@@ -36,7 +37,6 @@ from dali_mm.storage.places import locate
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
 OPEN_SCENES = 512
-_MAX_FRAMES = 10_000_000
 _NOTABLE_DISTORTION = 0.1
 
 _log = logging.getLogger("dali_mm")
@@ -61,11 +61,18 @@ _Intrinsics = Annotated[tuple[float, float, float, float], AfterValidator(_has_f
 
 class SceneOptions(GeometryOptions):
     layout: Annotated[str | Description, BeforeValidator(_as_layout)] = "auto"
+    """`auto`, a layout's name, or a description of the folder."""
     media_root: Path | None = None
+    """Where a row's `img_dir` starts."""
     invalid_frames: Path | None = None
+    """JSON that maps scenes to frames to leave out. By default a `scannet_recon_invalid_list.json` beside the
+    scenes or the recipe."""
     intrinsics: _Intrinsics | None = None
+    """`[fx, fy, cx, cy]` of depth (without depth, of colour), in place of the files'."""
     colour_intrinsics: _Intrinsics | None = None
+    """Those of colour."""
     upright: bool = False
+    """Turns colour by its EXIF tag, for cameras that were made from the images as shown."""
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -74,7 +81,7 @@ class SceneOptions(GeometryOptions):
         return LAYOUTS if self.layout == "auto" else {self.layout: LAYOUTS[self.layout]}
 
 
-class Scenes:
+class Scenes(Source):
     unframed = Sample((Turn(None, (TASK,)),))
 
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
@@ -89,6 +96,7 @@ class Scenes:
         self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options, layouts))
         self._invalid = _invalid_frames(options, paths, path)
         self._table = None if path.is_dir() else Table(path)
+        self.blocks = self._table.blocks if self._table else [len(self._folders)]
         if not len(self):
             wanted = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
@@ -102,12 +110,8 @@ class Scenes:
                 len(self.strays),
                 self.strays[0],
             )
-        self.blocks: Sequence[int] = self._table.blocks if self._table else [len(self)]
         rows = self._table.fingerprint if self._table else [str(f.relative_to(path)) for f in self._folders]
         self.fingerprint = f"{digest(rows, sorted(self._invalid.items())):016x}"
-
-    def __len__(self) -> int:
-        return len(self._table or self._folders)
 
     def sample(self, row: int) -> Sample:
         if self._table is None:
@@ -118,8 +122,9 @@ class Scenes:
             dataset, count = field(fields, "scene_name", str), field(fields, "num_images", int)
             if dataset != "scannet" and self._options.depth_scale is None:
                 raise DataError(f"scene_name is {dataset!r}, not 'scannet'; set `depth_scale` to read it")
-            if not 0 < count <= _MAX_FRAMES:
-                raise DataError(f"num_images must be from 1 to {_MAX_FRAMES}, not {count}")
+            if count < 1:
+                raise DataError(f"num_images must be from 1 up, not {count}")
+            Limit.FRAMES.check(count, "num_images", "frames")
             folder = Path(locate(field(fields, "img_dir", str), self._roots))
             return self._scene(folder, field(fields, "seq_name", str), dataset, count)
 

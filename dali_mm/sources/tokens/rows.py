@@ -14,7 +14,7 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.sources.fields import present_fields, text_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.row_media import RowMedia
-from dali_mm.sources.rows.table import Rows, open_rows
+from dali_mm.sources.rows.table import Rows, RowSource, open_rows
 from dali_mm.sources.tokens.arrays import read_tokens, whole_numbers
 from dali_mm.sources.tokens.store import META, Store
 
@@ -27,11 +27,17 @@ _LISTED_FRAME_RATE = 25.0
 
 class TokenOptions(SourceOptions):
     media_root: PathOrUrl | None = None
+    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     as_stored: bool = False
+    """The fields as they are, neither joined nor shifted. On all sources or none."""
     documents: bool = False
+    """Each start token opens a sample, and those under 10 tokens get the id -1."""
     keywords: tuple[str, ...] = ()
+    """The text must have one of them."""
     where: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
+    """Fields must equal these."""
     transform: Callable[..., Mapping[str, Any]] | None = None
+    """In a dict: a function `(row, idx)` of the fields. If it raises, the row is a bad row."""
 
 
 def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
@@ -41,17 +47,12 @@ def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
     return open_rows(path, paths, key)
 
 
-class TokenRows:
-    unframed = None
-
+class TokenRows(RowSource):
     def __init__(self, options: TokenOptions, paths: Paths, table: Rows | None = None) -> None:
-        self._options, self._table = options, table or open_token_rows(options.path, paths)
+        super().__init__(table or open_token_rows(options.path, paths))
+        self._options = options
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), _LISTED_FRAME_RATE)
         self._is_store = isinstance(self._table, Store)
-        self.blocks, self.fingerprint = self._table.blocks, self._table.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._table)
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
@@ -69,10 +70,10 @@ class TokenRows:
             )
 
     def _filter(self, row: Mapping[str, Any]) -> None:
-        if "write_flag" in row and not np.all(row["write_flag"]):
+        if "write_flag" in row and not all(_flat(row["write_flag"])):
             raise DataError("field 'write_flag' says that the row was never written", Reason.FILTERED)
         for key, wanted in self._options.where.items():
-            if np.ravel(row.get(key, ())).tolist() != [wanted]:
+            if _flat(row.get(key, ())) != [wanted]:
                 raise DataError(f"field {key!r} is not {wanted!r}", Reason.FILTERED)
         if self._options.keywords:
             text = (_raw_text(row) or "").casefold()
@@ -110,6 +111,13 @@ class TokenRows:
         if not self._is_store:
             kept["idx"] = row.get("idx", number)
         return kept
+
+
+def _flat(value: Any) -> list[Any]:
+    try:
+        return list(np.ravel(value).tolist())
+    except ValueError:  # Ragged.
+        return [value]
 
 
 def _raw_text(row: Mapping[str, Any]) -> str | None:

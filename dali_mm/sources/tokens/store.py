@@ -1,8 +1,8 @@
 """TensorDict's memmap folders, read with NumPy and JSON alone, mapped read-only."""
 
-import json
 import logging
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason
-from dali_mm.storage.files import read_text
+from dali_mm.sources.number_files import read_json
 
 META = "meta.json"
 _SAMPLED_BYTES = 1 << 12
@@ -31,6 +32,7 @@ class Store:
             cause = f"its fields must have one number of rows, above 0, not {counts}"
             raise DataError(f"{folder / META}: {cause}", Reason.BAD_FILE)
         self.blocks = [max(counts.values())]
+        Limit.INDEX_ENTRIES.check(len(self), folder, "rows")
         self.fingerprint = f"{digest(*(_ends(*field) for field in sorted(self._fields.items()))):016x}"
 
     def __len__(self) -> int:
@@ -46,11 +48,9 @@ class Store:
 
 def _open_fields(folder: Path, prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:
     """A sub-folder's fields are named ``outer.inner``. What is no tensor is passed over, being a pickle."""
-    try:
-        entries = json.loads(read_text(folder / META)).items()
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise DataError(f"{folder / META}: not a JSON object: {error}", Reason.BAD_FILE) from None
-    for name, entry in entries:
+    if not isinstance(entries := read_json(folder / META), dict):
+        raise DataError(f"{folder / META}: not a JSON object", Reason.BAD_FILE)
+    for name, entry in entries.items():
         if not isinstance(entry, dict) or not entry.keys() & {"type", "dtype", "shape"}:
             continue
         if "/" in name or name == ".." or prefix.count(".") > _MOST_DEPTH:
@@ -68,12 +68,12 @@ def _map(folder: Path, name: str, entry: Mapping[str, Any]) -> NDArray[Any]:
         dtype, shape = np.dtype(str(entry["dtype"]).removeprefix("torch.")), tuple(entry["shape"])
         if entry.get("is_nested") or dtype.kind not in "biuf" or min(shape) < 0:
             raise ValueError
-    except (KeyError, TypeError, ValueError):
-        cause = f"field {name!r} is no plain array of numbers with a row axis: {entry}"
+        if not math.prod(map(operator.index, shape)):
+            return np.empty(shape, dtype)
+    except (KeyError, TypeError, ValueError, SyntaxError, OverflowError):
+        cause = f"field {name!r} is no plain array of numbers with a row axis: {entry!r:.200}"
         raise DataError(f"{folder / META}: {cause}", Reason.BAD_FILE) from None
     path, expected = folder / f"{name}.memmap", math.prod(shape) * dtype.itemsize
-    if not expected:
-        return np.empty(shape, dtype)
     try:
         if (size := path.stat().st_size) != expected:
             raise ValueError(f"it has {size} bytes, where {list(shape)} of {dtype} take {expected}")

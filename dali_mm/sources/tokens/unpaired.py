@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_mm.core.options import Data, PathOrUrl
 from dali_mm.core.recipe import SourceOptions
-from dali_mm.core.sample import Part, Sample, Tokens, Turn
+from dali_mm.core.sample import Part, Sample, Source, Tokens, Turn
 from dali_mm.errors import DataError
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.tokens.rows import TokenOptions, TokenRows, open_token_rows
@@ -16,13 +16,14 @@ from dali_mm.sources.tokens.rows import TokenOptions, TokenRows, open_token_rows
 
 class UnpairedOptions(SourceOptions):
     texts: Data
+    """Rows of text, to go with the images or codes at `path`."""
     media_root: PathOrUrl | None = None
+    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     pairing: Literal["random", "ordered"] = "random"
+    """How a text is chosen."""
 
 
-class Unpaired:
-    unframed = None
-
+class Unpaired(Source):
     def __init__(self, options: UnpairedOptions, paths: Paths) -> None:
         own = TokenOptions(kind="tokens", path=options.path, media_root=options.media_root)
         self._images = TokenRows(own, paths)
@@ -31,9 +32,6 @@ class Unpaired:
         self.blocks = [min(sizes) if self._is_random else max(sizes)]
         self.fingerprint = self._images.fingerprint and self._texts.fingerprint
         self.fingerprint = self.fingerprint and f"{self._images.fingerprint} {self._texts.fingerprint}"
-
-    def __len__(self) -> int:
-        return self.blocks[0]
 
     def sample(self, row: int) -> Sample:
         return Sample((), redraw=self._drawn) if self._is_random else self._pair(row, row)

@@ -1,7 +1,6 @@
 """CO3D: a folder for each sequence, beside its category's ``frame_annotations.jgz``."""
 
 import gzip
-import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob, DepthCoding
+from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.matrices import (
@@ -24,7 +25,7 @@ from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, gather
 from dali_mm.storage.cache import cached_array, file_stamp
-from dali_mm.storage.files import read_blob
+from dali_mm.storage.files import open_blob
 
 _ANNOTATIONS = "frame_annotations.jgz"
 # Paths are from the sequence's folder. A frame without a pose has NaN.
@@ -68,7 +69,12 @@ def _record(frame: Mapping[str, Any]) -> tuple[Any, ...]:
 
 def _read_category(path: Path) -> Iterator[NDArray[Any]]:
     try:
-        yield np.array([*map(_record, json.loads(gzip.decompress(read_blob(Blob(str(path))))))], _RECORD)
+        with open_blob(Blob(str(path))) as file, gzip.open(file) as unpacked:
+            text = bytearray()
+            while piece := unpacked.read(1 << 24):
+                Limit.FILE_BYTES.check(len(text) + len(piece), path, "bytes or more, unpacked")
+                text += piece
+        yield np.array([*map(_record, parse_json(text.decode("utf-8-sig"), path, Reason.BAD_FILE))], _RECORD)
     except (
         OSError,
         EOFError,

@@ -22,13 +22,23 @@ class Description(Options):
     """Paths from a scene's folder. In a frame's files, the ``*`` stands for the same."""
 
     colour: str
+    """One `*` in the file's name. Files belong to one frame if it stands for the same text or number."""
     depth: str | None = None
+    """Likewise."""
     poses: str
+    """A pattern, or one text or `.npy` file with a line or a block of lines for each frame."""
     intrinsics: str | None = None
+    """A file or a pattern: 3x3, 4x4, `fx fy cx cy`, or JSON with those keys or Open3D's."""
     colour_intrinsics: str | None = None
+    """One such file, where colour has a camera of its own."""
     pose_form: str = "matrix"
+    """`matrix` (4x4 or 3x4), `matrix_by_columns`, or the words `tx ty tz qx qy qz qw` in the file's order,
+    with `_` for any other column. A line of titles with those words wins."""
     pose_rows: Literal["in_order", "from_0", "from_1"] = "in_order"
+    """`in_order`: the n-th pose is the n-th frame's, and their counts must agree. Else the number in a file's
+    name counts rows."""
     depth_form: DepthForm = "plain"
+    """`packed_float` is float32 in a PNG's bytes B, G, R, A; `half` is float16 in its 16 bits."""
 
     @field_validator("colour", "depth", "poses", "intrinsics")
     @classmethod

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from dali_mm.core.batch import Batch
-from dali_mm.viz.cloud import cloud
+from dali_mm.viz.clouds import cloud
 from dali_mm.viz.frames import pictures, views
 from dali_mm.viz.panel import styled
 from dali_mm.viz.sequence import attention, rope, strip, text
-from dali_mm.viz.warp import warp
+from dali_mm.viz.warps import warp
 
 _NOTHING_ELSE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 

@@ -1,0 +1,196 @@
+"""What is loaded, who loads it, and the check that they all deliver the same."""
+
+import json
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import floor
+import g2vlm_loader
+import numpy as np
+import torch
+import torch_loader
+from measuring import Delivery, forked
+from PIL import Image
+from torchvision.transforms import functional
+
+from dali_mm import Loader, Recipe
+from dali_mm.sources import open_sources
+
+FULL = {"packing": {"max_tokens": 36864}, "views": {"size": 518, "count": [2, 24], "aspect": [0.5, 1.2]}}
+# A few packs cannot average over shapes, so all are 16 views of the mean aspect.
+QUICK = {"packing": {"max_tokens": 18800}, "views": {"size": 518, "count": [8, 8], "aspect": [0.85, 0.85]}}
+OURS = {
+    "dali-mm": {"device": "cpu", "render": "host"},
+    "dali-ops": {"device": "cpu", "render": "dali"},
+    "dali-gpu": {"device": "cuda", "render": "dali"},
+}
+HAS_GPU = torch.cuda.device_count() > 0  # Unlike is_available(), this leaves forks able to use CUDA.
+VIDEO_SECONDS, VIDEO_RATE = 6, 30
+
+
+def ours(recipe: dict, threads: int, name: str = "dali-mm") -> Iterator[Delivery]:
+    with Loader(recipe, num_threads=threads, **OURS[name]) as loader:
+        before = np.zeros(2, int)
+        for _ in loader:
+            stats = loader.stats()
+            now = np.array([stats["views"] + stats["pictures"], stats["tokens"]])
+            yield Delivery(*(now - before).tolist())
+            before = now
+
+
+def first_batch(recipe: dict, name: str = "dali-mm"):
+    with Loader(recipe, **OURS[name]) as loader:
+        return next(loader).to("cpu")
+
+
+def require(name: str, differences: dict[str, tuple[float, float]]) -> dict[str, float]:
+    """Each difference comes with the most that it may be."""
+    for what, (found, most) in differences.items():
+        if not found <= most:
+            raise SystemExit(f"{name} does not deliver what dali-mm does: {what} is {found:.3g}, over {most}")
+    return {what: float(found) for what, (found, _) in differences.items()}
+
+
+class Scenes:
+    baseline = "g2vlm"
+
+    def __init__(self, path: Path, scratch: Path, quick: bool):
+        self.recipe = (QUICK if quick else FULL) | {"sources": [{"kind": "scenes", "path": str(path)}]}
+        (source,) = open_sources(Recipe.load(self.recipe)).values()
+        self.scenes = [list(frames_in(source.sample(row).geometry.frames)) for row in range(len(source))]
+        self.shards, has_energon = (
+            scratch / "energon",
+            find_spec("megatron") and find_spec("megatron.energon"),
+        )
+        self.contenders = ["dali-mm", *["dali-gpu"] * HAS_GPU, "dali-ops", "g2vlm", "torch"]
+        self.contenders += [*["energon"] * bool(has_energon), "floor"]
+        if has_energon:
+            import energon_loader
+
+            self.energon = energon_loader
+            forked(energon_loader.write_shards, self._as(torch_loader.posed), self.shards)
+
+    def deliveries(self, name: str, seed: int, cores: int) -> Iterator[Delivery]:
+        if name in OURS:
+            yield from ours(self.recipe | {"seed": seed}, cores, name)
+        elif name == "floor":
+            yield from floor.deliveries(
+                [one[:2] for own in self._as(torch_loader.posed) for one in own], cores
+            )
+        else:
+            if name == "g2vlm":
+                packs = g2vlm_loader.data_loader(self._as(g2vlm_loader.frame_files), self.recipe, cores)
+            elif name == "torch":
+                packs = torch_loader.data_loader(self._as(torch_loader.posed), self.recipe, cores)
+            else:
+                packs = self.energon.data_loader(self.shards, self.recipe, cores)
+            for pack in packs:
+                # Energon takes its workers' packs in turn, so they are one producer.
+                producer = pack["worker"] * (name != "energon")
+                yield Delivery(len(pack["packed_depths"]), len(pack["packed_dino_token_indexes"]), producer)
+
+    def check(self) -> dict:
+        """On two frames with the draws fixed. The rivals crop on whole pixels, so they are only near."""
+        views = {"size": 518, "count": 2, "aspect": 0.85, "framing": "centre"}
+        recipe = self.recipe | {"views": views, "colour": None, "packing": {"max_tokens": 2400}}
+        expected, size = first_batch(recipe), (518, 434)
+        named = {frame.name: frame for scene in self.scenes for frame in scene}
+        frames = [named[name] for name in expected.packed_view_infos]
+        loaded = [g2vlm_loader.load_view(g2vlm_loader.frame_files(frame), size, 1, 0) for frame in frames]
+        packs = {name: first_batch(recipe, name) for name in self.contenders[1:] if name in OURS}
+        packs["g2vlm"] = g2vlm_loader.collate(loaded, lambda images: images)
+        packs["torch"] = torch_loader.make_pack([(torch_loader.posed(f), 1, 0, ()) for f in frames], size)
+        found = {name: require(name, view_differences(pack, expected)) for name, pack in packs.items()}
+        image = Image.open(frames[0].colour.blob.name).convert("RGB")
+        steps = [("contrast", 1.3), ("hue", 0.07), ("brightness", 0.8), ("saturation", 1.4)]
+        exact = functional.to_tensor(image)
+        for name, value in steps:
+            exact = getattr(functional, f"adjust_{name}")(exact, value)
+        off = np.abs(torch_loader.jittered(np.asarray(image), steps) - 255 * exact.permute(1, 2, 0).numpy())
+        found["torch"] |= require("torch", {"jitter, in levels": (off.mean(), 3)})
+        return found
+
+    def _as(self, convert) -> list[list]:
+        return [[*map(convert, scene)] for scene in self.scenes]
+
+
+def frames_in(frames) -> Iterator:
+    return (frames[place] for place in range(len(frames)))
+
+
+def view_differences(pack, expected) -> dict[str, tuple[float, float]]:
+    def off(key: str) -> torch.Tensor:
+        if (pack[key].shape, pack[key].dtype) != (expected[key].shape, expected[key].dtype):
+            raise SystemExit(f"a contender's {key} is {pack[key].dtype} of {list(pack[key].shape)}")
+        return (pack[key].float() - expected[key].float()).abs()
+
+    return {
+        "colour, in levels": (255 * torch_loader.STD.mean() * off("packed_dino_image_tensor_list").mean(), 4),
+        "median depth, in metres": (off("packed_depths").median(), 0.01),
+        "median points, in metres": (off("packed_world_points").median(), 0.01),
+        "share of masks": (off("packed_point_masks").mean(), 0.02),
+        "intrinsics, in pixels": (off("packed_intrinsics").max(), 2),
+        "poses": (off("packed_extrinsics").max(), 1e-5),
+    }
+
+
+class Conversations:
+    """Each row has one picture or one video, for Qwen2-VL."""
+
+    baseline = "processor"
+
+    def __init__(self, paths: list[str], medium: str, scratch: Path, quick: bool):
+        import processor_loader
+
+        turns = [{"from": "human", "value": f"<{medium}>What is here?"}, {"from": "gpt", "value": "A room."}]
+        rows = scratch / f"{medium}.jsonl"
+        rows.write_text("".join(json.dumps({medium: path, "conversations": turns}) + "\n" for path in paths))
+        self.paths, self.rival, self.budget = paths, processor_loader, 8192 if quick else 16384
+        self.key = {"image": "pixel_values", "video": "pixel_values_videos"}[medium]
+        self.contenders = ["dali-mm", *["dali-gpu"] * HAS_GPU, "processor", *["floor"] * (medium == "image")]
+        self.recipe = {
+            "format": {"name": "transformers", "family": "qwen2_vl"},
+            "packing": {"max_tokens": self.budget},
+            "sources": [{"kind": "conversations", "path": str(rows)}],
+        }
+
+    def deliveries(self, name: str, seed: int, cores: int) -> Iterator[Delivery]:
+        if name in OURS:
+            yield from ours(self.recipe | {"seed": seed}, cores, name)
+        elif name == "floor":
+            yield from floor.deliveries([(path,) for path in self.paths], cores)
+        else:
+            for pack in self.rival.data_loader(self.paths, self.budget, cores):
+                tokens = pack["patches"].shape[:2].numel() // self.rival.MERGED
+                yield Delivery(pack["frames"], tokens, pack["worker"])
+
+    def check(self) -> dict:
+        found = {}
+        for name in (name for name in self.contenders if name in OURS):
+            batch = first_batch(self.recipe, name)
+            patches, _ = self.rival.load(self.paths[batch.samples[0].row])
+            if batch[self.key].shape != (len(batch.samples) * len(patches), patches.shape[1]):
+                raise SystemExit(f"the processor gives {patches.shape}, and {name} {batch[self.key].shape}")
+            levels = 255 * 0.27 * (batch[self.key][: len(patches)] - patches).abs().mean()
+            found[name] = require("processor", {"colour, in levels": (levels, 1)})
+        return found
+
+
+def write_videos(pictures: list[str], folder: Path) -> list[str]:
+    """A slow pan under sensor noise, in H.264 with x264's usual key frames and B-frames."""
+    import av
+
+    paths = []
+    for number, picture in enumerate(pictures):
+        still = np.asarray(Image.open(picture).convert("RGB"))
+        noise = np.random.default_rng(number).integers(0, 4, (7, *still.shape), np.uint8)
+        paths.append(str(folder / f"{number}.mp4"))
+        with av.open(paths[-1], "w") as file:
+            stream = file.add_stream("libx264", VIDEO_RATE, {"preset": "veryfast"})
+            stream.height, stream.width = still.shape[:2]
+            for at in range(VIDEO_SECONDS * VIDEO_RATE):
+                pixels = np.roll(still, (at, 3 * at), (0, 1)).clip(max=252) + noise[at % 7]
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+            file.mux(stream.encode())
+    return paths

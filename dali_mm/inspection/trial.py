@@ -1,0 +1,83 @@
+"""Takes one step of a recipe through each stage alone, under both renderers, and compares them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from dali_mm.core.pixels import Pixels
+from dali_mm.core.recipe import Recipe
+from dali_mm.core.render import CLIP, IMAGENET
+from dali_mm.core.threads import Workers
+from dali_mm.graph.jobs import Job, Renderer, read_jobs, reading_groups, refusals
+from dali_mm.inspection.opening import opened
+from dali_mm.runtime.engine import open_renderer
+
+MOST = {"colour_levels": 1.0, "picture_levels": 1.0, "depth": 0.0, "masks": 0.0, "points_mm_per_m": 0.1}
+"""By how much the renderers may differ."""
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    differences: dict[str, float]
+    milliseconds: dict[str, float]
+    """For each image, by the clock, on one thread."""
+
+    @property
+    def agree(self) -> bool:
+        return all(found <= MOST[name] for name, found in self.differences.items())
+
+
+def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
+    """The step must have views and pictures. The operators run on ``device``, and the kernels on the CPU."""
+    schedule, seconds = opened(recipe, 1), {}
+
+    def timed(stage: str, work: Callable[[], _T]) -> _T:
+        work()  # Once to compile, and to warm caches.
+        started, result = time.perf_counter(), work()
+        seconds[stage] = time.perf_counter() - started
+        return result
+
+    step = timed("plan", lambda: schedule.planner.items.frame(next(schedule.steps(schedule.start)), {}))
+    read = timed(
+        "read", lambda: {job.render: job for g in reading_groups(step.renders) for job in read_jobs(g)}
+    )
+    jobs, pixels = [read[render] for render in step.renders], []
+    with Workers(1, "worker") as workers:
+        for placement in (schedule.placement, replace(schedule.placement, render="dali", device=device)):
+            renderer = open_renderer(recipe, placement, workers, 1)
+            stage = f"render={placement.render} on {placement.device}"
+            pixels.append(timed(stage, partial(_rendered, renderer, jobs)))
+            renderer.close()
+    timed("collate", lambda: schedule.batch(step, pixels[0]))
+    return Trial(differences(*pixels), {stage: 1000 * own / len(jobs) for stage, own in seconds.items()})
+
+
+def _rendered(renderer: Renderer, jobs: list[Job]) -> Pixels:
+    pixels, writing = renderer.render(jobs)
+    for error in refusals(writing).values():
+        raise error
+    return pixels
+
+
+def differences(host: Pixels, other: Pixels) -> dict[str, float]:
+    def off(first: Any, second: Any) -> torch.Tensor:
+        found: torch.Tensor = (first.float() - second.cpu().float()).abs()
+        return found
+
+    own, views = host.views, other.views
+    if own is None or views is None or own.depth is None:
+        raise ValueError("the step has no views with depth")
+    points = off(own.points, views.points).amax(-1) / own.depth.clamp(min=1)
+    return {
+        "colour_levels": 255 * max(IMAGENET.std) * float(off(own.colour, views.colour).mean()),
+        "picture_levels": 255 * max(CLIP.std) * float(off(host.pictures, other.pictures).mean()),
+        "depth": float(off(own.depth, views.depth).max()),
+        "masks": float(off(own.mask, views.mask).max()),
+        "points_mm_per_m": 1000 * float(points.max()),
+    }

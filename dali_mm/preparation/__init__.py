@@ -1,0 +1,1 @@
+"""What ``dali-mm prepare`` does: from a recipe's raw files to shards."""

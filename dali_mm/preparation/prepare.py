@@ -1,0 +1,154 @@
+"""From a recipe to a folder of shards for each source, and a recipe that reads them."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from rich.markup import escape
+
+from dali_mm.core.media import Blob
+from dali_mm.core.progress import progress_bar
+from dali_mm.core.recipe import Recipe, SourceOptions
+from dali_mm.core.recipe_file import RECIPE_NAME, read_recipe_file
+from dali_mm.core.threads import Workers
+from dali_mm.errors import DataError, RecipeError
+from dali_mm.preparation.shards import ShardWriter, Written
+from dali_mm.runtime.placement import Placement
+from dali_mm.runtime.schedule import Schedule
+from dali_mm.sources import source_options
+from dali_mm.sources.kinds import KINDS
+from dali_mm.sources.prepared.index import checked_index
+from dali_mm.sources.prepared.manifest import (
+    MANIFEST,
+    MEDIA_PLACES,
+    PREPARED_VERSION,
+    Manifest,
+    settings_of,
+    shard_names,
+)
+from dali_mm.storage.files import read_blob
+from dali_mm.storage.places import Place, inside, kind_of, stamps_in
+from dali_mm.storage.writing import whole_file
+
+_HEADING = "# Written by `dali-mm prepare`.\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Preparation:
+    out: Place
+    max_side: int | None = None
+    depth: Literal["keep", "tiff"] = "keep"
+    shard_bytes: int = 1 << 29
+    threads: int | None = None
+
+    def run(self, recipe_file: Path) -> list[Written]:
+        """This rank's share of the shards that are still missing. Token sources stay where they are."""
+        recipe, target = Recipe.load(recipe_file), inside(self.out, RECIPE_NAME)
+        if kind_of(target) and read_blob(Blob(str(target)), 0, len(_HEADING)) != _HEADING.encode():
+            raise RecipeError(f"{target} is in the way; name a new or empty folder")
+        options = dict(zip(recipe.source_names, source_options(recipe), strict=True))
+        folders = _folder_names([n for n, one in options.items() if KINDS[one.kind].content != "tokens"])
+        if not folders:
+            raise RecipeError("sources: all are token sources, which are read as they lie")
+        placement = Placement.resolve("cpu", "host", None, None, self.threads)
+        # All rows, so that they keep their numbers; `limit` applies when they are loaded.
+        whole = tuple(
+            source.model_copy(update={"limit": None, "subset": "first"}) for source in recipe.sources
+        )
+        schedule = Schedule(recipe.model_copy(update={"sources": whole}), placement)
+        with Workers(placement.threads, "worker") as workers:
+            writers = {n: ShardWriter(schedule, n, workers, self.max_side, self.depth) for n in folders}
+            places = {name: inside(self.out, folder) for name, folder in folders.items()}
+            manifests = {n: self._manifest(schedule, options[n], writers[n], places[n]) for n in folders}
+            with whole_file(target) as file:
+                file.write(self._recipe_text(recipe_file, recipe, options, folders).encode())
+            for name in folders:
+                _write_shards(writers[name], places[name], manifests[name], placement)
+        return [writer.written for writer in writers.values()]
+
+    def _manifest(
+        self, schedule: Schedule, options: SourceOptions, writer: ShardWriter, folder: Place
+    ) -> Manifest:
+        source, names = schedule.sources[writer.written.name], stamps_in(folder) if kind_of(folder) else {}
+        wanted = partial(
+            Manifest,
+            version=PREPARED_VERSION,
+            kind=options.kind,
+            settings=settings_of(options),
+            fingerprint=source.fingerprint,
+            blocks=tuple(source.blocks),
+            max_side=self.max_side,
+            depth=self.depth,
+        )
+        if not names:
+            manifest = wanted(rows_per_shard=max(1, int(self.shard_bytes / writer.bytes_per_row())))
+            with whole_file(inside(folder, MANIFEST)) as file:
+                file.write(manifest.model_dump_json().encode())
+            return manifest
+        if not kind_of(inside(folder, MANIFEST)):
+            raise RecipeError(f"{folder} holds files that were not prepared; name a new or empty folder")
+        found = Manifest.read(folder)
+        if changed := [
+            key for key, value in wanted(rows_per_shard=found.rows_per_shard) if value != dict(found)[key]
+        ]:
+            what = ", ".join("rows" if key in ("fingerprint", "blocks") else key for key in changed)
+            raise RecipeError(f"{folder} was begun with other {what}; name a new folder, or remove that one")
+        return found
+
+    def _recipe_text(
+        self, file: Path, recipe: Recipe, options: dict[str, SourceOptions], folders: dict[str, str]
+    ) -> str:
+        def anchored(value: Any) -> Any:
+            is_here = isinstance(value, str) and os.path.exists(recipe.folder / os.path.expanduser(value))
+            return str(recipe.folder / os.path.expanduser(value)) if is_here else value
+
+        given, sources = read_recipe_file(file), []
+        for section, key in ((given, "tokenizer"), (given.get("format"), "processor")):
+            if isinstance(section, dict) and section.get(key, "bytes") != "bytes":
+                section[key] = anchored(section[key])
+        for entry, (name, checked) in zip(given["sources"], options.items(), strict=True):
+            if name in folders:
+                path = folders[name] if isinstance(self.out, Path) else inside(self.out, folders[name])
+                own = {key: value for key, value in entry.items() if key not in MEDIA_PLACES} | {"path": path}
+            else:
+                paths = [key for key, value in checked if isinstance(value, Path) and key in entry]
+                own = entry | {key: anchored(entry[key]) for key in paths}
+            sources.append(own | {"name": name})
+        return _HEADING + yaml.safe_dump(given | {"sources": sources}, sort_keys=False)
+
+
+def _folder_names(names: list[str]) -> dict[str, str]:
+    """A source's name can be any text, and must not lead out of the folder."""
+    folders: dict[str, str] = {}
+    for name in names:
+        folder = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[:80]
+        while folder.lower() in map(str.lower, folders.values()):
+            folder += "_"
+        folders[name] = folder
+    return folders
+
+
+def _write_shards(writer: ShardWriter, folder: Place, manifest: Manifest, placement: Placement) -> None:
+    shards, stamps = range(placement.rank, manifest.shards, placement.world_size), stamps_in(folder)
+
+    def is_done(shard: int) -> bool:
+        with suppress(DataError, KeyError):
+            checked_index(folder, shard, len(manifest.rows_of(shard)), stamps[shard_names(shard)[0]][0])
+            return True
+        return False
+
+    with progress_bar(shown=os.environ.get("LOCAL_RANK", "0") == "0") as progress:
+        total = sum(len(manifest.rows_of(shard)) for shard in shards)
+        bar = progress.add_task(escape(f"Preparing {writer.written.name}"), total=total)
+        for shard in shards:
+            if is_done(shard):
+                writer.written.shards_kept += 1
+                progress.advance(bar, len(manifest.rows_of(shard)))
+            else:
+                writer.write(folder, shard, manifest.rows_of(shard), partial(progress.advance, bar))
+        progress.update(bar, completed=total)

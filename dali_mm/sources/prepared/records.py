@@ -1,0 +1,109 @@
+"""A row in the index: a length as a uint64, its Sample in that much JSON, then any table of frames."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.media import Blob, Clip, Extent, ImageRef, Mark, Moment
+from dali_mm.core.sample import Frame, Part, Sample, Scene, Turn, Views
+from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.camera import Size
+from dali_mm.sources.prepared.frames import PreparedFrames, frames_record
+
+
+def error_record(error: DataError) -> bytes:
+    return _record({"error": [error.reason, str(error)]})
+
+
+def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: int | None) -> bytes:
+    """All blobs have their extents. ``frames`` stand for those of its geometry."""
+    files: dict[Blob, int] = {}
+
+    def image(ref: ImageRef) -> list[Any]:
+        number = files.setdefault(ref.blob, len(files))
+        return [number, *ref.size, ref.upright, [*map(astuple, ref.marks)], ref.moment]
+
+    def clip_frame(clip: Clip, index: int) -> object:
+        try:
+            return image(clip.frame(index))
+        except DataError as error:
+            return {"error": [error.reason, str(error)]}
+
+    def described(part: Part) -> object:
+        match part:
+            case ImageRef():
+                return {"image": image(part)}
+            case Clip(name, size, times, duration):
+                own = [clip_frame(part, index) for index in range(len(times))]
+                return {"clip": [name, size, times.tolist(), float(duration), own, [*part.key_frames]]}
+            case Scene():
+                return {"scene": [part.name, part.frames_without_depth, part.distortion]}
+            case Views():
+                return {"views": []}
+        return part
+
+    turns = [[turn.role, [*map(described, turn.parts)], turn.loss, turn.listed] for turn in sample.turns]
+    entry: dict[str, Any] = {"tokens": tokens, "turns": turns, "left_out": sample.left_out}
+    entry["files"] = [[blob.name, *blob.extent[1:]] for blob in files if blob.extent]
+    if (geometry := sample.geometry) is None:
+        return _record(entry)
+    poses = (
+        geometry.frames.poses if isinstance(geometry, Scene) else np.array([f.pose for f in geometry.frames])
+    )
+    entry["frames"], table = frames_record(frames, poses)
+    return _record(entry, table)
+
+
+def _record(entry: object, table: bytes = b"") -> bytes:
+    text = json.dumps(entry, separators=(",", ":")).encode()
+    return len(text).to_bytes(8, "little") + text + table
+
+
+def read_record(tar: str, record: NDArray[np.uint8]) -> Sample:
+    try:
+        end = 8 + int.from_bytes(record[:8].tobytes(), "little")
+        return _sample(tar, json.loads(record[8:end].tobytes()), record[end:])
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise DataError(f"{tar}: its index is damaged: {error!r:.80}", Reason.BAD_FILE) from None
+
+
+def _sample(tar: str, entry: dict[str, Any], table: NDArray[np.uint8]) -> Sample:
+    _raise_if_error(entry)
+    blobs = [Blob(str(name), None, Extent(tar, *map(int, extent))) for name, *extent in entry["files"]]
+
+    def image(values: Any) -> ImageRef:
+        _raise_if_error(values)
+        number, width, height, upright, marks, moment = values
+        own = tuple(Mark(kind, colour, tuple(at)) for kind, colour, at in marks)
+        return ImageRef(
+            blobs[number], Size(int(width), int(height)), upright, own, moment and Moment(*moment)
+        )
+
+    def part(described: Any) -> Part:
+        match described:
+            case str():
+                return described
+            case {"image": values}:
+                return image(values)
+            case {"clip": [name, size, times, duration, own, keys]}:
+                return Clip(
+                    name, Size(*size), np.array(times, float), duration, lambda i: image(own[i]), keys
+                )
+            case {"scene": facts}:
+                return Scene(PreparedFrames(tar, entry["frames"], table), *facts)
+            case {"views": _}:
+                frames = PreparedFrames(tar, entry["frames"], table)
+                return Views(tuple(frames[place] for place in range(len(frames))))
+        raise ValueError("a part is of no known kind")
+
+    turns = tuple(Turn(role, tuple(map(part, parts)), *rest) for role, parts, *rest in entry["turns"])
+    return Sample(turns, tuple((Reason(why), str(text)) for why, text in entry["left_out"]))
+
+
+def _raise_if_error(entry: Any) -> None:
+    if isinstance(entry, dict) and "error" in entry:
+        raise DataError(entry["error"][1], Reason(entry["error"][0]))

@@ -1,0 +1,42 @@
+"""A prepared folder in the place of the source that it was made from."""
+
+from functools import lru_cache, partial
+
+from dali_mm.core.recipe import SourceOptions
+from dali_mm.core.sample import Sample, Source
+from dali_mm.errors import RecipeError
+from dali_mm.sources.prepared.index import Index
+from dali_mm.sources.prepared.manifest import Manifest, settings_of, shard_names
+from dali_mm.sources.prepared.records import read_record
+from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
+from dali_mm.storage.places import Place, inside
+
+
+class Prepared(Source):
+    """Without resizing, it has the rows, the order and the fingerprint of the raw source."""
+
+    is_indexed = True
+
+    def __init__(self, options: SourceOptions, folder: Place, where: str) -> None:
+        manifest = Manifest.read(folder)
+        then = manifest.settings | {"kind": manifest.kind}
+        for key, value in ({"kind": options.kind} | settings_of(options)).items():
+            if key in options.model_fields_set and value != then.get(key):
+                raise RecipeError(
+                    f"{where}.{key}: {folder} was prepared with {then.get(key)!r}; "
+                    f"for {value!r}, prepare the raw files again"
+                )
+        self.blocks = manifest.blocks
+        self.fingerprint = manifest.fingerprint + (f" at {manifest.max_side}" if manifest.max_side else "")
+        self.unframed = Scenes.unframed if manifest.kind == "scenes" else None
+        index = Index(folder, manifest)
+        tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
+        self._read = lru_cache(OPEN_SCENES if self.unframed else 0)(partial(_read, index, tars))
+
+    def sample(self, row: int) -> Sample:
+        return self._read(row)
+
+
+def _read(index: Index, tars: list[str], row: int) -> Sample:
+    shard, record = index.record(row)
+    return read_record(tars[shard], record)

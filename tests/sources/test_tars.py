@@ -1,0 +1,88 @@
+"""WebDataset tars that others wrote."""
+
+import io
+import json
+import pickle
+import tarfile
+
+import pytest
+
+from dali_mm import DataError
+from tests.support.batches import assert_identical, load, once, texts
+from tests.support.damage import as_bytes, spoil
+from tests.support.far_store import Latency
+from tests.support.files import llava, photo, write_rows
+
+PICTURES = [as_bytes(photo((64, 48), number), "JPEG") for number in range(12)]
+
+
+def write_tar(path, members, **how):
+    with tarfile.open(path, "w", **how) as tar:
+        for name, data in members:
+            header, data = (
+                tarfile.TarInfo(name),
+                data if isinstance(data, bytes) else json.dumps(data).encode(),
+            )
+            header.size = len(data)
+            tar.addfile(header, io.BytesIO(data))
+    return path
+
+
+def captions(numbers):
+    pairs = ([(f"{n:05}.jpg", PICTURES[n % 12]), (f"{n:05}.txt", f"Photo {n}\r\n".encode())] for n in numbers)
+    return [member for pair in pairs for member in pair]
+
+
+@pytest.mark.parametrize("format_", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_conversations_are_those_of_loose_files(tmp_path, renderer, format_):
+    for number, data in enumerate(PICTURES):
+        (tmp_path / f"{number}.jpg").write_bytes(data)
+    rows = [
+        llava("<image>?", "One", image="0.jpg"),
+        llava("<image>, <image>?", "Named", image=["2.jpg", "1.jpg"]),
+        llava("<image>" * 11, "Numbered", image=[f"{number}.jpg" for number in range(11)]),
+        llava("No picture?", "No"),
+    ]
+    long = "./é/" + "d" * 120
+    members = [(f"{long}/a.JPG", PICTURES[0]), (f"{long}/._a.JPG", b"macOS"), (f"{long}/a.json", rows[0])]
+    members += [("b.json", rows[1]), ("b.1.jpg", PICTURES[1]), ("b.2.jpg", PICTURES[2])]
+    members += [("b.pyd", pickle.dumps(print)), ("../../c.json", {"conversations": rows[2]["conversations"]})]
+    members += [(f"../../c.{name}.jpg", PICTURES[int(name)]) for name in sorted(map(str, range(11)))]
+    tar = write_tar(tmp_path / "rows.tar", [*members, ("d.json", rows[3]["conversations"])], format=format_)
+    expected, _ = load(once("conversations", write_rows(tmp_path / "rows.jsonl", rows)), **renderer)
+    assert_identical(load(once("conversations", tar, on_error="raise"), **renderer)[0], expected)
+
+
+def test_a_folder_of_captioned_pictures_as_img2dataset_leaves_it(tmp_path):
+    for shard in range(3):
+        write_tar(tmp_path / f"{shard}.tar", captions(range(4 * shard, 4 * shard + 4)))
+        write_rows(tmp_path / f"{shard}.parquet", [{"url": "somewhere"}])
+    (batch,), _ = load(once("conversations", tmp_path, on_error="raise"))
+    assert all(f"Photo {row}<" in text for row, text in texts(batch).items())
+    assert len(batch.samples) == len(batch.packed_image_grid_thw) == 12
+    format_ = {"name": "tokens", "image": {"size": 16}}
+    (batch,), _ = load(once("tokens", tmp_path, format=format_, packing={"rows": 12}, on_error="raise"))
+    assert batch.img.shape == (12, 3, 16, 16)
+
+
+def test_rows_of_a_store_are_read_ahead_and_once(tmp_path, far):
+    tar = write_tar(tmp_path / "rows.tar", captions(range(100)))
+    far.before = latency = Latency(0.05)
+    assert_identical(load(once("conversations", f"far://{tar}"))[0], load(once("conversations", tar))[0])
+    assert latency.most >= 16
+    assert len(far.reads) < 110
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:2000], "tar"),
+        (lambda data: data[: data.index(b"00002.jpg")], "cut short"),
+        (lambda data: data.replace(b"00002.jpg", b"00002.jpX"), "damaged at byte"),
+        (lambda data: b"<html>" * 200, "not a whole, uncompressed tar"),
+    ],
+)
+def test_a_damaged_tar_does_not_pass_for_a_shorter_one(tmp_path, damage, words):
+    spoil(tar := write_tar(tmp_path / "rows.tar", captions(range(4))), damage)
+    with pytest.raises(DataError, match=f"rows.tar: .*{words}"):
+        load(once("conversations", tar))

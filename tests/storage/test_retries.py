@@ -1,0 +1,160 @@
+"""Stores and disks that fail or hang say nothing about the data."""
+
+import errno
+import os
+import random
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from dali_mm import Loader, StorageError
+from dali_mm.storage import retries
+from tests.support.batches import assert_identical, load, once
+from tests.support.files import llava, photo, write_rows
+from tests.support.videos import write_video
+
+
+@pytest.fixture
+def rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
+    for number in range(12):
+        photo((64, 48), number).save(tmp_path / f"{number}.jpg")
+    return write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image=f"{n}.jpg") for n in range(12)])
+
+
+def recipe(rows, root=None):
+    return once("conversations", rows, {"media_root": root or rows.parent}, packing={"max_tokens": 300})
+
+
+@contextmanager
+def serving(folder, status_of):
+    """On loopback, with ranges. A status other than None is sent instead of the file."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            if status := status_of(self.path):
+                return self.send_error(status)
+            if "Range" not in self.headers:
+                return super().send_head()
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            data = (folder / self.path[1:]).read_bytes()[first : last + 1]
+            self.send_response(206)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+            return None
+
+        def log_message(self, *words):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_errors_of_a_store_are_retried_and_nothing_is_skipped(rows, far):
+    rng, failures = random.Random(0), []
+
+    def flaky(path):
+        if rng.random() < 0.4:
+            failures.append(path)
+            raise rng.choice([TimeoutError(), ConnectionResetError(), OSError(errno.EBUSY, "SlowDown")])
+
+    far.before = staticmethod(flaky)
+    batches, stats = load(recipe(rows, f"far://{rows.parent}"))
+    assert_identical(batches, load(recipe(rows))[0])
+    assert (stats["skipped"], len(failures) > 5) == ({}, True)
+
+
+def test_over_http_only_a_404_is_a_missing_file(rows, monkeypatch):
+    monkeypatch.setenv("DALI_MM_MAX_READ_SECONDS", "8")
+    script = {"/3.jpg": [503, 500, 429], "/4.jpg": [None, "slow"], "/5.jpg": [404] * 9}
+
+    def status_of(path):
+        status = (script.get(path) or [None]).pop(0)
+        return threading.Event().wait(1.5) if status == "slow" else status
+
+    with serving(rows.parent, status_of) as url:
+        _, stats = load(recipe(rows, url))
+    assert (stats["samples"], stats["skipped"]) == (11, {"missing_file": 1})
+    assert script["/3.jpg"] == script["/4.jpg"] == []
+    with serving(rows.parent, lambda path: 403) as url, pytest.raises(StorageError, match=r"\.jpg: .*403"):
+        load(recipe(rows, url))
+
+
+def test_pauses_grow_and_an_outage_ends_with_the_cause_and_can_be_resumed(rows, far, monkeypatch):
+    monkeypatch.setenv("DALI_MM_MAX_READ_SECONDS", "0.5")
+    pauses, go_on = [], retries.go_on
+    monkeypatch.setattr(retries, "go_on", lambda seconds: pauses.append(seconds) or go_on(seconds))
+
+    def away(path):
+        if path.endswith("/7.jpg"):
+            raise ConnectionError("no route")
+
+    far.before, batches = staticmethod(away), []
+    with Loader(recipe(rows, f"far://{rows.parent}"), device="cpu") as loader:
+        with pytest.raises(StorageError, match=r"7\.jpg: ConnectionError: no route \(tried \d+ times"):
+            batches.extend(loader)
+        assert pauses[6] > 4 * pauses[2]
+        far.before = staticmethod(lambda path: None)
+        assert_identical(batches + list(loader), load(recipe(rows))[0])
+
+
+@pytest.mark.parametrize("passing", [0, 1], ids=["in planning", "in reading"])
+@pytest.mark.parametrize("place", ["store", "disk"])
+def test_a_read_that_never_returns_raises_with_the_name(rows, far, monkeypatch, place, passing):
+    monkeypatch.setenv("DALI_MM_MAX_READ_SECONDS", "0.5")
+    released, seen, open_ = threading.Event(), [], os.open
+
+    def hang(path):
+        if str(path).endswith("/7.jpg"):
+            seen.append(path)
+            released.wait(None if len(seen) > passing else 0)
+
+    far.before = staticmethod(hang)
+    if place == "disk":
+        monkeypatch.setattr(os, "open", lambda path, *how, **more: hang(path) or open_(path, *how, **more))
+    try:
+        with pytest.raises(StorageError, match=r"7\.jpg: reading it has not returned"):
+            load(recipe(rows, f"far://{rows.parent}" if place == "store" else None))
+    finally:
+        released.set()
+
+
+def test_a_stale_network_mount_is_tried_again(rows, monkeypatch):
+    expected, tries, pread = load(recipe(rows))[0], [], os.pread
+
+    def stale(*arguments):
+        tries.append(arguments)
+        if len(tries) % 3 == 0:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return pread(*arguments)
+
+    monkeypatch.setattr(os, "pread", stale)
+    assert_identical(load(recipe(rows))[0], expected)
+    assert len(tries) > 36
+
+
+@pytest.mark.parametrize("good_reads", range(4))
+def test_a_store_that_fails_inside_a_video_does_not_make_it_a_bad_file(
+    tmp_path, far, monkeypatch, good_reads
+):
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
+    write_video(tmp_path / "a.mp4", 40, size=(640, 480))
+
+    def refuse(path):
+        if len(far.reads) > good_reads:
+            raise PermissionError("the token has expired")
+
+    far.before = staticmethod(refuse)
+    with pytest.raises(StorageError, match=r"a\.mp4: PermissionError"):
+        load(
+            recipe(write_rows(tmp_path / "rows.jsonl", [llava("?", "!", video="a.mp4")]), f"far://{tmp_path}")
+        )

@@ -1,0 +1,130 @@
+"""The manual's samples run, its links lead somewhere, and what is generated is up to date."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+
+import jsonschema
+import pytest
+import yaml
+
+from dali_mm import Loader, Recipe, RecipeError
+from dali_mm.cli import main
+from dali_mm.core.limits import Limit
+from dali_mm.inspection.opening import opened
+from dali_mm.sources.kinds import KINDS
+from docs.generate import generated
+from tests.support.files import ROOT
+from tests.support.models import tiny_model
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SCHEMA = json.loads((ROOT / "dali_mm/recipe.schema.json").read_text())
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
+
+
+@pytest.fixture
+def checkout(demo, tmp_path, monkeypatch):
+    """As it is after `make demo`."""
+    (tmp_path / "dali-mm-demo").symlink_to(demo[0] / "dali-mm-demo")
+    shutil.copytree(ROOT / "pipelines", tmp_path / "pipelines")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_samples_run(page, checkout, checkpoints, monkeypatch):
+    """The reader brings ``model``, ``train``, ``recipe`` and ``loader``. Loops stop after two steps."""
+    shutil.copytree(checkpoints["qwen2_5_vl"], checkout / "Qwen/Qwen2.5-VL-3B-Instruct")
+    monkeypatch.setattr(Loader, "__iter__", lambda self: (next(self) for _ in range(2)))
+    monkeypatch.setattr("dali_mm.compat.g2vlm.DATASET_INFO", {"vlm_sft": {}})
+    recipe = {
+        "format": "transformers",
+        "tokenizer": checkpoints["qwen2_5_vl"],
+        "packing": {"max_tokens": 512},
+    }
+    recipe["sources"] = [{"kind": "conversations", "path": "dali-mm-demo/conversations.json"}]
+    with Loader(recipe, device="cpu") as loader:
+        names = {
+            "model": tiny_model(checkpoints["qwen2_5_vl"]),
+            "train": len,
+            "recipe": recipe,
+            "loader": loader,
+        }
+        for block in blocks(page, "python"):
+            exec(compile(block, page, "exec"), names)
+    names.clear()
+    if KINDS.get("captions"):
+        (checkout / "rows.csv").write_text("dali-mm-demo/scenes/room00/color/0.jpg,A room.")
+        with Loader({"sources": [{"kind": "captions", "path": "rows.csv"}], "epochs": 1}) as loader:
+            assert len(next(loader).packed_image_grid_thw) == 1
+        del KINDS["captions"]
+
+
+@pytest.mark.parametrize("page", [page for page in pages_with("sh") if page != "README.md"])
+def test_commands_run(page, checkout, monkeypatch):
+    lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [words for words in lines if words[0] == "dali-mm"]
+    assert commands
+    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
+    for words in commands:
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert stop.value.code == 0, words
+
+
+def test_the_schema_takes_the_manuals_recipes_and_the_ready_ones():
+    jsonschema.Draft202012Validator.check_schema(SCHEMA)
+    texts = [block for page in PAGES for block in blocks(page, "yaml")]
+    for text in texts + [path.read_text() for path in ROOT.glob("pipelines/*.yaml")]:
+        recipe = {"sources": [{"kind": "dummy"}]} | yaml.safe_load(text)
+        jsonschema.validate(recipe, SCHEMA)
+        Recipe.load(recipe)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"seeds": 1},
+        {"format": "token"},
+        {"format": {"name": "tokens", "tile": 8}},
+        {"views": {"count": [1, 2, 3]}},
+        {"outputs": {"omit": "colour"}},
+        {"sources": [{"kind": "dummy", "layout": "auto"}]},
+        {"sources": [{"kind": "scenes", "path": ".", "layout": "scanet"}]},
+        {"sources": [{"kind": "scenes"}]},
+    ],
+)
+def test_the_schema_refuses_what_the_loader_refuses(wrong):
+    recipe = {"format": "tokens", "sources": [{"kind": "dummy"}]} | wrong
+    assert not jsonschema.Draft202012Validator(SCHEMA).is_valid(recipe)
+    with pytest.raises(RecipeError):
+        opened(Recipe.load(recipe))
+
+
+def test_make_docs_has_been_run():
+    assert [path.name for path, text in generated().items() if path.read_text() != text] == []
+
+
+def test_links_lead_to_pages_and_headings():
+    for page in PAGES.values():
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in slugs, (page.name, path, anchor)
+
+
+def test_the_limits_are_stated():
+    rows = re.findall(r"^\| `(DALI_MM_\w+)` \| ([\d,]+)", PAGES["limits.md"].read_text(), re.MULTILINE)
+    assert rows == [(limit.variable, f"{limit.value:,}") for limit in Limit]

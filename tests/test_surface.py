@@ -1,0 +1,77 @@
+"""What programs may rely on. After a release, these lists may only grow."""
+
+import inspect
+from importlib import import_module
+
+import typer
+
+import dali_mm
+from dali_mm.cli import app
+from dali_mm.core.limits import Limit
+from dali_mm.pipeline import RecipePipeline
+from dali_mm.runtime.checkpointable import Checkpointable
+from tests.support.batches import load
+from tests.support.files import ROOT
+
+MODULES = ("", ".viz", ".testing", ".compat.g2vlm", ".compat.nanovlm", ".compat.trainer")
+PINNED = ROOT / "tests/fixtures/surface.txt"
+
+
+def signature(value):
+    own = inspect.signature(value)
+    parameters = [one.replace(annotation=one.empty) for one in own.parameters.values()]
+    return str(own.replace(parameters=parameters, return_annotation=own.empty))
+
+
+def names():
+    for module in (import_module(f"dali_mm{name}") for name in MODULES):
+        for name in module.__all__:
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    yield from described("build_pipeline()", RecipePipeline, is_built_by_users=False)
+    yield from described("checkpointable()", Checkpointable, is_built_by_users=False)
+
+
+def described(name, value, is_built_by_users=True):
+    yield name + (signature(value) if inspect.isfunction(value) else "")
+    for member, own in vars(value).items() if inspect.isclass(value) else ():
+        is_public = not member.startswith(("_", "model_")) or (member == "__init__" and is_built_by_users)
+        own = getattr(own, "__func__", own)
+        yield from [f"{name}.{member}" + (signature(own) if inspect.isfunction(own) else "")] * is_public
+
+
+def keys():
+    """With their defaults and choices, by the section's heading in the reference."""
+    for line in (ROOT / "docs/reference.md").read_text().splitlines():
+        if line.startswith("## "):
+            section = line[3:]
+        elif line.startswith("| `"):
+            key, values, default = (cell.strip() for cell in line.split("|")[1:4])
+            yield f"recipe: {section}: {key} ({values}) {default}".replace("`", "").strip()
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"dali-mm {name} {' '.join(parameter.opts)}" for parameter in command.params)
+
+
+def surface():
+    _, stats = load({"format": "tokens", "sources": [{"kind": "dummy"}]}, 1)
+    return [
+        *names(),
+        *keys(),
+        *flags(),
+        *(limit.variable for limit in Limit),
+        *(f"stats: {key}" for key in stats),
+    ]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == PINNED.read_text().splitlines()
+
+
+def test_errors_have_one_base_and_the_loader_is_dalis():
+    from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+    assert issubclass(dali_mm.Loader, DALIGenericIterator)
+    errors = (dali_mm.DataError, dali_mm.RecipeError, dali_mm.StorageError)
+    assert all(issubclass(error, dali_mm.Error) for error in errors)
