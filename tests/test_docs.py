@@ -61,12 +61,12 @@ def test_python_samples_run(page, checkout, checkpoints, monkeypatch):
         }
         for block in blocks(page, "python"):
             exec(compile(block, page, "exec"), names)
-    names.clear()
     if KINDS.get("captions"):
         (checkout / "rows.csv").write_text("dali-mm-demo/scenes/room00/color/0.jpg,A room.")
         with Loader({"sources": [{"kind": "captions", "path": "rows.csv"}], "epochs": 1}) as loader:
             assert len(next(loader).packed_image_grid_thw) == 1
         del KINDS["captions"]
+    names.clear()
 
 
 @pytest.mark.parametrize("page", [page for page in pages_with("sh") if page != "README.md"])

@@ -38,7 +38,7 @@ def claiming(kind, width, height):
 def test_under_a_cap_on_memory_and_time(tmp_path):
     (tmp_path / "huge.jpg").write_bytes(claiming("JPEG", 65000, 65000))
     (tmp_path / "huge.png").write_bytes(claiming("PNG", 2**31 - 1, 2**31 - 1))
-    Image.new("L", (20000, 20)).save(tmp_path / "thin.png")
+    Image.new("L", (50000, 20)).save(tmp_path / "thin.png")
     photo((16, 16)).save(tmp_path / "long.jpg")
     os.truncate(tmp_path / "long.jpg", 2**33)
     os.mkfifo(tmp_path / "pipe.jpg")

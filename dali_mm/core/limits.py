@@ -9,7 +9,7 @@ from dali_mm.errors import DataError, Reason, RecipeError
 @unique
 class Limit(Enum):
     PIXELS = 250_000_000
-    SIDE_RATIO = 200
+    SIDE_RATIO = 2000
     ROW_BYTES = 1 << 28
     CHARACTERS = 10_000_000
     TURNS = 1000

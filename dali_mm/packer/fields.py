@@ -14,9 +14,9 @@ def stacked_fields(rows: Sequence[Mapping[str, Any]], device: torch.device) -> d
         absent = blank(next(row[key] for row in rows if key in row))
         values = [row.get(key, absent) for row in rows]
         try:
-            batch[key] = torch.from_numpy(np.array(values)).to(device)
+            batch[key] = _tensor(np.array(values), device)
         except (TypeError, ValueError):
-            batch[key] = [torch.tensor(v, device=device) if _is_array(v) else v for v in values]
+            batch[key] = [_tensor(v, device) if _is_array(v) else v for v in values]
     return batch
 
 
@@ -32,4 +32,9 @@ def one_wide(value: Any) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.itemsize <= 8
+
+
+def _tensor(array: Any, device: torch.device) -> torch.Tensor:
+    """Torch knows each type under one name, and in the machine's byte order."""
+    return torch.from_numpy(array.astype(array.dtype.name) if _is_array(array) else array).to(device)

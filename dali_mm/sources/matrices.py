@@ -14,6 +14,8 @@ from dali_mm.sources.number_files import number_in, read_json, read_numbers
 MATRIX_FORMS = ("matrix", "matrix_by_columns")
 POSE_WORDS = ("tx", "ty", "tz", "qw", "qx", "qy", "qz")
 TUM_FORM = "tx ty tz qx qy qz qw"
+LARGEST_IN_POSE = 1e30
+"""Finite in float32, also once unprojected."""
 
 
 def pose_in_form(numbers: list[float], form: str, name: str) -> Floats:
@@ -41,7 +43,7 @@ def checked_pose(values: Any, name: str) -> Floats:
     numbers = _flat(values, name)
     if len(numbers) not in (12, 16):
         raise DataError(f"{name}: a pose has 16 numbers (or 12), not {len(numbers)}", Reason.BAD_FILE)
-    if not all(abs(number) < 1e30 for number in numbers):  # Also finite in float32, and once unprojected.
+    if not all(abs(number) < LARGEST_IN_POSE for number in numbers):
         raise DataError(f"{name}: the pose is not finite", Reason.NON_FINITE_POSE)
     last_row = numbers[12:] or [0, 0, 0, 1]
     if math.dist(last_row, (0, 0, 0, 1)) > 1e-4:

@@ -1,7 +1,9 @@
 import json
 
 import pytest
+import torch
 
+from dali_mm.graph import host
 from tests.support.files import write_recipe
 
 
@@ -41,8 +43,28 @@ def test_the_demo_does_not_write_among_other_files(tmp_path, command):
     assert (tmp_path / "recipe.yaml").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["demo", "init", "check", "stats", "preview", "run"])
+@pytest.mark.parametrize("name", ["demo", "init", "check", "stats", "preview", "run", "prepare", "doctor"])
 def test_each_command_has_help(command, name):
     status, out, _ = command(name, "--help")
     assert status == 0
     assert ("--out" if name == "demo" else "--json") in out
+
+
+def test_the_doctor_compares_the_renderers_and_says_why_there_is_no_gpu(command):
+    status, out, _ = command("doctor", "--json")
+    report = json.loads(out)
+    assert (status, report["renderers_agree"], report["versions"]["torch"]) == (
+        0,
+        True,
+        torch.__version__.split("+")[0],
+    )
+    assert 0 < report["differences"]["colour_levels"] < 1
+    assert len(report["milliseconds_per_image"]) == 5
+    assert report["gpu"] if torch.cuda.is_available() else report["why_no_gpu"]
+
+
+def test_the_doctor_fails_when_a_renderer_is_wrong(command, monkeypatch):
+    right = host.finish_view
+    monkeypatch.setattr(host, "finish_view", lambda planes, *rest: right(planes[::-1].copy(), *rest))
+    status, out, _ = command("doctor")
+    assert (status, "DISAGREE" in out) == (1, True)

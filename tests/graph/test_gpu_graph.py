@@ -11,6 +11,7 @@ from dali_mm.graph.runner import define
 GRAPHS = {
     "views": lambda device: ViewGraph(device, ColourOptions(gamma=(0.5, 2), blur=0.5), turns=True),
     "plain views": lambda device: ViewGraph(device, None, turns=False),
+    "encoded depth": lambda device: ViewGraph(device, None, turns=False, depth="encoded"),
     "pictures": lambda device: PatchGraph(device, Patches()),
     "clips": lambda device: PatchGraph(device, Patches(), together=2),
 }

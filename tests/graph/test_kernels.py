@@ -1,16 +1,21 @@
 """The kernels against plain NumPy statements of what they compute, at sizes that no vector width divides."""
 
+import colorsys
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_mm.core.render import CLIP, IMAGENET, Patches
-from dali_mm.geometry.camera import Size
+from dali_mm.core.media import Blob, DepthCoding, DepthRef
+from dali_mm.core.render import CLIP, IMAGENET, UNIT, Adjust, Geometry, Patches
+from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.buffers import BufferPool
 from dali_mm.graph.kernels.colour import finish_view
 from dali_mm.graph.kernels.patches import write_patches
+from dali_mm.graph.kernels.points import unproject
 from dali_mm.graph.kernels.resample import Resampler
+from tests.support.files import pose
 
 sizes = st.builds(Size, st.integers(1, 70), st.integers(1, 70))
 
@@ -57,6 +62,49 @@ def test_normalising_writes_its_own_array_alone(size, offset):
     finish_view(planes, (), IMAGENET, out)
     np.testing.assert_allclose(out.T, (planes.T / 255 - IMAGENET.mean) / IMAGENET.std, atol=1e-5)
     assert is_intact()
+
+
+def adjusted(pixels, kind, value):
+    """[N, 3] from 0 to 1."""
+    grey = pixels @ [[0.2989], [0.587], [0.114]]
+    if kind is Adjust.HUE:
+        hsv = (colorsys.rgb_to_hsv(*pixel) for pixel in pixels)
+        return np.array([colorsys.hsv_to_rgb((h + value / 5 - 0.2) % 1, s, v) for h, s, v in hsv])
+    towards = {Adjust.BRIGHTNESS: 0, Adjust.CONTRAST: grey.mean(), Adjust.SATURATION: grey}[kind]
+    return (value * pixels + (1 - value) * towards).clip(0, 1)
+
+
+@given(sizes, st.permutations(list(Adjust)[:4]), st.lists(st.floats(0, 2), max_size=4))
+def test_jitter_is_a_chain_of_blends_and_a_turn_of_the_hue(size, order, values):
+    planes = np.random.default_rng(0).integers(0, 256, (3, size.height, size.width), np.uint8)
+    steps, expected = list(zip(order, values, strict=False)), planes.reshape(3, -1).T / 255
+    for kind, value in steps:
+        expected = adjusted(expected, kind, value)
+    out, is_intact = guarded(planes.shape, 3)
+    jitter = tuple((kind, value / 5 - 0.2 if kind is Adjust.HUE else value) for kind, value in steps)
+    finish_view(planes, jitter, UNIT, out)
+    np.testing.assert_allclose(out.reshape(3, -1).T, expected, atol=2e-5)
+    assert is_intact()
+
+
+@given(sizes, st.integers(0, 31))
+def test_a_point_is_its_ray_times_its_depth(size, offset):
+    stored = np.random.default_rng(0).integers(0, 8, size[::-1], np.uint16) * np.uint16(700)
+    camera, to_world = Camera(60, 55, 20.5, 31, size), pose(offset)
+    ref = DepthRef(Blob("depth"), size, DepthCoding(scale=1000, far=4))
+    (depth, depth_is_intact), (points, is_intact) = (guarded(stored.shape + s, offset) for s in ((), (3,)))
+    mask, geometry = (
+        np.empty(stored.shape, bool),
+        Geometry(ref, ViewMap.whole(size, size), camera, as_pose(to_world)),
+    )
+    unproject(stored, geometry, depth, mask, points)
+    (v, u), z = np.indices(stored.shape), stored / 1000
+    rays = np.stack([u, v, np.ones_like(u)], -1) @ np.linalg.inv(camera.matrix()).T @ to_world[:3, :3].T
+    np.testing.assert_allclose(points, rays * z[..., None] + to_world[:3, 3], atol=1e-5)
+    np.testing.assert_array_equal(mask, (z > 0) & (z < 4))
+    np.testing.assert_allclose(depth, z * mask, rtol=1e-7)
+    assert is_intact()
+    assert depth_is_intact()
 
 
 @given(

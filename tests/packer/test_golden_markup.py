@@ -69,7 +69,7 @@ def batch_of(case, rows, folder, renderer, **format_):
     format_["spatial_pooling"] = options["pooling_kernel"] if re.search("mean|temp", projector) else None
     write_media(folder, rows)
     recipe = markup_recipe(
-        rows, folder, format_, {"frames": options["decode_way"]}, tokenizer=byte_tokenizer()
+        rows, folder, format_, {"frame_choice": options["decode_way"]}, tokenizer=byte_tokenizer()
     )
     if case["mode"] == "infer":
         return InferenceProcessor(recipe, control_tokens=True, **renderer)(rows).to("cpu")

@@ -221,7 +221,9 @@ def test_parquet_here_or_remote_and_a_dataset_object_give_the_same(tmp_path, buc
 
 @pytest.mark.parametrize("strategy", ["tight", "balanced"])
 def test_resume_is_exact(renderer, strategy):
-    packing = {"max_tokens": 300, "rows": 2, "strategy": strategy, "window": 3}
+    packing = {"max_tokens": 300, "rows": 2, "strategy": strategy} | (
+        {"window": 3} if strategy == "balanced" else {}
+    )
     assert_resumes(recipe_of(many_rows(), packing=packing, epochs=None), 6, **renderer)
 
 

@@ -122,7 +122,7 @@ def test_randomly_damaged_files_are_delivered_or_counted(tmp_path, renderer):
     batches, stats = load(
         once("conversations", rows, images={"size": 56}, packing={"max_tokens": 2000}), **renderer
     )
-    assert stats["samples"] + stats["skipped"]["bad_file"] == 300
+    assert stats["samples"] + stats["skipped"]["bad_file"] + stats["skipped"].get("over_limit", 0) == 300
     assert stats["samples"] > 30
     assert all(batch.packed_vit_images.isfinite().all() for batch in batches)
 

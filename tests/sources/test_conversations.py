@@ -159,7 +159,7 @@ def test_a_system_turn_replaces_the_default_and_a_weightless_answer_has_no_loss(
         (llava("<image>", "!"), "bad_row", "1 image placeholders, but the row has 0"),
         (llava("?", "!", image=[7]), "bad_row", "must be a path"),
         (llava("?", "!", image="gone.png"), "missing_file", "gone.png: no such file.*media_root"),
-        (llava("?", "!", image="."), "bad_file", "cannot be opened"),
+        (llava("?", "!", image="."), "bad_file", "it is a folder"),
         (llava("?", "!", image="https://example.com/a.png"), "unsupported", "not fetched"),
         (llava("<video>", "!", video="a.mp4"), "missing_file", "a.mp4"),
         (openai([{"type": "input_audio"}], "!"), "unsupported", "ignore_audio"),

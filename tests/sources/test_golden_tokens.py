@@ -26,6 +26,8 @@ def test_rows(tmp_path, case):
         "remove_padding": options.get("remove_txt_img_padding", False),
         "labels": options.get("allow_label", False),
     }
+    if not format_["remove_padding"]:
+        del format_["prefix"], format_["image_marker"]
     source = {"as_stored": case["source"] == "token_dataset", "limit": options.get("n_samples")}
     source |= {"repeat": options.get("n_duplicate") or 1}
     source["documents"] = options.get("returns_parquet", False) and options.get("require_sample_ids", False)

@@ -280,7 +280,7 @@ def web(media):
         server.shutdown()
 
 
-def test_over_http_names_are_quoted_and_only_404_is_missing(media, web):
+def test_over_http_names_are_quoted_and_only_404_is_missing(media, web, monkeypatch):
     url, failures = web
     for number, name in enumerate(("a b.png", "a%20b.png", "é#?.png")):
         (media / f"{number}.png").rename(media / name)
@@ -288,6 +288,7 @@ def test_over_http_names_are_quoted_and_only_404_is_missing(media, web):
     (batch,), stats = load(markup_recipe(rows, url))
     assert (numbers_shown(batch), stats["skipped"]) == ([200, 201, 202], {"missing_file": 1})
     failures["a b.png"] = 503
+    monkeypatch.setenv("DALI_MM_MAX_READ_SECONDS", "2")
     with pytest.raises(Error, match="503") as caught:
         load(markup_recipe(rows, url))
     assert not isinstance(caught.value, DataError)

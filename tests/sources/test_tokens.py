@@ -95,7 +95,7 @@ def edit_meta(folder, **entry):
             lambda f: (f / "img_input_ids.memmap").write_bytes(b"ab"),
             "field 'img_input_ids'.* 2 bytes, where .* 36",
         ),
-        (lambda f: (f / "meta.json").write_text("{"), r"meta\.json: not a JSON object"),
+        (lambda f: (f / "meta.json").write_text("{"), r"meta\.json: not valid JSON"),
         (lambda f: (f / "meta.json").unlink(), r"meta\.json: no such file"),
         (
             lambda f: edit_meta(f, dtype="torch.object"),

@@ -84,7 +84,7 @@ def _by_id(
         id_, value = [*line.split(None, 1), "", ""][:2]
         value = value.strip()
         if id_ and not (
-            is_whole(id_) and value and (not values or (is_whole(value) and int(value) in values))
+            is_whole(id_) and value and (values is None or (is_whole(value) and int(value) in values))
         ):
             raise DataError(
                 f"{path}, line {number}: expected an id and a known value, not {line!r:.60}", Reason.BAD_FILE

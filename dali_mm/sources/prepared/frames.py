@@ -14,6 +14,7 @@ from dali_mm.core.sample import Frame
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
+from dali_mm.sources.matrices import LARGEST_IN_POSE
 
 _FIELDS = [
     ("pose", "<f8", 16),
@@ -65,7 +66,7 @@ class PreparedFrames:
         self._table = table.view([*_FIELDS, ("names", f"S{int(shared['width'])}")])
         self._setups = [_read_setup(*setup) for setup in shared["setups"]]
         self._errors = {int(p): (str(text), Reason(why)) for p, (why, text) in shared["errors"].items()}
-        if not (len(self) and np.isfinite(self._table["pose"]).all()):
+        if not (len(self) and (abs(self._table["pose"]) < LARGEST_IN_POSE).all()):
             raise ValueError("it has no frames, or a pose that is not finite")
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.limits import Limit
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.sources.matrices import checked_camera, checked_pose
@@ -64,7 +65,8 @@ class Listing:
 def gather(frames: Iterable[tuple[int, _Key]], read: Callable[[_Key], Entry]) -> Listing:
     """From each frame's number and key. One that ``read`` refuses is left out."""
     entries, left_out = {}, {}
-    for number, key in frames:
+    for count, (number, key) in enumerate(frames, 1):
+        Limit.FRAMES.check(count, "the scene", "frames or more")
         try:
             entries[number] = read(key)
         except DataError as error:
