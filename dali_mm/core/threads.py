@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -52,15 +52,14 @@ def own_thread() -> Thread | None:
     return thread if isinstance(thread, Thread) else None
 
 
-@contextmanager
-def reading(name: str) -> Iterator[None]:
+def while_reading(name: str, read: Callable[[], _T]) -> _T:
     if (thread := own_thread()) is None:
-        yield
-        return
-    go_on()
+        return read()
+    if thread.stopping.is_set():
+        raise Stopped
     outer, thread.read = thread.read, (name, time.monotonic())
     try:
-        yield
+        return read()
     finally:
         thread.read = outer and (outer[0], time.monotonic())
 

@@ -59,7 +59,8 @@ class Convention:
             poses = np.asarray(np.linalg.inv(poses), np.float64)
         if (self.axes, self.focal_signs) != ("opencv", (1, 1)):
             poses = poses @ self._axes()
-        poses[..., :3, 3] /= self.pose_scale
+        if self.pose_scale != 1:
+            poses[..., :3, 3] /= self.pose_scale
         return poses
 
     def stated(self, poses: Floats) -> Floats:

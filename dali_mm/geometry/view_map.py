@@ -1,6 +1,7 @@
 """The one map from which a view's colour, depth and intrinsics all derive."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -61,5 +62,9 @@ class ViewMap:
 
 
 def _nearest(start: float, end: float, count: int) -> NDArray[np.int64]:
-    centres = start + (np.arange(count) + 0.5) * ((end - start) / count)
-    return np.floor(centres).astype(np.int64)
+    return np.floor(start + _centres(count) * ((end - start) / count)).astype(np.int64)
+
+
+@lru_cache
+def _centres(count: int) -> NDArray[np.float64]:
+    return np.arange(count, dtype=np.float64) + 0.5

@@ -4,6 +4,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from nvidia.dali import Pipeline, fn, types
@@ -43,10 +44,21 @@ def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
     return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
 
 
+class _ByHand(Pipeline):
+    """Without two checks of DALI's own use, which hold the GIL for longer than all else in a run.
+
+    One defines a class at each call; the other searches all operators for each input.
+    """
+
+    def _check_api_type_scope(self, type: object) -> nullcontext[None]:
+        return nullcontext()
+
+    def feed(self, name: str, values: Any) -> None:
+        (self._feed_input if hasattr(self, "_feed_input") else self.feed_input)(name, values)
+
+
 def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
-    pipeline = Pipeline(
-        batch_size=MAX_BATCH, num_threads=threads, device_id=device_id, prefetch_queue_depth=1
-    )
+    pipeline = _ByHand(batch_size=MAX_BATCH, num_threads=threads, device_id=device_id, prefetch_queue_depth=1)
     with pipeline:
         pipeline.set_outputs(*graph(_fed_by_name))
     pipeline.enable_api_check(False)
@@ -85,7 +97,7 @@ class Runner:
         """Outputs stay valid for as long as they are held. A failure costs only its own batch."""
         pipeline = self.pipeline
         for name, values in inputs.items():
-            pipeline.feed_input(name, values)
+            pipeline.feed(name, values)
         pipeline.schedule_run()
         outputs: Sequence[Any] = pipeline.share_outputs()
         pipeline.release_outputs()

@@ -11,14 +11,14 @@ from dali_mm.core.media import ImageRef, Mark
 from dali_mm.errors import DataError, Reason
 from dali_mm.media import jpeg, png
 from dali_mm.media.header import UPRIGHT, expect_size, load_as_stored, open_image, orientation, shown_size
-from dali_mm.storage.files import read_blob
+from dali_mm.storage.files import Contents, read_blob
 
 _DISC_RADIUS = 20
 _BOX_LINE = 20
 _BOX_MARGIN = 17.5
 
 
-def read_colour(ref: ImageRef, accept_truncated: bool = False, data: bytes | None = None) -> bytes:
+def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | None = None) -> Contents:
     """Bytes that DALI decodes to the image's RGB pixels, at ``ref.size``.
 
     Ordinary JPEG and PNG files pass as they are. What DALI would get wrong or refuse (transparency, CMYK,
@@ -27,7 +27,7 @@ def read_colour(ref: ImageRef, accept_truncated: bool = False, data: bytes | Non
     name, data = ref.blob.name, read_blob(ref.blob) if data is None else data
     if not ref.marks and jpeg.plain_size(data, ref.upright) == ref.size:
         return data
-    file = io.BytesIO(data)
+    file = io.BytesIO(data := bytes(data))
     with open_image(name, file) as image:
         is_jpeg, is_png = image.format in ("JPEG", "MPO"), image.format == "PNG"
         # Searched from the first scan on: a thumbnail before it has an end marker of its own.

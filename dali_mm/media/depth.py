@@ -1,6 +1,7 @@
 """Depth files, decoded and sampled on the host. DALI would decode a PNG on the CPU too, more slowly."""
 
 import io
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth_files import Stored, decode_depth
 from dali_mm.media.header import load_as_stored, open_image
-from dali_mm.storage.files import read_blob
+from dali_mm.storage.files import Contents, read_blob
 
 _LARGEST = 1e24
 """Renderers write their largest float for the sky, which would overflow as a point."""
@@ -27,13 +28,13 @@ class EncodedDepth(NamedTuple):
     columns: NDArray[np.int32]
 
 
-def read_depth(ref: DepthRef | None, view: ViewMap, data: bytes | None = None) -> Stored:
+def read_depth(ref: DepthRef | None, view: ViewMap, data: Contents | None = None) -> Stored:
     """The view's z [H, W] in stored units, each from the nearest source pixel; 0 where there is no depth."""
     if ref is None:
         return np.zeros(view.turned_size[::-1], np.uint16)
     stored, edges = whole_depth(ref, data), (view.top, view.bottom, view.left, view.right)
     values = np.empty(view.size[::-1], stored.dtype)
-    least = _gather(stored, np.array(edges, np.float64), values)
+    least = _gather(stored, *map(float, edges), values)
     if ref.rays is not None:
         values = (values / ref.rays.ray_lengths(*view.nearest())).astype(np.float32)
         least = values.min(where=values > 0, initial=np.inf)
@@ -43,7 +44,7 @@ def read_depth(ref: DepthRef | None, view: ViewMap, data: bytes | None = None) -
     return np.ascontiguousarray(np.rot90(values, view.turn)) if view.turn else values
 
 
-def left_encoded(ref: DepthRef, view: ViewMap, data: bytes) -> EncodedDepth | None:
+def left_encoded(ref: DepthRef, view: ViewMap, data: Contents) -> EncodedDepth | None:
     """If the graph would make of it just what ``read_depth`` does."""
     if ref.witness is None or view.turn or view.part_inside(ref.size) < 0.99:
         return None
@@ -55,10 +56,10 @@ def left_encoded(ref: DepthRef, view: ViewMap, data: bytes) -> EncodedDepth | No
     return EncodedDepth(np.frombuffer(data, np.uint8), rows.astype(np.int32), columns.astype(np.int32))
 
 
-def whole_depth(ref: DepthRef, data: bytes | None = None) -> Stored:
+def whole_depth(ref: DepthRef, data: Contents | None = None) -> Stored:
     """The map in stored units, with 0 for every way of saying that there is no depth."""
     stored = decode_depth(
-        ref.blob.name, read_blob(ref.blob) if data is None else data, ref.size, ref.coding.form
+        ref.blob.name, read_blob(ref.blob) if data is None else bytes(data), ref.size, ref.coding.form
     )
     if stored.dtype == np.float32:
         with np.errstate(invalid="ignore"):
@@ -83,13 +84,15 @@ def _light(mask: Blob, size: Size) -> NDArray[np.bool_]:
 
 def _counts(value: Any, coding: DepthCoding) -> bool:
     """In float32, as the graph decides it."""
+    if coding.far == math.inf:
+        return bool(value < math.inf)
     return bool(np.float32(value) / np.float32(coding.scale) < np.float32(coding.far))
 
 
 @kernel
-def _gather(stored: Stored, edges: NDArray[np.float64], out: Stored) -> float:
+def _gather(stored: Stored, top: float, bottom: float, left: float, right: float, out: Stored) -> float:
     """``stored[rows][:, columns]`` by ``ViewMap.nearest``, with 0 outside. Returns the least above 0."""
-    (height, width), (top, bottom, left, right) = stored.shape, edges
+    height, width = stored.shape
     down, across = (bottom - top) / out.shape[0], (right - left) / out.shape[1]
     columns = np.floor(left + (np.arange(out.shape[1]) + 0.5) * across).astype(np.int64)
     first, end = np.searchsorted(columns, 0), np.searchsorted(columns, width)

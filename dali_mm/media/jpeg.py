@@ -8,16 +8,17 @@ END = b"\xff\xd9"
 
 _FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
 _SCAN, _EXIF = 0xFFDA, 0xFFE1
+_TAIL = 4096
 _SEGMENT, _FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
 
 
-def plain_size(data: bytes, minds_exif: bool) -> Size | None:
+def plain_size(data: bytes | memoryview, minds_exif: bool) -> Size | None:
     """Of a whole JPEG in 8-bit grey or colour. None for whatever needs a closer look."""
     at, size = 2, None
     while data[:2] == b"\xff\xd8" and at + 10 <= len(data):
         marker, length = _SEGMENT.unpack_from(data, at)
         if marker == _SCAN:
-            return size if data.rfind(END, at) >= 0 else None
+            return size if END in bytes(data[max(at, len(data) - _TAIL) :]) else None
         if marker in _FRAMES:
             bits, height, width, channels = _FRAME.unpack_from(data, at + 4)
             size = Size(width, height) if bits == 8 and channels in (1, 3) else None

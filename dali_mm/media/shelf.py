@@ -31,7 +31,7 @@ def read_shelved(refs: Sequence[ImageRef]) -> list[bytes]:
             _warn_once(type(error).__name__, shelf.folder.rpartition("/")[0])
             made = dict(_jpegs(video, size, shelf, {ref.moment for ref in refs if ref.moment}))
             return [made[name] for name in names]
-    return [read_colour(ImageRef(Blob(str(inside(shelf.folder, name))), size)) for name in names]
+    return [bytes(read_colour(ImageRef(Blob(str(inside(shelf.folder, name))), size))) for name in names]
 
 
 def _jpegs(video: Blob, size: Size, shelf: Shelf, moments: Collection[Moment]) -> Iterator[tuple[str, bytes]]:

@@ -8,7 +8,7 @@ from dali_mm.core.recipe import Recipe
 from dali_mm.core.render import Render
 from dali_mm.core.step import Shape
 from dali_mm.errors import RecipeError
-from dali_mm.geometry.camera import Camera, Floats, pose_matrix
+from dali_mm.geometry.camera import Camera, Floats
 
 
 def check_view_size(recipe: Recipe, patch: int) -> None:
@@ -19,7 +19,8 @@ def check_view_size(recipe: Recipe, patch: int) -> None:
 def view_cameras(renders: Sequence[Render]) -> tuple[Floats, Floats]:
     """Poses [D, 4, 4] and intrinsics [D, 3, 3] of the views among the Renders."""
     views = [render.geometry for render in renders if render.geometry]
-    return np.array([pose_matrix(v.pose) for v in views]), np.array([v.camera.matrix() for v in views])
+    poses = np.array([view.pose for view in views]).reshape(-1, 4, 4)
+    return poses, np.array([view.camera.matrix() for view in views])
 
 
 def blank_cameras(shape: Shape) -> tuple[Floats, Floats]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, groupby, starmap
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.step import Segment
+from dali_mm.core.step import Grid, Segment
 from dali_mm.text.chat import Chat, Piece
 
 IGNORED = -100
@@ -64,11 +65,16 @@ def positions(placed: Sequence[Placed]) -> Indexes:
             slots[:] = np.arange(one.position, one.position + one.segment.length)
         else:
             slots[:, 0] = one.position
-            slots[:, 1:-1] = np.indices(grid).reshape(3, -1) + (one.position + 1)
+            np.add(_cells(grid), one.position + 1, out=slots[:, 1:-1])
             if one.segment.ticks:
                 slots[0, 1:-1] = np.repeat(one.segment.ticks, grid.rows * grid.columns) + (one.position + 1)
             slots[:, -1] = one.position + 1 + _reach(one.segment)
     return out
+
+
+@lru_cache(maxsize=16)
+def _cells(grid: Grid) -> Indexes:
+    return np.indices(grid).reshape(3, -1)
 
 
 def _reach(segment: Segment) -> int:

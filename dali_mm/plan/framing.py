@@ -1,25 +1,29 @@
-"""Chains of crops and rescales, worked out on the camera alone. Pairs are (x, y) arrays."""
+"""Chains of crops and rescales, worked out on the camera alone. NumPy is slow on mere pairs."""
 
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from math import floor
 from random import Random
-
-import numpy as np
+from typing import NamedTuple
 
 from dali_mm.errors import DataError
-from dali_mm.geometry.camera import Camera, Floats, Size
+from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.turns import QuarterTurn, turn_size
 
 _PORTRAIT_RATIO = 1.25
+_AXES = (0, 1)
+
+Pair = Sequence[float]
+"""x, then y."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Framing:
+class Framing(NamedTuple):
     """A chain's steps: crop the source, resize the crop, crop again, turn. Pixels follow from ``camera``."""
 
-    crop_origin: Floats
-    crop_size: Floats
-    resized_size: Floats
-    final_origin: Floats
+    crop_origin: Pair
+    crop_size: Pair
+    resized_size: Pair
+    final_origin: Pair
     camera: Camera
     """Of the view before its turn, in values that float32 holds exactly, as the batch will."""
     turn: QuarterTurn = QuarterTurn.NONE
@@ -38,18 +42,22 @@ def draw_framing(chain: str, source: Camera, target: Size, random: Random, *, tu
 
 def frame_pi3(source: Camera, target: Size, zoom: float = 1.0, extra: int = 0) -> Framing:
     """Centres on the principal point, keeps ``zoom`` of that, and scales to ``extra`` beyond the target."""
-    size, focal, principal = _pairs(source)
-    centre = np.round(principal)
-    half = np.minimum(centre, size - centre)
-    if not np.all(half > size / 5):
-        raise _off_centre(source)
-    crop = np.floor(2 * half * zoom)
-    origin = centre - half + (2 * half - crop) // 2
-    scale = np.max((np.array(target) + extra) / crop) + 1e-8
-    resized = np.floor(crop * scale)
-    final = np.round((resized - target) / 2)
-    principal = (principal - origin + 0.5) * scale - (crop * scale - resized) / 2 - 0.5
-    return Framing(origin, crop, resized, final, _camera(focal * scale, principal - final, target))
+    size, principal = source.size, (source.cx, source.cy)
+    origin, crop = [], []
+    for i in _AXES:
+        centre = round(principal[i])
+        if (half := min(centre, size[i] - centre)) <= size[i] / 5:
+            raise _off_centre(source)
+        crop.append(max(1, floor(2 * half * zoom)))
+        origin.append(centre - half + (2 * half - crop[i]) // 2)
+    scale = max((target.width + extra) / crop[0], (target.height + extra) / crop[1]) + 1e-8
+    resized, final, moved = [], [], []
+    for i in _AXES:
+        resized.append(floor(crop[i] * scale))
+        final.append(round((resized[i] - target[i]) / 2))
+        lost = (crop[i] * scale - resized[i]) / 2
+        moved.append((principal[i] - origin[i] + 0.5) * scale - lost - 0.5 - final[i])
+    return Framing(origin, crop, resized, final, _camera(source, scale, moved, target))
 
 
 def frame_vggt(
@@ -60,28 +68,26 @@ def frame_vggt(
     turn: QuarterTurn = QuarterTurn.NONE,
 ) -> Framing:
     """Keeps ``scales`` of the sides around the principal point. Only a portrait crop takes the ``turn``."""
-    size, focal, principal = _pairs(source)
-    kept = np.floor(size * np.minimum(scales, 1))
-    half = np.floor(np.minimum(kept / 2, np.minimum(principal, size - principal)))
-    if not np.all(half >= 1):
+    size, principal = source.size, (source.cx, source.cy)
+    kept = [floor(size[i] * min(scales[i], 1)) for i in _AXES]
+    half = [floor(min(kept[i] / 2, principal[i], size[i] - principal[i])) for i in _AXES]
+    if min(half) < 1:
         raise _off_centre(source)
-    origin, crop = np.floor(principal) - half, 2 * half
+    origin, crop = [floor(principal[i]) - half[i] for i in _AXES], [2 * one for one in half]
     if crop[1] <= _PORTRAIT_RATIO * crop[0] or target.width == target.height:
         turn = QuarterTurn.NONE
     target = turn_size(target, turn)
-    resized = np.floor(crop * np.max((np.array(target) + (4 + margin * max(target))) / crop))
-    scale = np.max(resized / crop)
-    principal = ((principal - origin + 0.5) * scale - 0.5).astype(np.float32).astype(np.float64)
-    final = np.floor(principal) - np.floor(np.minimum(np.array(target) / 2, principal))
-    return Framing(origin, crop, resized, final, _camera(focal * scale, principal - final, target), turn)
+    wanted = max((target[i] + (4 + margin * max(target))) / crop[i] for i in _AXES)
+    resized = [floor(side * wanted) for side in crop]
+    scale = max(resized[i] / crop[i] for i in _AXES)
+    scaled = array("f", [(principal[i] - origin[i] + 0.5) * scale - 0.5 for i in _AXES])
+    final = [floor(scaled[i]) - floor(min(target[i] / 2, scaled[i])) for i in _AXES]
+    camera = _camera(source, scale, [scaled[i] - final[i] for i in _AXES], target)
+    return Framing(origin, crop, resized, final, camera, turn)
 
 
-def _pairs(camera: Camera) -> tuple[Floats, Floats, Floats]:
-    return np.array(camera.size, float), np.array([camera.fx, camera.fy]), np.array([camera.cx, camera.cy])
-
-
-def _camera(focal: Floats, principal: Floats, size: Size) -> Camera:
-    fx, fy, cx, cy = np.array([*focal, *principal], np.float32).tolist()
+def _camera(source: Camera, scale: float, principal: Pair, size: Size) -> Camera:
+    fx, fy, cx, cy = array("f", (source.fx * scale, source.fy * scale, *principal))
     return Camera(fx, fy, cx, cy, size)
 
 

@@ -24,6 +24,8 @@ from dali_mm.storage.retries import Passing, with_retries
 
 _T = TypeVar("_T")
 
+Contents = bytes | memoryview
+
 _MAY_PASS = {
     *(errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.ESHUTDOWN, errno.EAGAIN),
     *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
@@ -55,7 +57,7 @@ def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
         return blob.data[start : None if length < 0 else start + length]
     if blob.extent is not None:
         if (start, length) == (0, -1):
-            return read_together([blob])[0]
+            return bytes(read_together([blob])[0])
         length = blob.extent.length - start if length < 0 else min(length, blob.extent.length - start)
         return read_blob(Blob(blob.extent.file), blob.extent.start + start, length) if length > 0 else b""
     if is_url(blob.name):
@@ -63,15 +65,16 @@ def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
     return _locally(blob.name, lambda: _read_local(blob.name, start, length))
 
 
-def read_together(blobs: Sequence[Blob]) -> list[bytes]:
-    """Each one whole. Neighbours in a tar take one read."""
+def read_together(blobs: Sequence[Blob]) -> list[Contents]:
+    """Each one whole. Neighbours in a tar take one read, and share its memory."""
     extents = [blob.extent for blob in blobs if blob.extent]
     if len(extents) < len(blobs) or not all(
         a.file == b.file and 0 <= b.start - a.start - a.length <= _NEAR for a, b in pairwise(extents)
     ):
         return [read_blob(blob) for blob in blobs]
     file, first = extents[0].file, extents[0].start
-    data, pieces = read_blob(Blob(file), first, extents[-1].start + extents[-1].length - first), []
+    data = memoryview(read_blob(Blob(file), first, extents[-1].start + extents[-1].length - first))
+    pieces: list[Contents] = []
     for blob, (_, start, length, crc) in zip(blobs, extents, strict=True):
         pieces.append(piece := data[start - first : start - first + length])
         if len(piece) < length or (crc is not None and crc != deflate.crc32(piece)):

@@ -4,11 +4,12 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import TypeVar
 
 from dali_mm.core.limits import Limit
-from dali_mm.core.threads import go_on, reading
+from dali_mm.core.threads import go_on, while_reading
 from dali_mm.errors import StorageError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
@@ -31,8 +32,7 @@ def with_retries(name: str, attempt: Callable[[int], _T]) -> _T:
     began = time.monotonic()
     for tries in count(1):
         try:
-            with reading(name):
-                return attempt(tries - 1)
+            return while_reading(name, partial(attempt, tries - 1))
         except Passing as error:
             is_late = time.monotonic() - began > Limit.READ_SECONDS.most
             if is_late or (not error.is_likely and tries >= _TRIES_IN_DOUBT):

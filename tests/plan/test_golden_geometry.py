@@ -27,12 +27,12 @@ def cameras(case):
 
 
 def box(origin, size):
-    return [*origin, *(origin + size)]
+    return [*origin, *np.add(origin, size)]
 
 
 def check_steps(framing, expect):
     assert box(framing.crop_origin, framing.crop_size) == expect["source_box"]
-    assert framing.resized_size.tolist() == expect["resized_size"]
+    assert framing.resized_size == expect["resized_size"]
     resized = framing.camera.matrix()
     resized[:2, 2] += framing.final_origin
     np.testing.assert_allclose(resized, expect["K_resized"], atol=1e-3, rtol=0)
@@ -61,9 +61,9 @@ def test_vggt(case):
     framing = frame_vggt(source, target, draws["scale_xy"] or (1, 1), draws["margin"] or 0, turn)
     check_steps(framing, expect)
     assert bool(framing.turn) == expect["rotated"]
-    end = framing.final_origin + framing.camera.size
+    end = np.add(framing.final_origin, framing.camera.size)
     assert np.maximum(end - framing.resized_size, 0).tolist() == expect["padding"]
-    assert framing.final_origin.tolist() == expect["final_box"][:2]
+    assert framing.final_origin == expect["final_box"][:2]
     assert expect["final_box"][2:] in (end.tolist(), (end - expect["padding"]).tolist())
 
     camera, k = turn_camera(framing.camera, framing.turn), np.array(expect["K"])

@@ -3,6 +3,8 @@
 With z = stored / scale: the mask is 0 < z < far, and a point is ``R @ inverse(K) @ (u, v, 1) * z + t``.
 """
 
+import struct
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +15,7 @@ from dali_mm.media.depth_files import Stored
 
 Singles = NDArray[np.float32]
 
+_NUMBERS = struct.Struct("22d")
 _NO_FLOATS, _NO_MASK = np.empty(0, np.float32), np.empty(0, np.bool_)
 
 
@@ -25,8 +28,10 @@ def unproject(
 ) -> None:
     """Fills those given of ``depth`` and ``mask`` [H, W] and ``points`` [H, W, 3]. No point is masked."""
     camera, coding = geometry.camera, geometry.coding
-    numbers = np.array([*geometry.pose, camera.fx, camera.fy, camera.cx, camera.cy, coding.scale, coding.far])
-    _unproject(stored, numbers, depth.ravel(), mask.ravel(), points.ravel())
+    numbers = _NUMBERS.pack(
+        *geometry.pose, camera.fx, camera.fy, camera.cx, camera.cy, coding.scale, coding.far
+    )
+    _unproject(stored, np.frombuffer(numbers), depth.ravel(), mask.ravel(), points.ravel())
 
 
 @kernel

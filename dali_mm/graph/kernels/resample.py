@@ -19,6 +19,8 @@ from dali_mm.graph.kernels.simd import LANES, aligned, load, prefetch, splat, st
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
 Starts = NDArray[np.int64]
+Axis = tuple[float, float, int, int, int]
+"""Its start and end in the source, the pixels of the output and of the source, and the filter's lobes."""
 
 _LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _RUN = 4 * LANES
@@ -26,19 +28,14 @@ _RUN = 4 * LANES
 
 
 class Resampler:
-    """A view's weights, and the window of its source that they read."""
+    """A view, and the window of its source that it reads."""
 
     def __init__(self, source: Size, view: ViewMap, filter_: str) -> None:
-        (width, height), lobes = view.size, _LOBES[filter_]
-        self._view = view
-        self._tops, self._vertical = _taps(float(view.top), float(view.bottom), height, source.height, lobes)
-        self._lefts, self._horizontal = _taps(float(view.left), float(view.right), width, source.width, lobes)
-        self.start = int(self._tops[0]), int(self._lefts[0])
-        """The window's first row and column."""
-        self.end = (
-            int(self._tops[-1]) + self._vertical.shape[1],
-            int(self._lefts[-1]) + self._horizontal.shape[1],
-        )
+        self._view, lobes = view, _LOBES[filter_]
+        self._down = float(view.top), float(view.bottom), view.size.height, source.height, lobes
+        self._across = float(view.left), float(view.right), view.size.width, source.width, lobes
+        (top, bottom), (left, right) = _span(*self._down), _span(*self._across)
+        self.start, self.end = (top, left), (bottom, right)
 
     def __call__(self, window: Bytes, top: int, left: int) -> Bytes:
         """From [h, w, 3], which starts at that row and column, to [3, H, W], turned as the view says."""
@@ -48,12 +45,21 @@ class Resampler:
             raise ValueError(
                 f"expected contiguous pixels from {self.start} to {self.end}, not {window.shape}"
             )
-        if 3 * window.shape[1] < _RUN:
+        if 3 * width < _RUN:
             window = np.pad(window, ((0, 0), (0, _RUN), (0, 0)))
         planes = np.empty((3, view.size.height, view.size.width), np.uint8)
-        _resample(window, top, left, self._tops, self._vertical, self._lefts, self._horizontal, planes)
+        _resample(window, top, left, self._down, self._across, planes)
         planes = np.rot90(planes, view.turn, axes=(1, 2)) if view.turn else planes
         return np.ascontiguousarray(planes[..., ::-1] if view.is_mirrored else planes)
+
+
+def _span(start: float, end: float, count: int, length: int, lobes: int) -> tuple[int, int]:
+    """The source pixels that an axis reads, with one to spare on each side."""
+    step = (end - start) / count
+    support = lobes * max(step, 1.0)
+    taps = min(math.ceil(2 * support), length)
+    first, last = math.floor(start + step / 2 - 0.5 - support), math.floor(end - step / 2 - 0.5 - support) + 2
+    return max(0, min(first, length - taps)), max(0, min(last, length - taps)) + taps
 
 
 @numba.njit(inline="always", error_model="numpy")
@@ -71,7 +77,7 @@ def _cubic(x: float) -> float:
     return ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0.0
 
 
-@kernel
+@numba.njit(error_model="numpy")
 def _taps(start: float, end: float, count: int, length: int, lobes: int) -> tuple[Starts, Weights]:
     """Each output pixel's first source pixel and weights. All of them lie inside the source."""
     step = (end - start) / count
@@ -99,16 +105,8 @@ def _taps(start: float, end: float, count: int, length: int, lobes: int) -> tupl
 
 
 @kernel
-def _resample(
-    image: Bytes,
-    top: int,
-    left: int,
-    tops: Starts,
-    vertical: Weights,
-    lefts: Starts,
-    horizontal: Weights,
-    planes: Bytes,
-) -> None:
+def _resample(image: Bytes, top: int, left: int, down: Axis, across: Axis, planes: Bytes) -> None:
+    (tops, vertical), (lefts, horizontal) = _taps(*down), _taps(*across)
     pitch = 3 * image.shape[1]
     _, height, width = planes.shape
     padded = (width + LANES - 1) // LANES * LANES

@@ -15,6 +15,7 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.matrices import LARGEST_IN_POSE
+from dali_mm.sources.posed import scaled
 
 _FIELDS = [
     ("pose", "<f8", 16),
@@ -103,7 +104,7 @@ class PreparedFrames:
             depth = DepthRef(
                 Blob(self._stem + depth_name, None, Extent(self._tar, *extents[3:])),
                 sizes[4],
-                coding if coding.scale == scale else replace(coding, scale=scale),
+                coding if coding.scale == scale else scaled(coding, scale),
                 rays=depth_camera if has_rays else None,
                 witness=tuple(witness) if witness[2] else None,
             )

@@ -18,7 +18,7 @@ from dali_mm.geometry.conventions import Convention
 from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
 from dali_mm.sources.geometry_options import GeometryOptions
-from dali_mm.sources.posed import posed_frame
+from dali_mm.sources.posed import posed_frame, scaled
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNSTATED, Listing
@@ -89,7 +89,7 @@ class FolderFrames:
         return len(self.kept)
 
     def __getitem__(self, place: int) -> Frame:
-        listing, index = self.listing, self.kept[place]
+        listing, index = self.listing, int(self.kept[place])
         file = _blob(self.folder, listing.colours[index])
         colour = (
             ImageRef(file, self.colour_size, self.upright)
@@ -100,16 +100,14 @@ class FolderFrames:
         if listing.depths[index]:
             file = _blob(self.folder, listing.depths[index])
             size = self.depth_size if self.camera else probe_depth(file, self.coding.form).size
-            masks = tuple(_blob(self.folder, name) for name in listing.masks[index] if name)
-            depth = DepthRef(
-                file, size, replace(self.coding, scale=float(listing.depth_scales[index])), masks
-            )
+            masks = tuple(_blob(self.folder, name) for name in listing.masks[index].tolist() if name)
+            depth = DepthRef(file, size, scaled(self.coding, float(listing.depth_scales[index])), masks)
         camera = self.camera or listing.camera(index)
         if camera.size == UNSTATED:
             camera = replace(camera, size=self.depth_size if self.camera else (depth or colour).size)
         if self.colour_camera is None:
             _expect_one_shape(colour, depth, self.convention.intrinsics_size or camera.size)
-        name, pose = f"{self.name}/{listing.numbers[index]}", listing.poses[index].astype(np.float64)
+        name, pose = f"{self.name}/{listing.numbers[index]}", listing.poses[index]
         return posed_frame(name, colour, depth, camera, self.colour_camera, pose, self.convention)
 
     def sample(self, left_out: tuple[tuple[Reason, str], ...]) -> Sample:
@@ -148,4 +146,4 @@ def _usual(folder: Path, names: NDArray[np.bytes_], header: Callable[[Blob], _He
 
 
 def _blob(folder: Path, name: bytes) -> Blob:
-    return Blob(os.path.join(folder, os.fsdecode(name)))
+    return Blob(os.path.join(str(folder), os.fsdecode(name)))
