@@ -19,7 +19,6 @@ from dali_mm import Error
 from dali_mm.demo.dataset import write_dataset
 
 WORKLOADS = ("scenes", "images", "video")
-WARM_UP_SECONDS = 0.7
 COLUMNS = {
     "frames_per_second": "frames/s",
     "tokens_per_second": "tokens/s",
@@ -40,13 +39,14 @@ def open_workload(name: str, scenes: Scenes, scratch: Path, quick: bool) -> Scen
 
 def run(workload: Scenes | Conversations, options: argparse.Namespace) -> dict:
     differences, found = forked(workload.check), defaultdict(list)
-    rounds, seconds = (1, 1.5) if options.quick else (options.rounds, 10.0)
+    rounds, warm_up, seconds = (1, 0.7, 1.5) if options.quick else (options.rounds, 2.0, 6.0)
     for round_ in range(rounds):
         for name in workload.contenders:
-            # The rivals keep nothing from pack to pack, so one pack warms them. Ours grow pools of buffers.
             producers = 1 if name in (*OURS, "energon") else options.cores
             batches = workload.deliveries(name, round_, options.cores)
-            found[name].append(measure(batches, producers, WARM_UP_SECONDS * (name in OURS), seconds))
+            # One pack of a slow contender takes longer than the warm-up.
+            own_warm_up = warm_up * (name not in ("g2vlm", "processor", "dali-ops"))
+            found[name].append(measure(batches, producers, own_warm_up, seconds))
             print(f"round {round_ + 1}: {name} {found[name][-1]['frames_per_second']:.1f}", file=sys.stderr)
     report = {
         key: {name: statistics.median(one[key] for one in own) for name, own in found.items()}
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--workload", choices=(*WORKLOADS, "all"), default="scenes")
     parser.add_argument("--scenes", type=Path, help="a scenes path, as in a recipe; by default, demo rooms")
     parser.add_argument("--cores", type=int, default=min(len(available), 8), help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10), metavar="N")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 10), metavar="N")
     parser.add_argument("--quick", action="store_true", help="one short round with packs of half the size")
     parser.add_argument("--chart", type=Path, help="draw the result into this picture")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import g2vlm_loader
 import numpy as np
 import torch
 import torch_loader
-from measuring import Delivery, forked
+from measuring import Delivery
 from PIL import Image
 from torchvision.transforms import functional
 
@@ -59,17 +60,11 @@ class Scenes:
         self.recipe = (QUICK if quick else FULL) | {"sources": [{"kind": "scenes", "path": str(path)}]}
         (source,) = open_sources(Recipe.load(self.recipe)).values()
         self.scenes = [list(frames_in(source.sample(row).geometry.frames)) for row in range(len(source))]
-        self.shards, has_energon = (
-            scratch / "energon",
-            find_spec("megatron") and find_spec("megatron.energon"),
-        )
-        self.contenders = ["dali-mm", *["dali-gpu"] * HAS_GPU, "dali-ops", "g2vlm", "torch"]
-        self.contenders += [*["energon"] * bool(has_energon), "floor"]
-        if has_energon:
-            import energon_loader
-
-            self.energon = energon_loader
-            forked(energon_loader.write_shards, self._as(torch_loader.posed), self.shards)
+        self.shards, self.energon = scratch / "energon", None
+        self.contenders = ["dali-mm", *["dali-gpu"] * HAS_GPU, "dali-ops", "g2vlm", "torch", "floor"]
+        if find_spec("megatron") and find_spec("megatron.energon"):
+            self.energon = import_module("energon_loader")
+            self.contenders.insert(-1, "energon")
 
     def deliveries(self, name: str, seed: int, cores: int) -> Iterator[Delivery]:
         if name in OURS:
@@ -92,6 +87,8 @@ class Scenes:
 
     def check(self) -> dict:
         """On two frames with the draws fixed. The rivals crop on whole pixels, so they are only near."""
+        if self.energon:  # Its transforms are those of ``torch``.
+            self.energon.write_shards(self._as(torch_loader.posed), self.shards)
         views = {"size": 518, "count": 2, "aspect": 0.85, "framing": "centre"}
         recipe = self.recipe | {"views": views, "colour": None, "packing": {"max_tokens": 2400}}
         expected, size = first_batch(recipe), (518, 434)

@@ -151,6 +151,9 @@ class DropoutOptions(Options):
     """The chance that a picture is removed. It leaves one unused position."""
 
 
+_GEOMETRY = ("depth", "mask", "points")
+
+
 class OutputOptions(Options):
     pixels: Literal["float32", "float16", "bfloat16", "uint8"] = "float32"
     """Of views, pictures and clips. `uint8` is from 0 to 255, and not normalised."""
@@ -163,7 +166,7 @@ class OutputOptions(Options):
     @property
     def geometry(self) -> tuple[str, ...]:
         """What the graph makes of depth. With none of them, no depth file is read."""
-        return tuple(name for name in ("depth", "mask", "points") if name not in self.omit)
+        return tuple([name for name in _GEOMETRY if name not in self.omit]) if self.omit else _GEOMETRY
 
 
 class SourceOptions(Options):

@@ -1,14 +1,17 @@
 """The one map from which a view's colour, depth and intrinsics all derive."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.geometry.camera import Camera, Size
+from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.turns import QuarterTurn, turn_size
+
+Indexes = NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +56,33 @@ class ViewMap:
         down = max(0, min(self.bottom, source.height) - max(self.top, 0))
         return across * down and across * down / ((self.right - self.left) * (self.bottom - self.top))
 
-    def nearest(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def nearest(self) -> tuple[Indexes, Indexes]:
         """The source row of each output row and the source column of each output column, before the turn."""
-        return (
-            _nearest(self.top, self.bottom, self.size.height),
-            _nearest(self.left, self.right, self.size.width),
-        )
+        rows, columns = nearest_of([self])
+        return rows[0], columns[0]
+
+    def samples_inside(self, source: Size, top: int, left: int, side: int) -> bool:
+        """Whether ``nearest`` stays within the source, and takes a pixel of that square."""
+        for start, end, count, length, first in (
+            (self.top, self.bottom, self.size.height, source.height, top),
+            (self.left, self.right, self.size.width, source.width, left),
+        ):
+            step = (end - start) / count
+            near = min(max(0, math.ceil((first - start) / step - 0.5)), count - 1)
+            if not (start + 0.5 * step >= 0 and start + (count - 0.5) * step < length):
+                return False
+            if not first <= start + (near + 0.5) * step < first + side:
+                return False
+        return True
 
 
-def _nearest(start: float, end: float, count: int) -> NDArray[np.int64]:
-    return np.floor(start + _centres(count) * ((end - start) / count)).astype(np.int64)
+def nearest_of(views: Sequence[ViewMap]) -> tuple[Indexes, Indexes]:
+    """[views, H] and [views, W], for views of one size."""
+    top, bottom, left, right = np.array([(v.top, v.bottom, v.left, v.right) for v in views], float).T[
+        ..., None
+    ]
+    return _nearest(top, bottom, views[0].size.height), _nearest(left, right, views[0].size.width)
 
 
-@lru_cache
-def _centres(count: int) -> NDArray[np.float64]:
-    return np.arange(count, dtype=np.float64) + 0.5
+def _nearest(start: Floats, end: Floats, count: int) -> Indexes:
+    return np.floor(start + (np.arange(count) + 0.5) * ((end - start) / count)).astype(np.int64)

@@ -47,6 +47,12 @@ def _turn_hue(pixels: Any, offsets: Any) -> Any:
 
 
 def jitter_inputs(jitters: Sequence[Jitter]) -> dict[str, Any]:
+    distinct: dict[Jitter, int] = {}
+    places = np.array([distinct.setdefault(jitter, len(distinct)) for jitter in jitters])
+    return {name: values[places] for name, values in _slots([*distinct]).items()}
+
+
+def _slots(jitters: Sequence[Jitter]) -> dict[str, Any]:
     matrices = np.tile(np.eye(3, dtype=np.float32), (_SLOTS + 1, len(jitters), 1, 1))
     from_means = np.zeros((_SLOTS, len(jitters), 1, 3), np.float32)
     hues = np.tile(np.array(hue_offsets(0), np.float32), (len(jitters), 1))

@@ -14,6 +14,7 @@ from nvidia.dali import fn, types
 from dali_mm.core.recipe import ColourOptions, OutputOptions
 from dali_mm.core.render import LEVELS, Adjust, Patches, blur_window
 from dali_mm.geometry.camera import ray_tables
+from dali_mm.geometry.view_map import nearest_of
 from dali_mm.graph.jitter_graph import jitter_inputs, jittered
 from dali_mm.graph.jobs import Job
 from dali_mm.graph.runner import Inputs, decoded, prefixed
@@ -97,11 +98,9 @@ class ViewGraph:
         inputs = {"depth_scale": _singles([one.coding.scale for one in geometries])}
         if self.depth == "encoded":
             files = [depth for depth in depths if isinstance(depth, EncodedDepth)]
-            inputs |= {
-                "depth": [one.encoded for one in files],
-                "depth_rows": np.array([one.rows for one in files]),
-            }
-            inputs["depth_columns"] = np.array([one.columns for one in files])
+            inputs["depth"] = [one.encoded for one in files]
+            taken = nearest_of([one.view for one in files])
+            inputs["depth_rows"], inputs["depth_columns"] = (one.astype(np.int32) for one in taken)
         else:
             inputs["depth"] = [*map(_singles, depths)] if self.depth == "float" else depths
         if self.outputs.geometry != ("points",):

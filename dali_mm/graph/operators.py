@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from dali_mm.core.pixels import Pixels, ViewTensors, pixel_type
 from dali_mm.core.recipe import Recipe
 from dali_mm.geometry.camera import Size
+from dali_mm.geometry.view_map import ViewMap
 from dali_mm.graph.decoder import FAILURES, Decoder
 from dali_mm.graph.jobs import Job, Refusals, blank_job, by_encoder
 from dali_mm.graph.operator_graphs import PatchGraph, ViewGraph
@@ -107,9 +108,7 @@ def warm_up_jobs(like: Job) -> list[Job]:
     )
     blank = blank_job(Size(side, side))
     if isinstance(like.depth, EncodedDepth):
-        blank = replace(
-            blank, depth=like.depth._replace(rows=like.depth.rows[:side], columns=like.depth.columns[:side])
-        )
+        blank = replace(blank, depth=like.depth._replace(view=ViewMap.whole(Size(1, 1), Size(side, side))))
     return [blank] * count
 
 

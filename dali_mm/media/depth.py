@@ -21,11 +21,10 @@ _LARGEST = 1e24
 
 
 class EncodedDepth(NamedTuple):
-    """A map for the graph to decode, and the rows and columns that it is to take."""
+    """A map for the graph to decode, and the view that it is to take of it."""
 
     encoded: NDArray[np.uint8]
-    rows: NDArray[np.int32]
-    columns: NDArray[np.int32]
+    view: ViewMap
 
 
 def read_depth(ref: DepthRef | None, view: ViewMap, data: Contents | None = None) -> Stored:
@@ -46,14 +45,9 @@ def read_depth(ref: DepthRef | None, view: ViewMap, data: Contents | None = None
 
 def left_encoded(ref: DepthRef, view: ViewMap, data: Contents) -> EncodedDepth | None:
     """If the graph would make of it just what ``read_depth`` does."""
-    if ref.witness is None or view.turn or view.part_inside(ref.size) < 0.99:
+    if ref.witness is None or view.turn or not view.samples_inside(ref.size, *ref.witness):
         return None
-    (rows, columns), (top, left, side) = view.nearest(), ref.witness
-    for indexes, first, length in ((rows, top, ref.size.height), (columns, left, ref.size.width)):
-        nearest = indexes[min(int(indexes.searchsorted(first)), len(indexes) - 1)]
-        if not (first <= nearest < first + side and indexes[0] >= 0 and indexes[-1] < length):
-            return None
-    return EncodedDepth(np.frombuffer(data, np.uint8), rows.astype(np.int32), columns.astype(np.int32))
+    return EncodedDepth(np.frombuffer(data, np.uint8), view)
 
 
 def whole_depth(ref: DepthRef, data: Contents | None = None) -> Stored:

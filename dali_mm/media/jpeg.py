@@ -18,7 +18,7 @@ def plain_size(data: bytes | memoryview, minds_exif: bool) -> Size | None:
     while data[:2] == b"\xff\xd8" and at + 10 <= len(data):
         marker, length = _SEGMENT.unpack_from(data, at)
         if marker == _SCAN:
-            return size if END in bytes(data[max(at, len(data) - _TAIL) :]) else None
+            return size if bytes(data[max(at, len(data) - _TAIL) :]).rfind(END) >= 0 else None
         if marker in _FRAMES:
             bits, height, width, channels = _FRAME.unpack_from(data, at + 4)
             size = Size(width, height) if bits == 8 and channels in (1, 3) else None

@@ -43,13 +43,14 @@ TAKES = {
 )
 
 BLANK = blank_job(Size(28, 28))
-INDEXES = np.arange(28, dtype=np.int32)
 TIFF = io.BytesIO()
-Image.fromarray(np.ones((28, 28), np.uint16)).save(TIFF, "TIFF", compression="tiff_adobe_deflate")
+Image.fromarray(np.ones((64, 64), np.uint16)).save(TIFF, "TIFF", compression="tiff_adobe_deflate")
 VIEW_JOBS = {
     "short": BLANK,
     "float": BLANK,
-    "encoded": replace(BLANK, depth=EncodedDepth(np.frombuffer(TIFF.getvalue(), np.uint8), *[INDEXES] * 2)),
+    "encoded": replace(
+        BLANK, depth=EncodedDepth(np.frombuffer(TIFF.getvalue(), np.uint8), BLANK.render.view)
+    ),
 }
 ALL_COLOUR = ColourOptions(gamma=(0.5, 2), blur=0.5)
 
