@@ -45,6 +45,7 @@ def probe_video(blob: Blob) -> Clip:
         is_avi = stream.container.format.name == "avi"
         stamps, keys, last_length, first = _scan(blob.name, stream, "dts" if is_avi else "pts")
         rate, tick = stream.average_rate or stream.guessed_rate or _RATE_IF_UNKNOWN, stream.time_base
+        check_image(blob.name, first.width, first.height)
         size = Size(*_upright(np.empty((first.height, first.width, 0)), first).shape[1::-1])
     is_stamped = len(set(stamps) - {None}) == len(stamps) and None not in keys
     if not is_stamped:
@@ -90,8 +91,13 @@ def _open_stream(blob: Blob) -> Iterator[Any]:
     except ImportError:
         raise RecipeError(f"{blob.name}: video needs PyAV; install dali-mm's `video` extra") from None
     with open_blob(blob) as raw, _failing_late(raw) as file:
+        # FFmpeg decodes a frame to learn what an MP4's header says too, at ten times the cost of the rest.
+        options = {"skip_frame": "all"} if file.read(8)[4:] == b"ftyp" else {}
+        file.seek(0)
         try:
-            with av.open(file, "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore") as container:
+            with av.open(
+                file, "r", options=options, container_options=_OPEN_OPTIONS, metadata_errors="ignore"
+            ) as container:
                 stream = container.streams.best("video")
                 if stream is None or stream.codec_context is None:
                     raise DataError(f"{blob.name}: holds no video that FFmpeg decodes", Reason.BAD_FILE)

@@ -43,7 +43,7 @@ class Planner:
     def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[Step]:
         """From ``start`` on. The last step of a finite run may be empty, to carry what was skipped.
 
-        ``fetchers`` read ahead the rows that take a trip to an object store.
+        ``fetchers`` read ahead the rows that are slow to read.
         """
         pool = self._pool
         pool.restore(start, fetchers)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from itertools import islice
 
+from dali_mm.core.media import Clip
 from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import Sample, SampleId, Source
 from dali_mm.core.step import Span
@@ -13,6 +14,8 @@ from dali_mm.plan.bad_run import BadRun
 from dali_mm.plan.order import Order, share_index, share_length
 
 MAX_BAD_ROWS = 5000
+
+_VIDEOS_AHEAD = 8
 
 
 class Stream:
@@ -29,7 +32,8 @@ class Stream:
         world_size: int,
     ) -> None:
         self.name, self.source, self.weight = name, source, weight
-        repeat, self._is_far = options.repeat, options.has_urls and not source.is_indexed
+        repeat = options.repeat
+        self._rows_ahead = FETCHERS if options.has_urls and not source.is_indexed else 0
         self.bad_run = BadRun(len(source), MAX_BAD_ROWS, recipe)
         self._rows, self._repeat, self._rank, self._world_size = len(source), repeat, rank, world_size
         self._order = Order(source.blocks, (recipe.seed, "order", name)) if recipe.shuffle else None
@@ -76,10 +80,14 @@ class Stream:
         return share_index(span.start, self._rows, span.rank, span.world_size)
 
     def sample(self, index: int, row: int) -> Sample:
-        if not (self._fetchers and self._is_far):
-            return self.source.sample(row)
+        """Rows are read ahead if they lie in an object store, or once one has had a video to scan."""
+        if not (self._fetchers and self._rows_ahead):
+            sample = self.source.sample(row)
+            if Clip in [type(part) for turn in sample.turns for part in turn.parts]:
+                self._rows_ahead = self._rows_ahead or _VIDEOS_AHEAD * (not self.source.is_indexed)
+            return sample
         own = self._fetching.pop(index, None)
-        for later in islice(self._upcoming(), FETCHERS):
+        for later in islice(self._upcoming(), self._rows_ahead):
             if later not in self._fetching:
                 self._fetching[later] = self._fetchers.submit(self.source.sample, self.id_at(later).row)
         threads = self._fetchers.threads

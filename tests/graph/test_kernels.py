@@ -55,6 +55,21 @@ def test_resampling_is_two_matrix_products(source, size, insets, filter_):
     assert np.abs(planes - (vertical @ image.transpose(2, 0, 1) @ horizontal.T).clip(0, 255)).max() < 0.51
 
 
+def test_a_view_samples_a_square_just_when_its_indexes_say_so():
+    random, outcomes = np.random.default_rng(0), set()
+    for _ in range(2000):
+        edges = random.uniform([-1, -1, 20, 20], [19, 19, 41, 41]).round(random.integers(3)).tolist()
+        view, (top, left, side) = ViewMap(*edges, Size(*random.integers(1, 30, 2))), random.integers(1, 30, 3)
+        expected = all(
+            0 <= taken.min() <= taken.max() < 40 and np.isin(taken, range(first, first + side)).any()
+            for taken, first in zip(view.nearest(), (top, left), strict=True)
+        )
+        found = view.samples_inside(Size(40, 40), top, left, side)
+        assert found <= expected  # A tie may be missed, which only costs a decoding on the host.
+        outcomes.add((found, expected))
+    assert {(True, True), (False, False)} <= outcomes
+
+
 @given(sizes, st.integers(0, 31))
 def test_normalising_writes_its_own_array_alone(size, offset):
     planes = np.random.default_rng(0).integers(0, 256, (3, size.height, size.width), np.uint8)
