@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from itertools import islice
 
 import cv2
-import deflate
 import numpy as np
 import pytest
 
@@ -24,6 +23,8 @@ from dali_mm.media import jpeg
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth_files import decode_depth, probe_depth
 from dali_mm.media.header import probe
+from dali_mm.sources.prepared.index import index_crc
+from dali_mm.sources.prepared.manifest import Manifest
 from tests.support import faulty
 from tests.support.batches import once
 from tests.support.damage import as_bytes
@@ -200,7 +201,7 @@ def test_prepared_indexes_even_with_a_true_crc(tmp_path):
         data = (path := rng.choice(files)).read_bytes()
         if path.suffix == ".index":
             body = mutated(data[:-12], rng)[: len(data) - 12].ljust(len(data) - 12) + data[-12:-4]
-            data = body + struct.pack("<I", deflate.crc32(body))
+            data = body + struct.pack("<I", index_crc(body, Manifest.read(path.parent), 0))
         with changed(path, data if path.suffix == ".index" else mutated(data, rng)):
             outcomes.append(is_usable(tmp_path))
     assert_both_outcomes(outcomes)

@@ -50,8 +50,12 @@ def keys():
 
 
 def flags():
-    for name, command in typer.main.get_command(app).commands.items():
-        yield from (f"dali-mm {name} {' '.join(parameter.opts)}" for parameter in command.params)
+    root = typer.main.get_command(app)
+    for name, command in {
+        "dali-mm": root,
+        **{f"dali-mm {n}": own for n, own in root.commands.items()},
+    }.items():
+        yield from (f"{name} {' '.join(parameter.opts)}" for parameter in command.params)
 
 
 def surface():

@@ -2,6 +2,9 @@
 
 import logging
 import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -25,6 +28,23 @@ app = typer.Typer(
 )
 for command in (demo, init, check, stats, preview, run, prepare, doctor):
     app.command()(command)
+
+
+@app.callback()
+def _import_first(
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", help="A module of yours that registers sources, by name or as a .py file."),
+    ] = None,
+) -> None:
+    for name in modules or ():
+        file = Path(name)
+        folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), name)
+        sys.path.insert(0, str(folder.absolute()))
+        try:
+            import_module(module)
+        except ModuleNotFoundError as error:
+            raise RecipeError(f"--import {name}: {error}") from None
 
 
 def main() -> None:

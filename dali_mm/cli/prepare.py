@@ -42,7 +42,9 @@ def prepare(
     for one in sources:
         console.print(
             f"{printable(one.name)}: {one.shards} new shards ({one.bytes / 1e6:,.0f} MB, {one.rows:,} rows, "
-            f"{one.frames:,} posed frames)" + f"; {one.shards_kept} were there" * bool(one.shards_kept)
+            f"{one.frames:,} posed frames)"
+            + f"; {one.shards_kept} were there, and were not read again"
+            * bool(one.shards_kept)
         )
         if own := problems[one.name]:
             console.print(f"  {len(own)} rows or files are damaged, and will be skipped as the raw ones are:")

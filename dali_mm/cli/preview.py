@@ -8,7 +8,7 @@ import typer
 
 from dali_mm.cli.common import AsJson, RecipePath, print_json
 from dali_mm.core.progress import progress_bar
-from dali_mm.errors import DataError
+from dali_mm.errors import DataError, RecipeError
 
 
 def preview(
@@ -20,7 +20,7 @@ def preview(
     """Write one batch as a self-contained page, and each of its scenes as a point cloud beside it."""
     from dali_mm.core.recipe import Recipe
 
-    if out.suffix.lower() == ".ply":
+    if out.suffix.lower() == ".ply" or out.is_dir():
         raise typer.BadParameter("it names the page; the point cloud goes beside it", param_hint="--out")
     given = Recipe.load(recipe)
     checked = given.model_copy(update={"outputs": given.outputs.model_copy(update={"omit": ()})})
@@ -32,7 +32,8 @@ def preview(
         with Loader(checked, rank=0, world_size=1, prefetch=1) as loader:
             batch = next(islice(progress.track(loader, step + 2, task_id=task), step, None), None)
         if batch is None:
-            raise DataError(f"there is no step {step}: the run has {loader.stats()['batches']} batches")
+            error = RecipeError if (count := loader.stats()["batches"]) else DataError
+            raise error(f"there is no step {step}: the run has {count} batches")
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(viz.page(batch, f"{recipe.name}, step {step}"), "utf-8", "backslashreplace")
         clouds = viz.save_ply(batch, out.with_suffix(".ply"))

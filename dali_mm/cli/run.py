@@ -35,6 +35,7 @@ def run(
         print_json(stats)
     else:
         _print_summary(stats, f"render={loader.render} on {loader.device}")
+    raise typer.Exit(0 if stats["samples"] else 1)
 
 
 def _print_summary(stats: dict[str, Any], where: str) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class Format(ABC):
     """Lays samples out as segments, and collates a step and its pixels into a batch's entries."""
 
     limits: Capacity
-    facts: Mapping[str, Any]
+    facts: Mapping[str, Any] = MappingProxyType({})
     """Its settings, also those found outside the recipe. A saved state must agree with them."""
     refuses: tuple[str, ...] = ()
     """Keys of the recipe that it would not honour, dotted. They must keep their defaults."""

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -12,12 +12,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from dali_mm.errors import RecipeError
 
 _URL = re.compile(r"[\w+.:-]+://")
+_UNION_MEMBER = re.compile(r"\[|^constrained-|^(str|int|float|bool)$")
 
 
 def unknown(what: str, value: object, known: Iterable[str]) -> str:
     """Words for a name that is not known, with the nearest one that is."""
     names = list(known)
-    nearest = difflib.get_close_matches(str(value).replace("color", "colour"), names, n=1)
+    nearest = difflib.get_close_matches(
+        str(value).replace("color", "colour").replace("gpu", "cuda"), names, n=1
+    )
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
     return f"unknown {what} {value!r}; {advice}"
 
@@ -73,7 +76,7 @@ class Options(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise RecipeError(f"{where}: " + "; ".join(map(_describe, error.errors()))) from None
+            raise RecipeError(f"{where}: " + "; ".join(_describe_all(error.errors()))) from None
 
 
 def is_off_default(options: Options, key: str) -> bool:
@@ -83,14 +86,27 @@ def is_off_default(options: Options, key: str) -> bool:
     return is_off_default(value, rest) if rest else bool(value != type(options).model_fields[section].default)
 
 
-def _describe(error: Any) -> str:
-    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
-    if error["type"] == "value_error":
-        cause = str(error["ctx"]["error"])
-    elif error["type"] == "missing":
-        cause = "is required"
-    elif error["type"] == "model_type":
-        cause = "is empty" if error["input"] is None else f"must hold keys, not {error['input']!r:.80}"
-    else:
-        cause = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.80}"
-    return f"{key}: {cause}" if key else cause
+def _describe_all(errors: list[Any]) -> Iterator[str]:
+    """Once for each key: a union gives an error for each of its members, and a list one for a bad entry."""
+    causes: dict[str, list[str]] = {}
+    for error in errors:
+        parts = [part for part in error["loc"] if not _UNION_MEMBER.search(str(part))]
+        if error["type"] == "missing" and isinstance(parts[-1], int):
+            parts.pop()
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
+        if not (error["type"] == "too_short" and any(other.startswith(f"{key}[") for other in causes)):
+            causes.setdefault(key, []).append(_cause(error))
+    for key, own in causes.items():
+        yield f"{key}: " * bool(key) + ", or ".join(dict.fromkeys(own))
+
+
+def _cause(error: Any) -> str:
+    kind, given = error["type"], error["input"]
+    if kind == "value_error":
+        return str(error["ctx"]["error"])
+    if kind == "missing":
+        return f"has too few values: {given!r:.80}" if isinstance(error["loc"][-1], int) else "is required"
+    if kind == "model_type":
+        return "is empty" if given is None else f"must hold keys, not {given!r:.80}"
+    message = error["msg"].lower()[0] + error["msg"][1:]
+    return f"{message.replace('tuple', 'list').partition(' after validation')[0]}, not {given!r:.80}"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from dali_mm.core.options import Data, Options, as_several, is_url
-from dali_mm.core.recipe_file import RECIPE_NAME, read_recipe_file
+from dali_mm.core.recipe_file import read_recipe_file, recipe_file_at
 
 MAX_SIDE, MAX_TOKENS = 8192, 2**22
 
@@ -276,8 +276,7 @@ class Recipe(Options):
             return recipe
         if not isinstance(recipe, str | os.PathLike):
             return cls.parse(recipe, "recipe")
-        path = Path(os.path.expanduser(recipe))
-        path = path / RECIPE_NAME if (path / RECIPE_NAME).is_file() else path
+        path = recipe_file_at(recipe)
         loaded = cls.parse(read_recipe_file(path), str(path))
         loaded._folder = path.absolute().parent
         return loaded

@@ -1,5 +1,7 @@
 """A recipe's file, in YAML or JSON."""
 
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,15 @@ from dali_mm.core.nesting import parse_json, parse_yaml
 from dali_mm.errors import DataError, RecipeError
 
 RECIPE_NAME = "recipe.yaml"
+
+
+def recipe_file_at(place: "str | os.PathLike[str]") -> Path:
+    if re.match(r"\w\w+:/", os.fspath(place)):  # As a Path, a URL has lost a slash.
+        raise RecipeError(f"{place}: a recipe must be a local file; copy it here. Its sources may be URLs")
+    path = Path(os.path.expanduser(place))
+    if path.is_dir() and not (path := path / RECIPE_NAME).exists():
+        raise RecipeError(f"{path.parent}: holds no {RECIPE_NAME}; `dali-mm init` writes one")
+    return path
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

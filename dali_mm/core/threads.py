@@ -35,7 +35,6 @@ class Thread(threading.Thread):
         self.stopping = threading.Event()
         self.read: tuple[str, float] | None = None
         """The file that it is reading, and when that last made progress."""
-        self.start()
 
     def stalled(self, seconds: float) -> str | None:
         read = self.read
@@ -108,6 +107,7 @@ class Workers(Executor):
             self._tasks.put((future, partial(fn, *args, **kwargs)))
             if len(self.threads) < self._count:
                 self.threads.append(Thread(self._serve, self._role))
+                self.threads[-1].start()
         return future
 
     def in_order(self, function: Callable[[Any], _T], values: Iterable[Any]) -> Iterator[_T]:

@@ -55,7 +55,7 @@ def recipe_text(sources: Sequence[Found], folder: Path) -> str:
         "on_error: skip  # Or raise.",
     ]
     if name == "g2vlm":
-        lines += ["packing: {max_tokens: 36864}"]
+        lines += ["# packing: {max_tokens: 36864}  # The default. The format views has max_images instead."]
         lines += ["views: {size: 518, count: [2, 24], aspect: [0.5, 1.2]}"] * bool(
             kinds & {"scenes", "scene_qa"}
         )

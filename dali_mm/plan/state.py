@@ -138,8 +138,9 @@ class Run:
         return reshard(old, self.rows, self.rank, self.world_size), old
 
     def _checked(self, state: object) -> _Saved:
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION:
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise RecipeError(f"state: must be a dict that state_dict() gave, not {state!r:.80}")
+        if (version := state["version"]) != STATE_VERSION:
             raise RecipeError(f"state: its format version is {version!r}; this dali-mm reads {STATE_VERSION}")
         saved = _Saved.parse(state, "state")
         # A key that only this release knows cannot have shaped the saved run, and is not compared.

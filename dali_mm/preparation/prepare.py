@@ -14,7 +14,8 @@ from rich.markup import escape
 from dali_mm.core.media import Blob
 from dali_mm.core.progress import progress_bar
 from dali_mm.core.recipe import Recipe, SourceOptions
-from dali_mm.core.recipe_file import RECIPE_NAME, read_recipe_file
+from dali_mm.core.recipe_file import RECIPE_NAME, read_recipe_file, recipe_file_at
+from dali_mm.core.seeds import digest
 from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.preparation.shards import ShardWriter, Written
@@ -22,6 +23,7 @@ from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import source_options
 from dali_mm.sources.kinds import KINDS
+from dali_mm.sources.paths import Paths
 from dali_mm.sources.prepared.index import checked_index
 from dali_mm.sources.prepared.manifest import (
     MANIFEST,
@@ -31,8 +33,9 @@ from dali_mm.sources.prepared.manifest import (
     settings_of,
     shard_names,
 )
+from dali_mm.sources.rows.table import row_files
 from dali_mm.storage.files import read_blob
-from dali_mm.storage.places import Place, inside, kind_of, stamps_in
+from dali_mm.storage.places import Place, inside, kind_of, stamp_of, stamps_in
 from dali_mm.storage.writing import whole_file
 
 _HEADING = "# Written by `dali-mm prepare`.\n"
@@ -54,7 +57,9 @@ class Preparation:
         options = dict(zip(recipe.source_names, source_options(recipe), strict=True))
         folders = _folder_names([n for n, one in options.items() if KINDS[one.kind].content != "tokens"])
         if not folders:
-            raise RecipeError("sources: all are token sources, which are read as they lie")
+            raise RecipeError(
+                "sources: all are token sources, which are read as they lie; their rows may be in tars"
+            )
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
         # All rows, so that they keep their numbers; `limit` applies when they are loaded.
         whole = tuple(
@@ -81,6 +86,7 @@ class Preparation:
             kind=options.kind,
             settings=settings_of(options),
             fingerprint=source.fingerprint,
+            origin=_origin(options, schedule.recipe),
             blocks=tuple(source.blocks),
             max_side=self.max_side,
             depth=self.depth,
@@ -96,7 +102,8 @@ class Preparation:
         if changed := [
             key for key, value in wanted(rows_per_shard=found.rows_per_shard) if value != dict(found)[key]
         ]:
-            what = ", ".join("rows" if key in ("fingerprint", "blocks") else key for key in changed)
+            words = {"fingerprint": "rows", "blocks": "rows", "origin": "raw files (moved, or changed)"}
+            what = ", ".join(dict.fromkeys(words.get(key, key) for key in changed))
             raise RecipeError(f"{folder} was begun with other {what}; name a new folder, or remove that one")
         return found
 
@@ -107,7 +114,7 @@ class Preparation:
             is_here = isinstance(value, str) and os.path.exists(recipe.folder / os.path.expanduser(value))
             return str(recipe.folder / os.path.expanduser(value)) if is_here else value
 
-        given, sources = read_recipe_file(file), []
+        given, sources = read_recipe_file(recipe_file_at(file)), []
         for section, key in ((given, "tokenizer"), (given.get("format"), "processor")):
             if isinstance(section, dict) and section.get(key, "bytes") != "bytes":
                 section[key] = anchored(section[key])
@@ -120,6 +127,16 @@ class Preparation:
                 own = entry | {key: anchored(entry[key]) for key in paths}
             sources.append(own | {"name": name})
         return _HEADING + yaml.safe_dump(given | {"sources": sources}, sort_keys=False)
+
+
+def _origin(options: SourceOptions, recipe: Recipe) -> str:
+    """Stricter than a fingerprint, which is the same for other files of the same names."""
+    place, stamps = Paths(recipe.folder, "sources").anywhere("path", options.path), []
+    with suppress(DataError):
+        stamps = [stamp_of(file)[:2] for file in row_files(place)]
+    places = [place, *(value for key, value in options if key in MEDIA_PLACES)]
+    full = [os.path.realpath(recipe.folder / one) if isinstance(one, Path) else one for one in places]
+    return f"{digest(full, stamps):016x}"
 
 
 def _folder_names(names: list[str]) -> dict[str, str]:
@@ -138,7 +155,7 @@ def _write_shards(writer: ShardWriter, folder: Place, manifest: Manifest, placem
 
     def is_done(shard: int) -> bool:
         with suppress(DataError, KeyError):
-            checked_index(folder, shard, len(manifest.rows_of(shard)), stamps[shard_names(shard)[0]][0])
+            checked_index(folder, manifest, shard, stamps[shard_names(shard)[0]][0])
             return True
         return False
 
@@ -150,5 +167,5 @@ def _write_shards(writer: ShardWriter, folder: Place, manifest: Manifest, placem
                 writer.written.shards_kept += 1
                 progress.advance(bar, len(manifest.rows_of(shard)))
             else:
-                writer.write(folder, shard, manifest.rows_of(shard), partial(progress.advance, bar))
+                writer.write(folder, manifest, shard, partial(progress.advance, bar))
         progress.update(bar, completed=total)

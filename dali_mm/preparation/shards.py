@@ -14,7 +14,7 @@ from dali_mm.preparation.conversion import Conversion
 from dali_mm.preparation.tar_writer import TarWriter
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources.prepared.index import index_bytes
-from dali_mm.sources.prepared.manifest import shard_names
+from dali_mm.sources.prepared.manifest import Manifest, shard_names
 from dali_mm.sources.prepared.records import error_record, sample_record
 from dali_mm.storage.places import Place, inside
 from dali_mm.storage.writing import whole_file
@@ -60,19 +60,24 @@ class ShardWriter:
     def bytes_per_row(self) -> float:
         """By a few rows, and one frame of each. Every rank finds the same."""
         rows = range(0, len(self._source), -(-len(self._source) // _ROWS_WEIGHED))
-        total = _BYTES_OF_A_ROW + sum(self._workers.in_order(self._weigh, rows)) / len(rows)
-        self.written.problems.clear()
-        return total
+        weights, problems = list(self._workers.in_order(self._weigh, rows)), self.written.problems
+        if weights.count(None) == len(rows) == len({one.row for one in problems}):
+            last = max(problems, key=lambda one: one.row)
+            raise DataError(
+                f"all {len(rows)} rows that were tried are damaged. The last: {last}", last.reason
+            )
+        problems.clear()
+        return _BYTES_OF_A_ROW + sum(filter(None, weights)) / len(rows)
 
-    def write(self, folder: Place, shard: int, rows: range, advance: Callable[[float], None]) -> None:
+    def write(self, folder: Place, manifest: Manifest, shard: int, advance: Callable[[float], None]) -> None:
         """The tar appears whole, and then its index. A shard counts once it has both."""
-        tar_name, index_name = shard_names(shard)
+        (tar_name, index_name), rows = shard_names(shard), manifest.rows_of(shard)
         with whole_file(inside(folder, tar_name)) as file:
             tar, read = TarWriter(file), zip(rows, self._workers.in_order(self._row, rows), strict=True)
             records = [self._record(tar, number, row, advance) for number, row in read]
             size = tar.finish()
         with whole_file(inside(folder, index_name)) as file:
-            file.write(index_bytes(records, size))
+            file.write(index_bytes(records, size, manifest, shard))
         self.written.shards += 1
         self.written.rows += len(rows)
         self.written.bytes += size
@@ -130,9 +135,9 @@ class ShardWriter:
             self.written.problems.append(Skip(self.written.name, number, error.reason, str(error)))
         return DataError(str(error), error.reason)
 
-    def _weigh(self, number: int) -> int:
+    def _weigh(self, number: int) -> int | None:
         if isinstance(row := self._row(number), DataError):
-            return 0
+            return None
         frames, copies = row.frames, 1
         if isinstance(scene := row.sample.geometry, Scene):
             middle, copies = self._frame(number, scene.frames, len(scene.frames) // 2), len(scene.frames)

@@ -11,7 +11,10 @@ _T = TypeVar("_T")
 
 
 class Ahead(Generic[_T]):
-    """Makes values while those that are ready weigh less than ``depth``. An exception arrives in its turn."""
+    """Makes values while those that are ready weigh less than ``depth``. An exception arrives in its turn.
+
+    It starts when it is first waited for. By then its owner holds it, and can stop it after a Ctrl-C.
+    """
 
     def __init__(
         self, values: Iterator[_T], depth: int, role: str, weigh: Callable[[_T], int] = lambda _: 1
@@ -41,6 +44,8 @@ class Ahead(Generic[_T]):
     def wait(self, seconds: float | None) -> bool:
         """Whether ``next`` will now return at once."""
         with self._changed:
+            if self.thread.ident is None and not self._stopped:
+                self.thread.start()
             return bool(self._changed.wait_for(lambda: self._ready or self._end or self._stopped, seconds))
 
     def stop(self) -> None:

@@ -19,7 +19,10 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
     checked = []
     for index, entry in enumerate(recipe.sources):
         if entry.kind not in KINDS:
-            raise RecipeError(f"sources[{index}].kind: {unknown('kind', entry.kind, named_kinds())}")
+            raise RecipeError(
+                f"sources[{index}].kind: {unknown('kind', entry.kind, named_kinds())} "
+                "(a kind of your own needs its module imported, as by `dali-mm --import MODULE`)"
+            )
         given = {key: value for key, value in entry if key != "path" or value is not None}
         checked.append(KINDS[entry.kind].options.parse(given, f"sources[{index}]"))
     return checked

@@ -14,7 +14,8 @@ from dali_mm.storage.places import inside, kind_of, names_in
 
 
 def names_frames(entries: Sequence[object]) -> bool:
-    return all(isinstance(entry, str) and entry.lower().endswith(IMAGE_SUFFIXES) for entry in entries)
+    names = (entry.name if isinstance(entry, Blob) else entry for entry in entries)
+    return all(isinstance(name, str) and name.lower().endswith(IMAGE_SUFFIXES) for name in names)
 
 
 def open_clip(blob: Blob, frame_rate: float) -> Clip:

@@ -25,14 +25,14 @@ class Paths:
             full = self.folder / os.path.expanduser(spelling)
             if os.path.exists(full):
                 return full.resolve() if ".." in full.parts else full
-        raise RecipeError(f"{self.where}.{key}: no such file or folder: {full}")
+        raise RecipeError(f"{self.where}.{key}: no such file or folder: {full}{_if_pattern(path)}")
 
     def anywhere(self, key: str, path: Any) -> Place:
         """The same, or a URL."""
         if not is_url(path):
             return self.existing(key, path)
         if kind_of(path) is None:
-            raise RecipeError(f"{self.where}.{key}: nothing is at {path}")
+            raise RecipeError(f"{self.where}.{key}: nothing is at {path}{_if_pattern(path)}")
         return str(path)
 
     def media_roots(self, media_root: Place | None, rows: Any) -> tuple[Place, ...]:
@@ -44,3 +44,7 @@ class Paths:
         rows = self.anywhere("path", rows)
         beside = rows if kind_of(rows) == "directory" else os.path.dirname(rows)
         return tuple(dict.fromkeys([beside if is_url(beside) else Path(beside), self.folder]))
+
+
+def _if_pattern(path: object) -> str:
+    return "; patterns are not expanded, so name the files' folder" * bool(set("{*") & set(str(path)))

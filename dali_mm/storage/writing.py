@@ -35,6 +35,9 @@ def whole_file(place: Path | str) -> Iterator[BinaryIO]:
         except FileNotFoundError:
             if not path.exists():  # Else another writer finished first, and tidied up.
                 raise
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
     for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):

@@ -1,10 +1,13 @@
 import json
+import sys
 
 import pytest
 import torch
 
 from dali_mm.graph import host
-from tests.support.files import write_recipe
+from dali_mm.sources.kinds import KINDS
+from tests.support.batches import once
+from tests.support.files import llava, qa_row, save_recipe, write_recipe, write_rows, write_scene
 
 
 def test_run_shows_progress_and_a_summary(tmp_path, command):
@@ -68,3 +71,33 @@ def test_the_doctor_fails_when_a_renderer_is_wrong(command, monkeypatch):
     monkeypatch.setattr(host, "finish_view", lambda planes, *rest: right(planes[::-1].copy(), *rest))
     status, out, _ = command("doctor")
     assert (status, "DISAGREE" in out) == (1, True)
+
+
+def test_a_run_that_skips_every_row_fails(tmp_path, command):
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("long " * 50, "!")] * 3)
+    status, out, _ = command(
+        "run", save_recipe(tmp_path, once("conversations", rows, packing={"max_tokens": 99}))
+    )
+    assert (status, "3 too_long" in out) == (1, True)
+
+
+def test_a_source_of_ones_own_is_prepared_and_run(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    room = write_scene(tmp_path / "room")
+    own = qa_row(room, range(3))
+    row = {"name": "room", "colours": own["image_list"], "depths": own["depth_list"], "poses": own["poses"]}
+    row["intrinsics"] = own["depth_intrinsic"]
+    module = tmp_path / "my_rooms.py"
+    module.write_text(
+        f"import dali_mm\ndali_mm.register_source('rooms', form='scenes')(lambda path: [{row}])"
+    )
+    recipe = save_recipe(tmp_path, once("rooms", room))
+    status, _, err = command("run", recipe)
+    assert (status, "--import" in err) == (2, True)
+    assert command("--import", "no_such_module", "run", recipe)[0] == 2
+    try:
+        assert command("--import", module, "prepare", recipe, tmp_path / "out")[0] == 0
+        for place in (recipe, tmp_path / "out"):
+            assert json.loads(command("--import", module, "run", place, "--json")[1])["views"] == 2
+    finally:
+        KINDS.pop("rooms", None)

@@ -97,3 +97,24 @@ def test_a_dict_starts_at_the_working_directory_and_is_left_alone(tmp_path, scen
 def test_two_sources_cannot_share_a_name(scene):
     with pytest.raises(RecipeError, match=r"sources\[1\]\.name"):
         Recipe.load({"sources": [scene | {"name": "same"}] * 2})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"weight": -1}, r"^recipe: sources\[0\]\.weight: .* 0, not -1, or .*'size', not -1$"),
+        ({"limit": 0}, r"^recipe: sources\[0\]\.limit: [^;]*$"),
+        ({"intrinsics": [585, 585, 320]}, r"intrinsics: has too few values: \[585, 585, 320\]"),
+        ({"kind": "conversations", "path": ["a.jsonl", "b.jsonl"]}, "names files; give their folder"),
+        ({"kind": "conversations", "path": [".", ".."]}, "names files; give their folder"),
+    ],
+)
+def test_a_slip_in_a_source_is_named_once_and_in_the_recipes_words(source, message):
+    with pytest.raises(RecipeError, match=message):
+        Loader({"sources": [{"kind": "scenes", "path": "."} | source]}, device="cpu")
+
+
+@pytest.mark.parametrize(("colour", "warnings"), [({"grey": 1.0}, 1), (None, 0)])
+def test_jitter_that_a_format_has_no_views_for_is_warned_of(caplog, colour, warnings):
+    Loader({"format": "tokens", "colour": colour, "sources": [{"kind": "dummy"}]}, device="cpu").close()
+    assert caplog.messages == ["colour: format 'tokens' has no use for it"] * warnings

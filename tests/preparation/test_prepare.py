@@ -250,3 +250,38 @@ def test_shards_of_version_1_open(renderer):
     assert set(batch.packed_depths.unique().tolist()) == {1.5}
     assert np.abs(view_levels(batch) - (200, 100, 50)).max() < 0.01
     assert len(batch.packed_image_grid_thw) == 3
+
+
+def test_it_does_not_go_on_from_other_files_of_the_same_names(tmp_path):
+    for name in ("first", "second"):
+        write_scene(tmp_path / name / "room")
+    prepare(tmp_path, once("scenes", tmp_path / "first"))
+    with pytest.raises(RecipeError, match="begun with other raw files"):
+        prepare(tmp_path, once("scenes", tmp_path / "second"))
+
+
+def test_it_does_not_go_on_after_an_edit_that_keeps_the_size(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("?" * 3000, f"row {row}") for row in range(200)])
+    prepare(tmp_path, once("conversations", rows), shard_bytes=10**7)
+    spoil(rows, lambda data: data.replace(b"row 100", b"ROW 100"))
+    with pytest.raises(RecipeError, match="begun with other raw files"):
+        prepare(tmp_path, once("conversations", rows))
+
+
+def test_a_wrong_media_root_writes_nothing(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image="elsewhere.jpg")] * 40)
+    with pytest.raises(DataError, match=r"rows that were tried are damaged.*is media_root right"):
+        prepare(tmp_path, once("conversations", rows))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_copy_with_a_shard_twice_or_without_its_manifest_does_not_load(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [llava("?", f"{row}") for row in range(4)])
+    recipe, folder = prepare(tmp_path, once("conversations", rows), shard_bytes=2100), tmp_path / "out/data"
+    for suffix in ("tar", "index"):
+        shutil.copy(folder / f"shard-000000.{suffix}", folder / f"shard-000001.{suffix}")
+    with pytest.raises(DataError, match=r"000001\.index: .*another shard's"):
+        load(recipe)
+    (folder / "prepared.json").unlink()
+    with pytest.raises(DataError, match=r"not their prepared\.json"):
+        load(recipe)

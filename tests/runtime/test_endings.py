@@ -63,6 +63,23 @@ def test_ctrl_c_during_the_retries_of_a_store_stops_the_threads_and_loses_nothin
     assert our_threads() == []
 
 
+def test_ctrl_c_as_the_threads_start_leaves_none(tmp_path, monkeypatch):
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+
+    with Loader(write_mix(tmp_path), device="cpu") as loader:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                next(loader)
+        assert next(loader).samples
+    assert our_threads() == []
+
+
 def test_ctrl_c_ends_the_process_while_a_read_hangs(tmp_path):
     recipe = write_mix(tmp_path)
     recipe["sources"][2]["media_root"] = f"far://{tmp_path}"

@@ -68,7 +68,7 @@ def test_a_state_of_another_run_is_refused_with_the_difference(tmp_path):
         (recipe, state | {"version": 99}, {}, "version is 99"),
         (recipe, state | {"step": -1}, {}, "step"),
         (recipe, state | {"waiting": [[9, 0, 0]]}, {}, "never drawn"),
-        (recipe, "nonsense", {}, "version"),
+        (recipe, "nonsense", {}, "must be a dict that state_dict"),
     ]:
         with pytest.raises(RecipeError, match=message):
             resumed(other, changed, 1, **arguments)

@@ -79,6 +79,7 @@ def test_rows_of_a_store_are_read_ahead_and_once(tmp_path, far):
         (lambda data: data[:2000], "tar"),
         (lambda data: data[: data.index(b"00002.jpg")], "cut short"),
         (lambda data: data.replace(b"00002.jpg", b"00002.jpX"), "damaged at byte"),
+        (lambda data: data * 2, "followed by another"),
         (lambda data: b"<html>" * 200, "not a whole, uncompressed tar"),
     ],
 )
@@ -86,3 +87,61 @@ def test_a_damaged_tar_does_not_pass_for_a_shorter_one(tmp_path, damage, words):
     spoil(tar := write_tar(tmp_path / "rows.tar", captions(range(4))), damage)
     with pytest.raises(DataError, match=f"rows.tar: .*{words}"):
         load(once("conversations", tar))
+
+
+def test_a_row_has_the_members_that_its_json_names_and_no_others(tmp_path):
+    for number in range(3):
+        (tmp_path / f"{number}.jpg").write_bytes(PICTURES[number])
+
+    def rows(one, other):
+        parts = [{"type": "image_url", "image_url": {"url": name}} for name in (other, one)]
+        turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": "!"}]
+        return [llava("?", "!", image=one), {"messages": turns}]
+
+    single, parted = rows("a.jpg", "")[0], rows("b.0.jpg", "b.1.jpg")[1]
+    members = [("a.jpg", PICTURES[0]), ("a.mask.png", PICTURES[2]), ("a.json", single)]
+    members += [("b.0.jpg", PICTURES[0]), ("b.1.jpg", PICTURES[1]), ("b.json", parted)]
+    members += [
+        ("c.0.jpg", PICTURES[0]),
+        ("c.1.jpg", PICTURES[1]),
+        ("c.json", rows("old/x.jpg", "old/y.jpg")[1]),
+    ]
+    loose = write_rows(tmp_path / "rows.jsonl", [*rows("0.jpg", "1.jpg"), rows("1.jpg", "0.jpg")[1]])
+    found, _ = load(once("conversations", write_tar(tmp_path / "rows.tar", members), on_error="raise"))
+    assert_identical(found, load(once("conversations", loose))[0])
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        (
+            [("a.0.jpg", PICTURES[0]), ("a.json", llava("?", "!", image=["a.0.jpg", "a.1.jpg"]))],
+            "names 2 images",
+        ),
+        (captions([0, 0]), "00000.jpg is there twice"),
+        (sorted(captions([0, 1]), key=lambda member: member[0][-3:]), "apart from its row.*--sort=name"),
+    ],
+)
+def test_members_that_make_no_row_are_named(tmp_path, members, words):
+    with pytest.raises(DataError, match=words):
+        load(once("conversations", write_tar(tmp_path / "rows.tar", members), on_error="raise"))
+
+
+def test_a_link_is_named_and_not_followed(tmp_path):
+    with tarfile.open(write_tar(tmp_path / "rows.tar", captions([0, 1])[:3]), "a") as tar:
+        link = tarfile.TarInfo("00001.txt")
+        link.type, link.linkname = tarfile.LNKTYPE, "00000.txt"
+        tar.addfile(link)
+    _, stats = load(once("conversations", tmp_path / "rows.tar"))
+    assert (stats["samples"], stats["skipped"]) == (1, {"unsupported": 1})
+    assert "00001.txt is a link" in stats["problems"][0]
+
+
+def test_members_may_be_the_frames_of_a_video(tmp_path):
+    names = [f"a.{number}.jpg" for number in range(4)]
+    for name, data in zip(names, PICTURES, strict=False):
+        (tmp_path / name).write_bytes(data)
+    row = llava("<video>?", "!", video=names)
+    tar = write_tar(tmp_path / "rows.tar", [*zip(names, PICTURES, strict=False), ("a.json", row)])
+    expected, _ = load(once("conversations", write_rows(tmp_path / "rows.jsonl", [row])))
+    assert_identical(load(once("conversations", tar, on_error="raise"))[0], expected)

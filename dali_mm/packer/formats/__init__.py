@@ -30,6 +30,8 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
         raise RecipeError(f"format: {unknown('format', recipe.format.name, FORMATS)}")
     format_ = FORMATS[recipe.format.name](recipe, tokenizer)
     for key in (key for key in (*format_.refuses, *format_.ignores) if is_off_default(recipe, key)):
+        if key == "colour" and recipe.colour is None:
+            continue  # Turning off what is not there asks for nothing.
         message = f"{key}: format {recipe.format.name!r} has no use for it"
         if key in format_.refuses:
             raise RecipeError(message)

@@ -44,7 +44,7 @@ class G2VLM(Format):
         check_view_size(recipe, self.view_patch)
         self._recipe, self._tokenizer, self._chat = recipe, tokenizer, ChatML(tokenizer)
         self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
-        self.limits, self.facts = Capacity.of(recipe.packing, DEFAULT_TOKENS), {}
+        self.limits = Capacity.of(recipe.packing, DEFAULT_TOKENS)
 
     def has_uniform_pictures(self) -> bool:
         return contents(self._recipe) != {"scenes"} and require_one_size(self._recipe)

@@ -79,7 +79,7 @@ class NanoVLM(Format):
             "images.size",
             "images.max_pixels",
         )
-        self.ignores = ("views", "outputs.omit", "videos", "images.min_pixels")
+        self.ignores = ("views", "colour", "outputs.omit", "videos", "images.min_pixels")
         contents(recipe, taken=("conversations",))
         if tokenizer.usual.end is None:
             raise RecipeError("tokenizer: it has no end token, which nanoVLM pads with")

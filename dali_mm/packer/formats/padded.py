@@ -86,7 +86,7 @@ class Padded(Format):
             "dropout.text",
             "dropout.images",
         )
-        self.ignores = ("views", "outputs.omit", "videos", "images")
+        self.ignores = ("views", "colour", "outputs.omit", "videos", "images")
         contents(recipe, taken=("markup",))
         self._tokenizer, self._for_prompts, self._control_tokens = tokenizer, for_prompts, control_tokens
         end = tokenizer.usual.end if options.eos_id is None else options.eos_id

@@ -112,7 +112,7 @@ class TokenBatches(Format):
         self._options = options = TokensOptions.parse(dict(recipe.format), "format")
         self.refuses = ("packing.attention", "images.size", "dropout.text", "dropout.images")
         self.refuses += () if options.pack else ("packing.strategy", "packing.max_images")
-        self.ignores = ("views", "outputs.omit", "videos", "images", "packing.too_long")
+        self.ignores = ("views", "colour", "outputs.omit", "videos", "images", "packing.too_long")
         contents(recipe, taken=("tokens",))
         as_stored = {getattr(source, "as_stored", False) for source in source_options(recipe)}
         self._is_joined = True not in as_stored

@@ -61,7 +61,7 @@ class Transformers(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         options = TransformersOptions.parse(dict(recipe.format), "format")
         self.refuses = ("packing.attention", "dropout.text", "dropout.images")
-        self.ignores = ("views", "outputs.omit")
+        self.ignores = ("views", "colour", "outputs.omit")
         contents(recipe, taken=("conversations",))
         files = _model_files(options, recipe)
         self._family = files.family(options.family)

@@ -1,7 +1,8 @@
 """The index of a shard, and all of a folder's as one array in the cache.
 
 An index is each row's record, the end of each as a uint64, the tar's size as a uint64, and the CRC-32 of all
-that. Numbers are little-endian.
+that after the shard's number and the manifest's origin, so that it passes for no other. Numbers are
+little-endian.
 """
 
 import struct
@@ -25,19 +26,24 @@ _TRAILER = struct.Struct("<QI")
 _READS_IN_FLIGHT = 16
 
 
-def index_bytes(records: Sequence[bytes], tar_size: int) -> bytes:
+def index_crc(body: bytes | memoryview, manifest: Manifest, shard: int) -> int:
+    return int(deflate.crc32(body, deflate.crc32(f"{shard} {manifest.origin}".encode(errors="replace"))))
+
+
+def index_bytes(records: Sequence[bytes], tar_size: int, manifest: Manifest, shard: int) -> bytes:
     body = b"".join([*records, np.array([*accumulate(map(len, records)), tar_size], "<u8").tobytes()])
-    return body + struct.pack("<I", deflate.crc32(body))
+    return body + struct.pack("<I", index_crc(body, manifest, shard))
 
 
-def checked_index(folder: Place, shard: int, rows: int, tar_size: int) -> bytes:
+def checked_index(folder: Place, manifest: Manifest, shard: int, tar_size: int) -> bytes:
     """Raises unless it is whole, and its tar has the size that it was written with."""
     tar, name = (inside(folder, name) for name in shard_names(shard))
     data = read_blob(Blob(str(name)))
     size, crc = _TRAILER.unpack(data[-_TRAILER.size :].rjust(_TRAILER.size))
     again = "run `dali-mm prepare` again to mend it"
-    if len(data) < 8 * rows + _TRAILER.size or crc != deflate.crc32(memoryview(data)[:-4]):
-        raise DataError(f"{name}: the index is damaged; {again}", Reason.BAD_FILE)
+    least = 8 * len(manifest.rows_of(shard)) + _TRAILER.size
+    if len(data) < least or crc != index_crc(memoryview(data)[:-4], manifest, shard):
+        raise DataError(f"{name}: the index is damaged, or another shard's; {again}", Reason.BAD_FILE)
     if size != tar_size:
         raise DataError(f"{tar}: it has {tar_size} bytes, not {size}; {again}", Reason.BAD_FILE)
     return data
@@ -56,7 +62,7 @@ class Index:
                 )
 
         def read(shard: int) -> NDArray[np.uint8]:
-            data = checked_index(folder, shard, len(manifest.rows_of(shard)), stamps[names[shard][0]][0])
+            data = checked_index(folder, manifest, shard, stamps[names[shard][0]][0])
             return np.frombuffer(data, np.uint8)
 
         def pieces() -> Iterator[NDArray[np.uint8]]:

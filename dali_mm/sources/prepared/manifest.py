@@ -23,6 +23,8 @@ class Manifest(Options):
     settings: dict[str, Any]
     """The source's own keys, which have been applied to the rows."""
     fingerprint: str
+    origin: str
+    """A digest of where the raw files lay, and of when those of rows had last changed."""
     blocks: tuple[NonNegativeInt, ...]
     rows_per_shard: PositiveInt
     max_side: PositiveInt | None

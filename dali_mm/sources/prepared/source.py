@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Sample, Source
 from dali_mm.errors import RecipeError
+from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.prepared.index import Index
 from dali_mm.sources.prepared.manifest import Manifest, settings_of, shard_names
 from dali_mm.sources.prepared.records import read_record
@@ -28,7 +29,7 @@ class Prepared(Source):
                 )
         self.blocks = manifest.blocks
         self.fingerprint = manifest.fingerprint + (f" at {manifest.max_side}" if manifest.max_side else "")
-        self.unframed = Scenes.unframed if manifest.kind == "scenes" else None
+        self.unframed = Scenes.unframed if KINDS[options.kind].content == "scenes" else None
         index = Index(folder, manifest)
         tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
         self._read = lru_cache(OPEN_SCENES if self.unframed else 0)(partial(_read, index, tars))

@@ -1,5 +1,6 @@
 """One file of rows, or a folder of them, as one table."""
 
+import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,11 @@ from typing import Any, Protocol
 
 from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
+from dali_mm.core.options import is_url
 from dali_mm.core.sample import Source
 from dali_mm.core.seeds import digest
 from dali_mm.core.threads import Workers
-from dali_mm.errors import DataError
+from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.sources.fields import present_fields
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.arrow_file import ArrowFile
@@ -27,6 +29,8 @@ from dali_mm.storage.places import Place, inside, kind_of, names_in, stamp_of
 
 _SAMPLED_BYTES = 1 << 16
 _OPENED_AT_ONCE = 16
+_SUFFIXES = (".tar", ".parquet", ".arrow", ".jsonl", ".json")
+_SHARD_INDEX = re.compile(r"shard-\d{6}\.index")
 _CACHE_FILE = re.compile(r"cache-\w+\.arrow")
 
 
@@ -93,7 +97,18 @@ def open_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
     """What a recipe gives as rows: a file or a folder, here or at a URL, or the rows themselves."""
     if isinstance(path, Place):
         return Table(paths.anywhere(key, path))
+    if isinstance(path, list | tuple) and path and all(_names_data(one, paths) for one in path):
+        raise RecipeError(
+            f"{paths.where}.{key}: a list is the rows themselves, but this one names files; "
+            "give their folder, or a source for each"
+        )
     return SequenceTable(f"{paths.where}.{key}", path)
+
+
+def _names_data(row: object, paths: Paths) -> bool:
+    if not isinstance(row, str):
+        return isinstance(row, os.PathLike)
+    return row.lower().endswith(_SUFFIXES) or is_url(row) or (bool(row) and os.path.isdir(paths.folder / row))
 
 
 def row_files(path: Place) -> list[Place]:
@@ -101,7 +116,9 @@ def row_files(path: Place) -> list[Place]:
     if kind_of(path) != "directory":
         return [path]
     names = names_in(path)
-    for suffix in (".tar", ".parquet", ".arrow", ".jsonl", ".json"):
+    if any(map(_SHARD_INDEX.fullmatch, names)):
+        raise DataError(f"{path}: holds prepared shards, but not their prepared.json", Reason.MISSING_FILE)
+    for suffix in _SUFFIXES:
         # What ``datasets`` caches beside its files repeats their rows.
         if found := [n for n in names if n.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(n)]:
             return [inside(path, name) for name in found]

@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,23 +11,18 @@ from numpy.typing import NDArray
 
 from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.scenes.folder import by_numbers
+from dali_mm.sources.rows.members import is_used, row_of_members
 from dali_mm.storage.cache import cached_array
 from dali_mm.storage.files import open_blob, read_blob
 from dali_mm.storage.places import Place, stamp_of
 
-_MEDIA = {
-    "image": ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "gif", "avif", "ppm", "img", "image"),
-    "video": ("mp4", "mkv", "webm", "mov", "avi"),
-}
-_TURNS = {"conversations", "conversation", "messages", "texts"}
 _CACHE_FROM_BYTES = 1 << 22
+_MOST_PADDING = 1 << 20
 
 
 class TarFile:
-    """Nothing is ever extracted, links are passed over, and a pickled member is never opened."""
+    """Nothing is ever extracted, no link is followed, and a pickled member is never opened."""
 
     def __init__(self, path: Place) -> None:
         self.path, stamp = path, stamp_of(path)
@@ -41,26 +37,40 @@ class TarFile:
         Limit.ROW_BYTES.check(end - start, "the row", "bytes")
         data, files = read_blob(Blob(str(self.path)), start, end - start), {}
         for member in _members(self.path, io.BytesIO(data)):
-            if member.offset_data + member.size > len(data):
-                raise DataError(f"{member.name} is cut short", Reason.BAD_FILE)
+            if not is_used(suffix := _split(member.name)[1].lower()):
+                continue
+            if not member.isreg():
+                raise DataError(
+                    f"{member.name} is a link; write the tar with `-h --hard-dereference`", Reason.UNSUPPORTED
+                )
+            if suffix in files or member.offset_data + member.size > len(data):
+                raise DataError(
+                    f"{member.name} is {'there twice' if suffix in files else 'cut short'}", Reason.BAD_FILE
+                )
             own = data[member.offset_data : member.offset_data + member.size]
-            files[_split(member.name)[1].lower()] = Blob(f"{self.path}/{member.name}", own)
-        return _fields(files)
+            files[suffix] = Blob(f"{self.path}/{member.name}", own)
+        return row_of_members(files)
 
     def _scan(self) -> Iterator[NDArray[np.int64]]:
         """Each row's start, and last the end of the last row."""
-        starts, key, end = [], None, 0
+        starts, end, seen = [], 0, dict[str, set[str]]()
         with open_blob(Blob(str(self.path))) as file:
-            for member in _members(self.path, file):
-                if key != (key := _split(member.name)[0]):
-                    starts.append(member.offset)
-                    Limit.INDEX_ENTRIES.check(len(starts), self.path, "rows")
-                end = member.offset_data + member.size + -member.size % tarfile.BLOCKSIZE
+            for key, run in groupby(_members(self.path, file), lambda member: _split(member.name)[0]):
+                members = list(run)
+                suffixes = {own for one in members if is_used(own := _split(one.name)[1].lower())}
+                if suffixes and seen.get(key) and not suffixes & seen[key]:
+                    cause = f"{members[0].name} lies apart from its row; write the tar with `--sort=name`"
+                    raise DataError(f"{self.path}: {cause}", Reason.BAD_FILE)
+                seen[key] = suffixes
+                starts.append(members[0].offset)
+                Limit.INDEX_ENTRIES.check(len(starts), self.path, "rows")
+                end = members[-1].offset_data + members[-1].size + -members[-1].size % tarfile.BLOCKSIZE
             # Python's reader takes a damaged or missing header for the end.
             stopped = max(end, file.tell() - tarfile.BLOCKSIZE)
             file.seek(stopped)
-            if (rest := file.read(2 * tarfile.BLOCKSIZE)) != bytes(2 * tarfile.BLOCKSIZE):
-                cause = "damaged" if any(rest) else "cut short"
+            rest = file.read(_MOST_PADDING)
+            if rest.strip(b"\0") or len(rest) < 2 * tarfile.BLOCKSIZE:
+                cause = "damaged" if any(rest[:1024]) else "followed by another" if any(rest) else "cut short"
                 raise DataError(f"{self.path}: the tar is {cause} at byte {stopped}", Reason.BAD_FILE)
         yield np.array([*starts, end], np.int64)
 
@@ -73,7 +83,8 @@ def _members(path: Place, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
                 if member.offset <= before or member.size < 0:
                     raise tarfile.ReadError("a member's size is negative")
                 before, tar.members = member.offset, []  # type: ignore[attr-defined]
-                if member.isreg() and not member.issparse() and all(_split(member.name)):
+                is_file = (member.isreg() and not member.issparse()) or member.islnk() or member.issym()
+                if is_file and all(_split(member.name)):
                     yield member
     except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
         raise DataError(f"{path}: not a whole, uncompressed tar: {error}", Reason.BAD_FILE) from None
@@ -84,30 +95,3 @@ def _split(name: str) -> tuple[str, str]:
     folder, _, base = name.rpartition("/")
     stem, _, rest = base.partition(".")
     return stem and f"{folder}/{stem}", rest
-
-
-def _fields(files: dict[str, Blob]) -> dict[str, Any]:
-    """Those of its JSON, with the members in the place of the media that it names."""
-    found = parse_json(files["json"].data or b"", files["json"].name) if "json" in files else {}
-    row = dict(found) if isinstance(found, dict) else {"conversations": found}
-    try:
-        if "txt" in files:
-            row["text"] = (files["txt"].data or b"").decode("utf-8-sig").strip()
-        if "cls" in files:
-            row["label"] = int(files["cls"].data or b"")
-    except ValueError as error:
-        raise DataError(f"its .txt must be UTF-8 and its .cls a number: {error}") from None
-    for medium, suffixes in _MEDIA.items():
-        own = sorted((name for name in files if name.rpartition(".")[2] in suffixes), key=by_numbers)
-        if not own:
-            continue
-        named = row.pop(f"{medium}s", None) or row.get(medium)
-        wanted = [str(one).lower().rpartition("/")[2] for one in named] if isinstance(named, list) else []
-        order = [one if one in own else one.partition(".")[2] for one in wanted]
-        blobs = [files[name] for name in (order if order and set(order) == set(own) else own)]
-        row[medium] = blobs if len(blobs) > 1 or wanted else blobs[0]
-    caption = row.get("text", row.get("caption"))
-    if isinstance(caption, str) and not row.keys() & _TURNS:
-        row["text"] = caption
-        row["messages"] = [{"role": "user", "content": ""}, {"role": "assistant", "content": caption}]
-    return row
