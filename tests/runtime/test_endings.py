@@ -12,14 +12,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
-from dali_mm import Loader
+from dali_mm import Loader, build_pipeline
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import ROOT, llava, photo, save_recipe, write_mix, write_rows, write_scene
 
 
+@pytest.fixture
 def our_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("dali-mm")]
+    """Those that have started since the test did. Earlier tests' loaders may still await the collector."""
+    before = set(threading.enumerate())
+    return lambda: [one.name for one in set(threading.enumerate()) - before if one.name.startswith("dali-mm")]
 
 
 def python(script, **environment):
@@ -28,7 +32,7 @@ def python(script, **environment):
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **pipes)
 
 
-def test_leaving_the_loop_by_break_or_by_an_exception(tmp_path, renderer):
+def test_leaving_the_loop_by_break_or_by_an_exception(tmp_path, renderer, our_threads):
     recipe = write_mix(tmp_path)
     for _ in Loader(recipe, **renderer):
         break
@@ -43,7 +47,7 @@ def test_leaving_the_loop_by_break_or_by_an_exception(tmp_path, renderer):
     assert our_threads() == []
 
 
-def test_ctrl_c_during_the_retries_of_a_store_stops_the_threads_and_loses_nothing(tmp_path, far):
+def test_ctrl_c_during_the_retries_of_a_store_stops_the_threads_and_loses_nothing(tmp_path, far, our_threads):
     recipe = write_mix(tmp_path, epochs=1)
     expected, _ = load(recipe)
     recipe["sources"][2]["media_root"], once_only = f"far://{tmp_path}", threading.Lock()
@@ -63,7 +67,7 @@ def test_ctrl_c_during_the_retries_of_a_store_stops_the_threads_and_loses_nothin
     assert our_threads() == []
 
 
-def test_ctrl_c_as_the_threads_start_leaves_none(tmp_path, monkeypatch):
+def test_ctrl_c_as_the_threads_start_leaves_none(tmp_path, monkeypatch, our_threads):
     start = threading.Thread.start
 
     def interrupted(thread):
@@ -77,6 +81,20 @@ def test_ctrl_c_as_the_threads_start_leaves_none(tmp_path, monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 next(loader)
         assert next(loader).samples
+    assert our_threads() == []
+
+
+@pytest.mark.parametrize("epochs", [None, 1])
+def test_a_plain_pipeline_that_is_dropped_leaves_no_thread(tmp_path, our_threads, epochs):
+    recipe = once("scenes", write_scene(tmp_path), epochs=epochs, packing={"max_tokens": 99})
+    pipeline = build_pipeline(recipe, device="cpu")
+    assert pipeline.pack(next(DALIGenericIterator(pipeline, pipeline.output_map))).samples
+    assert our_threads()
+    del pipeline
+    gc.collect()
+    deadline = time.monotonic() + 30
+    while our_threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert our_threads() == []
 
 
