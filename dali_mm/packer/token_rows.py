@@ -17,8 +17,9 @@ def unpadded(tokens: Tokens) -> slice:
     mask = tokens.mask
     if mask is None:
         return slice(0, len(tokens.ids))
-    first = int(mask.argmax())
-    return slice(first, len(mask) - int(mask[::-1].argmax()) if mask[first] else first)
+    flags = mask.tobytes()
+    end = len(flags.rstrip(b"\0"))
+    return slice(min(end, len(flags) - len(flags.lstrip(b"\0"))), end)
 
 
 def with_rebuilt_mask(tokens: Tokens, pad: int) -> Tokens:
@@ -43,6 +44,8 @@ def with_documents(tokens: Tokens, start: int) -> Tokens:
 
 def without_padding(tokens: Tokens) -> Tokens:
     """Without what has the sample id -1, and with the other samples numbered from 0."""
+    if tokens.mask is None and tokens.sample_ids is None:
+        return tokens
     kept: Any = unpadded(tokens)
     numbers = None
     if isinstance(tokens.sample_ids, np.ndarray):
@@ -59,20 +62,22 @@ def token_arrays(
     shape = (len(rows), length)
     ids, mask = np.full(shape, pad, np.int64), np.zeros(shape, bool)
     modality, numbers = np.full((2, *shape), -1, np.int64)
-    for row, samples in enumerate(rows):
-        at = number = 0
+    for samples, own_ids, own_mask, own_modality, own_numbers in zip(
+        rows, ids, mask, modality, numbers, strict=True
+    ):
+        end = number = 0
         for parts in samples:
             count = 1
             for part in parts:
-                span = slice(at, at + len(part.ids))
-                ids[row, span], modality[row, span] = part.ids, part.modality
-                mask[row, span] = True if part.mask is None else part.mask
+                start, end = end, end + len(part.ids)
+                own_ids[start:end], own_modality[start:end] = part.ids, part.modality
+                own_mask[start:end] = True if part.mask is None else part.mask
                 if isinstance(part.sample_ids, np.ndarray):
-                    numbers[row, span] = part.sample_ids.astype(np.int64) + number
+                    own_numbers[start:end] = part.sample_ids.astype(np.int64) + number
                     count = max(1, int(part.sample_ids.max()) + 1)
                 else:
-                    numbers[row, span][unpadded(part)] = number + count - 1
-                at = span.stop
+                    real = unpadded(part)
+                    own_numbers[start + real.start : start + real.stop] = number + count - 1
             number += count
     np.add(ids, shift, out=ids, where=(modality == 1) & (ids != -1))
     return {"input_ids": ids, "attention_mask": mask, "modality": modality, "sample_ids": numbers}

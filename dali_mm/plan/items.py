@@ -25,6 +25,7 @@ class Items:
         self._recipe, self._format, self._rank = recipe, format_, rank
         named = zip(recipe.source_names, recipe.sources, strict=True)
         self._sharing = {name for name, source in named if source.mandatory and not format_.limits.is_packed}
+        self._most_turns = Limit.TURNS.most
         self._square = Size(recipe.views.size, recipe.views.size)
 
     def lay_out(self, sample: Sample, id_: SampleId, index: int, step: int) -> Waiting:
@@ -32,9 +33,11 @@ class Items:
         recipe, limits = self._recipe, self._format.limits
         if sample.redraw:
             sample = sample.redraw(draws(recipe.seed, "row", *id_))
-        Limit.TURNS.check(len(sample.turns), "the sample", "turns")
+        if len(sample.turns) > self._most_turns:
+            Limit.TURNS.check(len(sample.turns), "the sample", "turns")
         characters = sum([len(part) for turn in sample.turns for part in turn.parts if isinstance(part, str)])
-        Limit.CHARACTERS.check(characters, "the sample", "characters")
+        if characters:
+            Limit.CHARACTERS.check(characters, "the sample", "characters")
         geometry, square = sample.geometry, self._square
         shape = Shape(len(geometry.frames), square) if isinstance(geometry, Views) else None
         room = limits.sample - (shape.views * self._format.view_tokens(square) if shape else 0)
@@ -45,7 +48,7 @@ class Items:
             excess = self._excess(item, room)
         if excess:
             raise DataError(excess, Reason.TOO_LONG)
-        images = sum(segment.encoder == "pictures" for segment in item.segments)
+        images = [segment.encoder for segment in item.segments].count("pictures")
         if limits.sample_images is not None and images > limits.sample_images:
             raise DataError(
                 f"it has {images} images; the limit is {limits.sample_images}", Reason.TOO_MANY_IMAGES

@@ -18,7 +18,7 @@ from dali_mm.storage.files import is_remote
 MAX_BAD_SAMPLES = 1000
 
 _FILES_AHEAD = 128
-"""Planning runs ahead by this many files, within 2 and 32 steps."""
+"""Planning runs ahead by this many files or samples, within 2 and 32 steps."""
 _Read = list[Job | tuple[Render, DataError]]
 
 
@@ -69,7 +69,7 @@ class Reader:
             skip.raise_if(self._recipe.on_error)
         local = []
         # By item, so that a video's damage costs only the samples that use the damaged part.
-        for item in work.framed.items:
+        for item in work.framed.items if work.framed.renders else ():
             for group in reading_groups([r for r in item.renders if not work.read or r not in work.read]):
                 if group[0].image.moment:
                     work.reading.append(self._local.submit(self._read, [group]))
@@ -121,4 +121,5 @@ class Reader:
 
 
 def _weight(work: Work) -> int:
-    return min(max(len(work.framed.renders), _FILES_AHEAD // 32), _FILES_AHEAD // 2)
+    """Samples count too: thousands that wait would be traversed by Python's collector again and again."""
+    return min(max(len(work.framed.renders), len(work.framed.items), _FILES_AHEAD // 32), _FILES_AHEAD // 2)

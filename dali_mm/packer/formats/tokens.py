@@ -154,7 +154,7 @@ class TokenBatches(Format):
         segments = [Segment(tokens=run) for run in runs]
         if visual is not None:
             segments.append(self._raw(visual, runs, draws(*key)))
-        if self._options.pack and not any(segment.length for segment in segments):
+        if self._options.pack and not runs and not any(segment.length for segment in segments):
             raise DataError("it has no token to pack", Reason.FILTERED)
         return tuple(segments)
 
@@ -254,6 +254,8 @@ class TokenBatches(Format):
         has_pixels = any(self._crops.values())
         wanted = {"label": 0} if self._options.labels or has_pixels else {}
         wanted |= {"idx": -1} if has_pixels else {}
+        if not (wanted or any(rows)):
+            return {}
         others = [{key: value for key, value in row.items() if key not in ("label", "idx")} for row in rows]
         usual = [{key: one_wide(row.get(key, absent)) for key, absent in wanted.items()} for row in rows]
         return stacked_fields(others, device) | stacked_fields(usual, device)

@@ -105,9 +105,11 @@ class TokenRows(RowSource):
     def _passed_through(self, row: Mapping[str, Any], number: int, stored: Collection[str]) -> dict[str, Any]:
         """A store of ready sequences keeps its other fields; any row, its label and what a transform adds."""
         keeps_all = self._is_store and "input_ids" in row
-        kept = {key: row[key] for key in row if (keeps_all or key not in stored) and key not in _READ}
-        if key := next((key for key in ("label", "img_label") if key in row), None):
-            kept["label"] = row[key]
+        kept = {}
+        if keeps_all or self._options.transform:
+            kept = {key: row[key] for key in row if (keeps_all or key not in stored) and key not in _READ}
+        if "label" in row or "img_label" in row:
+            kept["label"] = row["label" if "label" in row else "img_label"]
         if not self._is_store:
             kept["idx"] = row.get("idx", number)
         return kept
