@@ -3,10 +3,12 @@
 import math
 from typing import Literal
 
-from dali_mm.core.limits import check_image
 from dali_mm.core.recipe import ImageOptions, Recipe
-from dali_mm.errors import RecipeError
+from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Size
+
+_MOST_SIDE_RATIO = 200
+"""Qwen-VL's own processors refuse more."""
 
 
 def picture_size(
@@ -19,7 +21,8 @@ def picture_size(
 
 def fit_area(name: str, sides: Size, multiple: int, least: int, most: int, frames: int = 1) -> Size:
     """Sides rounded to ``multiple``, scaled so that ``frames`` such images have pixels within limits."""
-    check_image(name, *sides)
+    if max(sides) > _MOST_SIDE_RATIO * min(sides):
+        raise DataError(f"{name}: one side is over {_MOST_SIDE_RATIO} times the other", Reason.BAD_FILE)
     area = frames * sides[0] * sides[1]
     blocks = [round(side / multiple) for side in sides]
     rounded_area = frames * blocks[0] * blocks[1] * multiple**2

@@ -7,6 +7,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from dali_mm.core.recipe import ImageOptions
 from dali_mm.core.step import Grid, Segment
+from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Size
 from dali_mm.packer import sequence
 from dali_mm.packer.pictures import picture_size
@@ -123,3 +124,9 @@ def test_picture_sizes_are_those_of_qwens_processor(width, height, most):
 
 def test_a_fixed_picture_size_is_height_then_width():
     assert picture_size("image", Size(10, 10), ImageOptions(size=(768, 280)), 28) == Size(280, 756)
+
+
+def test_a_strip_that_qwens_processor_refuses_is_refused():
+    assert picture_size("strip", Size(5600, 28), ImageOptions(), 28) == Size(5600, 28)
+    with pytest.raises(DataError, match="strip: one side is over 200 times"):
+        picture_size("strip", Size(5601, 28), ImageOptions(), 28)
