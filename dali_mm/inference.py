@@ -16,7 +16,7 @@ from dali_mm.core.sample import SampleId
 from dali_mm.core.step import Item, Position, Step
 from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError, Error, RecipeError
-from dali_mm.graph.jobs import read_jobs, reading_groups, refusals
+from dali_mm.graph.jobs import read_jobs, reading_groups, rendered
 from dali_mm.packer.formats.padded import Padded
 from dali_mm.plan.items import Items
 from dali_mm.runtime.engine import open_renderer
@@ -96,9 +96,7 @@ class InferenceProcessor:
         groups = [group for item in items for group in reading_groups(list(item.renders))]
         read = self._pool.in_order(partial(read_jobs, accept_truncated=self._accepts_truncated), groups)
         jobs = {job.render: job for own in read for job in own}
-        pixels, writing = self._renderer.render([jobs[render] for render in step.renders])
-        for fault in refusals(writing).values():
-            raise fault
+        pixels = rendered(self._renderer, [jobs[render] for render in step.renders])
         entries = self._format.collate(step, pixels, self._placement.device)
         batch = Batch(entries, [item.id for item in items])
         return batch if self._dtype is None else batch.to(self._dtype)

@@ -66,7 +66,8 @@ def while_reading(name: str, read: Callable[[], _T]) -> _T:
 def go_on(after_seconds: float = 0) -> None:
     """For long work: notes its progress, or ends it if its thread is to stop."""
     if (thread := own_thread()) is None:
-        time.sleep(after_seconds)
+        if after_seconds:  # Even a sleep of 0 is a system call, and planning comes here for each row.
+            time.sleep(after_seconds)
     elif thread.stopping.wait(after_seconds) if after_seconds else thread.stopping.is_set():
         raise Stopped
     elif thread.read:

@@ -38,7 +38,6 @@ class _Output(NamedTuple):
 class HostRenderer:
     def __init__(self, outputs: OutputOptions, threads: int, workers: Executor, spare_batches: int) -> None:
         self._outputs, self._threads, self._workers = outputs, threads, workers
-        self._keeps_levels = outputs.pixels == "uint8"
         self._first, self._own = Decoder(), threading.local()
         self._decoders = [self._first]
         self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
@@ -106,7 +105,7 @@ class HostRenderer:
         return self._tensor(rows), [_Output(job, partial(write, index)) for index, job in enumerate(jobs)]
 
     def _normalisation(self, render: Render) -> Normalisation:
-        return LEVELS if self._keeps_levels else render.normalisation
+        return LEVELS if self._outputs.pixels == "uint8" else render.normalisation
 
     def _tensor(self, pixels: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(pixels).view(pixel_type(self._outputs))

@@ -122,3 +122,11 @@ class Renderer(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def rendered(renderer: Renderer, jobs: Sequence[Job]) -> Pixels:
+    """Waits for them, and raises for a file that the decoder refuses."""
+    pixels, writing = renderer.render(jobs)
+    for error in refusals(writing).values():
+        raise error
+    return pixels

@@ -12,7 +12,7 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.recipe import Recipe
 from dali_mm.core.render import CLIP, IMAGENET
 from dali_mm.core.threads import Workers
-from dali_mm.graph.jobs import Job, Renderer, read_jobs, reading_groups, refusals
+from dali_mm.graph.jobs import read_jobs, reading_groups, rendered
 from dali_mm.inspection.opening import opened
 from dali_mm.runtime.engine import open_renderer
 
@@ -52,17 +52,10 @@ def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
         for placement in (schedule.placement, replace(schedule.placement, render="dali", device=device)):
             renderer = open_renderer(recipe, placement, workers, 1)
             stage = f"render={placement.render} on {placement.device}"
-            pixels.append(timed(stage, partial(_rendered, renderer, jobs)))
+            pixels.append(timed(stage, partial(rendered, renderer, jobs)))
             renderer.close()
     timed("collate", lambda: schedule.batch(step, pixels[0]))
     return Trial(differences(*pixels), {stage: 1000 * own / len(jobs) for stage, own in seconds.items()})
-
-
-def _rendered(renderer: Renderer, jobs: list[Job]) -> Pixels:
-    pixels, writing = renderer.render(jobs)
-    for error in refusals(writing).values():
-        raise error
-    return pixels
 
 
 def differences(host: Pixels, other: Pixels) -> dict[str, float]:

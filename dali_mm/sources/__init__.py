@@ -1,7 +1,5 @@
 """From rows to Samples."""
 
-from itertools import starmap
-
 from dali_mm.core.options import unknown
 from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import Source
@@ -40,14 +38,15 @@ def contents(recipe: Recipe, *, taken: tuple[Content, ...] = ()) -> set[Content]
 def open_sources(recipe: Recipe) -> dict[str, Source]:
     """By name, in the recipe's order. Every source's keys and path are checked before any file is indexed."""
     sources = [(one, Paths(recipe.folder, f"sources[{i}]")) for i, one in enumerate(source_options(recipe))]
-    for options, paths in sources:
-        if isinstance(options.path, Place):
-            paths.anywhere("path", options.path)
-    return dict(zip(recipe.source_names, starmap(_open, sources), strict=True))
+    places = [
+        paths.anywhere("path", options.path) if isinstance(options.path, Place) else None
+        for options, paths in sources
+    ]
+    named = zip(recipe.source_names, sources, places, strict=True)
+    return {name: _open(options, paths, place) for name, (options, paths), place in named}
 
 
-def _open(options: SourceOptions, paths: Paths) -> Source:
-    place = paths.anywhere("path", options.path) if isinstance(options.path, Place) else None
+def _open(options: SourceOptions, paths: Paths, place: Place | None) -> Source:
     if place is not None and is_prepared(place):
         source: Source = Prepared(options, place, paths.where)
     else:

@@ -26,11 +26,15 @@ def posed_frame(
     )
     if depth is not None:
         scale = depth.coding.scale * convention.depth_scale
-        if not 1e-6 <= scale <= 1e12:
+        if not is_depth_scale(scale):
             raise DataError(f"{depth.blob.name}: {scale:g} stored units in a metre is no scale of depth")
         rays = own if convention.depth_kind == "ray" else None
         depth = DepthRef(depth.blob, depth.size, scaled(depth.coding, scale), depth.masks, rays)
     return Frame(name, colour, depth, own, colour_camera, own, as_pose(convention.poses(pose)), convention)
+
+
+def is_depth_scale(units_in_a_metre: float) -> bool:
+    return 1e-6 <= units_in_a_metre <= 1e12
 
 
 @lru_cache

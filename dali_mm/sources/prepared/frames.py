@@ -15,7 +15,7 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.matrices import LARGEST_IN_POSE
-from dali_mm.sources.posed import scaled
+from dali_mm.sources.posed import is_depth_scale, scaled
 
 _FIELDS = [
     ("pose", "<f8", 16),
@@ -93,7 +93,7 @@ class PreparedFrames:
         k, sizes = k.tolist(), [*map(Size, sides[::2], sides[1::2])]
         if not (all(sides) and all(-1e9 <= value <= 1e9 for value in k) and min(k[::4] + k[1::4]) > 0):
             raise ValueError("a camera is absurd")
-        if coding is not None and not 1e-6 <= scale <= 1e12:
+        if coding is not None and not is_depth_scale(scale):
             raise ValueError("a scale of depth is absurd")
         camera, colour_camera, depth_camera = map(Camera, k[::4], k[1::4], k[2::4], k[3::4], sizes)
         colour = ImageRef(
@@ -104,7 +104,7 @@ class PreparedFrames:
             depth = DepthRef(
                 Blob(self._stem + depth_name, None, Extent(self._tar, *extents[3:])),
                 sizes[4],
-                coding if coding.scale == scale else scaled(coding, scale),
+                scaled(coding, scale),
                 rays=depth_camera if has_rays else None,
                 witness=tuple(witness) if witness[2] else None,
             )

@@ -12,12 +12,11 @@ from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
 from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError
-from dali_mm.storage.cache import cached_array
+from dali_mm.sources.rows.starts import row_starts
 from dali_mm.storage.files import is_utf16, open_blob, read_blob
 from dali_mm.storage.places import Place, stamp_of
 
 _CHUNK_BYTES = _END_BYTES = 1 << 20
-_CACHE_FROM_BYTES = 1 << 22
 _SPACE, _TAB, _RETURN, _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b' \t\r\n"\\,'
 _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 
@@ -37,10 +36,7 @@ class JsonFile:
         last = (tail.rstrip().splitlines() or [b""])[-1]
         self._is_lines = _is_whole_row(last) or not (first.startswith(b"[") or first == b"{")
         self._is_array = not self._is_lines and first.startswith(b"[")
-        if size < _CACHE_FROM_BYTES or len(stamp) == 1:
-            self._starts = np.concatenate(list(self._scan()))
-        else:
-            self._starts = cached_array(path, stamp, np.int64, self._scan)
+        self._starts = row_starts(path, stamp, self._scan)
         self.blocks: Sequence[int] = [len(self._starts) - 1]
 
     def row(self, number: int) -> Any:

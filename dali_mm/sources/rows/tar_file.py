@@ -13,11 +13,10 @@ from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.rows.members import is_used, row_of_members
-from dali_mm.storage.cache import cached_array
+from dali_mm.sources.rows.starts import row_starts
 from dali_mm.storage.files import open_blob, read_blob
 from dali_mm.storage.places import Place, stamp_of
 
-_CACHE_FROM_BYTES = 1 << 22
 _MOST_PADDING = 1 << 20
 
 
@@ -25,11 +24,9 @@ class TarFile:
     """Nothing is ever extracted, no link is followed, and a pickled member is never opened."""
 
     def __init__(self, path: Place) -> None:
-        self.path, stamp = path, stamp_of(path)
-        if stamp[0] < _CACHE_FROM_BYTES or len(stamp) == 1:
-            self._starts = next(self._scan())
-        else:  # A copy, since each mapping holds a descriptor and a dataset has thousands of tars.
-            self._starts = cached_array(path, stamp, np.int64, self._scan).copy()
+        self.path = path
+        # A copy, since each mapping holds a descriptor and a dataset has thousands of tars.
+        self._starts = row_starts(path, stamp_of(path), self._scan).copy()
         self.blocks: Sequence[int] = [len(self._starts) - 1]
 
     def row(self, number: int) -> Any:

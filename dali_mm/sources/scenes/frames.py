@@ -146,4 +146,4 @@ def _usual(folder: Path, names: NDArray[np.bytes_], header: Callable[[Blob], _He
 
 
 def _blob(folder: Path, name: bytes) -> Blob:
-    return Blob(os.path.join(str(folder), os.fsdecode(name)))
+    return Blob(os.path.join(folder, os.fsdecode(name)))
