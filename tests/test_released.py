@@ -1,0 +1,50 @@
+"""States that the first release saved still load, and are followed by the batches that followed them then."""
+
+import json
+from itertools import islice
+
+import pytest
+
+from dali_mm import Loader
+from dali_mm.packer.formats import FORMATS
+from tests.support.released import CASES, FIXTURES, STEPS_BEFORE, following_batches, write_data
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("released"))
+
+
+def fixture_of(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def approximately(value):
+    if isinstance(value, dict):
+        return {key: approximately(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [approximately(entry) for entry in value]
+    return pytest.approx(value, abs=2e-4) if isinstance(value, float) else value
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_state_gives_the_released_batches(data, name):
+    saved = fixture_of(name)
+    with Loader(data / f"{name}.json", device="cpu") as loader:
+        loader.load_state_dict(saved["state"])
+        batches = following_batches(loader, data)
+    assert [list(batch["entries"]) for batch in batches] == [list(b["entries"]) for b in saved["batches"]]
+    assert batches == approximately(saved["batches"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_new_run_reaches_the_released_state(data, name):
+    saved = fixture_of(name)["state"]
+    with Loader(data / f"{name}.json", device="cpu") as loader:
+        assert len(list(islice(loader, STEPS_BEFORE))) == STEPS_BEFORE
+        state = loader.state_dict()
+    assert state | {"run": {key: state["run"][key] for key in saved["run"]}} == saved
+
+
+def test_every_format_has_a_fixture():
+    assert {fixture_of(name)["state"]["run"]["format"] for name in CASES} == set(FORMATS)
