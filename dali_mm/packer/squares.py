@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,6 +31,16 @@ class Squares:
     @property
     def patches(self) -> Patches:
         return Patches(self.side, 1, 1)
+
+    def resume_key(self) -> dict[str, Any]:
+        """These settings as saved states hold them. The keys are part of the state format."""
+        return {
+            "side": self.side,
+            "filter": self.filter,
+            "normalisation.mean": self.normalisation.mean,
+            "normalisation.std": self.normalisation.std,
+            "short_side": self.short_side,
+        }
 
     def render(
         self,

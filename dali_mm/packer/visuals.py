@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,25 @@ class Visuals:
     @property
     def block(self) -> int:
         return self.patches.side * self.patches.merge
+
+    def resume_key(self) -> dict[str, Any]:
+        """These settings as saved states hold them. The keys are part of the state format."""
+        return {
+            "patches.side": self.patches.side,
+            "patches.merge": self.patches.merge,
+            "patches.frames": self.patches.frames,
+            "patches.channels_last": self.patches.channels_last,
+            "normalisation.mean": self.normalisation.mean,
+            "normalisation.std": self.normalisation.std,
+            "images": self.images.model_dump(),
+            "videos": self.videos.model_dump(),
+            "rule.min_pixels": self.rule.min_pixels,
+            "rule.max_pixels": self.rule.max_pixels,
+            "rule.is_budget_shared": self.rule.is_budget_shared,
+            "rule.count_multiple": self.rule.count_multiple,
+            "rule.ends_on_last": self.rule.ends_on_last,
+            "rule.token_cap": self.rule.token_cap,
+        }
 
     def grid(self, render: Render, frames: int = 1) -> Grid:
         return Grid(frames, render.view.size.height // self.block, render.view.size.width // self.block)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -109,7 +109,10 @@ class Padded(Format):
             self._squares.patches,
             Capacity.of(recipe.packing, _DEFAULT_TOKENS, is_packed=False),
         )
-        self.facts = options.model_dump(exclude={"name", "processor"}) | {"pictures": asdict(self._squares)}
+        self.facts = {
+            **options.model_dump(exclude={"name", "processor"}),
+            "pictures": self._squares.resume_key(),
+        }
 
     def has_uniform_pictures(self) -> bool:
         return True

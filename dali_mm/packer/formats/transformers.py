@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from random import Random
@@ -95,9 +95,7 @@ class Transformers(Format):
         )
         self._recipe = recipe
         probe = self._chat.sample_text()
-        self.facts = asdict(self._visuals) | {
-            "images": self._visuals.images.model_dump(),
-            "videos": self._visuals.videos.model_dump(),
+        self.facts = self._visuals.resume_key() | {
             "tokens_in_text": options.tokens_in_text,
             "family": self._family,
             "tokens_per_second": self._tokens_per_second,
