@@ -1,6 +1,6 @@
 """The exceptions that dali-mm raises."""
 
-from enum import StrEnum
+from enum import Enum
 
 
 class Error(Exception):
@@ -15,7 +15,7 @@ class StorageError(Error):
     """A store or a disk failed or hung. That says nothing about the data, so nothing is skipped."""
 
 
-class Reason(StrEnum):
+class Reason(str, Enum):
     """Why something was left out: the keys of ``stats()["skipped"]``."""
 
     BAD_ROW = "bad_row"
@@ -32,6 +32,9 @@ class Reason(StrEnum):
     TOO_MANY_IMAGES = "too_many_images"
     TOO_LONG = "too_long"
     NO_ROOM = "no_room"
+
+    def __str__(self) -> str:
+        return self.value
 
     @property
     def is_damage(self) -> bool:

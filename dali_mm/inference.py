@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
+from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.options import is_url

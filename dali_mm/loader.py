@@ -4,10 +4,11 @@ import os
 import time
 import weakref
 from collections.abc import Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
+from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.recipe import Recipe

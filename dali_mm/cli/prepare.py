@@ -1,14 +1,20 @@
 """``dali-mm prepare``"""
 
 from dataclasses import asdict
+from enum import Enum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from dali_mm.cli.common import AsJson, RecipePath, Threads, plain_console, print_json, printable
 
 _LISTED = 20
+
+
+class DepthStorage(str, Enum):
+    KEEP = "keep"
+    TIFF = "tiff"
 
 
 def prepare(
@@ -18,8 +24,8 @@ def prepare(
         int | None, typer.Option(min=16, help="Shrink images and depth to this longest side. K follows.")
     ] = None,
     depth: Annotated[
-        Literal["keep", "tiff"], typer.Option(help="tiff is lossless Deflate, which a GPU decodes.")
-    ] = "keep",
+        DepthStorage, typer.Option(help="tiff is lossless Deflate, which a GPU decodes.")
+    ] = DepthStorage.KEEP,
     shard_mb: Annotated[float, typer.Option(min=0.001, help="About how large a shard is.")] = 512,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -32,7 +38,7 @@ def prepare(
 
     place = as_place(out)
     place = place.expanduser() if isinstance(place, Path) else place
-    sources = Preparation(place, max_side, depth, int(shard_mb * 1e6), threads).run(recipe)
+    sources = Preparation(place, max_side, depth.value, int(shard_mb * 1e6), threads).run(recipe)
     problems = {one.name: sorted(set(map(str, one.problems))) for one in sources}
     if as_json:
         reports = [asdict(one) | {"problems": problems[one.name]} for one in sources]

@@ -10,7 +10,7 @@ import yaml
 from dali_mm.core.limits import Limit
 from dali_mm.errors import DataError, Reason
 
-_NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
+_NOT_BRACKETS = re.compile(r'"[^"]*"?|[^"\[\]{}]+')
 
 
 def parse_json(text: str | bytes, what: object, reason: Reason = Reason.BAD_ROW, **how: Any) -> Any:
@@ -24,7 +24,8 @@ def parse_json(text: str | bytes, what: object, reason: Reason = Reason.BAD_ROW,
 
 def check_nesting(text: str, what: object) -> None:
     if text.count("[") + text.count("{") > Limit.NESTING.most:
-        brackets = np.frombuffer(_NOT_BRACKETS.sub("", text).encode(), np.int8)
+        without_escapes = text.replace("\\\\", "").replace('\\"', "")
+        brackets = np.frombuffer(_NOT_BRACKETS.sub("", without_escapes).encode(), np.int8)
         steps = (brackets & 2) - 1  # This bit is set in the opening ones.
         Limit.NESTING.check(steps.cumsum(dtype=np.int32).max(initial=0), what, "levels of nesting")
 

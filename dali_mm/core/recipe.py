@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from typing_extensions import Self
 
 from dali_mm.core.options import Data, Options, as_several, is_url
 from dali_mm.core.recipe_file import read_recipe_file, recipe_file_at
@@ -67,6 +68,9 @@ class ViewOptions(Options):
     """The width, a multiple of the patch."""
     count: Range[Count] = (2, 24)
     """Views of each scene."""
+    area: Range[Annotated[int, Field(ge=1, le=MAX_SIDE**2)]] | None = None
+    """The number of pixels in a view. With it, each step's size is drawn from all multiples of the patch that
+    have such an area and `aspect`, and `size` applies only to `scene_qa` rows."""
     aspect: Range[Annotated[float, Field(ge=0.1, le=10)]] = (0.5, 1.2)
     """Height over width. The height is rounded down to a multiple of the patch."""
     framing: Literal["pi3", "vggt", "centre"] = "pi3"
@@ -142,6 +146,10 @@ class ColourOptions(Options):
     """The chance of a Gaussian blur, before all else."""
     blur_sigma: Range[Annotated[float, Field(ge=0.01, le=4)]] = (0.1, 1.0)
     """In pixels."""
+    jpeg: Chance = 0.0
+    """The chance that a view gets the artefacts of JPEG compression."""
+    jpeg_quality: Range[Annotated[int, Field(ge=1, le=100)]] = (20, 99)
+    """The quality of that compression is drawn from this range."""
 
 
 class DropoutOptions(Options):
@@ -252,6 +260,9 @@ class Recipe(Options):
     """Under `skip`, the share of a source's recent samples that may be damaged before the run stops."""
     accept_truncated: bool = False
     """Uses JPEG and PNG pictures that are cut short, as far as they go."""
+    fillers: Literal["blank", "repeat"] = "blank"
+    """What a rank gives when it has no sample for a step. `blank` has no labels and no valid depth. `repeat`
+    repeats a real sample, for losses that are NaN on a blank batch."""
     packing: PackingOptions = PackingOptions()
     """How much goes into a batch."""
     views: ViewOptions = ViewOptions()

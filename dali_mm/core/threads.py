@@ -3,6 +3,7 @@
 Unlike those of ``concurrent.futures`` they are daemons, so a read that hangs cannot hold up the exit.
 """
 
+import concurrent.futures
 import threading
 import time
 from collections import deque
@@ -155,6 +156,6 @@ class Workers(Executor):
 
 
 def _is_done(future: Future[Any], seconds: float) -> bool:
-    with suppress(TimeoutError):
+    with suppress(concurrent.futures.TimeoutError):  # Before Python 3.11 it is not the built-in one.
         future.exception(seconds)
     return future.done()

@@ -1,11 +1,11 @@
 """Textured rooms with boxes in them, and a ray caster that gives their colour and exact depth."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from dali_mm.core.compiled import kernel
 from dali_mm.geometry.camera import Camera, Floats

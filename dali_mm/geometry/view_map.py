@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.turns import QuarterTurn, turn_size

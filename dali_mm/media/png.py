@@ -36,7 +36,7 @@ def checked_image_data(name: str, data: bytes) -> list[memoryview]:
         end = at + 8 + length
         if end + 4 > len(data):
             break
-        if deflate.crc32(view[at + 4 : end]) != int.from_bytes(view[end : end + 4]):
+        if deflate.crc32(view[at + 4 : end]) != int.from_bytes(view[end : end + 4], "big"):
             raise DataError(f"{name}: the PNG chunk at byte {at} fails its CRC", Reason.BAD_FILE)
         if kind == b"IEND":
             return pieces

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self, cast
+from typing import Annotated, Any, cast
 
 from pydantic import Field, model_validator
+from typing_extensions import Self
 
 from dali_mm.core.nesting import parse_json
 from dali_mm.core.options import Options

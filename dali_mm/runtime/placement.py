@@ -5,10 +5,10 @@ import logging
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
 
 import torch
 import torch.distributed
+from typing_extensions import Self
 
 from dali_mm.core.options import unknown
 from dali_mm.errors import RecipeError

@@ -25,8 +25,9 @@ from dali_mm.storage.places import Place, locate
 
 _Medium = TypeVar("_Medium", bound=ImageRef | Clip)
 
+# An element that is never closed matches too. Otherwise each one would search the rest of its line again.
 _MARKUP = re.compile(
-    r"(<img_start>(?:[^<\n]++|<(?!img_(?:start|end)>))*+<img_end>|<noloss_start>|<noloss_end>)"
+    r"(<img_start>.*?(?:<img_end>|(?=<img_start>)|$)|<noloss_start>|<noloss_end>)", re.MULTILINE
 )
 _START, _END = "<img_start>", "<img_end>"
 _PLACES = ("path", "local", "localpath", "cos", "base64")
@@ -85,9 +86,9 @@ class MarkupParser:
         dropped: list[DataError] = []
         for place, run in enumerate(_MARKUP.split(text)):
             has_loss, parts = turns[-1]
+            if run.startswith(_START) != (_END in run):
+                raise DataError(f"{_START} and {_END} must come in pairs, each on one line")
             if place % 2 == 0:
-                if _START in run or _END in run:
-                    raise DataError(f"{_START} and {_END} must come in pairs, each on one line")
                 parts.append(run)
             elif run.startswith(_START):
                 try:

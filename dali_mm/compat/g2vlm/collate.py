@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from dali_mm.compat.g2vlm.dataset import PackedDataset
 from dali_mm.core.batch import Batch

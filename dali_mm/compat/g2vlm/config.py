@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, model_validator
+from typing_extensions import Self
 
 from dali_mm.compat.g2vlm.groups import DATASET_REGISTRY
 from dali_mm.core.options import Options, unknown

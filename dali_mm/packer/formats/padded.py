@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from pydantic import model_validator
+from typing_extensions import Self
 
 from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from random import Random
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, model_validator
+from typing_extensions import Self
 
 from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef

@@ -1,8 +1,9 @@
 """What a prepared folder is to hold. It is written before the shards, so ranks need not meet afterwards."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
+from typing_extensions import Self
 
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import SourceOptions

@@ -1,5 +1,6 @@
 """Parquet files, read a row group at a time."""
 
+import inspect
 import threading
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -64,11 +65,10 @@ def row_of(table: Any, number: int) -> Any:
 def _read_group(path: Place, group: int) -> Any:
     """The group's table, or why it cannot be read, so that the failure is remembered too."""
     arrow = import_arrow(path)
+    can_verify = "page_checksum_verification" in inspect.signature(arrow.parquet.ParquetFile).parameters
+    options = {"page_checksum_verification": True} if can_verify else {}  # PyArrow has it from version 15.
     try:
-        with (
-            open_blob(Blob(str(path))) as raw,
-            arrow.parquet.ParquetFile(raw, page_checksum_verification=True) as file,
-        ):
+        with open_blob(Blob(str(path))) as raw, arrow.parquet.ParquetFile(raw, **options) as file:
             Limit.FILE_BYTES.check(
                 file.metadata.row_group(group).total_byte_size, path, "bytes in a row group"
             )

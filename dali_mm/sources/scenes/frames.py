@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
 from dali_mm.core.sample import Frame, Sample, Scene, Turn
