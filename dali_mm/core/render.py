@@ -24,12 +24,14 @@ class Adjust(IntEnum):
     GREY = 4
     BLUR = 5
     GAMMA = 6
+    JPEG = 7
 
 
 Jitter = tuple[tuple[Adjust, float], ...]
 """Adjustments in order, on RGB in [0, 1] and clamped after each.
 
-Each occurs once at most: BLUR (its sigma) and GAMMA first, in that order, and GREY last.
+Each occurs once at most. The order is BLUR (its sigma), GAMMA, the first four in any order, GREY and JPEG
+(its quality). In a recipe with JPEG artefacts, BLUR comes last instead, as it does in Pi3.
 """
 
 

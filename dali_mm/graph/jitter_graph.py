@@ -63,7 +63,7 @@ def _slots(jitters: Sequence[Jitter]) -> dict[str, Any]:
                 hues[view], slot = hue_offsets(value), _SLOTS_PER_SIDE
             elif adjust is Adjust.GREY:
                 matrices[_SLOTS, view] = _TO_GREY
-            elif adjust not in (Adjust.BLUR, Adjust.GAMMA):
+            elif adjust not in (Adjust.BLUR, Adjust.GAMMA, Adjust.JPEG):
                 matrices[slot, view] *= value
                 if adjust is Adjust.SATURATION:
                     matrices[slot, view] += (1 - value) * _TO_GREY

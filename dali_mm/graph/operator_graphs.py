@@ -6,6 +6,7 @@ regions, matrices) stay on the CPU, as DALI demands; arrays that take part in ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -58,24 +59,36 @@ class ViewGraph:
             pixels = fn.rotate(pixels, angle=source("angle", types.FLOAT, 0), interp_type=types.INTERP_NN)
         pixels = self.hook(pixels, "views")
         if self.colour is not None:
-            if self.colour.blur:
-                sigma, window = source("sigma", types.FLOAT, 0), source("window", types.INT32, 0)
-                pixels = fn.gaussian_blur(pixels, sigma=sigma, window_size=window)
-            pixels = pixels * (1 / 255)
-            if self.colour.gamma != (1, 1):
-                gamma = source("gamma", types.FLOAT, 0)
-                pixels = pixels ** (gamma.gpu() if self.device == "gpu" else gamma)
-            pixels = jittered(source, pixels, self.device)
+            pixels = self._augmented(source, pixels, self.colour)
         return [
             _normalised(source, pixels, self.outputs),
             *(self._geometry(source) if self.outputs.geometry else ()),
         ]
 
-    def _geometry(self, source: Inputs) -> list[Any]:
-        def moved(name: str, dtype: Any, ndim: int) -> Any:
-            node = source(name, dtype, ndim)
-            return node.gpu() if self.device == "gpu" else node
+    def _moved(self, source: Inputs, name: str, dtype: Any, ndim: int) -> Any:
+        node = source(name, dtype, ndim)
+        return node.gpu() if self.device == "gpu" else node
 
+    def _augmented(self, source: Inputs, pixels: Any, colour: ColourOptions) -> Any:
+        """From bytes to floats in [0, 1], in the order that ``Jitter`` describes."""
+        if colour.blur and not colour.jpeg:
+            pixels = _blurred(source, pixels)
+        pixels = pixels * (1 / 255)
+        if colour.gamma != (1, 1):
+            pixels = pixels ** self._moved(source, "gamma", types.FLOAT, 0)
+        pixels = jittered(source, pixels, self.device)
+        if colour.jpeg:
+            # No quality leaves a view unchanged, so all views are compressed and a factor of 0 or 1 chooses.
+            levels = fn.cast(pixels * 255.0, dtype=types.UINT8)
+            compressed = fn.jpeg_compression_distortion(levels, quality=source("quality", types.INT32, 0))
+            chosen = self._moved(source, "is_compressed", types.FLOAT, 0)
+            pixels = pixels * (1.0 - chosen) + compressed * (chosen / 255.0)
+            if colour.blur:
+                pixels = _blurred(source, pixels)
+        return pixels
+
+    def _geometry(self, source: Inputs) -> list[Any]:
+        moved = partial(self._moved, source)
         if self.depth == "encoded":
             stored = _gathered(source, self.device)
         else:
@@ -128,6 +141,10 @@ class ViewGraph:
                 inputs["sigma"] = _singles([sigma or 1 for sigma in sigmas])
             if self.colour.gamma != (1, 1):
                 inputs["gamma"] = _singles([dict(jitter).get(Adjust.GAMMA, 1) for jitter in jitters])
+            if self.colour.jpeg:
+                qualities = [dict(jitter).get(Adjust.JPEG) for jitter in jitters]
+                inputs["quality"] = np.array([quality or 100 for quality in qualities], np.int32)
+                inputs["is_compressed"] = _singles([quality is not None for quality in qualities])
         return inputs
 
 
@@ -179,6 +196,11 @@ def _resized(source: Inputs, device: str) -> Any:
         antialias=True,
         dtype=types.UINT8,
     )
+
+
+def _blurred(source: Inputs, pixels: Any) -> Any:
+    sigma, window = source("sigma", types.FLOAT, 0), source("window", types.INT32, 0)
+    return fn.gaussian_blur(pixels, sigma=sigma, window_size=window)
 
 
 def _gathered(source: Inputs, device: str) -> Any:

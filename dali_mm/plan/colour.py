@@ -23,8 +23,11 @@ def draw_jitter(options: ColourOptions, random: Random) -> Jitter:
         adjustments.append((Adjust.GREY, 0.0))
     if options.gamma != (1, 1):
         adjustments.insert(0, (Adjust.GAMMA, random.uniform(*options.gamma)))
+    if options.jpeg and random.random() < options.jpeg:
+        adjustments.append((Adjust.JPEG, random.randint(*options.jpeg_quality)))
     if options.blur and random.random() < options.blur:
-        adjustments.insert(0, (Adjust.BLUR, random.uniform(*options.blur_sigma)))
+        blur = Adjust.BLUR, random.uniform(*options.blur_sigma)
+        adjustments.insert(len(adjustments) if options.jpeg else 0, blur)
     return tuple(adjustments)
 
 

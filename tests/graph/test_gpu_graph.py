@@ -10,6 +10,7 @@ from dali_mm.graph.runner import define
 
 GRAPHS = {
     "views": lambda device: ViewGraph(device, ColourOptions(gamma=(0.5, 2), blur=0.5), turns=True),
+    "compressed views": lambda device: ViewGraph(device, ColourOptions(jpeg=0.5, blur=0.5), turns=False),
     "plain views": lambda device: ViewGraph(device, None, turns=False),
     "encoded depth": lambda device: ViewGraph(device, None, turns=False, depth="encoded"),
     "pictures": lambda device: PatchGraph(device, Patches()),
@@ -53,3 +54,12 @@ def test_the_cpu_runs_the_same_operators(name):
 def test_jitter_costs_no_operator_when_colour_is_off():
     assert "CoordTransform" in [schema for schema, _, _ in operators(GRAPHS["views"]("gpu"))[1]]
     assert "CoordTransform" not in [schema for schema, _, _ in operators(GRAPHS["plain views"]("gpu"))[1]]
+
+
+def test_jpeg_artefacts_cost_no_operator_when_they_are_off():
+    with_jpeg, without_jpeg = (
+        [schema for schema, _, _ in operators(GRAPHS[name]("gpu"))[1]]
+        for name in ("compressed views", "views")
+    )
+    assert "JpegCompressionDistortion" in with_jpeg
+    assert "JpegCompressionDistortion" not in without_jpeg

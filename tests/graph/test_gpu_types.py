@@ -31,6 +31,7 @@ TAKES = {
     "Rotate": ({"UINT8", "INT16", "INT32", "FLOAT"}, lambda shape, layout: layout == "HWC"),
     "WarpAffine": ({"UINT8", "INT16", "INT32", "FLOAT"}, lambda shape, layout: layout == "HWC"),
     "GaussianBlur": (SAMPLED | {"INT32"}, lambda shape, layout: layout == "HWC"),
+    "JpegCompressionDistortion": ({"UINT8"}, lambda shape, layout: layout == "HWC" and shape[2] == 3),
     "CoordTransform": (SAMPLED | {"INT32"}, lambda shape, layout: 1 <= shape[-1] <= 6),
     "reductions": (INTEGERS | {"FLOAT"}, lambda shape, layout: True),
     "_ArithmeticGenericOp": (ANY_TYPE - {"FLOAT16"}, lambda shape, layout: len(shape) <= 6),
@@ -65,6 +66,7 @@ CASES = {
         pixels: (ViewGraph("cpu", None, False, outputs=OutputOptions(pixels=pixels)), BLANK)
         for pixels in ("uint8", "float16", "bfloat16")
     },
+    "jpeg": (ViewGraph("cpu", ColourOptions(jpeg=0.5, blur=0.5), False), BLANK),
     "pictures": (PatchGraph("cpu", Patches(), outputs=OutputOptions(pixels="float16")), patch_job(Patches())),
     "tiles": (PatchGraph("cpu", Patches(14, 1, 1, True)), patch_job(Patches(14, 1, 1, True))),
     "clips": (PatchGraph("cpu", Patches(), together=2), patch_job(Patches(), "clips")),

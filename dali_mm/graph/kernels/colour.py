@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.compiled import kernel
-from dali_mm.core.render import GREY, Adjust, Jitter, Normalisation, blur_window
+from dali_mm.core.render import GREY, LEVELS, Adjust, Jitter, Normalisation, blur_window
 from dali_mm.graph.kernels.simd import (
     LANES,
     absolute,
@@ -48,19 +48,45 @@ def finish_view(
     planes: NDArray[np.uint8], jitter: Jitter, normalisation: Normalisation, out: NDArray[Any]
 ) -> None:
     """Both arrays are contiguous [3, H, W]."""
-    sigma, *tables = _tables(jitter)
-    if sigma:
-        planes = np.stack([cv2.GaussianBlur(plane, (blur_window(sigma),) * 2, sigma) for plane in planes])
-    _finish(planes.ravel(), *tables, scale_and_offset(normalisation), out.ravel())
+    pending: Jitter = ()
+    for adjust, value in jitter:
+        if adjust is Adjust.BLUR:
+            planes, pending = _blurred(_adjusted(planes, pending), value), ()
+        elif adjust is Adjust.JPEG:
+            planes, pending = _compressed(_adjusted(planes, pending), int(value)), ()
+        else:
+            pending += ((adjust, value),)
+    _finish(planes.ravel(), *_tables(pending), scale_and_offset(normalisation), out.ravel())
+
+
+def _adjusted(planes: NDArray[np.uint8], jitter: Jitter) -> NDArray[np.uint8]:
+    """Applies the adjustments of single pixels, and rounds the result to bytes for OpenCV."""
+    if not jitter:
+        return planes
+    adjusted = np.empty(planes.shape, np.uint8)
+    _finish(planes.ravel(), *_tables(jitter), scale_and_offset(LEVELS), adjusted.ravel())
+    return adjusted
+
+
+def _blurred(planes: NDArray[np.uint8], sigma: float) -> NDArray[np.uint8]:
+    return np.stack([cv2.GaussianBlur(plane, (blur_window(sigma),) * 2, sigma) for plane in planes])
+
+
+def _compressed(planes: NDArray[np.uint8], quality: int) -> NDArray[np.uint8]:
+    """Encodes the view as a JPEG and decodes it again. OpenCV's channels are blue, green and red."""
+    _, encoded = cv2.imencode(".jpg", cv2.merge(list(planes[::-1])), [cv2.IMWRITE_JPEG_QUALITY, quality])
+    decoded = cv2.imdecode(encoded, cv2.IMREAD_COLOR)
+    assert decoded is not None
+    return np.stack(cv2.split(decoded)[::-1])
 
 
 @lru_cache
 def _tables(jitter: Jitter) -> tuple[Any, ...]:
     given = dict(jitter)
-    sigma, gamma = given.pop(Adjust.BLUR, None), given.pop(Adjust.GAMMA, None)
+    gamma = given.pop(Adjust.GAMMA, None)
     levels = (np.linspace(0, 1, 256) ** gamma).astype(np.float32) if gamma else _LINEAR
     values = [hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in given.items()]
-    return sigma, levels, np.array(list(given), np.int64), np.array(values, np.float32).reshape(-1, 3)
+    return levels, np.array(list(given), np.int64), np.array(values, np.float32).reshape(-1, 3)
 
 
 @numba.njit
