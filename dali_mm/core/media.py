@@ -32,6 +32,10 @@ class Mark:
     kind: Literal["point", "bbox"]
     colour: str
     at: tuple[float, ...]
+    label: str = ""
+    """Text that is printed beside it."""
+    has_plate: bool = False
+    """Whether a box's label is white on a plate of the box's colour. Other labels are green."""
 
 
 class Moment(NamedTuple):

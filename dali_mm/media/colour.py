@@ -4,18 +4,15 @@ import io
 from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
 
-from dali_mm.core.media import ImageRef, Mark
+from dali_mm.core.media import ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.media import jpeg, png
 from dali_mm.media.header import UPRIGHT, expect_size, load_as_stored, open_image, orientation, shown_size
+from dali_mm.media.marks import draw_marks
 from dali_mm.storage.files import Contents, read_blob
-
-_DISC_RADIUS = 20
-_BOX_LINE = 20
-_BOX_MARGIN = 17.5
 
 
 def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | None = None) -> Contents:
@@ -50,8 +47,7 @@ def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | 
         pixels = _on_white(load_as_stored(image))
         if transpose is not None:
             pixels = pixels.transpose(transpose)
-    for mark in ref.marks:
-        _draw(pixels, mark)
+    pixels = draw_marks(pixels, ref.marks)
     return as_ppm(pixels.size, pixels.tobytes())
 
 
@@ -70,14 +66,3 @@ def _on_white(image: Image.Image) -> Image.Image:
         return image.convert("RGB")
     white = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-
-
-def _draw(image: Image.Image, mark: Mark) -> None:
-    xs = [int(x * image.width / 1000) for x in mark.at[0::2]]
-    ys = [int(y * image.height / 1000) for y in mark.at[1::2]]
-    reach = _DISC_RADIUS if mark.kind == "point" else _BOX_MARGIN
-    bounds = (min(xs) - reach, min(ys) - reach, max(xs) + reach, max(ys) + reach)
-    if mark.kind == "point":
-        ImageDraw.Draw(image).ellipse(bounds, fill=mark.colour)
-    else:
-        ImageDraw.Draw(image).rectangle(bounds, outline=mark.colour, width=_BOX_LINE)

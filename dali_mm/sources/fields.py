@@ -36,12 +36,32 @@ def text_of(value: Any, what: str) -> str:
 def _parse_literal(key: str, text: str) -> Any:
     """JSON, or what Python prints for the same data. Nothing is run."""
     check_nesting(text, repr(key))
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _parse_python):
         try:
             return parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise DataError(f"{key!r} is neither JSON nor a Python literal: {text!r:.60}")
+
+
+def _parse_python(text: str) -> Any:
+    return ast.literal_eval(_PlainLiterals().visit(ast.parse(text.strip(), mode="eval")))
+
+
+class _PlainLiterals(ast.NodeTransformer):
+    """Rewrites what pandas prints for a nested column: ``array([...], dtype=...)`` and ``null``.
+
+    Any other call or name stays in the tree, where ``literal_eval`` refuses it.
+    """
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and len(node.args) == 1
+        if is_array and all(keyword.arg == "dtype" for keyword in node.keywords):
+            return self.visit(node.args[0])
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(None) if node.id == "null" else node
 
 
 def present_fields(row: object) -> dict[str, Any]:

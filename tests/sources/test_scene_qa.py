@@ -55,7 +55,7 @@ def test_an_empty_answer_is_left_out(scene):
 @pytest.mark.parametrize("spell", [dict, json.dumps, repr])
 def test_marks_are_drawn_on_their_pictures_and_not_on_views(scene, renderer, spell):
     metadata = {
-        "type": "distance_prediction_oo_mv",
+        "type": "points_and_boxes",
         "blue_point": [[750, 250]],
         "red_point": [[250, 500]],
         "point_img_idx": [[2, 0]],
@@ -79,11 +79,11 @@ def test_marks_are_drawn_on_their_pictures_and_not_on_views(scene, renderer, spe
 @pytest.mark.parametrize(
     "metadata",
     [
-        {"type": "distance_prediction_oo_video", "red_point": [[1, 2]]},
+        {"type": "unknown_video", "red_point": [[1, 2]]},
         {"type": "map", "bbox_list": [[[1, 2, 3, 4]]]},
     ],
 )
-def test_rows_that_need_labels_are_counted_and_are_no_error(scene, metadata):
+def test_rows_of_unknown_types_that_need_labels_are_counted_and_are_no_error(scene, metadata):
     plain = qa_row(scene, [0], metadata={"type": "obj_count_video", "red_point": None})
     _, stats = read(scene, plain, qa_row(scene, [0], metadata=metadata), on_error="raise")
     assert (stats["samples"], stats["skipped"]) == (1, {"needs_labels": 1})

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: i
 
     def image(ref: ImageRef) -> list[Any]:
         number = files.setdefault(ref.blob, len(files))
-        return [number, *ref.size, ref.upright, [*map(astuple, ref.marks)], ref.moment]
+        return [number, *ref.size, ref.upright, [*map(_mark_entry, ref.marks)], ref.moment]
 
     def clip_frame(clip: Clip, index: int) -> object:
         try:
@@ -58,6 +57,12 @@ def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: i
     return _record(entry, table)
 
 
+def _mark_entry(mark: Mark) -> list[Any]:
+    """A mark without a label has the three values that every release can read."""
+    entry = [mark.kind, mark.colour, mark.at]
+    return [*entry, mark.label, mark.has_plate] if mark.label else entry
+
+
 def _record(entry: object, table: bytes = b"") -> bytes:
     text = json.dumps(entry, separators=(",", ":")).encode()
     return len(text).to_bytes(8, "little") + text + table
@@ -78,7 +83,7 @@ def _sample(tar: str, entry: dict[str, Any], table: NDArray[np.uint8]) -> Sample
     def image(values: Any) -> ImageRef:
         _raise_if_error(values)
         number, width, height, upright, marks, moment = values
-        own = tuple(Mark(kind, colour, tuple(at)) for kind, colour, at in marks)
+        own = tuple(Mark(kind, colour, tuple(at), *label) for kind, colour, at, *label in marks)
         return ImageRef(
             blobs[number], Size(int(width), int(height)), upright, own, moment and Moment(*moment)
         )
