@@ -49,6 +49,7 @@ vlm_sft:
   frame_sampler_args: {max_num_frames: 3, min_num_frames: 2}
   vit_image_transform_args: {image_size_h: 84, image_size_w: 56, image_stride: 14, max_pixels: 2007040}
 """
+TEXTS = {"vlm_sft": {"dataset_names": ["texts"], "num_used_data": [400], "weight": 1}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -80,11 +81,13 @@ def _data(tmp_path_factory):
         ]
         path = write_rows(folder / f"{name}.jsonl", rows)
         DATASET_INFO["vlm_sft"][name] = {"data_dir": str(folder / "media"), "jsonl_path": str(path)}
+    path = write_rows(folder / "texts.jsonl", [llava("?", f"#{row}#") for row in range(400)])
+    DATASET_INFO["vlm_sft"]["texts"] = {"jsonl_path": str(path)}
 
 
-def dataset(groups=None, rank=0, world_size=1, **arguments):
+def dataset(groups=None, rank=0, world_size=1, patch=14, **arguments):
     words, special_tokens, _ = add_special_tokens(tokenizer())
-    config = DataConfig(grouped_datasets=groups or yaml.safe_load(YAML))
+    config = DataConfig(grouped_datasets=groups or yaml.safe_load(YAML), dino_patch_size=patch)
     limits = {"max_num_tokens": 2600, "max_num_tokens_per_sample": 2000, "use_flex": True}
     return PackedDataset(config, words, special_tokens, rank, world_size, num_workers=2, **limits | arguments)
 
@@ -182,6 +185,17 @@ def test_all_ranks_statuses_load_on_another_world_size():
     assert next(iter(rest[0]["batch_data_indexes"]))["data_indexes"]["state"]["step"] == 2
 
 
+def test_another_world_size_needs_the_statuses_of_all_old_ranks():
+    halves = [train(dataset(TEXTS, rank, 2), 1) for rank in (0, 1)]
+    first, second = (statuses[0] for _, statuses in halves)
+    for rank, world_size, status in ((0, 1, first), (1, 3, second), (1, 2, first), (0, 3, [first, None])):
+        with pytest.raises(RecipeError, match="give every rank, new ones included, the list"):
+            dataset(TEXTS, rank, world_size, data_status=status)
+    thirds = [train(dataset(TEXTS, rank, 3, data_status=[first, second, None]), 1) for rank in range(3)]
+    given = answers([batches[0] for batches, _ in halves + thirds])
+    assert len(given) == len(set(given)) > 100
+
+
 def test_torchs_own_loader_works_without_workers_and_else_names_ours(run):
     assert_same(train(dataset(), 2, loader=torch.utils.data.DataLoader, workers=0)[0], run[0][:2])
     with pytest.raises(Error, match=r"from dali_mm\.compat\.g2vlm import DataLoader"):
@@ -203,7 +217,68 @@ def test_the_batch_object(run):
     assert (dense.use_flex, SimpleCustomBatch(run[0][:1]).use_flex) == (False, True)
     assert dense.pin_memory() is dense
     assert dense.to_dict()["nested_attention_masks"] is dense.nested_attention_masks
-    assert not hasattr(dense, "split_lens")
+
+
+def test_without_flex_a_run_with_views_still_has_what_the_models_block_mask_needs(run):
+    for pack, flex in zip(train(dataset(use_flex=False), 3)[0], run[0], strict=False):
+        masks = pack.pop("nested_attention_masks")
+        assert_same([pack], [flex])
+        assert [len(mask) for mask in masks] == pack["sample_lens"][:-1]
+        samples = torch.arange(len(pack["sample_lens"])).repeat_interleave(torch.tensor(pack["sample_lens"]))
+        splits = torch.arange(len(pack["split_lens"])).repeat_interleave(torch.tensor(pack["split_lens"]))
+        is_full = torch.tensor([mode == "full" for mode in pack["attn_modes"]])[splits]
+        allowed = torch.ones(2600, 2600, dtype=torch.bool).tril() | ((splits[:, None] == splits) & is_full)
+        allowed &= samples[:, None] == samples
+        length = pack["sequence_length"]
+        assert torch.equal(torch.block_diag(*(mask == 0 for mask in masks)), allowed[:length, :length])
+
+
+def test_without_flex_or_views_a_pack_has_only_masks_and_no_padding():
+    (pack,), _ = train(dataset({"vlm_sft": yaml.safe_load(YAML)["vlm_sft"]}, use_flex=False), 1)
+    assert not pack.keys() & {"split_lens", "attn_modes"}
+    assert [len(mask) for mask in pack["nested_attention_masks"]] == pack["sample_lens"]
+
+
+def test_a_status_that_was_saved_with_dense_attention_resumes(run):
+    batches, statuses = run
+    status = copy.deepcopy(statuses[2])
+    for workers in status.values():
+        workers[0]["state"]["run"]["packing.attention"] = "dense"
+    (pack,), _ = train(dataset(use_flex=False, data_status=status), 1)
+    assert torch.equal(pack["packed_text_ids"], batches[3]["packed_text_ids"])
+
+
+@pytest.mark.parametrize(
+    ("patch", "views", "shape"),
+    [
+        (14, {"size": 112, "count": 3, "aspect": 0.5}, (3, 56, 112)),
+        (16, {"count": 2, "aspect": 0.3}, (2, 144, 512)),
+    ],
+)
+def test_views_have_the_size_count_and_patch_that_are_asked_for(patch, views, shape):
+    (pack,), _ = train(dataset({"recon": yaml.safe_load(YAML)["recon"]}, patch=patch, views=views), 1)
+    count, height, width = shape
+    assert set(pack["img_per_seq_lens"]) == {count}
+    assert pack["packed_depths"].shape[1:] == (height, width)
+    assert set(pack["dino_token_seqlens"].tolist()) == {height * width // patch**2}
+
+
+@pytest.mark.parametrize(("kind", "name"), [("recon", "scannet"), ("recon_then_und", "spar")])
+def test_a_dataset_states_its_depth_scale(monkeypatch, kind, name):
+    groups, views = {kind: yaml.safe_load(YAML)[kind]}, {"size": 56}
+    (millimetres,), (status,) = train(dataset(groups, views=views), 1)
+    monkeypatch.setitem(DATASET_INFO[kind][name], "depth_scale", 4000)
+    (quarters,), _ = train(dataset(groups, views=views), 1)
+    assert millimetres["packed_depths"].max() > 0
+    torch.testing.assert_close(quarters["packed_depths"] * 4, millimetres["packed_depths"])
+    with pytest.raises(RecipeError, match="another recipe or other data"):
+        train(dataset(groups, views=views, data_status=status), 1)
+
+
+def test_a_config_in_g2vlms_order_of_arguments_is_refused():
+    words, special_tokens, _ = add_special_tokens(tokenizer())
+    with pytest.raises(RecipeError, match="pass DataConfig's arguments by name"):
+        PackedDataset(DataConfig(yaml.safe_load(YAML), 0.1, 0.4, 0.4, 32), words, special_tokens, 0, 1, 1)
 
 
 def test_special_tokens_are_added_once():

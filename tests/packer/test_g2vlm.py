@@ -7,7 +7,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from dali_mm.core.recipe import ImageOptions
 from dali_mm.core.step import Grid, Segment
-from dali_mm.errors import DataError
+from dali_mm.errors import DataError, RecipeError
 from dali_mm.geometry.camera import Size
 from dali_mm.packer import sequence
 from dali_mm.packer.pictures import picture_size
@@ -49,6 +49,18 @@ def test_a_scene_has_the_view_keys_and_no_labels(tmp_path, renderer):
     assert all(info.startswith("scannet/hall/") for info in batch.packed_view_infos)
     assert batch.packed_image_paths == ["", ""]
     assert batch.batch_data_indexes == [{"data_indexes": 0, "worker_id": 0, "dataset_name": "data"}]
+
+
+def test_views_may_have_patches_of_16_pixels(tmp_path, renderer):
+    scene, format_ = write_scene(tmp_path / "hall"), {"name": "g2vlm", "patch": 16}
+    views = {"size": 64, "count": 2, "aspect": 0.6}
+    (batch,), _ = load(once("scenes", scene, views=views, format=format_), **renderer)
+    assert batch.packed_dino_image_tensor_list.shape == (2, 3, 32, 64)
+    assert batch.dino_token_seqlens.tolist() == [8, 8]
+    positions = batch.packed_position_ids[:, batch.packed_dino_token_indexes[:8]]
+    assert (positions - positions[:, :1]).tolist() == [[0] * 8, [0] * 4 + [1] * 4, [0, 1, 2, 3] * 2]
+    with pytest.raises(RecipeError, match="must be a multiple of 16, not 56"):
+        load(once("scenes", scene, format=format_))
 
 
 def test_a_conversation_is_head_pieces_tail_and_answer(tmp_path):

@@ -15,10 +15,17 @@ from dali_mm.errors import RecipeError
 DATASET_INFO: dict[str, dict[str, dict[str, Any]]] = {kind: {} for kind in DATASET_REGISTRY}
 """Where each dataset lies: ``DATASET_INFO[kind][name]`` is for the script to fill in."""
 
+VIEW_WIDTHS = {14: 518, 16: 512}
+"""G2VLM's width of a view for each patch size, those of DINOv2 and DINOv3."""
+
 
 @dataclass
 class DataConfig:
-    """Only ``grouped_datasets`` has an effect: none of G2VLM's three kinds of dataset enables dropout."""
+    """G2VLM's data configuration, of which ``grouped_datasets`` and ``dino_patch_size`` have an effect.
+
+    None of G2VLM's three kinds of dataset enables dropout. Pass all arguments after the fourth by name:
+    ``max_latent_size`` is the fifth in G2VLM's class and the last in this one.
+    """
 
     grouped_datasets: Mapping[str, Mapping[str, Any]]
     text_cond_dropout_prob: float = 0.1
@@ -85,9 +92,13 @@ class GroupConfig(Options):
 
 
 def used_groups(config: DataConfig) -> dict[str, GroupConfig]:
-    for key in ("dino_patch_size", "vit_patch_size"):
-        if getattr(config, key) != 14:
-            raise RecipeError(f"{key}: only 14 is supported, not {getattr(config, key)}")
+    if config.vit_patch_size != 14:
+        raise RecipeError(
+            f"vit_patch_size: only 14 is supported, not {config.vit_patch_size}; if this was meant for "
+            "max_latent_size, pass DataConfig's arguments by name"
+        )
+    if config.dino_patch_size not in VIEW_WIDTHS:
+        raise RecipeError(f"dino_patch_size: must be 14 or 16, not {config.dino_patch_size}")
     groups = {}
     for kind, entry in config.grouped_datasets.items():
         if kind not in DATASET_REGISTRY:
@@ -104,6 +115,6 @@ def _dataset(kind: str, name: str, used: int) -> dict[str, Any]:
         raise RecipeError(
             f"DATASET_INFO[{kind!r}] has no {name!r}; add its paths before building the dataset"
         )
-    return {"name": name, "used": used} | {
+    return {"name": name, "used": used, "depth_scale": info.get("depth_scale")} | {
         key: info.get(key) or None for key in ("data_dir", "jsonl_path", "parquet_info_path")
     }

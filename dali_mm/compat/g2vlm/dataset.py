@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from dali_mm.compat.g2vlm.config import DataConfig, used_groups
-from dali_mm.compat.g2vlm.status import data_indexes, resume_point
+from dali_mm.compat.g2vlm.attention import with_dense_masks
+from dali_mm.compat.g2vlm.config import VIEW_WIDTHS, DataConfig, used_groups
+from dali_mm.compat.g2vlm.status import check_ranks, data_indexes, resume_point
 from dali_mm.compat.g2vlm.tokens import ScriptTokenizer
 from dali_mm.core.recipe import Recipe
 from dali_mm.errors import Error
@@ -20,6 +21,9 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     Packs are filled to ``max_num_tokens``, so ``expected_num_tokens`` is ignored, as are ``num_workers``,
     ``prefer_buffer_before``, ``max_buffer_size`` and ``interpolate_pos``. ``local_rank`` is the global rank.
     ``data_status`` is this rank's, or the list of all ranks', which may be of another world size.
+
+    ``views`` is not among G2VLM's arguments. It takes the keys of a recipe's ``views``, such as
+    ``{"size": 224, "count": [2, 8]}``.
     """
 
     def __init__(
@@ -37,19 +41,25 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         max_buffer_size: int = 50,
         interpolate_pos: bool = False,
         use_flex: bool = False,
-        data_status: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        data_status: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+        *,
+        views: Mapping[str, Any] | None = None,
     ) -> None:
         self.data_config, self.tokenizer, self.use_flex = data_config, tokenizer, use_flex
         self.local_rank, self.world_size, self.num_workers = local_rank, world_size, num_workers
         groups = used_groups(data_config)
+        self._adds_dense_masks = not use_flex and groups.keys() != {"vlm_sft"}
+        patch = data_config.dino_patch_size
         self._recipe = Recipe.load(
             {
                 "seed": 42,
+                "format": {"name": "g2vlm", "patch": patch},
+                "views": {"size": VIEW_WIDTHS[patch], **(views or {})},
                 "tokenizer": ScriptTokenizer(tokenizer, special_tokens),
                 "packing": {
                     "max_tokens": max_num_tokens,
                     "max_sample_tokens": max_num_tokens_per_sample,
-                    "attention": "flex" if use_flex else "dense",
+                    "attention": "flex" if use_flex or self._adds_dense_masks else "dense",
                 },
                 "videos": groups["vlm_sft"].videos() if "vlm_sft" in groups else {},
                 "sources": [group.source(kind) for kind, group in groups.items()],
@@ -58,6 +68,7 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         open_sources(self._recipe)  # A wrong path fails here, and not at the first batch.
         statuses = data_status if isinstance(data_status, Sequence) else [data_status]
         self._points = [point for status in statuses if (point := resume_point(status or {}, groups))]
+        check_ranks([state for state, _ in self._points], local_rank, world_size)
         self._has_started = False
 
     def set_epoch(self, seed: int) -> None:
@@ -88,4 +99,5 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 seen.update(sample.source for sample in batch.samples)
                 indexes = data_indexes(loader.state_dict(), seen)
                 entries = [entry | {"data_indexes": indexes} for entry in batch.batch_data_indexes]
-                yield batch.to_dict() | {"batch_data_indexes": entries}
+                pack = batch.to_dict() | {"batch_data_indexes": entries}
+                yield with_dense_masks(pack) if self._adds_dense_masks else pack

@@ -34,6 +34,7 @@ class _Dataset(Options):
     data_dir: Path | None
     jsonl_path: Path | None
     parquet_info_path: Path | None
+    depth_scale: float | None = None
 
 
 class GroupOptions(SourceOptions):
@@ -43,7 +44,11 @@ class GroupOptions(SourceOptions):
 
     def model_dump(self, **arguments: Any) -> dict[str, Any]:
         """Without the paths, since data may move between runs."""
-        return super().model_dump(**arguments) | {"datasets": [[one.name, one.used] for one in self.datasets]}
+        datasets = []
+        for dataset in self.datasets:
+            scale = [] if dataset.depth_scale is None else [dataset.depth_scale]
+            datasets.append([dataset.name, dataset.used, *scale])
+        return super().model_dump(**arguments) | {"datasets": datasets}
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +93,10 @@ def _open(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part:
         else folder
     )
     content = _CONTENTS[group.name]
-    options, reader = (
-        KINDS[content].options.parse({"kind": content, "path": path, "media_root": root}, paths.where),
-        DATASET_REGISTRY[group.name],
-    )
+    keys: dict[str, Any] = {"kind": content, "path": path, "media_root": root}
+    if dataset.depth_scale is not None:
+        keys["depth_scale"] = dataset.depth_scale
+    options, reader = KINDS[content].options.parse(keys, paths.where), DATASET_REGISTRY[group.name]
     if group.name == "recon_then_und":
         source = reader(
             options, paths, Table(*islice(cycle(_parquet_files(path, dataset, paths)), dataset.used))

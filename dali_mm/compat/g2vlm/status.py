@@ -4,17 +4,37 @@ For each group the script keeps the last ``data_indexes`` that it saw. Each of o
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dali_mm.compat.g2vlm.config import GroupConfig
 from dali_mm.errors import RecipeError
 
 _OF_A_SOURCE = re.compile(r"sources\[(\d+)\](.*)")
+_FREE_TO_CHANGE = ("number of sources", "packing.attention")
 
 
 def data_indexes(state: Mapping[str, Any], groups_seen: Collection[str]) -> dict[str, Any]:
     return {"state": state, "groups": sorted(groups_seen)}
+
+
+def check_ranks(states: Sequence[Mapping[str, Any]], rank: int, world_size: int) -> None:
+    """Refuses states from which this rank could go on only by repeating or losing rows.
+
+    G2VLM's checkpoint code hands each rank its own status alone. That is enough at the same world size. At
+    another, the rows that every old rank had left must be dealt out again. A rank that is new gets None and
+    cannot tell that from a first start, so it is the old ranks that stop the run here.
+    """
+    savers = [(state.get("rank"), state.get("world_size")) for state in states]
+    is_complete = all((old_rank, len(savers)) in savers for old_rank in range(len(savers)))
+    if is_complete or (rank, world_size) in savers:
+        return
+    ranks = ", ".join(f"rank {saver} of {size}" for saver, size in savers[:4])
+    raise RecipeError(
+        f"data_status: it was saved by {ranks}{' and more' if len(savers) > 4 else ''}, but this is rank "
+        f"{rank} of {world_size}. To change the world size, give every rank, new ones included, the list of "
+        "all old ranks' statuses, such as the whole of G2VLM's data_status.pt"
+    )
 
 
 def resume_point(
@@ -66,7 +86,7 @@ def _with_sources(
     for key, value in state["run"].items():
         if (match := _OF_A_SOURCE.fullmatch(key)) and int(match[1]) in moved:
             facts[f"sources[{moved[int(match[1])]}]{match[2]}"] = value
-        elif not match and key != "number of sources" and not key.startswith("videos."):
+        elif not match and key not in _FREE_TO_CHANGE and not key.startswith("videos."):
             facts[key] = value
     lists = {
         key: [[moved[source], *rest] for source, *rest in state[key] if source in moved]

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
@@ -34,11 +35,14 @@ DEFAULT_TOKENS = 36864
 
 class G2VLMOptions(Options):
     name: str
+    patch: Annotated[int, Field(ge=1, le=256)] = 14
+    """The side of a view's patches: 14 for DINOv2 and 16 for DINOv3. `views.size` is a multiple of it."""
 
 
 class G2VLM(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        G2VLMOptions.parse(dict(recipe.format), "format")
+        self.view_patch = G2VLMOptions.parse(dict(recipe.format), "format").patch
+        self.facts = {"patch": self.view_patch}
         self.refuses = ("packing.rows", "packing.max_images", "packing.strategy")
         contents(recipe, taken=("scenes", "scene_qa", "conversations"))
         check_view_size(recipe, self.view_patch)
