@@ -11,7 +11,7 @@ import torch
 from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.options import is_url
+from dali_mm.core.options import as_place, is_url
 from dali_mm.core.recipe import FormatEntry, Recipe
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import Item, Position, Step
@@ -25,6 +25,7 @@ from dali_mm.runtime.placement import Placement
 from dali_mm.sources import source_options
 from dali_mm.sources.markup import MarkupOptions, MarkupParser
 from dali_mm.sources.paths import Paths
+from dali_mm.sources.rows.table import names_files
 from dali_mm.storage.places import kind_of
 from dali_mm.text.tokenizer import load_tokenizer
 
@@ -112,6 +113,8 @@ class InferenceProcessor:
 
 def _beside_rows(path: Any, recipe: Recipe) -> Any:
     """The rows, or their folder if only that is left, since media are looked for there."""
+    if isinstance(path, list | tuple) and names_files(path, Paths(recipe.folder, "sources[0]")):
+        path = as_place(path[0])
     if isinstance(path, Path):
         path = recipe.folder / path.expanduser()
         return next((place for place in (path, path.parent) if place.exists()), None)

@@ -1,6 +1,6 @@
 """The batch that training reads."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +17,10 @@ class Origin(NamedTuple):
     tokenizer: Any
 
 
-class Batch(Mapping[str, Any]):
-    """Exactly the keys that the format names, as items and as attributes.
+class Batch(dict[str, Any]):
+    """A dict with the keys that the format names. They can also be read and set as attributes.
 
-    ``samples`` says in order where each sample came from. A batch with ``is_filler`` set has none, and only
+    ``samples`` says in order where each sample came from. A batch with ``is_filler`` set lists none, and only
     keeps its rank in step. The methods that move tensors return a new batch.
     """
 
@@ -31,25 +31,22 @@ class Batch(Mapping[str, Any]):
         *,
         is_filler: bool = False,
     ) -> None:
-        self._entries = dict(entries)
         self.samples: tuple[SampleId, ...] = tuple(samples) or getattr(entries, "samples", ())
         self.is_filler: bool = is_filler or getattr(entries, "is_filler", False)
         self._origin: Origin | None = getattr(entries, "_origin", None)
-
-    def __getitem__(self, key: str) -> Any:
-        return self._entries[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+        super().__init__(entries)
 
     def __getattr__(self, key: str) -> Any:
         try:
-            return self.__dict__["_entries"][key]
+            return self[key]
         except KeyError:
             raise AttributeError(f"this batch has no {key!r}") from None
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key in self and key not in vars(self):
+            self[key] = value
+        else:
+            super().__setattr__(key, value)
 
     def __repr__(self) -> str:
         return f"Batch({len(self.samples)} samples: {', '.join(self)})"
@@ -63,7 +60,10 @@ class Batch(Mapping[str, Any]):
         return summary(self)
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(self._entries)
+        return dict(self)
+
+    def copy(self) -> "Batch":
+        return Batch(self)
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
         """Takes the arguments of ``Tensor.to``. A dtype leaves ids, indexes and boolean masks as they are."""
@@ -93,5 +93,5 @@ class Batch(Mapping[str, Any]):
             return [visit(entry) for entry in value] if isinstance(value, list) else value
 
         changed = Batch(self)
-        changed._entries = visit(self._entries)
+        changed.update(visit(self))
         return changed

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from typing_extensions import Self
@@ -39,6 +39,11 @@ def as_place(value: Any) -> Path | str:
 
 
 def _as_data(value: Any) -> Any:
+    if hasattr(value, "num_shards") and not hasattr(value, "__len__"):
+        raise ValueError(
+            "a streamed dataset cannot be resumed exactly; name its files instead, as in "
+            "hf://datasets/OWNER/NAME/data/train-*.parquet"
+        )
     is_rows = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     return value if is_rows and not isinstance(value, str | bytes | Mapping) else as_place(value)
 
@@ -49,13 +54,16 @@ def as_several(value: Any) -> Any:
 
 PathOrUrl = Annotated[Any, BeforeValidator(as_place)]
 Data = Annotated[Any, BeforeValidator(_as_data)]
-"""A path, a URL, or the rows themselves."""
+"""A path, a URL, a pattern, a list of those, or the rows themselves."""
 
 
 class Options(BaseModel):
     """A frozen section of the recipe."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    in_evaluation: ClassVar[Mapping[str, Any]] = {}
+    """The values that turn this section's augmentation off."""
 
     @model_validator(mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 from typing_extensions import Self
@@ -84,6 +84,8 @@ class ViewOptions(Options):
     pool_size: Count | None = None
     """That pool, in frames."""
 
+    in_evaluation: ClassVar = {"framing": "centre", "turn_portraits": False}
+
     @model_validator(mode="after")
     def _keys_have_a_use(self) -> Self:
         has_pool = self.sampler in ("nearby", "ranked", "pose_rank")
@@ -117,6 +119,8 @@ class VideoOptions(Options):
     """Of a frame. By default the processor's; in `g2vlm`, that of `images`."""
     max_pixels: Count | None = None
     """Likewise. `images.size` overrides both."""
+
+    in_evaluation: ClassVar = {"sampling": "even"}
 
     @model_validator(mode="after")
     def _limits_rise(self) -> Self:
@@ -177,13 +181,14 @@ class OutputOptions(Options):
         return tuple([name for name in _GEOMETRY if name not in self.omit]) if self.omit else _GEOMETRY
 
 
-class SourceOptions(Options):
-    """The keys that every source has. Each kind adds its own in a subclass."""
+class CommonSourceKeys(Options):
+    """The keys of a source that a recipe checks without knowing the source's kind."""
 
     kind: str
     """One of those below, or a registered one."""
     path: Data
-    """A file, a folder, or one that was prepared. Rows may be at a URL, or in a dict a list or a dataset."""
+    """A file, a folder or a prepared folder; or a pattern or a list of them. Rows may also lie at a URL, and
+    a recipe that is a dict may hold the rows themselves, as a list or a dataset."""
     name: str = ""
     """Names it in `batch.samples` and `stats()`, and seeds its order. By default the path's stem."""
     weight: Annotated[float, Field(ge=0)] | Literal["size"] = 1.0
@@ -194,7 +199,7 @@ class SourceOptions(Options):
     repeat: Count = 1
     """In a finite run: how often an epoch gives each row."""
     limit: Count | None = None
-    """Uses only that many rows."""
+    """Uses only that many of the rows that are not held out."""
     subset: Literal["first", "random"] = "first"
     """Which ones. A `random` subset is the same for every seed."""
 
@@ -205,12 +210,27 @@ class SourceOptions(Options):
     @property
     def has_urls(self) -> bool:
         values = [value for _, value in self]
-        return any(
-            map(is_url, values + [one for own in values if isinstance(own, dict) for one in own.values()])
-        )
+        values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
+        values += self.path[:1] if isinstance(self.path, list | tuple) else ()
+        return any(map(is_url, values))
 
 
-class SourceEntry(SourceOptions):
+def _as_holdout(value: Any) -> Any:
+    is_count = isinstance(value, int) and not isinstance(value, bool) and value >= 1
+    if not (is_count or (isinstance(value, float) and 0 < value < 1)):
+        raise ValueError(f"must be a number of rows, or a fraction between 0 and 1, not {value!r:.60}")
+    return value
+
+
+class SourceOptions(CommonSourceKeys):
+    """The keys that every source has. Each kind adds its own in a subclass."""
+
+    holdout: Annotated[int | float, BeforeValidator(_as_holdout)] | None = None
+    """A number of rows, or a fraction of them, that training never sees and `mode="eval"` gives. The choice
+    depends only on the data, and a scene is held out whole."""
+
+
+class SourceEntry(CommonSourceKeys):
     """A source as the recipe holds it: its kind checks the other keys when it is opened."""
 
     model_config = ConfigDict(extra="allow")

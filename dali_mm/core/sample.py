@@ -159,6 +159,8 @@ class Source(ABC):
     """Folders beside its own that look like data, and that it does not read."""
     is_indexed = False
     """Whether ``sample`` reads no file."""
+    reads_whole_blocks = False
+    """Whether reading a row costs as much as reading its block, as with Parquet's row groups."""
 
     def __len__(self) -> int:
         return sum(self.blocks)
@@ -166,6 +168,10 @@ class Source(ABC):
     def row_at(self, place: int) -> int:
         """The row that stands at a place below its length."""
         return place
+
+    def scene_names(self) -> Sequence[str] | None:
+        """The scene of each row, or None if rows have no scenes. A damaged row has an empty name."""
+        return None
 
     @abstractmethod
     def sample(self, row: int) -> Sample:

@@ -5,6 +5,7 @@ import random
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 Key = tuple[object, ...]
 
@@ -20,6 +21,14 @@ def digest(*key: object) -> int:
 
 def draws(*key: object) -> random.Random:
     return random.Random(digest(*key))
+
+
+def hashed(numbers: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """A pseudo-random value for each number. Different numbers get different values."""
+    mixed = numbers * np.uint64(ODD_FACTORS[0]) + np.uint64(key)
+    for factor in ODD_FACTORS[1:]:
+        mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(factor)
+    return mixed
 
 
 def permute(index: int, length: int, key: int) -> int:

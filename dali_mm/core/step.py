@@ -133,7 +133,14 @@ class Step:
     after: Position
     is_owed: bool = False
     """Whether it gives a batch even if it has no item: a filler."""
+    repeated: tuple[Item, ...] = ()
+    """The real samples that a filler repeats. They do not count as trained on."""
+
+    @property
+    def shown(self) -> tuple[Item, ...]:
+        """The samples whose tokens and pixels are in its batch."""
+        return self.items or self.repeated
 
     @property
     def renders(self) -> list[Render]:
-        return [render for item in self.items for render in item.renders]
+        return [render for item in self.shown for render in item.renders]

@@ -16,6 +16,8 @@ from dali_mm.plan.dropout import drop_conditions
 from dali_mm.plan.packing import Waiting
 from dali_mm.plan.shrink import shrink
 from dali_mm.plan.views import Faults, ViewPlanner
+from dali_mm.sources import source_options
+from dali_mm.sources.geometry_options import GeometryOptions
 
 
 class Items:
@@ -25,6 +27,11 @@ class Items:
         self._recipe, self._format, self._rank = recipe, format_, rank
         named = zip(recipe.source_names, recipe.sources, strict=True)
         self._sharing = {name for name, source in named if source.mandatory and not format_.limits.is_packed}
+        self._datasets = {
+            name: options.dataset
+            for name, options in zip(recipe.source_names, source_options(recipe), strict=True)
+            if isinstance(options, GeometryOptions)
+        }
         self._most_turns = Limit.TURNS.most
         self._square = Size(recipe.views.size, recipe.views.size)
 
@@ -94,7 +101,11 @@ class Items:
             failure = None
             try:
                 if step.shape and (geometry := item.sample.geometry):
-                    planner = ViewPlanner(self._recipe, self._format.view_normalisation, step.shape, shared)
+                    normalisation, dataset = (
+                        self._format.view_normalisation,
+                        self._datasets.get(item.id.source),
+                    )
+                    planner = ViewPlanner(self._recipe, normalisation, step.shape, shared, dataset)
                     views = self._format.view_segments(planner.plan(item.id, geometry, faults, lost))
                     item = item._replace(segments=_with_views(item.segments, views))
                 failure = next((faults[r] for r in item.renders if r in faults), None) if faults else None

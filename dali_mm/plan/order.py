@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.sample import WINDOW_BLOCKS
-from dali_mm.core.seeds import ODD_FACTORS, digest, permute, permute_run
+from dali_mm.core.seeds import digest, hashed, permute, permute_run
 
 _RUN = 1024
 
@@ -49,10 +49,7 @@ def _shuffle_blocks(
     sizes: NDArray[np.int64], key: tuple[object, ...], pass_: int
 ) -> tuple[list[int], list[int]]:
     """Sorts by a hash, in NumPy: the more ranks there are, the sooner each needs the next pass."""
-    mixed = np.arange(len(sizes), dtype=np.uint64) * ODD_FACTORS[0] + digest(*key, pass_)
-    for factor in ODD_FACTORS[1:]:
-        mixed = (mixed ^ mixed >> 31) * factor
-    blocks = np.argsort(mixed, kind="stable")
+    blocks = np.argsort(hashed(np.arange(len(sizes), dtype=np.uint64), digest(*key, pass_)), kind="stable")
     return blocks.tolist(), [0, *np.cumsum(sizes[blocks]).tolist()]
 
 

@@ -86,7 +86,7 @@ class Run:
     ) -> Self:
         """``found`` holds what the recipe's tokenizer and format turned out to be."""
         settings = recipe.model_dump(
-            mode="json", exclude={"on_error", "error_budget", "sources", "tokenizer", "format"}
+            mode="json", exclude={"on_error", "error_budget", "fillers", "sources", "tokenizer", "format"}
         )
         settings |= {**found, "number of sources": len(sources)}
         for index, (options, name) in enumerate(zip(source_options(recipe), sources, strict=True)):
@@ -99,8 +99,10 @@ class Run:
                 own["has a frame cache"] = True
             if options.model_extra is not None:
                 own["own keys"] = sorted(options.model_extra)
+            # The fingerprint stands in for a choice of scenes, whose list file may move too.
+            places = _PLACES | ({"scenes"} & type(options).model_fields.keys())
             given = options.model_dump(
-                mode="json", exclude=_PLACES, fallback=lambda value: type(value).__name__
+                mode="json", exclude=places, fallback=lambda value: type(value).__name__
             )
             settings[f"sources[{index}]"] = given | own
         facts = dict(_flatten(json.loads(json.dumps(settings))))  # As they come back from a file.

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from itertools import islice
 
 from dali_mm.core.media import Clip
-from dali_mm.core.recipe import Recipe, SourceOptions
+from dali_mm.core.recipe import Recipe, SourceEntry
 from dali_mm.core.sample import Sample, SampleId, Source
 from dali_mm.core.step import Span
 from dali_mm.core.threads import FETCHERS, Workers, result_of
@@ -25,7 +25,7 @@ class Stream:
         self,
         name: str,
         source: Source,
-        options: SourceOptions,
+        options: SourceEntry,
         weight: float,
         recipe: Recipe,
         rank: int,

@@ -30,6 +30,8 @@ class ViewPlanner:
     normalisation: Normalisation
     shape: Shape
     shared_jitter: Jitter | None
+    dataset: str | None = None
+    """Replaces the first part of each view's name."""
 
     def plan(self, id_: SampleId, part: Scene | Views, faults: Faults, lost: list[DataError]) -> list[Render]:
         """Adds to ``lost`` why each frame was replaced. Raises if the scene runs out of frames."""
@@ -102,5 +104,5 @@ class ViewPlanner:
             jitter=jitter or (),
             geometry=geometry,
             encoder="views",
-            name=frame.name,
+            name=f"{self.dataset}/{frame.name.partition('/')[2]}" if self.dataset else frame.name,
         )

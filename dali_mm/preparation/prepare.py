@@ -12,8 +12,9 @@ import yaml
 from rich.markup import escape
 
 from dali_mm.core.media import Blob
+from dali_mm.core.options import as_place, is_url
 from dali_mm.core.progress import progress_bar
-from dali_mm.core.recipe import Recipe, SourceOptions
+from dali_mm.core.recipe import Recipe, SourceEntry, SourceOptions
 from dali_mm.core.recipe_file import RECIPE_NAME, read_recipe_file, recipe_file_at
 from dali_mm.core.seeds import digest
 from dali_mm.core.threads import Workers
@@ -22,6 +23,7 @@ from dali_mm.preparation.shards import ShardWriter, Written
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import source_options
+from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.prepared.index import checked_index
@@ -33,7 +35,8 @@ from dali_mm.sources.prepared.manifest import (
     settings_of,
     shard_names,
 )
-from dali_mm.sources.rows.table import row_files
+from dali_mm.sources.rows.table import names_files, row_files
+from dali_mm.sources.splits import SplitOptions, rows_of_split
 from dali_mm.storage.files import read_blob
 from dali_mm.storage.places import Place, inside, kind_of, stamp_of, stamps_in
 from dali_mm.storage.writing import whole_file
@@ -61,10 +64,7 @@ class Preparation:
                 "sources: all are token sources, which are read as they lie; their rows may be in tars"
             )
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
-        # All rows, so that they keep their numbers; `limit` applies when they are loaded.
-        whole = tuple(
-            source.model_copy(update={"limit": None, "subset": "first"}) for source in recipe.sources
-        )
+        whole = tuple(map(_with_all_rows, recipe.sources, options.values()))
         schedule = Schedule(recipe.model_copy(update={"sources": whole}), placement)
         with Workers(placement.threads, "worker") as workers:
             writers = {n: ShardWriter(schedule, n, workers, self.max_side, self.depth) for n in folders}
@@ -114,6 +114,10 @@ class Preparation:
             is_here = isinstance(value, str) and os.path.exists(recipe.folder / os.path.expanduser(value))
             return str(recipe.folder / os.path.expanduser(value)) if is_here else value
 
+        def from_recipe(path: str) -> str:
+            place = as_place(path)
+            return str(recipe.folder / place.expanduser()) if isinstance(place, Path) else place
+
         given, sources = read_recipe_file(recipe_file_at(file)), []
         for section, key in ((given, "tokenizer"), (given.get("format"), "processor")):
             if isinstance(section, dict) and section.get(key, "bytes") != "bytes":
@@ -122,19 +126,37 @@ class Preparation:
             if name in folders:
                 path = folders[name] if isinstance(self.out, Path) else inside(self.out, folders[name])
                 own = {key: value for key, value in entry.items() if key not in MEDIA_PLACES} | {"path": path}
+                if isinstance(checked, GeometryOptions) and checked.scenes is not None:
+                    del own["scenes"]  # The shards hold no other scenes.
             else:
-                paths = [key for key, value in checked if isinstance(value, Path) and key in entry]
-                own = entry | {key: anchored(entry[key]) for key in paths}
+                own = dict(entry)
+                for key, value in checked:
+                    if key in entry and isinstance(value, Path):
+                        own[key] = from_recipe(entry[key])
+                    elif key in ("path", "texts") and names_files(value, Paths(recipe.folder, "sources")):
+                        own[key] = value if is_url(value) else [from_recipe(path) for path in value]
             sources.append(own | {"name": name})
         return _HEADING + yaml.safe_dump(given | {"sources": sources}, sort_keys=False)
 
 
+def _with_all_rows(entry: SourceEntry, checked: SourceOptions) -> SourceEntry:
+    """Rows keep their numbers in the shards, so ``limit`` and ``holdout`` apply when those are loaded."""
+    changes = {"limit": None, "subset": "first"}
+    if checked.holdout is not None:
+        changes["holdout"] = None
+    return entry.model_copy(update=changes)
+
+
 def _origin(options: SourceOptions, recipe: Recipe) -> str:
     """Stricter than a fingerprint, which is the same for other files of the same names."""
-    place, stamps = Paths(recipe.folder, "sources").anywhere("path", options.path), []
+    named, stamps = Paths(recipe.folder, "sources").expanded("path", options.path), []
+    files = named
+    if isinstance(options, SplitOptions) and options.split is not None:
+        with suppress(RecipeError):  # Folders of scenes have no files of rows.
+            files = rows_of_split(named, options.split, "sources")
     with suppress(DataError):
-        stamps = [stamp_of(file)[:2] for file in row_files(place)]
-    places = [place, *(value for key, value in options if key in MEDIA_PLACES)]
+        stamps = [stamp_of(file)[:2] for place in files for file in row_files(place)]
+    places = [*named, *(value for key, value in options if key in MEDIA_PLACES)]
     full = [os.path.realpath(recipe.folder / one) if isinstance(one, Path) else one for one in places]
     return f"{digest(full, stamps):016x}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from dali_mm.core.media import Clip, ImageRef
@@ -82,12 +82,16 @@ class ShardWriter:
         self.written.rows += len(rows)
         self.written.bytes += size
 
+    @cached_property
+    def _scene_names(self) -> Sequence[str] | None:
+        return self._source.scene_names()
+
     def _record(
         self, tar: TarWriter, number: int, row: _Row | DataError, advance: Callable[[float], None]
     ) -> bytes:
         if isinstance(row, DataError):
             advance(1)
-            return error_record(row)
+            return error_record(row, self._scene_names[number] if self._scene_names else "")
         read: Iterator[Frame | DataError] | Sequence[Frame] = row.frames
         scene, frames = row.sample.geometry, list[Frame | DataError]()
         if isinstance(scene, Scene):  # A scene may not fit in memory, so its frames go through one by one.

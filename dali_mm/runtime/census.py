@@ -39,7 +39,8 @@ class Census:
             for source, options in zip(sources.values(), recipe.sources, strict=True)
         )
         places = [
-            [str(value) for _, value in source if isinstance(value, str | Path)] for source in recipe.sources
+            [str(value) for _, value in source if isinstance(value, str | Path) or _is_paths(value)]
+            for source in recipe.sources
         ]
         limits = [limit.most for limit in Limit]
         self._key = (version("dali-mm"), str(recipe.folder), places, facts, limits, placement.world_size)
@@ -97,3 +98,7 @@ class Census:
         shown = self._rows >= _LARGE_FROM_ROWS and os.environ.get("LOCAL_RANK", "0") == "0"
         progress = stack.enter_context(progress_bar(shown=shown))
         return partial(progress.advance, progress.add_task("Counting batches", total=rows))
+
+
+def _is_paths(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(entry, str | Path) for entry in value)

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from dali_mm.core.sample import Skip
-from dali_mm.core.step import Step
+from dali_mm.core.step import Item, Step
 from dali_mm.plan.pool import source_weights
 from dali_mm.runtime.schedule import Schedule
 
@@ -26,6 +26,7 @@ class Ledger:
         self._by_source: dict[str, Counter[str]] = {name: Counter() for name in sources}
         self._skipped: Counter[str] = Counter()
         self._named: dict[Skip, None] = {}
+        self._warned_of_labels: set[str] = set()
         self._scenes_counted: set[tuple[str, int]] = set()
 
     def record(self, step: Step) -> None:
@@ -44,10 +45,19 @@ class Ledger:
             own = self._by_source[item.id.source]
             own["samples"] += 1
             own["tokens"] += length
+            if item.id.source not in self._warned_of_labels and self._lacks_labels(item):
+                self._warned_of_labels.add(item.id.source)
+                _log.warning(
+                    "source %r, row %d: the sample has no labels, so it adds nothing to the language loss, "
+                    "and a batch of such samples has a loss of NaN. This is said once for each source",
+                    item.id.source,
+                    item.id.row,
+                )
         self._totals.update(
             samples=len(lengths), tokens=sum(lengths), shrunk=sum(i.is_shrunk for i in step.items)
         )
-        self._totals.update("views" if render.geometry else "pictures" for render in step.renders)
+        renders = step.renders if step.items else ()
+        self._totals.update("views" if render.geometry else "pictures" for render in renders)
         if step.items or step.is_owed:  # Rows of one sample are measured against the longest of their batch.
             room = self._limits.row * self._limits.rows
             self._totals["room"] += room if self._limits.is_packed else max(lengths, default=0) * len(lengths)
@@ -72,6 +82,11 @@ class Ledger:
                 for name, own in self._by_source.items()
             },
         }
+
+    def _lacks_labels(self, item: Item) -> bool:
+        if self._limits.unit != "tokens" or not any(turn.loss for turn in item.sample.turns):
+            return False
+        return not any(segment.labels for segment in item.segments)
 
     def _count(self, skip: Skip) -> None:
         self._skipped[skip.reason.value] += 1

@@ -42,6 +42,7 @@ class Reader:
 
     def __init__(self, schedule: Schedule, start: Position, *, leaves_depth: bool = False) -> None:
         self._items, self._recipe, self._leaves_depth = schedule.planner.items, schedule.recipe, leaves_depth
+        self._planner = schedule.planner
         self._runs = {
             name: BadRun(len(source), MAX_BAD_SAMPLES, schedule.recipe)
             for name, source in schedule.sources.items()
@@ -67,9 +68,11 @@ class Reader:
         work.framed = self._items.frame(work.planned, work.faults)
         for skip in work.framed.skips:
             skip.raise_if(self._recipe.on_error)
+        if self._recipe.fillers == "repeat" and work.framed.is_owed and not work.framed.items:
+            work.framed = self._planner.with_repeated_samples(work.framed, work.faults)
         local = []
         # By item, so that a video's damage costs only the samples that use the damaged part.
-        for item in work.framed.items if work.framed.renders else ():
+        for item in work.framed.shown if work.framed.renders else ():
             for group in reading_groups([r for r in item.renders if not work.read or r not in work.read]):
                 if group[0].image.moment:
                     work.reading.append(self._local.submit(self._read, [group]))

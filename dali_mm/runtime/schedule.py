@@ -31,7 +31,9 @@ _log = logging.getLogger("dali_mm")
 
 
 class Schedule:
-    def __init__(self, recipe: Recipe, placement: Placement) -> None:
+    def __init__(self, recipe: Recipe, placement: Placement, *, has_length: bool = False) -> None:
+        """With ``has_length``, even an endless run on one rank gives a batch for every step."""
+        self._is_counted = has_length or recipe.epochs is not None or placement.world_size > 1
         self.recipe, self.placement = recipe, placement
         self.sources = sources = open_sources(recipe)
         self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
@@ -72,9 +74,11 @@ class Schedule:
 
     def batch(self, step: Step, pixels: Pixels) -> Batch | None:
         device = self.placement.device
-        if step.items:
-            batch = Batch(self.format.collate(step, pixels, device), [item.id for item in step.items])
-            batch._origin = Origin(step, self.recipe.format.name, self.tokenizer)
+        if step.shown:
+            shown = replace(step, items=step.shown) if step.repeated else step
+            entries = self.format.collate(shown, pixels, device)
+            batch = Batch(entries, [item.id for item in step.items], is_filler=not step.items)
+            batch._origin = Origin(shown, self.recipe.format.name, self.tokenizer)
             return batch
         if not step.is_owed:
             return None
@@ -89,18 +93,17 @@ class Schedule:
         for source in self.sources.values():
             for row in range(min(len(source), _EXAMPLE_TRIES)):
                 with suppress(DataError):
-                    sample = source.sample(row)
+                    sample = source.sample(source.row_at(row))
                     found.append(sample.redraw(Random(0)) if sample.redraw else sample)
                     break
         return found
 
     def _steps(self, position: Position, end: int | None, fetchers: Workers | None) -> Iterator[Step]:
         # Alone and endless, a rank can pass over a step that loses all its samples: nobody is counting.
-        is_counted = self.recipe.epochs is not None or self.placement.world_size > 1
         for step in self.planner.steps(position, fetchers):
             if step.items:
                 self._check_count(step, end)
-            yield replace(step, is_owed=is_counted if step.items else step.number < (end or 0))
+            yield replace(step, is_owed=self._is_counted if step.items else step.number < (end or 0))
             position = step.after
         for number in range(position.step, end or 0):
             yield Step(number, None, (), (), replace(position, step=number + 1), is_owed=True)

@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import PathOrUrl, unknown
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Part, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.clips import names_frames
@@ -18,6 +17,7 @@ from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
 from dali_mm.sources.rated import MinRatings, rated_turns
 from dali_mm.sources.row_media import MEDIA_KEYS, RowMedia
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
+from dali_mm.sources.splits import SplitOptions
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -42,7 +42,7 @@ _AUDIO_PARTS = ("audio", "audio_url", "input_audio")
 _NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without it"
 
 
-class ConversationOptions(SourceOptions):
+class ConversationOptions(SplitOptions):
     media_root: PathOrUrl | None = None
     """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0

@@ -1,15 +1,17 @@
 """The recipe keys that override how a source's poses, intrinsics and depth are read."""
 
+import os
 from dataclasses import fields, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dali_mm.core.media import DepthCoding
 from dali_mm.core.options import as_several
-from dali_mm.core.recipe import Count, SourceOptions
+from dali_mm.core.recipe import Count
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.conventions import NAMED_AXES, Convention, DepthKind, Direction, axes_matrix
+from dali_mm.sources.splits import SplitOptions
 
 
 def _as_axes(axes: str) -> str:
@@ -25,7 +27,24 @@ _Values = Annotated[
 ]
 
 
-class GeometryOptions(SourceOptions):
+def _as_dataset(name: str) -> str:
+    if not name or "/" in name:
+        raise ValueError(f"must be a name without '/', not {name!r:.60}")
+    return name
+
+
+def _as_names(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(entry) if isinstance(entry, os.PathLike) else entry for entry in entries]
+
+
+class GeometryOptions(SplitOptions):
+    dataset: Annotated[str, AfterValidator(_as_dataset)] | None = None
+    """The dataset's name, which batches carry exactly as it is written here. Some losses depend on it. By
+    default it is the name of the layout."""
+    scenes: Annotated[tuple[str, ...], BeforeValidator(_as_names)] | None = None
+    """Uses only some scenes. Give a file that lists their names, a pattern such as `scene00*`, or a list of
+    names, patterns and such files."""
     pose_direction: Direction | None = None
     """This and the next eight keys override the layout's, usually `camera_to_world`."""
     axes: Annotated[str, AfterValidator(_as_axes)] | None = None

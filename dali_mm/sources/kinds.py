@@ -9,6 +9,7 @@ from dali_mm.core.sample import Source
 from dali_mm.sources.attributes.cub import Cub, CubOptions
 from dali_mm.sources.attributes.vggface import FaceOptions, Faces
 from dali_mm.sources.conversations import ConversationOptions, Conversations
+from dali_mm.sources.joined import Grouping, all_folders, all_together, each_alone, files_of_a_folder
 from dali_mm.sources.markup import Markup, MarkupOptions
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.scene_qa import SceneQA, SceneQAOptions
@@ -26,15 +27,17 @@ class Kind:
     open: Callable[[Any, Paths], Source]
     content: Content
     """The built-in kind whose samples it gives, which is what a format takes or refuses."""
+    grouping: Grouping = each_alone
+    """Which of the paths that a pattern or a list names can be opened as one."""
 
 
 KINDS = {
-    "conversations": Kind(ConversationOptions, Conversations, "conversations"),
-    "scene_qa": Kind(SceneQAOptions, SceneQA, "scene_qa"),
-    "scenes": Kind(SceneOptions, Scenes, "scenes"),
-    "markup": Kind(MarkupOptions, Markup, "markup"),
-    "tokens": Kind(TokenOptions, TokenRows, "tokens"),
-    "unpaired": Kind(UnpairedOptions, Unpaired, "tokens"),
+    "conversations": Kind(ConversationOptions, Conversations, "conversations", files_of_a_folder),
+    "scene_qa": Kind(SceneQAOptions, SceneQA, "scene_qa", files_of_a_folder),
+    "scenes": Kind(SceneOptions, Scenes, "scenes", all_folders),
+    "markup": Kind(MarkupOptions, Markup, "markup", files_of_a_folder),
+    "tokens": Kind(TokenOptions, TokenRows, "tokens", files_of_a_folder),
+    "unpaired": Kind(UnpairedOptions, Unpaired.open, "tokens", all_together),
     "dummy": Kind(DummyOptions, Dummy, "tokens"),
     "cub": Kind(CubOptions, Cub, "tokens"),
     "vggface": Kind(FaceOptions, Faces, "tokens"),

@@ -10,7 +10,6 @@ from pydantic import NonNegativeInt
 from dali_mm.core.media import Blob, Clip, ImageRef
 from dali_mm.core.nesting import parse_json
 from dali_mm.core.options import PathOrUrl, is_url, unknown
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Part, Sample, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
@@ -21,6 +20,7 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import join_text
 from dali_mm.sources.row_media import decoded_blob
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
+from dali_mm.sources.splits import SplitOptions
 from dali_mm.storage.places import Place, locate
 
 _Medium = TypeVar("_Medium", bound=ImageRef | Clip)
@@ -33,7 +33,7 @@ _START, _END = "<img_start>", "<img_end>"
 _PLACES = ("path", "local", "localpath", "cos", "base64")
 
 
-class MarkupOptions(SourceOptions):
+class MarkupOptions(SplitOptions):
     field: str = "text"
     """The key of the text. A row may also be a bare string."""
     media_root: PathOrUrl | None = None

@@ -1,9 +1,10 @@
 """Sources that users bring: any sequence of rows in the form of a built-in kind."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, create_model
 
@@ -23,6 +24,7 @@ from dali_mm.storage.places import kind_of
 
 _Opener = TypeVar("_Opener", bound=Callable[..., Any])
 
+_KEYS_THAT_OPENERS_MAY_TAKE = {"holdout", "dataset", "scenes"}
 _BUILT_IN = frozenset(named_kinds())
 _READERS: dict[str, tuple[Any, Callable[..., Source]]] = {
     "conversations": (ConversationOptions, Conversations),
@@ -49,13 +51,27 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
     if form not in _READERS:
         raise RecipeError(f"register_source: {unknown('form of rows', form, _READERS)}")
     known, reader = _READERS[form]
-    options = create_model("RegisteredOptions", __base__=known, __config__=ConfigDict(extra="allow"))
 
     def register(opener: _Opener) -> _Opener:
+        # A class variable in the place of a field makes its key one of the opener's own.
+        passed_on: dict[str, Any] = dict.fromkeys(
+            _keys_of(opener) & known.model_fields.keys(), (ClassVar, None)
+        )
+        options = create_model(
+            "RegisteredOptions", __base__=known, __config__=ConfigDict(extra="allow"), **passed_on
+        )
         KINDS[kind] = Kind(options, partial(_open, opener, reader), form)
         return opener
 
     return register
+
+
+def _keys_of(opener: Callable[..., Any]) -> set[str]:
+    """The keys that built-in kinds read, but that go to the opener: ``split``, and those that it takes."""
+    parameters = list(inspect.signature(opener).parameters.values())
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return {"split", *_KEYS_THAT_OPENERS_MAY_TAKE}
+    return {"split", *(_KEYS_THAT_OPENERS_MAY_TAKE & {parameter.name for parameter in parameters[1:]})}
 
 
 def _open(opener: Callable[..., Any], reader: Callable[..., Source], options: Any, paths: Paths) -> Source:
@@ -64,6 +80,9 @@ def _open(opener: Callable[..., Any], reader: Callable[..., Source], options: An
         inspect.signature(opener).bind(path, **own)
     except TypeError as error:
         raise RecipeError(f"{paths.where}: kind {options.kind!r} {error}") from None
+    for key in own.keys() & _KEYS_THAT_OPENERS_MAY_TAKE - inspect.signature(opener).parameters.keys():
+        message = "%s.%s: it is passed to the **keywords of kind %r, and dali-mm itself does not apply it"
+        logging.getLogger("dali_mm").warning(message, paths.where, key, options.kind)
     table = SequenceTable(str(path), opener(path, **own))
     if not table.fingerprint and kind_of(path) == "file":
         table.fingerprint = f"{file_digest(path):016x}"

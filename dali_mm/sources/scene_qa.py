@@ -19,6 +19,7 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE
 from dali_mm.sources.posed import posed_frame
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
+from dali_mm.sources.scene_choice import read_scene_names, scene_of_files
 from dali_mm.sources.scenes.frames import TASK
 from dali_mm.storage.places import locate
 
@@ -67,6 +68,14 @@ class SceneQA(RowSource):
             (asked,) = IMAGE.place([Turn("user", (question,))], pictures)
         user = Turn("user", (TASK, Views(frames), *asked.parts))
         return Sample((user, Turn("assistant", (answer,) if answer else (), loss=True)))
+
+    def scene_names(self) -> list[str]:
+        return read_scene_names(self, self._scene_of)
+
+    def _scene_of(self, row: int) -> str:
+        with self._table.row(row) as fields:
+            colours, depths = field(fields, "image_list", list), field(fields, "depth_list", list)
+        return scene_of_files(str(colours[0]), str(depths[0])) if colours and depths else ""
 
     def _frame(self, row: Mapping[str, Any], index: int) -> Frame:
         source, dataset_name = field(row, "scene_name", str), field(row, "dataset_name", str)

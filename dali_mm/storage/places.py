@@ -47,6 +47,16 @@ def names_in(folder: Place) -> list[str]:
     return [entry.name for entry in list_folder(Path(folder)) if entry.is_file()]
 
 
+def folders_in(folder: Place) -> list[str]:
+    """The names of its folders that are not hidden, sorted."""
+    if not is_url(folder):
+        return [entry.name for entry in list_folder(Path(folder)) if entry.is_dir()]
+    entries = [entry for entry in ask(str(folder), "ls", detail=True) if entry["type"] == "directory"]
+    names = (entry["name"].rstrip("/").rpartition("/")[2] for entry in entries)
+    decode = unquote if is_http(folder) else str
+    return sorted(decode(name) for name in names if name and not name.startswith("."))
+
+
 def stamps_in(folder: Place) -> dict[str, tuple[Any, ...]]:
     if not is_url(folder):
         return {name: stamp_of(Path(folder, name)) for name in names_in(folder)}

@@ -26,12 +26,23 @@ def ask(url: str, request: str, **arguments: Any) -> Any:
             return next(fetcher.in_order(lambda own: ask(own, request, **arguments), [url]))
 
     def call(attempt: int, store: Any, path: str) -> Any:
+        if request == "glob":  # Stores pass its arguments on to calls that take no timeout.
+            store.invalidate_cache()
+            return store.glob(path)
         if request == "ls":
             store.invalidate_cache(path)
         seconds = Limit.READ_SECONDS.most / 2 ** max(1, 4 - attempt)
         return getattr(store, request)(path, **arguments, **{"timeout": seconds} if store.async_impl else {})
 
     return with_retries(url, lambda attempt: _sorted(url, partial(call, attempt)))
+
+
+def matching_urls(pattern: str) -> list[str]:
+    """Sorted, and without hidden files, as for a pattern of local paths."""
+    names = sorted(ask(pattern, "glob"))
+    scheme = pattern.partition("://")[0] + "://"
+    visible = (name.rstrip("/") for name in names if not name.rstrip("/").rpartition("/")[2].startswith("."))
+    return [name if "://" in name else scheme + name for name in visible]
 
 
 def upload(file: str, url: str) -> None:

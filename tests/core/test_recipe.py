@@ -105,8 +105,8 @@ def test_two_sources_cannot_share_a_name(scene):
         ({"weight": -1}, r"^recipe: sources\[0\]\.weight: .* 0, not -1, or .*'size', not -1$"),
         ({"limit": 0}, r"^recipe: sources\[0\]\.limit: [^;]*$"),
         ({"intrinsics": [585, 585, 320]}, r"intrinsics: has too few values: \[585, 585, 320\]"),
-        ({"kind": "conversations", "path": ["a.jsonl", "b.jsonl"]}, "names files; give their folder"),
-        ({"kind": "conversations", "path": [".", ".."]}, "names files; give their folder"),
+        ({"kind": "conversations", "path": ["a.jsonl", "b.jsonl"]}, "no such file or folder: .*a.jsonl"),
+        ({"kind": "conversations", "path": [".", "."]}, "more than once"),
     ],
 )
 def test_a_slip_in_a_source_is_named_once_and_in_the_recipes_words(source, message):

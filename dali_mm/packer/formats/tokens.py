@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from random import Random
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, model_validator
 from typing_extensions import Self
 
+from dali_mm.core.evaluation import EvaluationRecipe, without_augmentation
 from dali_mm.core.format import Capacity, Format
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.options import Options
@@ -37,6 +38,8 @@ class Crop(Options):
     """Where it lies along the longer side."""
     flip: Chance = 0.0
     """The chance of a mirror image."""
+
+    in_evaluation: ClassVar = {"crop": "centre", "flip": 0.0}
 
     @property
     def squares(self) -> Squares:
@@ -110,7 +113,10 @@ class TokensOptions(Options):
 
 class TokenBatches(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self._options = options = TokensOptions.parse(dict(recipe.format), "format")
+        options = TokensOptions.parse(dict(recipe.format), "format")
+        if isinstance(recipe, EvaluationRecipe):
+            options = without_augmentation(options)
+        self._options = options
         self.refuses = ("packing.attention", "images.size", "dropout.text", "dropout.images")
         self.refuses += () if options.pack else ("packing.strategy", "packing.max_images")
         self.ignores = ("views", "colour", "outputs.omit", "videos", "images", "packing.too_long")

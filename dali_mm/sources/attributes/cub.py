@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ class CubOptions(SourceOptions):
     """`unidisc` also trains on official test images."""
     shuffle_attributes: bool = False
     """Gives them in a new order each epoch."""
+
+    in_evaluation: ClassVar = {"shuffle_attributes": False}
 
 
 class Cub(Source):

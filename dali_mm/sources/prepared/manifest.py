@@ -69,7 +69,13 @@ def is_prepared(path: Place) -> bool:
 
 
 def settings_of(options: SourceOptions) -> dict[str, Any]:
-    return options.model_dump(mode="json", exclude={*SourceOptions.model_fields, *MEDIA_PLACES})
+    """The keys that preparing applies. An unset ``split`` is left out, as older manifests do not have it."""
+    applied_when_loading = {"dataset", "scenes"} - (options.model_extra or {}).keys()
+    common = SourceOptions.model_fields.keys() - (options.model_extra or {}).keys()
+    settings = options.model_dump(mode="json", exclude=common | MEDIA_PLACES | applied_when_loading)
+    if "split" in type(options).model_fields and settings["split"] is None:
+        del settings["split"]
+    return settings
 
 
 def shard_names(shard: int) -> tuple[str, str]:

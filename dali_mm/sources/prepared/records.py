@@ -8,14 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob, Clip, Extent, ImageRef, Mark, Moment
+from dali_mm.core.nesting import parse_json
 from dali_mm.core.sample import Frame, Part, Sample, Scene, Turn, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.sources.prepared.frames import PreparedFrames, frames_record
+from dali_mm.sources.scene_choice import scene_of_files
 
 
-def error_record(error: DataError) -> bytes:
-    return _record({"error": [error.reason, str(error)]})
+def error_record(error: DataError, scene: str = "") -> bytes:
+    """A damaged row keeps the name of its scene, so that a holdout chooses as it does from the raw files."""
+    entry: dict[str, Any] = {"error": [error.reason, str(error)]}
+    if scene:
+        entry["scene"] = scene
+    return _record(entry)
 
 
 def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: int | None) -> bytes:
@@ -70,10 +76,27 @@ def _record(entry: object, table: bytes = b"") -> bytes:
 
 def read_record(tar: str, record: NDArray[np.uint8]) -> Sample:
     try:
-        end = 8 + int.from_bytes(record[:8].tobytes(), "little")
+        end = _end_of_json(record)
         return _sample(tar, json.loads(record[8:end].tobytes()), record[end:])
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise DataError(f"{tar}: its index is damaged: {error!r:.80}", Reason.BAD_FILE) from None
+
+
+def scene_of_record(tar: str, record: NDArray[np.uint8]) -> str:
+    try:
+        geometry = read_record(tar, record).geometry
+    except DataError:
+        entry = parse_json(record[8 : _end_of_json(record)].tobytes(), tar)
+        return str(entry.get("scene", "")) if isinstance(entry, dict) else ""
+    if isinstance(geometry, Scene):
+        return geometry.name.partition("/")[2]
+    if geometry is None or (first := geometry.frames[0]).depth is None:
+        return ""
+    return scene_of_files(first.colour.blob.name, first.depth.blob.name)
+
+
+def _end_of_json(record: NDArray[np.uint8]) -> int:
+    return 8 + int.from_bytes(record[:8].tobytes(), "little")
 
 
 def _sample(tar: str, entry: dict[str, Any], table: NDArray[np.uint8]) -> Sample:

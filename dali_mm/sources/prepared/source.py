@@ -8,7 +8,8 @@ from dali_mm.errors import RecipeError
 from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.prepared.index import Index
 from dali_mm.sources.prepared.manifest import Manifest, settings_of, shard_names
-from dali_mm.sources.prepared.records import read_record
+from dali_mm.sources.prepared.records import read_record, scene_of_record
+from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
 from dali_mm.storage.places import Place, inside
 
@@ -30,12 +31,21 @@ class Prepared(Source):
         self.blocks = manifest.blocks
         self.fingerprint = manifest.fingerprint + (f" at {manifest.max_side}" if manifest.max_side else "")
         self.unframed = Scenes.unframed if KINDS[options.kind].content == "scenes" else None
-        index = Index(folder, manifest)
-        tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
+        self.reads_whole_blocks = len(manifest.blocks) > 1
+        self._has_scenes = KINDS[options.kind].content in ("scenes", "scene_qa")
+        self._index = index = Index(folder, manifest)
+        self._tars = tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
         self._read = lru_cache(OPEN_SCENES if self.unframed else 0)(partial(_read, index, tars))
 
     def sample(self, row: int) -> Sample:
         return self._read(row)
+
+    def scene_names(self) -> list[str] | None:
+        return read_scene_names(self, self._scene_of) if self._has_scenes else None
+
+    def _scene_of(self, row: int) -> str:
+        shard, record = self._index.record(row)
+        return scene_of_record(self._tars[shard], record)
 
 
 def _read(index: Index, tars: list[str], row: int) -> Sample:

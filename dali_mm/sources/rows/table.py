@@ -16,9 +16,9 @@ from dali_mm.core.options import is_url
 from dali_mm.core.sample import Source
 from dali_mm.core.seeds import digest
 from dali_mm.core.threads import Workers
-from dali_mm.errors import DataError, Reason, RecipeError
+from dali_mm.errors import DataError, Reason
 from dali_mm.sources.fields import present_fields
-from dali_mm.sources.paths import Paths
+from dali_mm.sources.paths import Paths, Several
 from dali_mm.sources.rows.arrow_file import ArrowFile
 from dali_mm.sources.rows.json_file import JsonFile
 from dali_mm.sources.rows.parquet_file import ParquetFile, RowGroups
@@ -62,11 +62,12 @@ class RowSource(Source):
 
     def __init__(self, table: Rows) -> None:
         self._table, self.blocks, self.fingerprint = table, table.blocks, table.fingerprint
+        self.reads_whole_blocks = isinstance(table, Table) and table.has_row_groups
 
 
 class Table:
-    def __init__(self, *paths: Place) -> None:
-        groups, files = RowGroups(), [file for path in paths for file in row_files(path)]
+    def __init__(self, *paths: Place, row_groups: RowGroups | None = None) -> None:
+        groups, files = row_groups or RowGroups(), [file for path in paths for file in row_files(path)]
         with Workers(_OPENED_AT_ONCE, "fetcher") as workers:
             self._files = list(workers.in_order(partial(_open_file, groups=groups), files))
             digests = list(workers.in_order(file_digest, files))
@@ -75,7 +76,8 @@ class Table:
         if not len(self):
             raise DataError(f"{paths[0]}: holds no rows")
         self.blocks: Sequence[int] = [len(self)]  # Any line of JSON is as cheap to read as any other.
-        if any(isinstance(file, ParquetFile) for file in self._files):
+        self.has_row_groups = any(isinstance(file, ParquetFile) for file in self._files)
+        if self.has_row_groups:
             self.blocks = [block for file in self._files for block in file.blocks if block]
         self.fingerprint = f"{digest(len(self), *digests):016x}"
 
@@ -94,21 +96,27 @@ class Table:
 
 
 def open_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
-    """What a recipe gives as rows: a file or a folder, here or at a URL, or the rows themselves."""
-    if isinstance(path, Place):
-        return Table(paths.anywhere(key, path))
-    if isinstance(path, list | tuple) and path and all(_names_data(one, paths) for one in path):
-        raise RecipeError(
-            f"{paths.where}.{key}: a list is the rows themselves, but this one names files; "
-            "give their folder, or a source for each"
-        )
+    """What a recipe gives as rows: files or folders, here or at a URL, or the rows themselves."""
+    if names_files(path, paths):
+        return Table(*paths.expanded(key, path), row_groups=paths.row_groups)
     return SequenceTable(f"{paths.where}.{key}", path)
 
 
-def _names_data(row: object, paths: Paths) -> bool:
-    if not isinstance(row, str):
-        return isinstance(row, os.PathLike)
-    return row.lower().endswith(_SUFFIXES) or is_url(row) or (bool(row) and os.path.isdir(paths.folder / row))
+def names_files(path: Any, paths: Paths) -> bool:
+    """A list of strings may also be rows of text. It names files if every entry looks like a path."""
+    if isinstance(path, list | tuple):
+        return bool(path) and all(_looks_like_a_path(entry, paths) for entry in path)
+    return isinstance(path, Place | Several)
+
+
+def _looks_like_a_path(entry: object, paths: Paths) -> bool:
+    if not isinstance(entry, str):
+        return isinstance(entry, os.PathLike)
+    if entry.lower().endswith(_SUFFIXES) or is_url(entry):
+        return True
+    if "/" in entry and not re.search(r"[\s<]", entry):
+        return True  # Also if nothing is there, so that a mistyped path is reported and not trained on.
+    return bool(entry) and "\0" not in entry and any(map(os.path.isdir, paths.matches(Path(entry))))
 
 
 def row_files(path: Place) -> list[Place]:
@@ -118,11 +126,18 @@ def row_files(path: Place) -> list[Place]:
     names = names_in(path)
     if any(map(_SHARD_INDEX.fullmatch, names)):
         raise DataError(f"{path}: holds prepared shards, but not their prepared.json", Reason.MISSING_FILE)
+    if found := of_one_format(names):
+        return [inside(path, name) for name in found]
+    raise DataError(f"{path}: holds no .tar, .parquet, .arrow, .jsonl or .json file")
+
+
+def of_one_format(names: Sequence[str]) -> list[str]:
+    """The files of rows among the names that have the first format of which there are any."""
     for suffix in _SUFFIXES:
         # What ``datasets`` caches beside its files repeats their rows.
         if found := [n for n in names if n.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(n)]:
-            return [inside(path, name) for name in found]
-    raise DataError(f"{path}: holds no .tar, .parquet, .arrow, .jsonl or .json file")
+            return found
+    return []
 
 
 def _open_file(path: Place, groups: RowGroups) -> RowFile:

@@ -25,6 +25,8 @@ class Layout:
     coding: DepthCoding = DepthCoding()  # noqa: RUF009
     float_scale: float = 1.0
     """Stands in for the convention's ``depth_scale`` where depth is stored as floats."""
+    of_split: Callable[[str], "Layout | None"] = lambda split: None
+    """For a dataset whose own files list each split's frames: the layout that reads only those."""
 
 
 def usual_camera(camera: Camera, size: Size) -> Camera | None:

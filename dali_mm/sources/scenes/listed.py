@@ -12,6 +12,7 @@ from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import Rows, RowSource
+from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
@@ -31,6 +32,13 @@ class ListedScenes(RowSource):
     def sample(self, row: int) -> Sample:
         frames = self._open(row)
         return frames.sample(tuple(frames.listing.left_out.values()))
+
+    def scene_names(self) -> list[str]:
+        return read_scene_names(self, self._scene_of)
+
+    def _scene_of(self, number: int) -> str:
+        with self._table.row(number) as row:
+            return field(row, "name", str)
 
     def _open_row(self, number: int) -> FolderFrames:
         with self._table.row(number) as row:

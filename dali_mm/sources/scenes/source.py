@@ -1,7 +1,8 @@
 """``kind: scenes``: one scene, a folder of scenes, or G2VLM's rows that name them. A scene is one row."""
 
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.number_files import read_json
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import Table
+from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.frames import TASK, FolderFrames
 from dali_mm.sources.scenes.layout import Layout
@@ -33,6 +35,7 @@ from dali_mm.sources.scenes.layouts import (
     strays,
 )
 from dali_mm.sources.scenes.layouts.described import Description
+from dali_mm.sources.scenes.splits import scenes_of_split
 from dali_mm.storage.places import locate
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
@@ -75,7 +78,7 @@ class SceneOptions(GeometryOptions):
     """Turns colour by its EXIF tag, for cameras that were made from the images as shown."""
 
     @property
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self) -> Mapping[str, Layout]:
         if isinstance(self.layout, Description):
             return {f"`colour: {self.layout.colour}`": self.layout.layout()}
         return LAYOUTS if self.layout == "auto" else {self.layout: LAYOUTS[self.layout]}
@@ -85,39 +88,51 @@ class Scenes(Source):
     unframed = Sample((Turn(None, (TASK,)),))
 
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
-        path, layouts = paths.existing("path", options.path), options.layouts
-        if not path.is_dir() and (own := layout_of_file(path.name)):
-            path, layouts = path.parent, {path.name: own}
-            self._folders = [path]
+        given = [paths.existing("path", place) for place in paths.expanded("path", options.path)]
+        root, layouts = Path(os.path.commonpath(given)), options.layouts
+        self._table, folders = None, []
+        if root.is_file() and (layout := layout_of_file(root.name)):
+            root, layouts, folders = root.parent, {root.name: layout}, [root.parent]
+        elif given[0].is_dir():
+            folders = [scene for path in given for scene in find_scenes(path, layouts)]
         else:
-            self._folders = list(find_scenes(path, layouts)) if path.is_dir() else []
-        self._options, self._path, self._has_told_of_distortion = options, path, False
-        self._roots = paths.media_roots(options.media_root, options.path)
-        self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options, layouts))
-        self._invalid = _invalid_frames(options, paths, path)
-        self._table = None if path.is_dir() else Table(path)
-        self.blocks = self._table.blocks if self._table else [len(self._folders)]
-        if not len(self):
+            self._table = Table(root, row_groups=paths.row_groups)
+            self.reads_whole_blocks = self._table.has_row_groups
+        if not (folders or self._table):
             wanted = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
-                f"{paths.where}.path: no scene of {wanted} in {path}, nor {MAX_FOLDER_DEPTH} folders deep; "
-                "`dali-mm init` describes a folder of another kind"
+                f"{paths.where}.path: no scene of {wanted} in {given[0]}, nor {MAX_FOLDER_DEPTH} folders "
+                "deep; `dali-mm init` describes a folder of another kind"
             )
-        self.strays = list(strays(path, self._folders))
-        if self.strays:
-            _log.warning(
-                "%d folders with images fit no layout and are left out, such as %s",
-                len(self.strays),
-                self.strays[0],
-            )
-        rows = self._table.fingerprint if self._table else [str(f.relative_to(path)) for f in self._folders]
+        self.strays = _strays(given, folders)
+        named = {
+            folder.name if folder == root else str(folder.relative_to(root)): folder for folder in folders
+        }
+        if options.split is not None and given[0].is_dir():
+            kept, layouts = scenes_of_split(options.split, named, root, layouts, paths)
+            named = {name: folder for name, folder in named.items() if name in kept}
+        self._names, self._folders = list(named), list(named.values())
+        self._options, self._has_told_of_distortion = options, False
+        self._roots = paths.media_roots(options.media_root, options.path)
+        self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options, layouts))
+        self._invalid = _invalid_frames(options, paths, root)
+        self.blocks = self._table.blocks if self._table else [len(self._folders)]
+        rows = self._table.fingerprint if self._table else [str(f.relative_to(root)) for f in self._folders]
         self.fingerprint = f"{digest(rows, sorted(self._invalid.items())):016x}"
+
+    def scene_names(self) -> list[str]:
+        if (table := self._table) is None:
+            return self._names
+
+        def scene_of(row: int) -> str:
+            with table.row(row) as fields:
+                return field(fields, "seq_name", str)
+
+        return read_scene_names(self, scene_of)
 
     def sample(self, row: int) -> Sample:
         if self._table is None:
-            folder = self._folders[row]
-            name = folder.name if folder == self._path else str(folder.relative_to(self._path))
-            return self._scene(folder, name)
+            return self._scene(self._folders[row], self._names[row])
         with self._table.row(row) as fields:
             dataset, count = field(fields, "scene_name", str), field(fields, "num_images", int)
             if dataset != "scannet" and self._options.depth_scale is None:
@@ -147,6 +162,23 @@ class Scenes(Source):
             self._has_told_of_distortion = True
             _log.warning("%s: lens distortion of up to %.1f pixels is not undone", folder, listing.distortion)
         return frames.sample(causes)
+
+
+def _strays(given: Sequence[Path], scenes: Sequence[Path]) -> list[Path]:
+    """Folders that the recipe's paths cover and that give no scene. The user is warned of them."""
+    scene_folders = set(scenes)
+    holding_scenes = scene_folders | {parent for scene in scenes for parent in scene.parents}
+    left_out = []
+    for path in filter(Path.is_dir, given):
+        if path not in holding_scenes:
+            left_out.append(path)
+        elif path not in scene_folders:
+            left_out += strays(path, [scene for scene in scenes if scene.is_relative_to(path)])
+    if left_out:
+        _log.warning(
+            "%d folders with images fit no layout and are left out, such as %s", len(left_out), left_out[0]
+        )
+    return left_out
 
 
 def _open_scene(options: SceneOptions, layouts: Mapping[str, Layout], folder: Path) -> FolderFrames:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from dali_mm.core.options import PathOrUrl
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Part, Sample, Tokens, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.fields import present_fields, text_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.row_media import RowMedia
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
+from dali_mm.sources.splits import SplitOptions
 from dali_mm.sources.tokens.arrays import read_tokens, whole_numbers
 from dali_mm.sources.tokens.store import META, Store
 
@@ -25,7 +25,7 @@ _READ |= {"txt_input_ids", "txt_attention_mask", "img_input_ids", *_TEXT_KEYS, *
 _LISTED_FRAME_RATE = 25.0
 
 
-class TokenOptions(SourceOptions):
+class TokenOptions(SplitOptions):
     media_root: PathOrUrl | None = None
     """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     as_stored: bool = False

@@ -3,8 +3,9 @@
 import gzip
 import os
 import zlib
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from dali_mm.sources.matrices import (
     checked_pose,
     checked_size,
 )
+from dali_mm.sources.number_files import read_json
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, gather
@@ -28,6 +30,7 @@ from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import open_blob
 
 _ANNOTATIONS = "frame_annotations.jgz"
+_USUAL_SET_LIST = "fewview_dev"
 # Paths are from the sequence's folder. A frame without a pose has NaN.
 _RECORD = np.dtype(
     [
@@ -89,11 +92,13 @@ def _read_category(path: Path) -> Iterator[NDArray[Any]]:
         raise DataError(f"{path}: not CO3D's frame annotations: {error!r:.200}", Reason.BAD_FILE) from None
 
 
-def _list_frames(folder: Folder) -> Listing:
+def _list_frames(folder: Folder, numbers: Sequence[int] | None = None) -> Listing:
     # A category's file takes seconds to parse, and shuffling comes back to it for each of its sequences.
     path, name = folder.path.absolute().parent / _ANNOTATIONS, folder.path.absolute().name
     records = cached_array(path, file_stamp(path), _RECORD, partial(_read_category, path))
     records = records[records["sequence"] == os.fsencode(name)]
+    if numbers is not None:
+        records = records[np.isin(records["number"], numbers)]
 
     def entry(record: Any) -> Entry:
         where, (*k, width, height) = f"{path}, frame {record['number']} of {name}", record["camera"]
@@ -109,10 +114,35 @@ def _list_frames(folder: Folder) -> Listing:
     return gather(zip(records["number"].tolist(), records, strict=True), entry)
 
 
+def _frames_by_sequence(category: Path, split: str) -> dict[str, list[int]]:
+    """``split`` is a part of the usual set list, as ``train`` is, or of another: ``fewview_test/val``."""
+    list_name, _, part = split.rpartition("/")
+    path = category / "set_lists" / f"set_lists_{list_name or _USUAL_SET_LIST}.json"
+    if not path.exists():
+        return {}  # Not every category has every list.
+    numbers: dict[str, list[int]] = {}
+    try:
+        for sequence, number, _ in read_json(path).get(part, ()):
+            numbers.setdefault(sequence, []).append(int(number))
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"{path}: not one of CO3D's set lists: {error!r:.200}", Reason.BAD_FILE) from None
+    return numbers
+
+
+def _of_split(split: str) -> Layout:
+    of_category = cache(partial(_frames_by_sequence, split=split))
+
+    def numbers(folder: Folder) -> list[int]:
+        return of_category(folder.path.absolute().parent).get(folder.path.absolute().name, [])
+
+    return replace(LAYOUT, fits=numbers, list_frames=lambda folder: _list_frames(folder, numbers(folder)))
+
+
 LAYOUT = Layout(
     dataset="co3d",
     fits=lambda folder: folder.has("images") and (folder.path.absolute().parent / _ANNOTATIONS).exists(),
     list_frames=_list_frames,
     convention=Convention("world_to_camera", "pytorch3d", pixel_centre=0.5),
     coding=DepthCoding(form="half"),
+    of_split=_of_split,
 )

@@ -23,10 +23,16 @@ def of_file(name: str) -> Layout | None:
     return replace(LAYOUT, list_frames=partial(_list_frames, name)) if is_own else None
 
 
+def _of_split(split: str) -> Layout:
+    file = f"transforms_{split}.json"
+    return replace(LAYOUT, fits=lambda folder: folder.get(file), list_frames=partial(_list_frames, file))
+
+
 LAYOUT = Layout(
     dataset="nerf",
     fits=lambda folder: folder.has(_FILE),
     list_frames=partial(_list_frames, None),
     convention=Convention(axes="opengl", pixel_centre=0.5),
     float_scale=1000,
+    of_split=_of_split,
 )

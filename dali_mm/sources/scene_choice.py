@@ -1,0 +1,107 @@
+"""Which scene each row shows, and choosing scenes by a list file, by names or by patterns."""
+
+import fnmatch
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.progress import progress_bar
+from dali_mm.core.sample import Source
+from dali_mm.errors import DataError, RecipeError
+from dali_mm.sources.number_files import read_json
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.subset import Renumbered
+from dali_mm.storage.cache import cached_array
+from dali_mm.storage.files import read_text
+
+_CACHED_FROM_ROWS = 2000
+_LIST_SUFFIXES = (".txt", ".json", ".lst", ".list", ".csv")
+
+_log = logging.getLogger("dali_mm")
+
+
+def read_scene_names(source: Source, scene_of: Callable[[int], str]) -> list[str]:
+    """Calls ``scene_of`` for every row. A large source is read once, and then found in the cache."""
+
+    def names() -> Iterator[str]:
+        is_shown = len(source) >= _CACHED_FROM_ROWS and os.environ.get("LOCAL_RANK", "0") == "0"
+        with progress_bar(shown=is_shown) as progress:
+            for row in progress.track(range(len(source)), description="Finding each row's scene"):
+                try:
+                    yield scene_of(row).replace("\0", "")
+                except DataError:
+                    yield ""
+
+    def encoded() -> Iterator[NDArray[np.uint8]]:
+        yield np.frombuffer("\0".join(names()).encode(errors="surrogatepass"), np.uint8)
+
+    if len(source) < _CACHED_FROM_ROWS or not source.fingerprint:
+        return list(names())
+    owner = f"scenes of {type(source).__name__} {source.fingerprint}"
+    stored = cached_array(owner, len(source), np.uint8, encoded)
+    return stored.tobytes().decode(errors="surrogatepass").split("\0")
+
+
+def scene_of_files(colour: str, depth: str) -> str:
+    """The innermost folder name that a frame's two paths share, as ``a`` in ``a/color/0.jpg``."""
+    colour_folders, depth_folders = (re.split(r"[/\\]", path)[:-1] for path in (colour, depth))
+    return next((name for name in reversed(colour_folders) if name in depth_folders), "")
+
+
+def chosen_scenes(source: Source, given: Sequence[str], paths: Paths) -> Source:
+    """The rows of the source whose scenes the recipe's ``scenes`` key names."""
+    wanted = []
+    for entry in given:
+        if entry.lower().endswith(_LIST_SUFFIXES) or os.path.isfile(paths.folder / os.path.expanduser(entry)):
+            wanted += read_scene_list(paths.existing("scenes", Path(entry)))
+        else:
+            wanted.append(entry)
+    names = source.scene_names() or []
+    kept = matching_scenes(names, wanted, f"{paths.where}.scenes")
+    rows = np.array([row for row, name in enumerate(names) if name in kept], np.int64)
+    return source if len(rows) == len(source) else Renumbered(source, rows)
+
+
+def read_scene_list(path: Path) -> list[str]:
+    """A JSON array of names, or a text file with a name on each line and comments after ``#``."""
+    if path.suffix.lower() == ".json":
+        names = read_json(path)
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise RecipeError(f"{path}: a JSON list of scenes must be an array of their names")
+        return names
+    lines = (re.split(r"(?:^|\s)#", line)[0].strip().strip('"') for line in read_text(path).splitlines())
+    return [line for line in lines if line]
+
+
+def matching_scenes(names: Sequence[str], wanted: Sequence[str], where: str) -> set[str]:
+    """An entry may name a scene by its whole path, by its own folder, or by a folder above it."""
+    scenes_by_spelling: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        parts = name.split("/")
+        for spelling in {parts[-1], *("/".join(parts[: end + 1]) for end in range(len(parts)))} - {""}:
+            scenes_by_spelling.setdefault(spelling, []).append(name)
+    kept: set[str] = set()
+    unmatched = []
+    for entry in wanted:
+        pattern = entry.replace("\\", "/").removeprefix("./").rstrip("/")
+        if pattern in scenes_by_spelling:
+            spellings = [pattern]
+        else:
+            spellings = fnmatch.filter(scenes_by_spelling, pattern) if set("*?[") & set(pattern) else []
+        if not spellings:
+            unmatched.append(entry)
+        kept.update(name for spelling in spellings for name in scenes_by_spelling[spelling])
+    if not kept:
+        raise RecipeError(
+            f"{where}: it names none of the source's scenes. It asks for {list(wanted[:3])!r:.120}, "
+            f"and the scenes have names such as {next(filter(None, names), '')!r:.80}"
+        )
+    if unmatched:
+        message = "%s: %d of its %d entries match no scene of the source, such as %.80r"
+        _log.warning(message, where, len(unmatched), len(wanted), unmatched[0])
+    return kept

@@ -1,0 +1,51 @@
+"""Chooses the scene folders of a split such as ``train``."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dali_mm.errors import RecipeError
+from dali_mm.sources.paths import Paths
+from dali_mm.sources.scene_choice import matching_scenes, read_scene_list
+from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.layouts import recognise
+from dali_mm.sources.splits import named_for_split
+
+_LIST_FOLDERS = (".", "splits", "Tasks/Benchmark")
+
+
+def scenes_of_split(
+    split: str, folders: Mapping[str, Path], root: Path, layouts: Mapping[str, Layout], paths: Paths
+) -> tuple[set[str], Mapping[str, Layout]]:
+    """The names of the split's scenes among ``folders``, and the layouts that read them.
+
+    The layout's own lists come first, then a list file near the scenes, then folders with the split's name.
+    """
+    layout_name = recognise(next(iter(folders.values())), layouts) or ""
+    if (layout := layouts[layout_name].of_split(split)) and (
+        names := {name for name, folder in folders.items() if layout.fits(Folder(folder))}
+    ):
+        return names, {layout_name: layout}
+    if list_file := _list_file(split, [root, root.parent, paths.folder], paths.where):
+        return matching_scenes(list(folders), read_scene_list(list_file), str(list_file)), layouts
+    above = set(named_for_split({part for name in folders for part in name.split("/")[:-1]}, split))
+    if above:
+        return {name for name in folders if above & set(name.split("/")[:-1])}, layouts
+    raise RecipeError(
+        f"{paths.where}.split: the scenes in {root} have no split {split!r}. No list file such as "
+        f"{split}.txt lies there, one folder up or beside the recipe, and no folder above a scene has that "
+        "name. `scenes` names a list file anywhere, and `holdout` makes a validation set"
+    )
+
+
+def _list_file(split: str, roots: Sequence[Path], where: str) -> Path | None:
+    for folder in (root / inside for root in roots for inside in _LIST_FOLDERS):
+        names = named_for_split(sorted(file.name for file in folder.glob("[!.]*.txt")), split)
+        if len(names) > 1:
+            raise RecipeError(
+                f"{where}.split: {folder} has several lists for {split!r}: {', '.join(names):.200}; "
+                "name one of them as `scenes`"
+            )
+        if names:
+            return folder / names[0]
+    return None
