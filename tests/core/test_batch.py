@@ -1,4 +1,5 @@
 import copy
+import pickle
 from collections.abc import Mapping
 
 import pytest
@@ -29,3 +30,17 @@ def test_moving_reaches_every_tensor_and_casts_only_floats():
         ("meta", torch.float16),
     ]
     assert (moved.lens, moved.samples[0].row, BATCH.pixels.device.type) == ([3], 7, "cpu")
+
+
+def test_it_can_be_changed_in_place_by_item_or_by_attribute():
+    batch = BATCH.copy()
+    batch["extra"], batch.lens, batch.note = 1, [4], "not an entry"
+    del batch["masks"]
+    assert isinstance(batch, dict)
+    assert (batch.pop("extra"), batch["lens"], list(batch)) == (1, [4], ["ids", "pixels", "lens"])
+    assert (batch.samples, BATCH.lens, len(BATCH)) == (BATCH.samples, [3], 4)
+
+
+def test_a_pickled_filler_is_still_one():
+    again = pickle.loads(pickle.dumps(Batch({"samples": [1], "lens": [3]}, is_filler=True)))
+    assert (again.is_filler, again.samples, again) == (True, (), {"samples": [1], "lens": [3]})

@@ -7,7 +7,7 @@ import torch
 
 from dali_mm import Loader, RecipeError
 from tests.support.batches import assert_identical, ids, load, once
-from tests.support.files import llava, write_mix, write_rows
+from tests.support.files import llava, qa_row, write_mix, write_rows
 
 
 @pytest.fixture
@@ -128,3 +128,12 @@ def test_a_repeating_filler_has_labels_and_a_sample_of_each_mandatory_source(tmp
         assert [entry["dataset_name"] for entry in filler.batch_data_indexes] == ["scans", "chat"]
         assert filler.packed_point_masks.any()
         assert torch.all(filler.ce_loss_weights > 0)
+
+
+def test_a_source_whose_samples_have_no_labels_is_warned_of_once(tmp_path, caplog):
+    recipe = write_mix(tmp_path, epochs=1)
+    load(recipe)
+    assert "no labels" not in caplog.text
+    write_rows(tmp_path / "qa.jsonl", [qa_row(tmp_path / "scenes/room0", [0], answer="")] * 3)
+    load(recipe)
+    assert caplog.text.count("no labels") == caplog.text.count("source 'qa'") == 1

@@ -1,5 +1,6 @@
 """``path`` as a list or a pattern, ``split``, ``scenes`` and ``dataset``."""
 
+import json
 import re
 
 import datasets
@@ -11,8 +12,10 @@ from dali_mm import Loader, RecipeError, register_source
 from dali_mm.demo.extras import write_store
 from dali_mm.preparation.prepare import Preparation
 from dali_mm.sources.kinds import KINDS
-from tests.support.batches import assert_identical, ids, load, once, texts
+from tests.support.batches import assert_identical, frame_numbers, ids, load, once, texts
 from tests.support.files import llava, photo, qa_row, save_recipe, write_rows, write_scene
+from tests.support.layouts import WRITERS
+from tests.support.truth import read_scene
 
 
 def write_files(folder, *names):
@@ -252,3 +255,28 @@ def test_a_registered_opener_keeps_the_keys_that_it_takes(tmp_path, monkeypatch,
     assert count(lambda path, **keys: rows(**keys), holdout=3) == 10
     assert calls == [{"split": "a"}, {"holdout": "some"}, {"holdout": 3}]
     assert "sources[0].holdout: it is passed to the **keywords of kind 'mine'" in caplog.text
+
+
+def test_co3ds_set_lists_choose_frames(tmp_path):
+    WRITERS["co3d"](tmp_path)
+    (tmp_path / "apple/set_lists").mkdir()
+
+    def frames(*numbers):
+        return [["1_2_3", number, f"apple/1_2_3/images/frame{number:06}.jpg"] for number in numbers]
+
+    for name, lists in {
+        "fewview_dev": {"train": frames(0, 2), "val": [], "test": frames(1, 3)},
+        "manyview_dev_0": {"train": frames(3), "val": frames(0, 1), "test": []},
+    }.items():
+        (tmp_path / f"apple/set_lists/set_lists_{name}.json").write_text(json.dumps(lists))
+    for split, expected in {"train": {0, 2}, "test": {1, 3}, "manyview_dev_0/val": {0, 1}}.items():
+        assert set(frame_numbers(read_scene(tmp_path, {"split": split})[0])) == expected
+    with pytest.raises(RecipeError, match="have no split 'val'"):
+        read_scene(tmp_path, {"split": "val"})
+
+
+def test_nerfs_transform_files_give_its_splits(tmp_path):
+    WRITERS["blender"](tmp_path)
+    every = json.loads((tmp_path / "transforms_train.json").read_text())
+    (tmp_path / "transforms_val.json").write_text(json.dumps(every | {"frames": every["frames"][1:3]}))
+    assert set(frame_numbers(read_scene(tmp_path, {"split": "val"})[0])) == {1, 2}
