@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from dali_mm import Error, RecipeError
+from dali_mm import Batch, Error, RecipeError
 from dali_mm.compat.g2vlm import (
     DATASET_INFO,
     DataConfig,
@@ -215,6 +215,8 @@ def test_arguments_are_left_alone_and_the_seed_reorders(run):
 def test_the_batch_object(run):
     dense = collate_wrapper()([next(iter(dataset(use_flex=False)))])
     assert (dense.use_flex, SimpleCustomBatch(run[0][:1]).use_flex) == (False, True)
+    assert not dense.is_filler
+    assert SimpleCustomBatch([Batch(run[0][0], is_filler=True)]).is_filler
     assert dense.pin_memory() is dense
     assert dense.to_dict()["nested_attention_masks"] is dense.nested_attention_masks
 
@@ -279,6 +281,36 @@ def test_a_config_in_g2vlms_order_of_arguments_is_refused():
     words, special_tokens, _ = add_special_tokens(tokenizer())
     with pytest.raises(RecipeError, match="pass DataConfig's arguments by name"):
         PackedDataset(DataConfig(yaml.safe_load(YAML), 0.1, 0.4, 0.4, 32), words, special_tokens, 0, 1, 1)
+
+
+def packs_of(packed):
+    return list(DataLoader(packed, batch_size=1, num_workers=1, collate_fn=collate_wrapper()))
+
+
+def test_held_out_rows_are_validated_on_and_never_trained_on():
+    groups = {"vlm_sft": TEXTS["vlm_sft"] | {"num_used_data": [60], "holdout": 0.2}}
+    validation = dataset(groups, mode="eval")
+    first, second = ([pack.to_dict() for pack in packs_of(validation)] for _ in range(2))
+    assert_same(first, second)
+    trained, (status, *_) = train(dataset(groups), 4)
+    assert len(answers(first)) == 12
+    assert sorted(map(int, [*answers(first), *set(answers(trained))])) == list(range(60))
+    with pytest.raises(RecipeError, match="validation always starts at its first row"):
+        dataset(groups, mode="eval", data_status=status)
+
+
+def test_a_scene_is_held_out_whole_and_a_rank_without_one_gets_a_real_filler():
+    recon = {"dataset_names": ["scannet"] * 2, "num_used_data": [3, 4], "holdout": 1}
+    groups, views = {"recon": yaml.safe_load(YAML)["recon"] | recon}, {"size": 56, "count": 2}
+    ranks = [packs_of(dataset(groups, rank, 3, views=views, mode="eval")) for rank in range(3)]
+    assert [len(packs) for packs in ranks] == [1, 1, 1]
+    (real,), *_, (filler,) = ranks
+    assert (real.is_filler, filler.is_filler, filler.batch_data_indexes) == (False, True, [])
+    assert filler.packed_point_masks.any()
+    trained, _ = train(dataset(groups, views=views), 1)
+    held_out = real.packed_view_infos[0].split("/")[1]
+    scenes = {info.split("/")[1] for info in trained[0]["packed_view_infos"]}
+    assert scenes == {f"scene{index}" for index in range(4)} - {held_out}
 
 
 def test_special_tokens_are_added_once():

@@ -21,7 +21,7 @@ class SimpleCustomBatch:
         vars(self).update(batch[0])
         self._keys = list(batch[0])
         self.use_flex = "nested_attention_masks" not in self._keys
-        self.is_filler = not batch[0]["batch_data_indexes"]
+        self.is_filler = getattr(batch[0], "is_filler", False) or not batch[0]["batch_data_indexes"]
 
     def pin_memory(self) -> Self:
         vars(self).update(Batch(self.to_dict()).pin_memory())

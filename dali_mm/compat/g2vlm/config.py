@@ -56,6 +56,8 @@ class GroupConfig(Options):
     num_used_data: tuple[NonNegativeInt, ...]
     is_mandatory: bool = False
     weight: Annotated[float, Field(ge=0)] = 0
+    holdout: Any = None
+    """Not among G2VLM's keys. It is a source's ``holdout``, and is checked as that."""
     resume_data_status: bool = True
     shuffle_lines: bool = False
     shuffle_seed: int = 0
@@ -77,6 +79,7 @@ class GroupConfig(Options):
             "path": ".",
             "weight": self.weight,
             "mandatory": self.is_mandatory,
+            "holdout": self.holdout,
             "datasets": [
                 _dataset(kind, *pair) for pair in zip(self.dataset_names, self.num_used_data, strict=True)
             ],

@@ -1,7 +1,7 @@
 """``PackedDataset``"""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -10,7 +10,7 @@ from dali_mm.compat.g2vlm.config import VIEW_WIDTHS, DataConfig, used_groups
 from dali_mm.compat.g2vlm.status import check_ranks, data_indexes, resume_point
 from dali_mm.compat.g2vlm.tokens import ScriptTokenizer
 from dali_mm.core.recipe import Recipe
-from dali_mm.errors import Error
+from dali_mm.errors import Error, RecipeError
 from dali_mm.loader import Loader
 from dali_mm.sources import open_sources
 
@@ -22,8 +22,9 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     ``prefer_buffer_before``, ``max_buffer_size`` and ``interpolate_pos``. ``local_rank`` is the global rank.
     ``data_status`` is this rank's, or the list of all ranks', which may be of another world size.
 
-    ``views`` is not among G2VLM's arguments. It takes the keys of a recipe's ``views``, such as
-    ``{"size": 224, "count": [2, 8]}``.
+    Two arguments are not among G2VLM's. ``views`` takes the keys of a recipe's ``views``, such as
+    ``{"size": 224, "count": [2, 8]}``. With ``mode="eval"``, each iteration gives the rows of the groups'
+    ``holdout`` once, or all rows if no group has one, and then ends.
     """
 
     def __init__(
@@ -44,7 +45,13 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         data_status: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
         *,
         views: Mapping[str, Any] | None = None,
+        mode: Literal["train", "eval"] = "train",
     ) -> None:
+        if mode not in ("train", "eval"):
+            raise RecipeError(f"mode: must be 'train' or 'eval', not {mode!r}")
+        if mode == "eval" and data_status:
+            raise RecipeError("data_status: validation always starts at its first row, so pass None")
+        self._mode = mode
         self.data_config, self.tokenizer, self.use_flex = data_config, tokenizer, use_flex
         self.local_rank, self.world_size, self.num_workers = local_rank, world_size, num_workers
         groups = used_groups(data_config)
@@ -53,6 +60,7 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self._recipe = Recipe.load(
             {
                 "seed": 42,
+                "fillers": "repeat",  # G2VLM's loss is NaN on views without valid depth.
                 "format": {"name": "g2vlm", "patch": patch},
                 "views": {"size": VIEW_WIDTHS[patch], **(views or {})},
                 "tokenizer": ScriptTokenizer(tokenizer, special_tokens),
@@ -88,7 +96,11 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             )
         self._has_started = True
         with Loader(
-            self._recipe, rank=self.local_rank, world_size=self.world_size, **loader_arguments
+            self._recipe,
+            mode=self._mode,
+            rank=self.local_rank,
+            world_size=self.world_size,
+            **loader_arguments,
         ) as loader:
             if self._points:
                 loader.load_state_dict([state for state, _ in self._points])
@@ -98,6 +110,8 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             for batch in loader:
                 seen.update(sample.source for sample in batch.samples)
                 indexes = data_indexes(loader.state_dict(), seen)
-                entries = [entry | {"data_indexes": indexes} for entry in batch.batch_data_indexes]
+                entries = [entry | {"data_indexes": indexes} for entry in batch["batch_data_indexes"]]
+                if batch.is_filler:
+                    entries = []  # Its sample is a repeat, which must not enter the script's status.
                 pack = batch.to_dict() | {"batch_data_indexes": entries}
                 yield with_dense_masks(pack) if self._adds_dense_masks else pack

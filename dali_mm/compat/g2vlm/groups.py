@@ -57,6 +57,9 @@ class _Part:
     rows: int
     shuffle: int | None = None
 
+    def source_row(self, row: int) -> int:
+        return row if self.shuffle is None else permute(row, len(self.source), self.shuffle)
+
 
 class Group(Source):
     def __init__(self, options: GroupOptions, paths: Paths) -> None:
@@ -71,10 +74,18 @@ class Group(Source):
             self.blocks = [block for part in self._parts for block in part.source.blocks]
         self.fingerprint = f"{digest(*(part.source.fingerprint for part in self._parts)):016x}"
 
+    def scene_names(self) -> list[str] | None:
+        names: list[str] = []
+        for part in self._parts:
+            if (source_names := part.source.scene_names()) is None:
+                return None
+            names += [source_names[part.source_row(row)] for row in range(part.rows)]
+        return names
+
     def sample(self, row: int) -> Sample:
         index = bisect_right(self._starts, row) - 1
-        part, row = self._parts[index], row - self._starts[index]
-        row = row if part.shuffle is None else permute(row, len(part.source), part.shuffle)
+        part = self._parts[index]
+        row = part.source_row(row - self._starts[index])
         try:
             return replace(part.source.sample(row), images=self._images)
         except DataError as error:
