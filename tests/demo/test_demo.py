@@ -47,6 +47,10 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
     elif name in ("nanovlm.yaml", "markup.yaml", "unidisc.yaml"):
         assert batch.input_ids.shape[0] == loader.recipe.packing.rows
         assert len(batch.get("images", batch.get("img"))) >= 2
+    elif name.startswith("pi3_stage"):
+        height, width = batch.views[0]["depthmap"].shape[1:]
+        assert (height, width) == (224, 224) if "stage1" in name else 100_000 <= height * width <= 255_000
+        assert set(batch.views[0]["dataset"]) == {"ScanNet"}
     else:
         depths = (
             batch.views[0]["depthmap"] if "pi3" in name else batch.get("depths", batch.get("packed_depths"))
