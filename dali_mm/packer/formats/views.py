@@ -22,7 +22,7 @@ from dali_mm.packer.cameras import blank_cameras, check_view_size, view_cameras
 from dali_mm.sources import contents
 from dali_mm.text.tokenizer import Tokenizer
 
-_DEFAULT_IMAGES = 48
+DEFAULT_IMAGES = 48
 
 
 class ViewsOptions(Options):
@@ -52,7 +52,7 @@ class ViewBatches(Format):
             recipe.outputs.omit
         )
         self.view_patch = options.patch
-        images = recipe.packing.max_images or _DEFAULT_IMAGES
+        images = recipe.packing.max_images or DEFAULT_IMAGES
         self.limits = Capacity(images, images, unit="images")
         self.facts = options.model_dump(exclude={"name"})
 
