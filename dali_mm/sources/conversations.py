@@ -12,6 +12,7 @@ from dali_mm.core.sample import Part, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.clips import names_frames
 from dali_mm.sources.fields import field, text_of
+from dali_mm.sources.marks import marks_by_frame
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
 from dali_mm.sources.rated import MinRatings, rated_turns
@@ -97,6 +98,8 @@ class Conversations(RowSource):
         videos = row.get("video") or row.get("videos") or []
         videos = videos if isinstance(videos, list) and not (videos and names_frames(videos)) else [videos]
         videos = _still_to_place(turns, videos, self._video, Clip)
+        if row.get("spar_info") and not images:
+            raise DataError("'spar_info' marks the images that a row lists, but this row lists none")
         if images and not self._image.count(turns):
             turns = _frames_for_video(turns, len(images), self._video)
         if videos and self._video.count(turns):
@@ -104,6 +107,9 @@ class Conversations(RowSource):
         elif videos and not images:  # LLaVA's video rows say <image>. Beside images, a video is their origin.
             return self._image.place(turns, [self._media.video(entry) for entry in videos])
         pictures = [self._media.image(entry) for entry in images]
+        if row.get("spar_info"):
+            marks = marks_by_frame(field(row, "spar_info", dict), len(pictures))
+            pictures = [replace(picture, marks=marks[index]) for index, picture in enumerate(pictures)]
         return self._image.place(turns, pictures, is_list=isinstance(named, list))
 
     def _turn(self, message: Any) -> Turn:

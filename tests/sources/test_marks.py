@@ -13,7 +13,7 @@ from dali_mm.preparation.prepare import Preparation
 from dali_mm.sources.fields import field
 from dali_mm.sources.marks import marks_by_frame
 from tests.support.batches import assert_identical, load, once, picture_levels
-from tests.support.files import qa_row, save_recipe, write_rows, write_scene
+from tests.support.files import llava, qa_row, save_recipe, write_rows, write_scene
 
 GREY = (120, 120, 120)
 ALL = [0, 1, 2, 3]
@@ -212,3 +212,11 @@ def test_labels_reach_the_batch_from_rows_and_from_prepared_shards(tmp_path, ren
     assert_identical(load(tmp_path / "out", **renderer)[0], batches)
     stored = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     assert b'[["point","red",[250.0,500.0]]]' in stored  # As the first release wrote it.
+
+
+def test_a_conversation_is_marked_by_its_spar_info(tmp_path, renderer):
+    Image.new("RGB", (280, 280), GREY).save(tmp_path / "a.png")
+    row = llava("<image>" * 4 + "Where?", "There.", images=["a.png"] * 4, spar_info=json.dumps(BOX_LIST))
+    (batch,), _ = load(once("conversations", write_rows(tmp_path / "rows.jsonl", [row])), **renderer)
+    for levels, picture in zip(picture_levels(batch), pictures(BOX_LIST, (280, 280)), strict=True):
+        assert np.abs(levels - np.array(picture)).max() < 0.01

@@ -93,7 +93,8 @@ def write_rows(path, rows, **parquet):
     if path.suffix == ".parquet":
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(rows)), path, **parquet)
+        batch = pyarrow.RecordBatch.from_struct_array(pyarrow.array(rows))
+        pyarrow.parquet.write_table(pyarrow.Table.from_batches([batch]), path, **parquet)
     elif path.suffix == ".json":
         path.write_text(json.dumps(rows, indent=2, ensure_ascii=False))
     else:
