@@ -3,6 +3,7 @@
 This is the one place that takes a bare stream, and it has neither a length nor a state to resume from.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ __all__ = ["ConstantLengthDataset", "VQACollator"]
 
 _Sample = Mapping[str, Any]
 _LISTS = ("images", "model_patch_positions")
+
+_log = logging.getLogger("dali_mm")
 
 
 class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
@@ -69,6 +72,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self.skipped: Counter[str] = Counter()
         self._strategy, self._seed, self._shards_itself = strategy, seed, shards_itself
         self._pad = _pad_id(getattr(dataset, "tokenizer", None), "dataset.tokenizer")
+        self._labels = _LabelCheck("ConstantLengthDataset")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
@@ -100,6 +104,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                     self.skipped[reason.value] += 1
                 elif sample is not None:
                     admitted += 1
+                    self._labels.check(sample)
                     yield sample
             if not self.infinite:
                 return
@@ -158,12 +163,35 @@ class VQACollator:
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._pad, self.max_length = _pad_id(tokenizer, "tokenizer"), max_length
+        self._labels = _LabelCheck("VQACollator")
 
     def __call__(self, batch: Sequence[_Sample | None]) -> dict[str, Any]:
         rows = [row for row in batch if row is not None and len(row["input_ids"]) <= self.max_length]
+        for row in rows:
+            self._labels.check(row)
         borders = [row.get("sample_lengths", [len(row["input_ids"])]) for row in rows]
         lists = {key: [_listed(row, key) for row in rows] for key in _LISTS}
         return {**left_padded(rows, borders, self.max_length, self._pad), **lists}
+
+
+class _LabelCheck:
+    """Warns of the first sample in which no token has a label. Each ``DataLoader`` worker warns once."""
+
+    def __init__(self, receiver: str) -> None:
+        self._receiver = receiver
+        self._has_warned = False
+
+    def check(self, sample: _Sample) -> None:
+        if self._has_warned or (torch.as_tensor(sample["labels"]) != IGNORED).any():
+            return
+        self._has_warned = True
+        _log.warning(
+            "%s was given a sample with no labels: every entry of its 'labels' is %d. A batch of such "
+            "samples has a loss of NaN. nanoVLM's VQADataset gives only such samples under transformers 5; "
+            "use transformers 4, or read the rows with dali_mm.Loader.",
+            self._receiver,
+            IGNORED,
+        )
 
 
 def _listed(sample: _Sample, key: str) -> list[Any]:

@@ -131,3 +131,28 @@ def test_tight_is_no_worse_on_a_large_window():
 def test_a_worker_without_a_usable_sample_leaves_the_run_to_the_others():
     packs = ConstantLengthDataset(Samples([sample(0, 5, 0), sample(1, 5000, 0)]), True, num_of_sequences=1)
     assert set(rows_in(islice(torch.utils.data.DataLoader(packs, batch_size=None, num_workers=2), 20))) == {0}
+
+
+def without_labels(row):
+    return sample(row, 5, 1) | {"labels": torch.full((5,), -100)}
+
+
+def test_samples_without_labels_are_packed_with_one_warning(caplog):
+    labelled = [sample(row, 5, 1) for row in range(3)]
+    list(ConstantLengthDataset(Samples(labelled), seq_length=64))
+    assert not caplog.messages
+    packs = list(ConstantLengthDataset(Samples([*labelled, without_labels(3), without_labels(4)])))
+    assert rows_in(packs) == [0, 1, 2, 3, 4]
+    (message,) = caplog.messages
+    assert "no labels" in message
+    assert "transformers 5" in message
+
+
+def test_the_collator_warns_once_of_samples_without_labels(caplog):
+    collate = VQACollator(TOKENIZER, 16)
+    collate([sample(0, 5, 1), None])
+    assert not caplog.messages
+    for _ in range(2):
+        assert len(collate([sample(0, 5, 1), without_labels(1)])["labels"]) == 2
+    (message,) = caplog.messages
+    assert "VQACollator was given a sample with no labels" in message
