@@ -1,12 +1,14 @@
-# UniDisc: a token store mixed with raw pictures, packed. As it stands it reads what `make demo` writes.
-tokenizer: bytes  # Or your own; or leave this, and give bos_id, eos_id and pad_id below.
+# UniDisc on raw captioned pictures, which its VQ model encodes during training. unidisc_store.yaml reads stored
+# codes; UniDisc cannot take both in one batch. As it stands this reads what `make demo` writes.
+# dali_mm.compat.unidisc replaces `tokenizer`, `img_token_shift` and `packing` with UniDisc's own settings.
+tokenizer: bytes
 format:
   name: tokens
   img_token_shift: 260  # The size of the text vocabulary.
-  pack: true
-  image: {size: 256, crop: random, flip: 0.5}
-  image_length: 256  # Slots of -1, for the codes that training makes of a raw picture.
-packing: {max_tokens: 1024, rows: 8}
+  text_length: 128  # UniDisc's model.txt_length.
+  image: {size: 256, crop: random, flip: 0.5}  # The size is its data.resolution.
+  image_length: 256  # Its model.img_length: slots of -1 for the codes of a picture.
+packing: {max_tokens: 384, rows: 8}
+fillers: repeat  # UniDisc refuses a batch without both text and an image.
 sources:
-  - {name: store, kind: tokens, path: ../dali-mm-demo/store, weight: 3}
-  - {name: raw, kind: tokens, path: ../dali-mm-demo/captions.jsonl, weight: 1}
+  - {name: raw, kind: tokens, path: ../dali-mm-demo/captions.jsonl, holdout: 0.1}

@@ -44,6 +44,8 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
         batch = next(loader)
     if "qwen" in name:
         assert batch.pixel_values.shape[1] == (1536 if "qwen3" in name else 1176)
+    elif name == "unidisc_store.yaml":
+        assert batch.input_ids.shape == (8, 320)
     elif name in ("nanovlm.yaml", "markup.yaml", "unidisc.yaml"):
         assert batch.input_ids.shape[0] == loader.recipe.packing.rows
         assert len(batch.get("images", batch.get("img"))) >= 2
