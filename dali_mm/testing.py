@@ -86,6 +86,7 @@ def _samples(batch: Mapping[str, Any]) -> Iterator[tuple[slice, dict[str, Any]]]
     spans = [slice(*ends) for ends in pairwise(batch["cu_seq_lens_q"].tolist())]
     for span in spans:
         sample = {"input_ids": ids[None, span], "mm_token_type_ids": types[None, span], "use_cache": False}
+        sample["attention_mask"] = torch.ones_like(sample["input_ids"])
         for kind, pixels, grids in _MEDIA:
             slots = types == kind
             if not slots[span].any():

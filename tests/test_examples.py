@@ -13,6 +13,7 @@ import psutil
 from nbclient import NotebookClient
 
 from tests.support.files import ROOT
+from tests.support.models import needs_new_transformers
 from tests.support.ranks import torchrun
 
 
@@ -44,6 +45,7 @@ def check(command, demo, folder):
     assert np.mean(losses[-5:]) < 0.6 * np.mean(losses[:5])
 
 
+@needs_new_transformers
 def test_qwen2_vl_under_trainer(demo, tmp_path):
     check([sys.executable, ROOT / "examples/train_qwen2_vl.py"], demo, tmp_path)
     whole, resumed = (

@@ -1,17 +1,15 @@
+import math
+
 import pytest
 import torch
 import transformers
 
 from dali_mm import Loader, RecipeError
-from dali_mm.compat.trainer import TrainerMixin
 from dali_mm.testing import assert_no_leakage
 from tests.support.batches import load
 from tests.support.files import llava, write_rows
 from tests.support.models import FAMILIES, packed_recipe, tiny_model
-
-
-class Trainer(TrainerMixin, transformers.Trainer):
-    pass
+from tests.support.trainers import Trainer, run_trainer
 
 
 def train(recipe, out, resume=None, ranks=None, **arguments):
@@ -88,3 +86,26 @@ def test_no_batch_is_lost_when_a_resume_changes_the_accumulation(tmp_path, recip
 def test_more_steps_than_the_epochs_hold_are_refused(tmp_path, recipe):
     with pytest.raises(RecipeError, match="max_steps: the recipe's `epochs` last"):
         train(recipe, tmp_path, max_steps=99)
+
+
+@pytest.mark.parametrize(("saved_at", "accumulation"), [(1, 2), (2, 2), (2, 1), (1, 3)])
+def test_epochs_of_steps_per_epoch_go_on_through_the_data_and_resume(
+    tmp_path, recipe, saved_at, accumulation
+):
+    """An epoch of three batches is a step of two and a step of one, until the accumulation changes."""
+    recipe["epochs"] = None
+    expected = [batch.input_ids.tolist() for batch in load(recipe, 12)[0]]
+    arguments = {
+        "num_train_epochs": 3,
+        "gradient_accumulation_steps": 2,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    assert run_trainer(recipe, tmp_path / "a", arguments, steps_per_epoch=3)["inputs"] == expected[:9]
+    arguments["gradient_accumulation_steps"] = accumulation
+    rest = run_trainer(
+        recipe, tmp_path / "b", arguments, resume=tmp_path / f"a/checkpoint-{saved_at}", steps_per_epoch=3
+    )
+    assert len(rest["inputs"]) >= 6
+    assert rest["inputs"] == expected[saved_at + 1 :][: len(rest["inputs"])]
+    assert len(rest["gradients"]) == 3 * math.ceil(3 / accumulation) - saved_at

@@ -1,11 +1,17 @@
 """Tiny random Qwen-VL models, saved with their processors as a checkpoint is."""
 
+import pytest
 import tokenizers
 import torch
 import transformers
+from packaging.version import Version
 
 from tests.support.files import llava, photo, write_rows
 from tests.support.videos import write_video
+
+# The tests compare batches with this version's models and processors. Older ones place videos otherwise.
+HAS_NEW_TRANSFORMERS = Version(transformers.__version__) >= Version("5.27")
+needs_new_transformers = pytest.mark.skipif(not HAS_NEW_TRANSFORMERS, reason="needs transformers 5.27")
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 CONTROLS = [
@@ -55,6 +61,8 @@ def tokenizer(template=TEMPLATE):
 
 
 def write_checkpoint(folder, family, **video):
+    if not HAS_NEW_TRANSFORMERS:
+        pytest.skip("needs transformers 5.27")
     words = tokenizer()
     start, end, image, clip = words.convert_tokens_to_ids(CONTROLS[2:])
     text = {"vocab_size": len(words), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -112,3 +120,40 @@ def write_conversations(folder):
 def packed_recipe(rows, checkpoint, **settings):
     sources = [{"name": "data", "kind": "conversations", "path": rows}]
     return {"format": "transformers", "tokenizer": checkpoint, "epochs": 1, "sources": sources} | settings
+
+
+def write_uneven_rows(folder):
+    """Eleven rows of about one length, whose answers have 1 to 100 characters. Some have a picture."""
+    photo((70, 60)).save(folder / "uneven.png")
+    rows, text = [], "Some words, in no order at all. " * 5
+    for row, length in enumerate([1, 100, 2, 60, 5, 90, 1, 30, 3, 80, 1]):
+        question, answer = text[row : row + 105 - length], text[row : row + length]
+        media = {"image": "uneven.png"} if row % 3 else {}
+        rows.append(llava("<image>" + question if media else question, answer, **media))
+    return write_rows(folder / "uneven.json", rows)
+
+
+def label_count(batch):
+    return 0 if batch.is_filler else int((batch["labels"][:, 1:] != -100).sum())
+
+
+def mean_over_labels(model, batches, per_label=None):
+    """The mean loss over all labels of the real batches, from the logits and in plain torch."""
+    values = []
+    for batch in batches:
+        if batch.is_filler:
+            continue
+        logits = model(**{key: value for key, value in batch.items() if key != "labels"}).logits[:, :-1]
+        labels = batch["labels"][:, 1:]
+        logits, labels = logits[labels != -100], labels[labels != -100]
+        values.append((per_label or cross_entropy)(logits, labels))
+    return torch.cat(values).mean()
+
+
+def cross_entropy(logits, labels, **options):
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none", **options)
+
+
+def uneven_recipe(folder, checkpoint, **settings):
+    """Each batch holds about one of the uneven rows."""
+    return packed_recipe(write_uneven_rows(folder), checkpoint, packing={"max_tokens": 190}) | settings

@@ -20,6 +20,7 @@ from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Sample
 from dali_mm.core.seeds import Key, digest, draws
 from dali_mm.core.step import ClipStart, Grid, Segment, Shape, Step
+from dali_mm.core.versions import require_transformers
 from dali_mm.errors import RecipeError
 from dali_mm.packer import sequence
 from dali_mm.packer.pictures import require_one_size
@@ -60,6 +61,7 @@ class TransformersOptions(Options):
 class Transformers(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         options = TransformersOptions.parse(dict(recipe.format), "format")
+        require_packing_support()
         self.refuses = ("packing.attention", "dropout.text", "dropout.images")
         self.ignores = ("views", "colour", "outputs.omit")
         contents(recipe, taken=("conversations",))
@@ -229,6 +231,18 @@ class Transformers(Format):
         counts = [per_slot * picture.grid.slots for picture in pictures if picture.renders and picture.grid]
         real = iter(() if made is None else made.to(device).split(counts))
         return torch.cat([next(real) if picture.renders else blank for picture in pictures])
+
+
+def require_packing_support() -> None:
+    """Refuses rather than warns, since a model that lets samples read each other shows a plausible loss."""
+    if torch.__version__ >= "2.6":  # torch's version compares by its numbers.
+        require_transformers("4.55", "format 'transformers'", "older models cannot take packed sequences")
+    else:
+        require_transformers(
+            "5.0",
+            f"with torch {torch.__version__}, format 'transformers'",
+            "older models let packed samples read each other (with torch 2.6 or newer, 4.55 is enough)",
+        )
 
 
 def _model_files(options: TransformersOptions, recipe: Recipe) -> ModelFiles:

@@ -1,0 +1,16 @@
+"""Refuses a feature that the installed transformers is too old for."""
+
+from importlib import metadata
+
+from packaging.version import Version
+
+from dali_mm.errors import RecipeError
+
+
+def require_transformers(oldest: str, feature: str, consequence: str) -> None:
+    """Reads the version from the package's metadata, since importing transformers takes seconds."""
+    installed = metadata.version("transformers")
+    if Version(installed).release < Version(oldest).release:
+        raise RecipeError(
+            f"{feature} needs transformers {oldest} or newer, but {installed} is installed; {consequence}"
+        )
