@@ -1,0 +1,71 @@
+"""Lightning fits, validates and resumes on a ``Loader``."""
+
+import pytest
+import torch
+
+from dali_mm import Loader, RecipeError
+from tests.support.batches import load
+from tests.support.models import mean_over_labels, tiny_model, uneven_recipe
+from tests.support.trainers import fit_lightning
+
+lightning = pytest.importorskip("lightning")
+
+AFTER_EACH_BATCH = {"every_n_train_steps": 1}
+AFTER_VALIDATION = {"save_on_train_epoch_end": False}
+AFTER_THE_EPOCH = {"save_on_train_epoch_end": True}
+
+
+@pytest.fixture
+def recipe(tmp_path, checkpoints):
+    recipe = uneven_recipe(tmp_path, checkpoints["qwen2_vl"], packing={"max_tokens": 400})
+    recipe["sources"][0]["holdout"] = 5
+    return recipe
+
+
+def test_every_epoch_is_whole_and_validation_weighs_by_labels(tmp_path, recipe):
+    report = fit_lightning(recipe, tmp_path, {"max_epochs": 3})
+    rows = [[sample[1:3] for sample in batch.samples] for batch in load(recipe)[0]]
+    assert report["batches"] == [(epoch, batch) for epoch in range(3) for batch in rows]
+    model = tiny_model(recipe["tokenizer"])
+    model.load_state_dict(report["weights"])
+    assert len(report["val_loss"]) == 3
+    expected = mean_over_labels(model, load(recipe, mode="eval")[0]).item()
+    assert report["val_loss"][-1] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 2])
+@pytest.mark.parametrize(
+    ("checkpoint", "options"),
+    [  # Lightning resumes in another way from each of these.
+        (AFTER_EACH_BATCH, {"max_epochs": 2}),
+        (AFTER_VALIDATION, {"max_epochs": 2, "val_check_interval": 1}),
+        (AFTER_THE_EPOCH, {"max_epochs": 2}),
+        (AFTER_THE_EPOCH, {"max_steps": 5, "limit_val_batches": 0}),
+    ],
+)
+def test_it_resumes_inside_an_epoch_and_at_its_end(tmp_path, recipe, checkpoint, options, steps_per_epoch):
+    steps = steps_per_epoch or len(load(recipe)[0])
+    recipe["epochs"] = None if steps_per_epoch else 1
+    whole = fit_lightning(recipe, tmp_path, options, checkpoint, steps_per_epoch=steps_per_epoch)
+    for step in [steps] if checkpoint is AFTER_THE_EPOCH else [steps - 1, steps]:
+        rest = fit_lightning(recipe, None, options, None, tmp_path / f"step={step}.ckpt", steps_per_epoch)
+        assert rest["batches"] == whole["batches"][step:] != []
+        torch.testing.assert_close(rest["weights"], whole["weights"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({"epochs": None}, {}, "give the Loader steps_per_epoch"),
+        ({}, {"rank": 0, "world_size": 2}, "rank 0 of 2, but the process is rank 0 of 1"),
+        ({}, {"mode": "eval"}, 'this Loader has mode="eval"'),
+    ],
+)
+def test_a_loader_that_would_train_wrongly_is_refused(recipe, settings, arguments, message):
+    from lightning.pytorch.demos import BoringModel
+
+    from dali_mm.compat.lightning import LoaderCallback
+
+    trainer = lightning.Trainer(barebones=True, max_steps=1, limit_val_batches=0, callbacks=LoaderCallback())
+    with Loader(recipe | settings, **arguments) as loader, pytest.raises(RecipeError, match=message):
+        trainer.fit(BoringModel(), loader)
