@@ -49,7 +49,7 @@ class Schemas(GenerateJsonSchema):
     def function_before_schema(self, schema):
         """What each of our validators takes, beside what it gives."""
         inner, name = super().function_before_schema(schema), schema["function"]["function"].__name__
-        if name in ("_as_range", "as_several"):
+        if name in ("_as_range", "as_several", "_as_names"):
             one = inner["prefixItems"][0] if name == "_as_range" else inner["items"]
             return {"anyOf": [inner | {"title": "range"} if name == "_as_range" else inner, one]}
         if name == "_as_layout":

@@ -7,12 +7,18 @@ import pytest
 
 from dali_mm import Loader
 from dali_mm.packer.formats import FORMATS
+from tests.support.models import HAS_NEW_TRANSFORMERS
 from tests.support.released import CASES, FIXTURES, STEPS_BEFORE, following_batches, write_data
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("released"))
+
+
+def skip_without_transformers(name):
+    if name.startswith("qwen") and not HAS_NEW_TRANSFORMERS:
+        pytest.skip("needs transformers 5.27")
 
 
 def fixture_of(name):
@@ -29,6 +35,7 @@ def approximately(value):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_released_state_gives_the_released_batches(data, name):
+    skip_without_transformers(name)
     saved = fixture_of(name)
     with Loader(data / f"{name}.json", device="cpu") as loader:
         loader.load_state_dict(saved["state"])
@@ -39,6 +46,7 @@ def test_a_released_state_gives_the_released_batches(data, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_new_run_reaches_the_released_state(data, name):
+    skip_without_transformers(name)
     saved = fixture_of(name)["state"]
     with Loader(data / f"{name}.json", device="cpu") as loader:
         assert len(list(islice(loader, STEPS_BEFORE))) == STEPS_BEFORE

@@ -13,7 +13,8 @@ from dali_mm.runtime.checkpointable import Checkpointable
 from tests.support.batches import load
 from tests.support.files import ROOT
 
-MODULES = ("", ".viz", ".testing", ".compat.g2vlm", ".compat.nanovlm", ".compat.trainer")
+TRAINERS = ("g2vlm", "lightning", "nanovlm", "pi3", "trainer", "trl", "unidisc", "vggt")
+MODULES = ("", ".viz", ".testing", *(f".compat.{name}" for name in TRAINERS))
 PINNED = ROOT / "tests/fixtures/surface.txt"
 
 

@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - name: Make room for torch and DALI
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run

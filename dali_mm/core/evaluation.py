@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from pydantic import PrivateAttr
+
 from dali_mm.core.options import Options
 from dali_mm.core.recipe import DropoutOptions, Recipe, SourceEntry
 
@@ -10,6 +12,13 @@ _Section = TypeVar("_Section", bound=Options)
 
 class EvaluationRecipe(Recipe):
     """Gives each held-out row once, in its files' order and without augmentation."""
+
+    _training: Recipe = PrivateAttr()
+
+    @property
+    def training(self) -> Recipe:
+        """The recipe as the user wrote it."""
+        return self._training
 
     @classmethod
     def of(cls, recipe: Recipe, holding_out: list[bool]) -> "EvaluationRecipe":
@@ -25,7 +34,7 @@ class EvaluationRecipe(Recipe):
         settings = dict(without_augmentation(recipe))
         settings.update(changes, sources=tuple(sources))
         evaluation = cls.model_construct(**settings)
-        evaluation._folder = recipe.folder
+        evaluation._folder, evaluation._training = recipe.folder, recipe
         return evaluation
 
 

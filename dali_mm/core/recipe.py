@@ -145,13 +145,13 @@ class ColourOptions(Options):
     shared: Chance = 0.7
     """The chance that one draw serves all views of a step."""
     gamma: Range[Annotated[float, Field(ge=0.1, le=10)]] = (1.0, 1.0)
-    """The exponent, applied after blur and before the four."""
+    """The exponent, applied before the four."""
     blur: Chance = 0.0
-    """The chance of a Gaussian blur, before all else."""
+    """The chance of a Gaussian blur. It comes first, or last in a recipe with `jpeg`."""
     blur_sigma: Range[Annotated[float, Field(ge=0.01, le=4)]] = (0.1, 1.0)
     """In pixels."""
     jpeg: Chance = 0.0
-    """The chance that a view gets the artefacts of JPEG compression."""
+    """The chance that a view gets the artefacts of JPEG compression. They come after the jitter."""
     jpeg_quality: Range[Annotated[int, Field(ge=1, le=100)]] = (20, 99)
     """The quality of that compression is drawn from this range."""
 

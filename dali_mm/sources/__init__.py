@@ -39,6 +39,8 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
 
 
 def for_evaluation(recipe: Recipe) -> EvaluationRecipe:
+    if isinstance(recipe, EvaluationRecipe):
+        return recipe
     return EvaluationRecipe.of(recipe, [options.holdout is not None for options in source_options(recipe)])
 
 

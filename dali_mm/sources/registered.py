@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, create_model
+from pydantic import BaseModel, ConfigDict, create_model
 
 from dali_mm.core.options import unknown
 from dali_mm.core.sample import Source
@@ -35,6 +35,10 @@ _READERS: dict[str, tuple[Any, Callable[..., Source]]] = {
 }
 
 
+class _WithOwnKeys(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
 def register_source(kind: str, *, form: Content = "conversations") -> Callable[[_Opener], _Opener]:
     """Decorates a class or function that opens a dataset, so that recipes can say ``kind: <kind>``.
 
@@ -57,9 +61,7 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
         passed_on: dict[str, Any] = dict.fromkeys(
             _keys_of(opener) & known.model_fields.keys(), (ClassVar, None)
         )
-        options = create_model(
-            "RegisteredOptions", __base__=known, __config__=ConfigDict(extra="allow"), **passed_on
-        )
+        options: Any = create_model("RegisteredOptions", __base__=(known, _WithOwnKeys), **passed_on)
         KINDS[kind] = Kind(options, partial(_open, opener, reader), form)
         return opener
 

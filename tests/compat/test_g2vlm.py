@@ -1,4 +1,4 @@
-"""A training script's use of G2VLM's loader, with only its imports changed."""
+"""A training script's use of G2VLM's loader, through the drop-in."""
 
 import copy
 import io

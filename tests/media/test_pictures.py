@@ -9,7 +9,7 @@ from tests.support.files import llava, photo, write_rows
 def by_pillow(path):
     image = ImageOps.exif_transpose(Image.open(path))
     if image.mode in ("I", "I;16"):
-        grey = cv2.imread(path, cv2.IMREAD_GRAYSCALE)
+        grey = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
         grey[np.asarray(image) == image.info.get("transparency")] = 255
         image = Image.fromarray(grey)
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -92,12 +92,13 @@ def test_evaluation_has_no_augmentation(tmp_path, renderer):
     assert_identical(load(recipe, mode="eval", **renderer)[0], load(by_hand, **renderer)[0])
 
 
-def test_raw_pictures_are_neither_flipped_nor_cropped_at_random(tmp_path):
+def test_raw_pictures_are_neither_flipped_nor_cropped_at_random(tmp_path, caplog):
     photo((90, 40)).save(tmp_path / "a.png")
     rows = write_rows(tmp_path / "a.jsonl", [{"image": "a.png"}] * 6)
     augmented = once("tokens", rows, format={"name": "tokens", "image": {"crop": "random", "flip": 0.5}})
     plain = once("tokens", rows, format={"name": "tokens", "image": {}}, shuffle=False)
     assert_identical(load(augmented, mode="eval")[0], load(plain)[0])
+    assert "has no use" not in caplog.text
 
 
 def test_a_scene_has_the_same_views_for_any_seed_and_world_size(tmp_path):

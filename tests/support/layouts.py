@@ -49,7 +49,7 @@ def put(path, content):
         channels = content if isinstance(content, dict) else {"Y": content}
         pytest.importorskip("OpenEXR").File({}, dict(channels)).write(str(path))
     elif suffix == ".pfm" or content.shape[2:] == (4,):
-        cv2.imwrite(path, content)
+        cv2.imwrite(str(path), content)
     else:
         Image.fromarray(content).save(path, **{"quality": 100, "subsampling": 0} if suffix == ".jpg" else {})
 

@@ -46,6 +46,8 @@ def write_video(
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation or mirrored:
+            if not hasattr(stream, "set_display_rotation"):
+                pytest.skip("this PyAV cannot write a turned video")
             stream.set_display_rotation(rotation, hflip=mirrored)
         for number in range(frames if times is None else len(times)):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number, size), "rgb24")

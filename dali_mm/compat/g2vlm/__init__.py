@@ -1,4 +1,4 @@
-"""The names of G2VLM's loader, over a ``Loader``. A training script changes only its imports."""
+"""The classes and functions of G2VLM's loader, built on a ``Loader``."""
 
 from dali_mm.compat.g2vlm.collate import DataLoader, SimpleCustomBatch, collate_wrapper
 from dali_mm.compat.g2vlm.config import DATASET_INFO, DataConfig

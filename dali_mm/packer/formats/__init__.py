@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from dali_mm.core.evaluation import EvaluationRecipe
 from dali_mm.core.format import Format
 from dali_mm.core.options import is_off_default, unknown
 from dali_mm.core.recipe import Recipe
@@ -29,6 +30,8 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
     if recipe.format.name not in FORMATS:
         raise RecipeError(f"format: {unknown('format', recipe.format.name, FORMATS)}")
     format_ = FORMATS[recipe.format.name](recipe, tokenizer)
+    if isinstance(recipe, EvaluationRecipe):
+        recipe = recipe.training  # The keys that evaluation changes are not the user's.
     for key in (key for key in (*format_.refuses, *format_.ignores) if is_off_default(recipe, key)):
         if key == "colour" and recipe.colour is None:
             continue  # Turning off what is not there asks for nothing.
