@@ -38,7 +38,8 @@ def test_files_as_people_save_them_are_upright_and_on_white(tmp_path, renderer):
     folder.mkdir()
     clear = image.copy()
     clear.putalpha(photo((84, 56), 1).convert("L"))
-    for name in ("a.jpg", "a.png", "a.webp", "a.bmp", "a.tiff", "a.gif", "a.avif"):
+    avif = ["a.avif"] if ".avif" in Image.registered_extensions() else []  # Pillow has it from 11.3.
+    for name in ("a.jpg", "a.png", "a.webp", "a.bmp", "a.tiff", "a.gif", *avif):
         image.save(folder / name)
     Image.fromarray(np.uint16(image.convert("L")) * 257).save(folder / "deep.pgm")
     clear.save(folder / "clear.png")

@@ -97,7 +97,7 @@ def test_raw_pictures_are_neither_flipped_nor_cropped_at_random(tmp_path, caplog
     rows = write_rows(tmp_path / "a.jsonl", [{"image": "a.png"}] * 6)
     augmented = once("tokens", rows, format={"name": "tokens", "image": {"crop": "random", "flip": 0.5}})
     plain = once("tokens", rows, format={"name": "tokens", "image": {}}, shuffle=False)
-    assert_identical(load(augmented, mode="eval")[0], load(plain)[0])
+    assert_identical(load(augmented | {"views": {}}, mode="eval")[0], load(plain | {"views": {}})[0])
     assert "has no use" not in caplog.text
 
 
