@@ -25,12 +25,13 @@ from nvidia.dali import Pipeline
 from workloads import Scenes, ours
 
 from dali_mm import Loader, Recipe
-from dali_mm.core.pixels import Pixels, ViewTensors
+from dali_mm.core.pixels import Pixels
 from dali_mm.demo.dataset import write_dataset
-from dali_mm.graph.operator_graphs import ViewGraph
-from dali_mm.graph.runner import Runner
 from dali_mm.inspection.opening import opened
+from dali_mm.packer.views import ViewTensors
 from dali_mm.preparation.prepare import Preparation
+from dali_mm.render.dali.graphs import ViewGraph
+from dali_mm.render.runner import Runner
 from dali_mm.runtime.reading import Reader
 
 LATENCY_SECONDS = 0.05

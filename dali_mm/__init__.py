@@ -7,11 +7,13 @@ from dali_mm.errors import DataError, Error, Reason, RecipeError, StorageError
 
 if TYPE_CHECKING:
     from dali_mm.core.batch import Batch
-    from dali_mm.core.recipe import Recipe
+    from dali_mm.formats.registry import register_format
     from dali_mm.inference import InferenceProcessor
     from dali_mm.loader import Loader
     from dali_mm.pipeline import build_pipeline
+    from dali_mm.recipe.recipe import Recipe
     from dali_mm.sources.registered import register_source
+    from dali_mm.sources.row_options import register_transform
 
 __all__ = [
     "Batch",
@@ -24,7 +26,9 @@ __all__ = [
     "RecipeError",
     "StorageError",
     "build_pipeline",
+    "register_format",
     "register_source",
+    "register_transform",
 ]
 
 # Imported at first use: torch and DALI take seconds, which `dali-mm --help` should not.
@@ -32,9 +36,11 @@ _HOMES = {
     "Batch": "dali_mm.core.batch",
     "InferenceProcessor": "dali_mm.inference",
     "Loader": "dali_mm.loader",
-    "Recipe": "dali_mm.core.recipe",
+    "Recipe": "dali_mm.recipe.recipe",
     "build_pipeline": "dali_mm.pipeline",
+    "register_format": "dali_mm.formats.registry",
     "register_source": "dali_mm.sources.registered",
+    "register_transform": "dali_mm.sources.row_options",
 }
 
 

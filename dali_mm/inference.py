@@ -1,4 +1,4 @@
-"""Prompts to a batch, by the preprocessing that training had."""
+"""Turns prompts into a batch with the same preprocessing that training had."""
 
 import os
 import weakref
@@ -11,36 +11,41 @@ import torch
 from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.options import as_place, is_url
-from dali_mm.core.recipe import FormatEntry, Recipe
+from dali_mm.core.position import Position
 from dali_mm.core.sample import SampleId
-from dali_mm.core.step import Item, Position, Step
-from dali_mm.core.threads import Workers
+from dali_mm.core.step import Item, PlannedStep
 from dali_mm.errors import DataError, Error, RecipeError
-from dali_mm.graph.jobs import read_jobs, reading_groups, rendered
-from dali_mm.packer.formats.padded import Padded
-from dali_mm.plan.items import Items
-from dali_mm.runtime.engine import open_renderer
+from dali_mm.formats.padded.format import Padded
+from dali_mm.plan.framer import Framer
+from dali_mm.plan.items import ItemBuilder
+from dali_mm.recipe.options import as_location, is_url
+from dali_mm.recipe.recipe import FormatEntry, Recipe
+from dali_mm.runtime.batch_maker import BatchMaker, collated
+from dali_mm.runtime.engine import Engine
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import source_options
 from dali_mm.sources.markup import MarkupOptions, MarkupParser
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import names_files
-from dali_mm.storage.places import kind_of
+from dali_mm.storage.locations import kind_of
 from dali_mm.text.tokenizer import load_tokenizer
+
+_SOURCE = "prompts"
 
 
 class InferenceProcessor:
-    """Call it with a markup string, or a list of them. For one thread at a time.
+    """Makes a batch from a markup string or a list of them. Only one thread at a time may call it.
 
     Args:
         recipe: The recipe of ``format: padded`` that the model was trained with. Its first source says where
-            media lie and which frames are taken. Its rows are not opened.
-        dtype: Of the pictures.
-        padding_side: By default the recipe's. Generating from several prompts at once needs ``"left"``.
-        control_tokens: Whether their spellings in a prompt count as control tokens. In training they do not.
-            Set it only for prompts in which no part comes from someone else.
-        device: As for ``Loader``; likewise ``render`` and ``num_threads``.
+            media files lie and which video frames are taken. Its rows are not opened.
+        dtype: The type of the pictures in the batch.
+        padding_side: By default it is the recipe's. Generating from several prompts at once needs ``"left"``.
+        control_tokens: Whether the spelling of a control token in a prompt stands for that token. In training
+            it does not. Set it only if no part of a prompt comes from someone else.
+        device: As for ``Loader``.
+        render: As for ``Loader``.
+        num_threads: As for ``Loader``.
     """
 
     def __init__(
@@ -54,27 +59,35 @@ class InferenceProcessor:
         render: str = "auto",
         num_threads: int | None = None,
     ) -> None:
-        recipe = Recipe.load(recipe)
+        recipe = Recipe.load(recipe).model_copy(update={"on_error": "raise"})
         options = source_options(recipe)[0]
         if recipe.format.name != "padded" or not isinstance(options, MarkupOptions):
             raise RecipeError(
                 "format: InferenceProcessor needs format 'padded' and a source of kind 'markup'"
             )
         if padding_side:
-            format_ = FormatEntry(**dict(recipe.format) | {"padding_side": padding_side})
-            recipe = recipe.model_copy(update={"format": format_})
+            entry = FormatEntry(**dict(recipe.format) | {"padding_side": padding_side})
+            recipe = recipe.model_copy(update={"format": entry})
         self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
-        self._format = Padded(recipe, self.tokenizer, for_prompts=True, control_tokens=control_tokens)
-        self._items = Items(recipe, self._format, 0)
-        for_prompts = {"path": _beside_rows(options.path, recipe), "min_side": 0, "bad_element": "skip_row"}
-        self._parser = MarkupParser(
-            options.model_copy(update=for_prompts), Paths(recipe.folder, "sources[0]")
+        format_ = Padded(recipe, self.tokenizer, for_prompts=True, control_tokens=control_tokens)
+        self._items, self._dtype = ItemBuilder(recipe, format_), dtype
+        paths = Paths(recipe.folder, "sources[0]")
+        for_prompts = {"path": _beside_rows(options.path, paths), "min_side": 0, "bad_element": "skip_row"}
+        self._parser = MarkupParser(options.model_copy(update=for_prompts), paths)
+        placement = Placement.resolve(device, render, 0, 1, num_threads)
+        batch_of = partial(collated, format_, device=placement.device)
+        # A damaged file raises at once, so the engine never needs the number of prompts.
+        self._engine = Engine(
+            recipe,
+            Framer(recipe, format_, rank=0),
+            {_SOURCE: 0},
+            BatchMaker(
+                format_, placement, lambda step, pixels: batch_of(step, pixels) if step.items else None, 1
+            ),
+            threads=placement.threads,
+            prefetch=1,
         )
-        self._placement = placement = Placement.resolve(device, render, 0, 1, num_threads)
-        self._dtype, self._accepts_truncated = dtype, recipe.accept_truncated
-        self._pool = Workers(placement.threads, "worker")
-        self._stop = weakref.finalize(self, self._pool.shutdown, wait=False)
-        self._renderer = open_renderer(recipe, placement, self._pool, 1)
+        self._close = weakref.finalize(self, self._engine.close)
 
     def __enter__(self) -> Self:
         return self
@@ -83,39 +96,38 @@ class InferenceProcessor:
         self.close()
 
     def close(self) -> None:
-        self._stop()
-        self._pool.shutdown()
-        self._renderer.close()
+        """Stops the threads and frees the pipelines. Batches that were returned stay valid."""
+        self._close()
 
     def __call__(self, prompts: str | Sequence[str]) -> Batch:
         """Raises ``DataError`` for a prompt that is over a limit or has an element that cannot be used."""
-        if not self._stop.alive:
+        if not self._close.alive:
             raise Error("this InferenceProcessor is closed")
-        items = [self._item(*pair) for pair in enumerate([prompts] if isinstance(prompts, str) else prompts)]
+        texts = [prompts] if isinstance(prompts, str) else prompts
+        items = tuple(self._item(number, text) for number, text in enumerate(texts))
         if not items:
             raise DataError("there is no prompt")
-        step = Step(0, None, tuple(items), (), Position.start(0))
-        groups = [group for item in items for group in reading_groups(list(item.renders))]
-        read = self._pool.in_order(partial(read_jobs, accept_truncated=self._accepts_truncated), groups)
-        jobs = {job.render: job for own in read for job in own}
-        pixels = rendered(self._renderer, [jobs[render] for render in step.renders])
-        entries = self._format.collate(step, pixels, self._placement.device)
-        batch = Batch(entries, [item.id for item in items])
+        step = PlannedStep(0, None, items, (), Position.start(0))
+        try:
+            _, batch = self._engine.next(lambda fetchers: iter([step]))
+        finally:
+            self._engine.stop()
+        assert batch is not None
         return batch if self._dtype is None else batch.to(self._dtype)
 
     def _item(self, number: int, prompt: str) -> Item:
         try:
-            sample, id_ = self._parser.parse(prompt), SampleId("prompts", 0, number)
-            return self._items.lay_out(sample, id_, number, 0).item._replace(row=number)
+            waiting = self._items.build(self._parser.parse(prompt), SampleId(_SOURCE, 0, number), number)
         except DataError as error:
             raise DataError(f"prompt {number}: {error}", error.reason) from error.__cause__
+        return waiting.item._replace(sequence=number)
 
 
-def _beside_rows(path: Any, recipe: Recipe) -> Any:
-    """The rows, or their folder if only that is left, since media are looked for there."""
-    if isinstance(path, list | tuple) and names_files(path, Paths(recipe.folder, "sources[0]")):
-        path = as_place(path[0])
+def _beside_rows(path: Any, paths: Paths) -> Any:
+    """Returns the location of the rows, or of their folder if only that is left. Media are sought there."""
+    if isinstance(path, list | tuple) and names_files(path, paths):
+        path = as_location(path[0])
     if isinstance(path, Path):
-        path = recipe.folder / path.expanduser()
-        return next((place for place in (path, path.parent) if place.exists()), None)
+        path = paths.folder / path.expanduser()
+        return next((location for location in (path, path.parent) if location.exists()), None)
     return path if is_url(path) and kind_of(path) else None

@@ -4,6 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, NoReturn
 
@@ -12,17 +13,18 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator
 from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.evaluation import EvaluationRecipe
-from dali_mm.core.options import unknown
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.step import Position
+from dali_mm.core.position import Position
 from dali_mm.errors import Error, RecipeError
 from dali_mm.plan.state import States
+from dali_mm.recipe.evaluation import EvaluationRecipe
+from dali_mm.recipe.options import unknown
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.private_api import release_pipelines
+from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.checkpointable import Checkpointable
-from dali_mm.runtime.engine import Engine
-from dali_mm.runtime.ledger import Ledger
 from dali_mm.runtime.placement import Placement, require_whole
 from dali_mm.runtime.schedule import Schedule
+from dali_mm.runtime.stats import Stats
 from dali_mm.sources import for_evaluation
 
 _MODES = ("train", "eval")
@@ -85,11 +87,12 @@ class Loader(DALIGenericIterator):
             False  # Whether a batch was handed out since the start or since a state was loaded.
         )
         self._restarts_at_end = False  # Whether reset() was called after the latest batch.
-        self._ledger = Ledger(schedule)
-        self._engine = Engine(schedule, prefetch)
+        self._stats = Stats(schedule)
+        maker = BatchMaker(schedule.format, placement, schedule.batch, spare_batches=prefetch + 2)
+        self._engine = schedule.engine(maker, prefetch)
         self._close = weakref.finalize(self, self._engine.close)
         # The base class schedules its pipelines in every step; here the engine does, when they have work.
-        super().__init__(self._engine.renderer.pipeline, output_map=[], prepare_first_batch=False)
+        super().__init__(maker.renderer.pipeline, output_map=[], prepare_first_batch=False)
         self.batch_size = None  # A batch holds as many samples as fit.
 
     def __iter__(self) -> Iterator[Batch]:
@@ -121,9 +124,9 @@ class Loader(DALIGenericIterator):
         started = time.perf_counter()
         try:
             while True:
-                step, batch = self._engine.next(self._position)
-                self._position = step.after
-                self._ledger.record(step)
+                step, batch = self._engine.next(partial(self._schedule.steps, self._position))
+                self._position = step.planned.after
+                self._stats.record(step)
                 if batch is not None:
                     return batch
         except StopIteration:
@@ -133,7 +136,7 @@ class Loader(DALIGenericIterator):
             self._engine.stop()  # A further call tries the same step again, also after Ctrl-C.
             raise
         finally:
-            self._ledger.wait_seconds += time.perf_counter() - started
+            self._stats.wait_seconds += time.perf_counter() - started
 
     def __len__(self) -> int:
         """``steps_per_epoch``, or the batches of a finite run over all epochs. All ranks have as many."""
@@ -158,7 +161,7 @@ class Loader(DALIGenericIterator):
     def close(self) -> None:
         """Stops the threads and frees the pipelines. Batches that were handed out stay valid."""
         self._close()
-        self._pipes: list[Any] = []
+        release_pipelines(self)
 
     def reset(self) -> None:
         """After the last batch, goes back to the start. Before it does nothing, like every DALI iterator."""
@@ -188,7 +191,7 @@ class Loader(DALIGenericIterator):
 
     def stats(self) -> dict[str, Any]:
         """Counts for the batches that this object has handed out."""
-        return self._ledger.summary()
+        return self._stats.summary()
 
     def _move_to(self, position: Position) -> None:
         self._engine.stop()

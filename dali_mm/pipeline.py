@@ -10,18 +10,19 @@ import torch
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.pixels import pixel_type
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.seeds import digest
-from dali_mm.core.step import Position
+from dali_mm.core.position import Position
 from dali_mm.errors import Error
-from dali_mm.graph.operator_graphs import Hook, PatchGraph, ViewGraph, unchanged
-from dali_mm.graph.plain import SelfFedPipeline
 from dali_mm.plan.state import States
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.dali.graphs import Hook, PatchGraph, ViewGraph, unchanged
+from dali_mm.render.dali.plain import SelfFedPipeline
+from dali_mm.render.private_api import allow_failed_construction
 from dali_mm.runtime.feed import STEPS_KEPT, Feed
-from dali_mm.runtime.ledger import Ledger
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
+from dali_mm.runtime.stats import Stats
 from dali_mm.sources import contents
+from dali_mm.util.seeds import digest
 
 
 def build_pipeline(
@@ -51,26 +52,24 @@ def build_pipeline(
 
 class RecipePipeline(SelfFedPipeline):
     def __init__(self, schedule: Schedule, start: Position, hook: Hook) -> None:
-        self._pipe = None  # DALI's destructor reads it, also if a check below raises.
+        allow_failed_construction(self)
         recipe, placement = schedule.recipe, schedule.placement
         device = "gpu" if placement.device.type == "cuda" else "cpu"
         has_views = bool(contents(recipe) & {"scenes", "scene_qa"})
-        has_pictures = schedule.format.has_uniform_pictures()
+        patches = schedule.format.plain_pipeline_patches()
         self._schedule, self._position, self._steps = schedule, start, Feed(schedule, start)
-        self._ledger = Ledger(schedule)
+        self._stats = Stats(schedule)
         super().__init__(
             ViewGraph(device, recipe.colour, recipe.views.turn_portraits, hook, recipe.outputs)
             if has_views
             else None,
-            PatchGraph(device, schedule.format.patches, hook=hook, outputs=recipe.outputs)
-            if has_pictures
-            else None,
+            PatchGraph(device, patches, hook=hook, outputs=recipe.outputs) if patches else None,
             self._steps.take,
             num_threads=placement.threads,
             device_id=placement.device.index,
             seed=digest(recipe.seed, placement.rank, start.step) % 2**31,
         )
-        weakref.finalize(self, self._steps.stop)
+        weakref.finalize(self, self._steps.engine.close)
 
     def pack(self, outputs: Mapping[str, torch.Tensor] | Sequence[Mapping[str, torch.Tensor]]) -> Batch:
         """The batch, or the error, that a ``Loader`` would give for this value of the iterator."""
@@ -81,8 +80,8 @@ class RecipePipeline(SelfFedPipeline):
         if isinstance(steps, BaseException):
             raise copy.copy(steps) from steps  # A copy, whose traceback does not keep this pipeline alive.
         for step in steps:
-            self._ledger.record(step)
-        self._position = steps[-1].after
+            self._stats.record(step)
+        self._position = steps[-1].planned.after
         batch = self._schedule.batch(
             steps[-1], self._pixels(own, steps[-1].renders, pixel_type(self._schedule.recipe.outputs))
         )
@@ -94,4 +93,4 @@ class RecipePipeline(SelfFedPipeline):
         return self._schedule.save(self._position)
 
     def stats(self) -> dict[str, Any]:
-        return self._ledger.summary() | {"wait_seconds": self._steps.wait_seconds}
+        return self._stats.summary() | {"wait_seconds": self._steps.wait_seconds}

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from dali_mm.core.segments import IGNORED
 from dali_mm.loader import Loader
-from dali_mm.packer.sequence import IGNORED
 
 __all__ = ["assert_no_leakage"]
 

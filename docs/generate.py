@@ -6,15 +6,15 @@ A key's description is the docstring below its field.
 import ast
 import inspect
 import json
-import sys
 from itertools import pairwise
 from pathlib import Path
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from dali_mm.core.options import Options
-from dali_mm.core.recipe import Recipe, SourceOptions
-from dali_mm.packer.formats import FORMATS
+from dali_mm.formats.registry import BUILT_IN_FORMATS
+from dali_mm.recipe.options import Options
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.kinds import KINDS, named_kinds
 from dali_mm.sources.scenes.layouts import LAYOUTS
 
@@ -56,7 +56,7 @@ class Schemas(GenerateJsonSchema):
             return {"anyOf": [{"enum": ["auto", *LAYOUTS]}, inner["anyOf"][1]]}
         if name == "_as_data":
             return {"anyOf": [{"type": "string"}, {"type": "array"}]}
-        return {"type": "string"} if name in ("as_place", "_as_tokenizer") else inner
+        return {"type": "string"} if name in ("as_location", "_as_tokenizer") else inner
 
     def callable_schema(self, schema):
         return {"not": {}, "title": "function"}
@@ -65,13 +65,8 @@ class Schemas(GenerateJsonSchema):
         return False
 
 
-def options_of(format_: type) -> type:
-    own = (value for value in vars(sys.modules[format_.__module__]).values() if isinstance(value, type))
-    return next(model for model in own if issubclass(model, Options) and "name" in model.model_fields)
-
-
 KIND_MODELS = {kind: KINDS[kind].options for kind in named_kinds()}
-FORMAT_MODELS = {name: options_of(format_) for name, format_ in FORMATS.items()}
+FORMAT_MODELS = {name: format_.options_type for name, format_ in BUILT_IN_FORMATS.items()}
 
 
 def recipe_schema() -> dict:

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from itertools import islice
 
 import jsonschema
 import pytest
@@ -12,9 +13,9 @@ import yaml
 
 from dali_mm import Loader, Recipe, RecipeError
 from dali_mm.cli import main
-from dali_mm.core.limits import Limit
 from dali_mm.inspection.opening import opened
 from dali_mm.sources.kinds import KINDS
+from dali_mm.util.limits import Limit
 from docs.generate import generated
 from tests.support.files import ROOT
 from tests.support.models import tiny_model
@@ -44,7 +45,7 @@ def checkout(demo, tmp_path, monkeypatch):
 def test_python_samples_run(page, checkout, checkpoints, monkeypatch):
     """The reader brings ``model``, ``train``, ``recipe`` and ``loader``. Loops stop after two steps."""
     shutil.copytree(checkpoints["qwen2_5_vl"], checkout / "Qwen/Qwen2.5-VL-3B-Instruct")
-    monkeypatch.setattr(Loader, "__iter__", lambda self: (next(self) for _ in range(2)))
+    monkeypatch.setattr(Loader, "__iter__", lambda self: islice(iter(self.__next__, None), 2))
     monkeypatch.setattr("dali_mm.compat.g2vlm.DATASET_INFO", {"vlm_sft": {}})
     recipe = {
         "format": "transformers",

@@ -16,13 +16,12 @@ import pytest
 
 from dali_mm import DataError, Error, Loader, Recipe
 from dali_mm.core.media import Blob
-from dali_mm.core.pixels import Pixels
-from dali_mm.graph.jobs import read_jobs, reading_groups
 from dali_mm.inspection.opening import opened
 from dali_mm.media import jpeg
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth_files import decode_depth, probe_depth
 from dali_mm.media.header import probe
+from dali_mm.render.jobs import read_jobs, reading_groups
 from dali_mm.sources.prepared.index import index_crc
 from dali_mm.sources.prepared.manifest import Manifest
 from tests.support import faulty
@@ -53,13 +52,13 @@ def is_usable(recipe, steps=3):
     try:
         schedule, count = opened(Recipe.load(recipe), 1), 0
         for planned in islice(schedule.steps(schedule.start), steps):
-            step = schedule.planner.items.frame(planned, {})
+            step = schedule.framer.frame(planned, {})
             for job in (job for group in reading_groups(step.renders) for job in read_jobs(group)):
                 if geometry := job.render.geometry:
                     assert np.isfinite(np.float32([*geometry.pose, *geometry.camera.matrix().flat])).all()
                     assert np.isfinite(job.depth / np.float32(geometry.coding.scale)).all()
             if step.items and not step.renders:
-                schedule.batch(step, Pixels())
+                schedule.batch(step, {})
             count += len(step.items)
     except Error:
         return False

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 from dali_mm import DataError, Reason, Recipe, RecipeError
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
 from dali_mm.media.header import probe
+from dali_mm.util.limits import Limit
 from tests.support.batches import load, once
 from tests.support.damage import as_bytes
 from tests.support.files import ROOT, llava, photo, write_rows, write_scene

@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from dali_mm import Loader
-from dali_mm.packer.formats import FORMATS
+from dali_mm.formats.registry import BUILT_IN_FORMATS
 from tests.support.models import HAS_NEW_TRANSFORMERS
 from tests.support.released import CASES, FIXTURES, STEPS_BEFORE, following_batches, write_data
 
@@ -55,4 +55,4 @@ def test_a_new_run_reaches_the_released_state(data, name):
 
 
 def test_every_format_has_a_fixture():
-    assert {fixture_of(name)["state"]["run"]["format"] for name in CASES} == set(FORMATS)
+    assert {fixture_of(name)["state"]["run"]["format"] for name in CASES} == set(BUILT_IN_FORMATS)

@@ -7,9 +7,9 @@ import typer
 
 import dali_mm
 from dali_mm.cli import app
-from dali_mm.core.limits import Limit
 from dali_mm.pipeline import RecipePipeline
 from dali_mm.runtime.checkpointable import Checkpointable
+from dali_mm.util.limits import Limit
 from tests.support.batches import load
 from tests.support.files import ROOT
 

@@ -28,7 +28,7 @@ def check(
 
     Exits with 1 for damaged data, views that do not fit one another, or a source with no usable row.
     """
-    from dali_mm.core.recipe import Recipe
+    from dali_mm.recipe.recipe import Recipe
 
     checked = Recipe.load(recipe)
     from dali_mm.inspection.check import check_sources

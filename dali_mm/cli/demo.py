@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from dali_mm.cli.drive import drive
-from dali_mm.core.progress import progress_bar
 from dali_mm.errors import RecipeError
+from dali_mm.util.progress import progress_bar
 
 _SCENES, _FRAMES = 3, 24
 _CPU_OPERATOR_STEPS = 4

@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 from dali_mm.cli.common import AsJson, plain_console, print_json
-from dali_mm.core.progress import progress_bar
+from dali_mm.util.progress import progress_bar
 
 _RECIPE = {
     "packing": {"max_tokens": 12000},
@@ -19,10 +19,10 @@ def doctor(as_json: AsJson = False) -> None:
     """Report versions, driver and GPU, compare the renderers on demo data, and time each stage."""
     import torch
 
-    from dali_mm.core.recipe import Recipe
     from dali_mm.demo.dataset import write_dataset
     from dali_mm.inspection.machine import hardware, versions
     from dali_mm.inspection.trial import MOST, try_renderers
+    from dali_mm.recipe.recipe import Recipe
     from dali_mm.runtime.placement import Placement
 
     device = Placement.resolve("cuda" if torch.cuda.is_available() else "cpu", "auto", 0, 1, 1).device

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.markup import escape
 
-from dali_mm.core.progress import progress_bar
+from dali_mm.util.progress import progress_bar
 
 if TYPE_CHECKING:
     from dali_mm.loader import Loader

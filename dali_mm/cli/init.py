@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from dali_mm.cli.common import AsJson, plain_console, print_json, printable
-from dali_mm.core.progress import progress_bar
 from dali_mm.errors import RecipeError
+from dali_mm.util.progress import progress_bar
 
 
 def init(

@@ -31,12 +31,12 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Write a recipe's rows and media as indexed tar shards. Under torchrun, the ranks share the work."""
-    from dali_mm.core.options import as_place
-    from dali_mm.core.recipe_file import RECIPE_NAME
     from dali_mm.preparation.prepare import Preparation
-    from dali_mm.storage.places import inside
+    from dali_mm.recipe.files import RECIPE_NAME
+    from dali_mm.recipe.options import as_location
+    from dali_mm.storage.locations import inside
 
-    place = as_place(out)
+    place = as_location(out)
     place = place.expanduser() if isinstance(place, Path) else place
     sources = Preparation(place, max_side, depth.value, int(shard_mb * 1e6), threads).run(recipe)
     problems = {one.name: sorted(set(map(str, one.problems))) for one in sources}

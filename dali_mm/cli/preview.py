@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from dali_mm.cli.common import AsJson, RecipePath, print_json
-from dali_mm.core.progress import progress_bar
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.util.progress import progress_bar
 
 
 def preview(
@@ -18,7 +18,7 @@ def preview(
     as_json: AsJson = False,
 ) -> None:
     """Write one batch as a self-contained page, and each of its scenes as a point cloud beside it."""
-    from dali_mm.core.recipe import Recipe
+    from dali_mm.recipe.recipe import Recipe
 
     if out.suffix.lower() == ".ply" or out.is_dir():
         raise typer.BadParameter("it names the page; the point cloud goes beside it", param_hint="--out")

@@ -24,7 +24,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Load batches from a recipe, and print throughput, fill, the mix and what was skipped."""
-    from dali_mm.core.recipe import Recipe
+    from dali_mm.recipe.recipe import Recipe
 
     checked = Recipe.load(recipe)
     from dali_mm.loader import Loader

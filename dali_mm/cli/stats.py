@@ -23,7 +23,7 @@ def stats(
 
     Exits with 1 if no sample can be planned.
     """
-    from dali_mm.core.recipe import Recipe
+    from dali_mm.recipe.recipe import Recipe
 
     checked = Recipe.load(recipe)
     if whole and checked.epochs is None:

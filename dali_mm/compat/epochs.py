@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.seeds import digest
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.util.seeds import digest
 
 _log = logging.getLogger("dali_mm")
 

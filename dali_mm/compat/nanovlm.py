@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 import torch
 
-from dali_mm.core.options import unknown
-from dali_mm.core.seeds import draws
+from dali_mm.core.segments import IGNORED
 from dali_mm.errors import DataError, Reason, RecipeError
-from dali_mm.packer.left_padded import left_padded
-from dali_mm.packer.sequence import IGNORED
-from dali_mm.plan.knapsack import SPARE_BAGS, balanced_bags, fewest_bags
-from dali_mm.runtime.ahead import Ahead
+from dali_mm.formats.nanovlm.left_padded import left_padded
+from dali_mm.plan.packing.knapsack import SPARE_BAGS, balanced_bags, fewest_bags
+from dali_mm.recipe.options import unknown
+from dali_mm.util.prefetcher import Prefetcher
+from dali_mm.util.seeds import draws
 
 __all__ = ["ConstantLengthDataset", "VQACollator"]
 
@@ -77,7 +77,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
         samples = self._admitted(*((worker.id, worker.num_workers) if worker else (0, 1)))
-        windows = Ahead(self._windows(samples, worker.id if worker else 0), self.queue_size, "pack")
+        windows = Prefetcher(self._windows(samples, worker.id if worker else 0), self.queue_size, "pack")
         try:
             for packs in windows:
                 yield from packs

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dali_mm.compat.epochs import TrainingEpochs, load_views_recipe, warn_of_differences
-from dali_mm.core.recipe import Recipe
 from dali_mm.errors import RecipeError
+from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
-from dali_mm.packer.formats.views import DEFAULT_IMAGES
+from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.placement import require_whole
 from dali_mm.sources import source_options
 

@@ -14,12 +14,12 @@ from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint
 
 from dali_mm.compat.trainer_loss import TokenMeanLoss, replaced, without_filler_labels
-from dali_mm.core.versions import require_transformers
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
 from dali_mm.plan.state import read_states
 from dali_mm.sources.number_files import read_json
 from dali_mm.storage.files import read_text
+from dali_mm.util.versions import require_transformers
 
 __all__ = ["TrainerMixin"]
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from dali_mm.core.segments import IGNORED
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.loader import Loader
-from dali_mm.packer.sequence import IGNORED
 
 
 @dataclass

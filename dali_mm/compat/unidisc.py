@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.recipe import FormatEntry, PackingOptions, Recipe
 from dali_mm.errors import RecipeError
+from dali_mm.formats.tokens.options import TokensOptions
 from dali_mm.loader import Loader
-from dali_mm.packer.formats.tokens import TokensOptions
+from dali_mm.recipe.recipe import FormatEntry, Recipe
+from dali_mm.recipe.sections import PackingOptions
 
 __all__ = ["get_dataloaders"]
 
@@ -168,7 +169,7 @@ def _keep_real_pictures(batch: Batch) -> None:
             "give it a recipe with only one of the two"
         )
     assert batch._origin is not None
-    has_picture = [any(item.renders) for item in batch._origin.step.items]
+    has_picture = [any(item.renders) for item in batch._origin.step.shown]
     if not any(has_picture):
         del batch["img"]
     elif not all(has_picture):

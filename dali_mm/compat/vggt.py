@@ -7,10 +7,10 @@ import torch
 
 from dali_mm.compat.epochs import TrainingEpochs, load_views_recipe, warn_of_differences
 from dali_mm.core.batch import Batch
-from dali_mm.core.options import unknown
 from dali_mm.errors import RecipeError
+from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
-from dali_mm.packer.formats.views import DEFAULT_IMAGES
+from dali_mm.recipe.options import unknown
 from dali_mm.runtime.placement import Placement, require_whole
 
 __all__ = ["DynamicTorchDataset"]

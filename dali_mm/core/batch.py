@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dali_mm.core.format import Format
 from dali_mm.core.sample import SampleId
-from dali_mm.core.step import Step
+from dali_mm.core.step import FramedStep
 
 
 class Origin(NamedTuple):
-    """What pictures of a batch need beside its tensors."""
+    """What it takes to draw a batch, beside its tensors."""
 
-    step: Step
-    format: str
-    tokenizer: Any
+    step: FramedStep
+    format: Format
+    as_html: Callable[["Batch"], str]
 
 
 class Batch(dict[str, Any]):
@@ -54,10 +55,8 @@ class Batch(dict[str, Any]):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_origin": None}
 
-    def _repr_html_(self) -> str:
-        from dali_mm.viz.pages import summary
-
-        return summary(self)
+    def _repr_html_(self) -> str | None:
+        return self._origin.as_html(self) if self._origin else None
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self)

@@ -1,95 +1,209 @@
-"""What the planner and the loader ask of a batch format."""
+"""The base class of batch formats, which is all that the planner and the loader know of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any
+from random import Random
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from dali_mm.core.pixels import Pixels
-from dali_mm.core.recipe import PackingOptions
+from dali_mm.core.readback import SequenceReadback, TokenKind, ViewReadback, as_array
 from dali_mm.core.render import IMAGENET, Patches, Render
-from dali_mm.core.sample import Sample
-from dali_mm.core.seeds import Key
-from dali_mm.core.step import Segment, Shape, Step
+from dali_mm.core.sample import Sample, SampleId
+from dali_mm.core.segments import IGNORED, PictureSegment, Segment
+from dali_mm.core.step import Sequences, Shape
+from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
 from dali_mm.geometry.camera import Size
+from dali_mm.recipe.evaluation import EvaluationRecipe, without_augmentation
+from dali_mm.recipe.options import Options
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sections import PackingOptions
+from dali_mm.util.seeds import draws
+
+
+class FormatOptions(Options):
+    """The keys that stand beside a format's name in a recipe. Add yours as fields of a subclass."""
+
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The slots of a packed row and of one sample, and the rows of a batch."""
+    """How much a batch can hold. The planner never exceeds any of these limits."""
 
-    row: int
-    sample: int
-    rows: int = 1
+    max_tokens: int
+    """The greatest length of a sequence."""
+    max_sample_tokens: int
+    """The greatest length of a sample."""
+    sequences: int = 1
+    """The number of sequences in a batch."""
     unit: str = "tokens"
-    """What a slot is."""
-    images: int | None = None
-    """Pictures in a row, however many tiles or patches each has."""
-    sample_images: int | None = None
-    pixels: int | None = None
-    """In all pictures and clips of a step."""
+    """What lengths are counted in, for messages."""
+    max_images: int | None = None
+    """The most pictures in a sequence, however many tiles or patches each has."""
+    max_sample_images: int | None = None
+    """The most pictures in a sample."""
+    max_pixels: int | None = None
+    """The most pixels in all pictures and video frames of a batch."""
     is_packed: bool = True
-    """Whether a row may hold several samples."""
+    """Whether a sequence may hold several samples."""
 
     @classmethod
     def of(
-        cls, packing: PackingOptions, tokens: int, *, reserved: int = 0, is_packed: bool = True
+        cls, packing: PackingOptions, default_tokens: int, *, reserved: int = 0, is_packed: bool = True
     ) -> "Capacity":
-        """``tokens`` is the format's default budget. It keeps ``reserved`` of each row for itself."""
-        row, images = (packing.max_tokens or tokens) - reserved, packing.max_images
-        counts = [count for count in (packing.max_sample_images, images) if count is not None]
-        sample, sample_images = min(packing.max_sample_tokens or row, row), min(counts, default=None)
-        return cls(row, sample, packing.rows, "tokens", images, sample_images, packing.max_pixels, is_packed)
+        """Returns the limits that a recipe's ``packing`` section sets.
+
+        Args:
+            packing: That section.
+            default_tokens: The length of a sequence if the recipe does not set ``max_tokens``.
+            reserved: The tokens of each sequence that the format keeps for itself.
+            is_packed: Whether a sequence may hold several samples.
+        """
+        max_tokens = (packing.max_tokens or default_tokens) - reserved
+        image_limits = [n for n in (packing.max_sample_images, packing.max_images) if n is not None]
+        return cls(
+            max_tokens=max_tokens,
+            max_sample_tokens=min(packing.max_sample_tokens or max_tokens, max_tokens),
+            sequences=packing.rows,
+            max_images=packing.max_images,
+            max_sample_images=min(image_limits, default=None),
+            max_pixels=packing.max_pixels,
+            is_packed=is_packed,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class LayoutContext:
+    """What a format needs beside the sample in order to lay it out the same way every time."""
+
+    seed: int
+    sample_id: SampleId
+    scale: float = 1.0
+    """The share of their usual tokens that pictures and videos should get. It is below 1 only while
+    ``packing.too_long: shrink`` searches for a size that fits."""
+
+    def random(self, *key: object, purpose: str = "lay out") -> Random:
+        """Returns a generator that depends only on the seed, the sample, its epoch and the arguments."""
+        return draws(self.seed, purpose, *self.sample_id, *key)
 
 
 class Format(ABC):
-    """Lays samples out as segments, and collates a step and its pixels into a batch's entries."""
+    """Turns samples into the batches of one trainer.
 
-    limits: Capacity
-    facts: Mapping[str, Any] = MappingProxyType({})
-    """Its settings, also those found outside the recipe. A saved state must agree with them."""
-    refuses: tuple[str, ...] = ()
-    """Keys of the recipe that it would not honour, dotted. They must keep their defaults."""
+    A subclass sets ``source_kinds``, ``uses`` and ``capacity``, and implements ``lay_out`` and ``collate``.
+    Those two must depend only on their arguments and the recipe, since several threads call them and a
+    resumed run calls them again.
+    """
+
+    options_type: ClassVar[type[FormatOptions]] = FormatOptions
+    """The format's own recipe keys. Their values are in ``self.options``."""
+    source_kinds: ClassVar[tuple[str, ...]] = ("conversations",)
+    """The built-in kinds of source whose samples the format can lay out."""
+    uses: tuple[str, ...] = ()
+    """The recipe keys and sections that the format honours, such as ``packing.max_tokens`` or ``images``.
+
+    A recipe that sets any other key of ``tokenizer``, ``packing``, ``views``, ``images``, ``videos``,
+    ``colour``, ``dropout`` or ``outputs`` is refused, unless that key is in ``ignores``.
+    """
     ignores: tuple[str, ...] = ()
-    """Keys about what it does not have. They are only warned of, so that formats can share a recipe."""
-    patches = Patches()
+    """Keys and sections that get only a warning, so that several formats can share one recipe."""
+    capacity: Capacity
+    """How much a batch can hold."""
+    computes_with_pixels = True
+    """Whether ``collate`` reads or copies pixel values. If not, it runs while they are being written."""
+    has_blank_filler = False
+    """Whether the format implements ``blank_filler``. If not, its fillers repeat a real sample."""
     view_patch = 14
-    """A view's sides are multiples of this."""
+    """The sides of a view are multiples of this."""
     view_normalisation = IMAGENET
 
-    @abstractmethod
-    def lay_out(self, sample: Sample, key: Key = (), allowance: float = 1.0) -> tuple[Segment, ...]:
-        """A sample's segments, with one empty segment of the encoder ``views`` where its views go.
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+        options = self.options_type.parse(dict(recipe.format), "format")
+        self.options: Any = without_augmentation(options) if isinstance(recipe, EvaluationRecipe) else options
+        self.recipe, self.tokenizer = recipe, tokenizer
 
-        ``key`` fixes its draws. Pictures and clips get about ``allowance`` of their usual slots.
+    @abstractmethod
+    def lay_out(self, sample: Sample, context: LayoutContext) -> Sequence[Segment]:
+        """Returns the sample's segments, without reading any pixel. Raise ``DataError`` to skip it."""
+
+    @abstractmethod
+    def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the entries of a batch.
+
+        Args:
+            sequences: For each sequence, its samples. Each has the ``segments`` that ``lay_out`` returned.
+            pixels: The rendered pictures of all those segments in order, by the name of their output.
+            device: Where the batch's tensors must be.
         """
+
+    def resume_key(self) -> Mapping[str, Any]:
+        """Returns the settings that a saved state must agree with. By default they are the options."""
+        settings: dict[str, Any] = self.options.model_dump(mode="json", exclude={"name"})
+        return settings
+
+    def blank_filler(
+        self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
+    ) -> dict[str, Any]:
+        """Returns a batch without samples or loss that still takes a model through each of its encoders.
+
+        ``examples`` holds one sample of each source.
+        """
+        raise NotImplementedError
 
     def view_tokens(self, size: Size) -> int:
-        """What one view adds to a sample's length."""
-        raise NotImplementedError("this format refuses sources with views")
+        """Returns the number of tokens that one view adds. Formats that read scenes implement it."""
+        raise NotImplementedError
 
     def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
-        """What takes that empty segment's place once the views are framed."""
-        raise NotImplementedError("this format refuses sources with views")
+        """Returns the segments that replace a ``ViewsPlaceholder``. Formats that read scenes implement it."""
+        raise NotImplementedError
 
-    def has_uniform_pictures(self) -> bool:
-        """Whether it has pictures, for a plain pipeline. Raises if they can differ in size."""
-        raise RecipeError("format: its pictures differ in size, and a plain pipeline needs one")
+    def plain_pipeline_patches(self) -> Patches | None:
+        """Returns the patches of its pictures for ``build_pipeline``, or None if it has no pictures.
 
-    def waits_for_pixels(self, step: Step) -> bool:
-        """Whether ``collate`` computes with the pixels. If not, it runs while they are being written."""
-        return False
-
-    @abstractmethod
-    def collate(self, step: Step, pixels: Pixels, device: torch.device) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def filler(self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]) -> dict[str, Any]:
-        """A batch without samples or loss, that still takes a model through each of its encoders.
-
-        ``examples`` holds a sample of each source.
+        It raises if the pictures can differ in size, since DALI's own iterator needs one shape.
         """
+        raise RecipeError(
+            f"format: the pictures of format {self.options.name!r} differ in size, and a plain pipeline "
+            "needs them all to have one size"
+        )
+
+    def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
+        """Reads a batch's tokens back for a preview.
+
+        By default it reads ``input_ids``, and whichever of ``labels``, ``position_ids``, ``sample_ids`` and
+        ``attention_mask`` the batch has. Each must have one row for each sequence.
+        """
+        segments = [segment for items in sequences for item in items for segment in item.segments]
+        picture_ids = [id_ for s in segments if isinstance(s, PictureSegment) for id_ in set(s.ids)]
+        readbacks = []
+        for number in range(len(batch.get("input_ids", ()))):
+            arrays = {key: as_array(batch[key][number]) for key in _USUAL_KEYS if batch.get(key) is not None}
+            ids = arrays["input_ids"]
+            is_real = arrays.get("attention_mask", np.ones_like(ids)).astype(np.int64)
+            samples = arrays.get("sample_ids", is_real - 1)
+            kinds = np.where(np.isin(ids, picture_ids), TokenKind.PICTURE, TokenKind.TEXT)
+            kinds[samples < 0] = TokenKind.PADDING
+            loss = arrays.get("labels", np.full_like(ids, IGNORED)) != IGNORED
+            positions = {"position": arrays["position_ids"]} if "position_ids" in arrays else {}
+            readbacks.append(SequenceReadback(ids, kinds, loss, samples, np.zeros_like(ids), positions))
+        return readbacks
+
+    def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
+        """Reads one output of ``collate``'s pixels back for a preview, in order and without any blanks.
+
+        By default it reads the batch's entry of the same name.
+        """
+        return [batch[output]] if output in batch else []
+
+    def read_views(self, batch: Mapping[str, Any]) -> Iterable[ViewReadback]:
+        """Reads a batch's views back for a preview. It gives none if the recipe omits a part of them."""
+        return ()
+
+
+_USUAL_KEYS = ("input_ids", "attention_mask", "labels", "sample_ids", "position_ids")

@@ -26,7 +26,7 @@ class Blob:
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class Annotation:
     """A disc at (x, y) or a box at (left, top, right, bottom), in thousandths of the image's sides."""
 
     kind: Literal["point", "bbox"]
@@ -38,7 +38,7 @@ class Mark:
     """Whether a box's label is white on a plate of the box's colour. Other labels are green."""
 
 
-class Moment(NamedTuple):
+class FrameTimestamp(NamedTuple):
     """A frame of a video file: its timestamp, and that of the key frame from which it decodes.
 
     In a file without usable timestamps, ``at`` is the frame's number and ``key`` is None.
@@ -49,26 +49,26 @@ class Moment(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Shelf:
+class FrameCache:
     """The folder in which a video's candidate frames are to be kept as JPEGs, each named by its label."""
 
     folder: str
-    labels: Mapping[Moment, int]
+    labels: Mapping[FrameTimestamp, int]
 
 
 @dataclass(frozen=True, slots=True)
 class ImageRef:
     """A colour image. ``upright`` says whether EXIF orientation applies, to ``size`` and pixels alike.
 
-    With a ``moment`` it is a frame of a video, which is brought to ``size`` as it is read.
+    With a ``timestamp`` it is a frame of a video, which is brought to ``size`` as it is read.
     """
 
     blob: Blob
     size: Size
     upright: bool = False
-    marks: tuple[Mark, ...] = ()
-    moment: Moment | None = None
-    shelf: Shelf | None = None
+    annotations: tuple[Annotation, ...] = ()
+    timestamp: FrameTimestamp | None = None
+    frame_cache: FrameCache | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

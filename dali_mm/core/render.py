@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Literal
 
 from dali_mm.core.media import DepthCoding, DepthRef, ImageRef
 from dali_mm.geometry.camera import Camera, Pose
 from dali_mm.geometry.view_map import ViewMap
 
-Encoder = Literal["views", "pictures", "clips", "second_views"]
+VIEWS, PICTURES = "views", "pictures"
+"""The names of the pixels of views, and the usual name for those of pictures."""
+
 Filter = Literal["linear", "cubic", "lanczos"]
 
 GREY = (0.2989, 0.587, 0.114)
@@ -45,14 +47,6 @@ class Normalisation:
 
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
-
-    @classmethod
-    def of(cls, mean: Any, std: Any) -> "Normalisation":
-        """From three numbers each, or one for all channels."""
-        (r, g, b), (x, y, z) = (map(float, [v] * 3 if isinstance(v, int | float) else v) for v in (mean, std))
-        if not (all(abs(one) <= 1e6 for one in (r, g, b)) and all(1e-6 <= one <= 1e6 for one in (x, y, z))):
-            raise ValueError(f"cannot normalise by a mean of {mean} and a std of {std}")
-        return cls((r, g, b), (x, y, z))
 
 
 UNIT = Normalisation((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
@@ -109,16 +103,20 @@ class Render:
     jitter: Jitter = ()
     geometry: Geometry | None = None
     patches: Patches | None = None
-    encoder: Encoder = "pictures"
-    """Which of a step's outputs it goes to. All Renders of one have the same ``patches``."""
+    output: str = PICTURES
+    """The name under which the format gets its pixels. All renders of one output have the same patches."""
+    is_video_frame: bool = False
+    """Whether it fills only one frame of its patches, and the following renders fill the others."""
     name: str = ""
 
     def __hash__(self) -> int:
         """Of what tells a step's Renders apart, at a tenth of the cost of all fields."""
         image, view = self.image, self.view
-        return hash((image.blob.name, image.blob.data, image.blob.extent, image.moment, view.left, view.top))
+        return hash(
+            (image.blob.name, image.blob.data, image.blob.extent, image.timestamp, view.left, view.top)
+        )
 
     @property
     def together(self) -> int:
         """How many consecutive Renders share their patches."""
-        return self.patches.frames if self.patches and self.encoder == "clips" else 1
+        return self.patches.frames if self.patches and self.is_video_frame else 1

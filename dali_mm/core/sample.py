@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.media import Clip, DepthRef, ImageRef
-from dali_mm.core.recipe import ImageOptions
-from dali_mm.errors import DataError, Reason
+from dali_mm.errors import Reason
 from dali_mm.geometry.camera import Camera, Floats, Pose
 from dali_mm.geometry.conventions import Convention
+from dali_mm.recipe.sections import ImageOptions
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -119,10 +119,6 @@ class Skip:
     def __str__(self) -> str:
         return f"source {self.source!r}, row {self.row}: {self.message}"
 
-    def raise_if(self, on_error: str) -> None:
-        if on_error == "raise" and self.reason.is_damage:
-            raise DataError(str(self), self.reason)
-
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -159,6 +155,8 @@ class Source(ABC):
     """Folders beside its own that look like data, and that it does not read."""
     is_indexed = False
     """Whether ``sample`` reads no file."""
+    has_transform = False
+    """Whether a user's function changes its rows. The fingerprint misses that, so nothing is cached."""
     reads_whole_blocks = False
     """Whether reading a row costs as much as reading its block, as with Parquet's row groups."""
 

@@ -1,78 +1,35 @@
-"""A step: the small frozen plan of one batch."""
+"""The plan of one batch, before and after its views are framed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
 
-from dali_mm.core.render import Encoder, Render
-from dali_mm.core.sample import Sample, SampleId, Skip, Tokens
+from dali_mm.core.position import Position
+from dali_mm.core.render import Render
+from dali_mm.core.sample import Sample, SampleId, Skip
+from dali_mm.core.segments import Segment
 from dali_mm.geometry.camera import Size
 
 
 class Shape(NamedTuple):
-    """How many views each scene of a step has, and their size."""
+    """The number of views that each scene of a step has, and their size."""
 
     views: int
     size: Size
 
 
-class Grid(NamedTuple):
-    """Token slots along time, down and across."""
-
-    frames: int
-    rows: int
-    columns: int
-
-    @property
-    def slots(self) -> int:
-        return self.frames * self.rows * self.columns
-
-
-class ClipStart(NamedTuple):
-    """A clip may take several segments. The first tells the grid of the whole, and a grid frame's seconds."""
-
-    grid: Grid
-    seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """Token ids, or a grid of slots between the two ``ids`` that open and close it."""
-
-    ids: tuple[int, ...] = ()
-    grid: Grid | None = None
-    encoder: Encoder | None = None
-    renders: tuple[Render, ...] = ()
-    labels: tuple[int, ...] = ()
-    """The labels of text from its first slot on, or of a grid's closing slot."""
-    attention: Literal["causal", "full"] = "causal"
-    split: int | None = None
-    """Neighbours with the same number attend as one segment, in the mode of the first."""
-    gap: int = 0
-    """Positions left unused after the segment."""
-    condition: bool = False
-    """Whether conditioning dropout may remove it."""
-    ticks: tuple[int, ...] = ()
-    """The position in time of each frame of the grid, if not its number."""
-    opens_clip: ClipStart | None = None
-    tokens: Tokens | None = None
-    """Slots as arrays, for rows that were never Python numbers."""
-
-    @property
-    def length(self) -> int:
-        return len(self.ids) + (self.grid.slots if self.grid else len(self.tokens.ids) if self.tokens else 0)
-
-
 class Item(NamedTuple):
-    """A sample laid out. ``place`` is its index in its source's shuffled passes, laid end to end."""
+    """A sample that a format has laid out as segments."""
 
     id: SampleId
-    place: int
+    draw_index: int
+    """The sample's index in its source's shuffled passes, laid end to end. Saved states hold it."""
     sample: Sample
     segments: tuple[Segment, ...]
     is_shrunk: bool = False
-    row: int = 0
-    """The packed row of its batch."""
+    sequence: int = 0
+    """The number of the batch's sequence that the sample is packed into."""
 
     @property
     def tokens(self) -> int:
@@ -87,59 +44,53 @@ class Item(NamedTuple):
         return sum(render.view.size.width * render.view.size.height for render in self.renders)
 
 
-class Span(NamedTuple):
-    """The rows of a source that a rank of some world size would draw from position ``start`` to ``stop``."""
-
-    source: int
-    rank: int
-    world_size: int
-    start: int
-    stop: int
-
-    @property
-    def length(self) -> int:
-        return self.stop - self.start
+Sequences = Sequence[Sequence[Item]]
+"""The samples of a batch, grouped by the sequence that they are packed into."""
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
-    """All that the planner needs to go on."""
-
-    step: int
-    cursors: tuple[tuple[int, int], ...]
-    """For each source: rows drawn, and how many of them were usable."""
-    waiting: tuple[tuple[int, int, int], ...] = ()
-    """Oldest first: the source's number, the row's index, and the step that drew it."""
-    backlog: tuple[Span, ...] = ()
-    """Rows taken over when the world size changed, which come before any other."""
-    end: int | None = None
-    """The step before which all ranks end, if a change of the world size has moved it."""
-    bags: tuple[int, ...] = ()
-    """If the waiting rows are already packed: the length of each run of them that makes a packed row."""
-
-    @classmethod
-    def start(cls, sources: int) -> "Position":
-        return cls(0, ((0, 0),) * sources)
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """Items for one batch, what was left out on the way to them, and the planner's state afterwards."""
+class PlannedStep:
+    """The samples that the planner has chosen for one batch. Scenes do not have their views yet."""
 
     number: int
     shape: Shape | None
     items: tuple[Item, ...]
     skips: tuple[Skip, ...]
+    """What was left out while the step was planned."""
     after: Position
-    is_owed: bool = False
-    """Whether it gives a batch even if it has no item: a filler."""
+    """The position from which the planner makes the next step."""
+    needs_batch: bool = False
+    """Whether the step must give a batch even if it has no sample. That batch is a filler."""
+
+
+@dataclass(frozen=True, slots=True)
+class FramedStep:
+    """A planned step with its views framed, and without the samples whose files turned out to be bad."""
+
+    planned: PlannedStep
+    shape: Shape | None
+    items: tuple[Item, ...]
+    lost: tuple[Skip, ...] = ()
+    """The samples and views that were lost after planning."""
     repeated: tuple[Item, ...] = ()
     """The real samples that a filler repeats. They do not count as trained on."""
 
     @property
+    def skips(self) -> tuple[Skip, ...]:
+        return self.planned.skips + self.lost
+
+    @property
+    def gives_batch(self) -> bool:
+        return bool(self.items) or self.planned.needs_batch
+
+    @property
     def shown(self) -> tuple[Item, ...]:
-        """The samples whose tokens and pixels are in its batch."""
+        """The samples whose tokens and pixels are in the batch."""
         return self.items or self.repeated
+
+    @property
+    def sequences(self) -> Sequences:
+        return [list(items) for _, items in groupby(self.shown, lambda item: item.sequence)]
 
     @property
     def renders(self) -> list[Render]:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from dali_mm.core.compiled import kernel
 from dali_mm.geometry.camera import Camera, Floats
+from dali_mm.util.compiled import kernel
 
 BOX_COLOURS = {
     "red": (0.85, 0.25, 0.2),

@@ -1,32 +1,42 @@
-"""How far a lens moves pixels from where a pinhole camera has them."""
+"""Measures how far a lens moves pixels from where a pinhole camera would have them."""
 
 from collections.abc import Mapping
 
+import cv2
 import numpy as np
 
-from dali_mm.geometry.camera import Camera
+from dali_mm.geometry.camera import Camera, Floats
 
 _GRID = 17
+_PINHOLE_TERMS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
+_FISHEYE_TERMS = ("k1", "k2", "k3", "k4")
 
 
 def largest_shift(camera: Camera, terms: Mapping[str, float], *, is_fisheye: bool = False) -> float:
-    """In pixels, over the image. ``terms`` are OpenCV's (``k1`` to ``k6``, ``p1``, ``p2``) or ``omega``."""
+    """Returns the largest shift over the image, in pixels.
+
+    ``terms`` are OpenCV's coefficients by name, or ``omega`` for COLMAP's field-of-view model.
+    """
     if not is_fisheye and not any(terms.values()):
         return 0.0
-    k1, k2, k3, k4, k5, k6, p1, p2, omega = (
-        terms.get(name, 0.0) for name in ("k1", "k2", "k3", "k4", "k5", "k6", "p1", "p2", "omega")
-    )
-    u, v = np.meshgrid(*(np.linspace(0, side - 1, _GRID) for side in camera.size))
-    x, y = (u - camera.cx) / camera.fx, (v - camera.cy) / camera.fy
-    radius = np.maximum(np.hypot(x, y), 1e-9)
+    columns, rows = np.meshgrid(*(np.linspace(0, side - 1, _GRID) for side in camera.size))
+    focal_lengths = camera.fx, camera.fy
+    rays = (np.column_stack([columns.ravel(), rows.ravel()]) - (camera.cx, camera.cy)) / focal_lengths
     with np.errstate(all="ignore"):
-        if omega:
-            gain = np.arctan(2 * radius * np.tan(omega / 2)) / (omega * radius)
-        elif is_fisheye:
-            angle = np.arctan(radius)
-            gain = angle / radius * np.polyval([k4, k3, k2, k1, 1], angle**2)
-        else:
-            gain = np.polyval([k3, k2, k1, 1], radius**2) / np.polyval([k6, k5, k4, 1], radius**2)
-        across = x * (gain - 1) + 2 * p1 * x * y + p2 * (radius**2 + 2 * x**2)
-        down = y * (gain - 1) + 2 * p2 * x * y + p1 * (radius**2 + 2 * y**2)
-        return float(np.nan_to_num(np.hypot(across * camera.fx, down * camera.fy), posinf=1e9).max())
+        shifts = np.linalg.norm((_distorted(rays, terms, is_fisheye) - rays) * focal_lengths, axis=1)
+    return float(np.nan_to_num(shifts, posinf=1e9).max())
+
+
+def _distorted(rays: Floats, terms: Mapping[str, float], is_fisheye: bool) -> Floats:
+    """Both the argument and the result are [N, 2] in normalised image coordinates."""
+    if omega := terms.get("omega"):  # OpenCV does not have this model.
+        radius = np.maximum(np.linalg.norm(rays, axis=1, keepdims=True), 1e-9)
+        return np.asarray(rays * np.arctan(2 * radius * np.tan(omega / 2)) / (omega * radius))
+    coefficients = np.array(
+        [terms.get(name, 0.0) for name in (_FISHEYE_TERMS if is_fisheye else _PINHOLE_TERMS)]
+    )
+    if is_fisheye:
+        return np.asarray(cv2.fisheye.distortPoints(rays[None], np.eye(3), coefficients)[0], np.float64)
+    points = np.column_stack([rays, np.ones(len(rays))])
+    projected, _ = cv2.projectPoints(points, np.zeros(3), np.zeros(3), np.eye(3), coefficients)
+    return np.asarray(projected[:, 0], np.float64)

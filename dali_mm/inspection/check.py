@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 from rich.markup import escape
 
-from dali_mm.core.progress import progress_bar
-from dali_mm.core.recipe import Recipe
 from dali_mm.core.render import UNIT, Render
 from dali_mm.core.sample import Frame, SampleId, Scene, Skip, Views
-from dali_mm.core.threads import Workers, result_of
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.graph.decoder import Decoder
-from dali_mm.graph.jobs import read_jobs, reading_groups
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.opening import opened
 from dali_mm.media.depth import read_depth
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.decoder import Decoder
+from dali_mm.render.jobs import read_jobs, reading_groups
+from dali_mm.util.progress import progress_bar
+from dali_mm.util.threads import Workers, result_of
 
 MAX_REPROJECTED_ROWS = 200
 """Of a source whose rows name their own views. Such rows run to millions, over few scenes."""
@@ -110,7 +110,7 @@ class _Checker:
                 places = _spread(len(part.frames), self._sample if isinstance(part, Scene) else None)
                 for start in range(0, len(places), _FRAMES_A_TASK):
                     yield partial(self._read_frames, part, places[start : start + _FRAMES_A_TASK])
-            item = self.schedule.planner.items.lay_out(sample, SampleId(report.name, 0, row), 0, 0).item
+            item = self.schedule.planner.items.build(sample, SampleId(report.name, 0, row)).item
         except DataError as error:
             report.findings.append(Skip(report.name, row, error.reason, str(error)))
         else:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from dali_mm.core.pixels import Pixels, ViewTensors, pixel_type
-from dali_mm.core.progress import progress_bar
-from dali_mm.core.recipe import OutputOptions, Recipe
-from dali_mm.core.render import Render
-from dali_mm.core.step import Shape, Step
+from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.render import VIEWS, Render
+from dali_mm.core.step import FramedStep, Shape
 from dali_mm.inspection.opening import opened
-from dali_mm.runtime.ledger import Ledger
+from dali_mm.packer.views import blank_views
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sections import OutputOptions
 from dali_mm.runtime.schedule import Schedule
+from dali_mm.runtime.stats import Stats
+from dali_mm.util.progress import progress_bar
 
 _BINS = 10
 _WEIGHED_STEPS = 200
@@ -25,13 +27,13 @@ _WITHOUT_MEMORY = torch.device("meta")
 def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str, Any]:
     """For the first rank. Without ``steps``, of a finite run to its end."""
     schedule = opened(recipe, world_size=world_size)
-    ledger, planned = Ledger(schedule), schedule.planner.steps(schedule.start)
+    ledger, planned = Stats(schedule), schedule.planner.steps(schedule.start)
     lengths: dict[str, Counter[int]] = defaultdict(Counter)
     drawn: Counter[str] = Counter()
     sizes: list[int] = []
     with progress_bar() as progress:
-        for step in progress.track(islice(planned, steps), steps, description="Planning"):
-            step = schedule.planner.items.frame(step, {})
+        for planned_step in progress.track(islice(planned, steps), steps, description="Planning"):
+            step = schedule.framer.frame(planned_step, {})
             ledger.record(step)
             drawn.update(skip.source for skip in step.skips if skip.scope == "sample")
             for item in step.items:
@@ -40,7 +42,9 @@ def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str
             if step.items and len(sizes) < _WEIGHED_STEPS:
                 sizes.append(
                     _bytes(
-                        schedule.format.collate(step, _blank_pixels(step, recipe.outputs), _WITHOUT_MEMORY)
+                        schedule.format.collate(
+                            step.sequences, _blank_pixels(step, recipe.outputs), _WITHOUT_MEMORY
+                        )
                     )
                 )
     totals, is_whole = ledger.summary(), next(planned, None) is None
@@ -57,7 +61,7 @@ def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str
     }
     per_epoch = _steps_for(_rows_an_epoch(schedule) / world_size, drawn.total(), totals["batches"])
     return {key: totals[key] for key in ("batches", "samples", "tokens", "fill", "skipped", "problems")} | {
-        "unit": schedule.format.limits.unit,
+        "unit": schedule.format.capacity.unit,
         "is_whole_run": is_whole,
         "steps_per_epoch": totals["batches"] / recipe.epochs if is_whole and recipe.epochs else per_epoch,
         "batch_bytes": {"mean": round(sum(sizes) / max(1, len(sizes))), "max": max(sizes, default=0)},
@@ -88,20 +92,17 @@ def _histogram(counts: Counter[int]) -> dict[str, Any] | None:
     return {"min": int(lengths[0]), "median": median, "p95": high, "max": int(lengths[-1]), "bins": bins}
 
 
-def _blank_pixels(step: Step, outputs: OutputOptions) -> Pixels:
-    by_encoder: dict[str, list[Render]] = defaultdict(list)
+def _blank_pixels(step: FramedStep, outputs: OutputOptions) -> Pixels:
+    renders_by_output: dict[str, list[Render]] = defaultdict(list)
     for render in step.renders:
-        by_encoder[render.encoder].append(render)
-    views = by_encoder.pop("views", None)
-    blank = (
-        ViewTensors.blank(Shape(len(views), views[0].view.turned_size), outputs, _WITHOUT_MEMORY)
-        if views
-        else None
-    )
-    return Pixels(
-        blank,
-        **{name: _blank_patches(renders).to(pixel_type(outputs)) for name, renders in by_encoder.items()},
-    )
+        renders_by_output[render.output].append(render)
+    pixels: dict[str, torch.Tensor] = {}
+    for name, renders in renders_by_output.items():
+        if name == VIEWS:
+            pixels |= blank_views(Shape(len(renders), renders[0].view.turned_size), outputs, _WITHOUT_MEMORY)
+        else:
+            pixels[name] = _blank_patches(renders).to(pixel_type(outputs))
+    return pixels
 
 
 def _blank_patches(renders: Sequence[Render]) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dali_mm.core.recipe import Recipe
 from dali_mm.core.sample import Source
+from dali_mm.recipe.recipe import Recipe
 from dali_mm.sources import open_sources
 
 

@@ -1,6 +1,6 @@
 """A recipe opened to be looked at."""
 
-from dali_mm.core.recipe import Recipe
+from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
 

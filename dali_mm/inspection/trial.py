@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from dali_mm.core.pixels import Pixels
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.render import CLIP, IMAGENET
-from dali_mm.core.threads import Workers
-from dali_mm.graph.jobs import read_jobs, reading_groups, rendered
+from dali_mm.core.render import CLIP, IMAGENET, PICTURES, VIEWS
 from dali_mm.inspection.opening import opened
-from dali_mm.runtime.engine import open_renderer
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.jobs import read_jobs, reading_groups, rendered
+from dali_mm.runtime.batch_maker import open_renderer
+from dali_mm.util.threads import Workers
 
 MOST = {"colour_levels": 1.0, "picture_levels": 1.0, "depth": 0.0, "masks": 0.0, "points_mm_per_m": 0.1}
 """By how much the renderers may differ."""
@@ -43,7 +43,7 @@ def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
         seconds[stage] = time.perf_counter() - started
         return result
 
-    step = timed("plan", lambda: schedule.planner.items.frame(next(schedule.steps(schedule.start)), {}))
+    step = timed("plan", lambda: schedule.framer.frame(next(schedule.steps(schedule.start)), {}))
     read = timed(
         "read", lambda: {job.render: job for g in reading_groups(step.renders) for job in read_jobs(g)}
     )
@@ -59,18 +59,16 @@ def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
 
 
 def differences(host: Pixels, other: Pixels) -> dict[str, float]:
-    def off(first: Any, second: Any) -> torch.Tensor:
-        found: torch.Tensor = (first.float() - second.cpu().float()).abs()
-        return found
+    def error_in(name: str) -> torch.Tensor:
+        return (host[name].float() - other[name].cpu().float()).abs()
 
-    own, views = host.views, other.views
-    if own is None or views is None or own.depth is None:
+    if "depth" not in host or "depth" not in other:
         raise ValueError("the step has no views with depth")
-    points = off(own.points, views.points).amax(-1) / own.depth.clamp(min=1)
+    points = error_in("points").amax(-1) / host["depth"].clamp(min=1)
     return {
-        "colour_levels": 255 * max(IMAGENET.std) * float(off(own.colour, views.colour).mean()),
-        "picture_levels": 255 * max(CLIP.std) * float(off(host.pictures, other.pictures).mean()),
-        "depth": float(off(own.depth, views.depth).max()),
-        "masks": float(off(own.mask, views.mask).max()),
+        "colour_levels": 255 * max(IMAGENET.std) * float(error_in(VIEWS).mean()),
+        "picture_levels": 255 * max(CLIP.std) * float(error_in(PICTURES).mean()),
+        "depth": float(error_in("depth").max()),
+        "masks": float(error_in("mask").max()),
         "points_mm_per_m": 1000 * float(points.max()),
     }

@@ -10,8 +10,8 @@ from PIL.PngImagePlugin import PngImageFile
 from dali_mm.core.media import ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.media import jpeg, png
+from dali_mm.media.annotations import draw_marks
 from dali_mm.media.header import UPRIGHT, expect_size, load_as_stored, open_image, orientation, shown_size
-from dali_mm.media.marks import draw_marks
 from dali_mm.storage.files import Contents, read_blob
 
 
@@ -22,7 +22,7 @@ def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | 
     16 bits, rare formats) and what needs turning or marks is decoded here and passed on as a PPM.
     """
     name, data = ref.blob.name, read_blob(ref.blob) if data is None else data
-    if not ref.marks and jpeg.plain_size(data, ref.upright) == ref.size:
+    if not ref.annotations and jpeg.plain_size(data, ref.upright) == ref.size:
         return data
     file = io.BytesIO(data := bytes(data))
     with open_image(name, file) as image:
@@ -42,12 +42,12 @@ def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | 
         expect_size(name, shown_size(image, ref.upright), ref.size)
         transpose = UPRIGHT.get(orientation(image)) if ref.upright else None
         ordinary = is_jpeg or (is_png and png.bit_depth(data) == 8 and not image.has_transparency_data)
-        if ordinary and image.mode in ("RGB", "L") and transpose is None and not ref.marks:
+        if ordinary and image.mode in ("RGB", "L") and transpose is None and not ref.annotations:
             return data
         pixels = _on_white(load_as_stored(image))
         if transpose is not None:
             pixels = pixels.transpose(transpose)
-    pixels = draw_marks(pixels, ref.marks)
+    pixels = draw_marks(pixels, ref.annotations)
     return as_ppm(pixels.size, pixels.tobytes())
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.compiled import kernel
 from dali_mm.core.media import Blob, DepthCoding, DepthRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
@@ -15,6 +14,7 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth_files import Stored, decode_depth
 from dali_mm.media.header import load_as_stored, open_image
 from dali_mm.storage.files import Contents, read_blob
+from dali_mm.util.compiled import kernel
 
 _LARGEST = 1e24
 """Renderers write their largest float for the sky, which would overflow as a point."""

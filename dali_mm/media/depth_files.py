@@ -9,13 +9,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import check_image
 from dali_mm.core.media import Blob, DepthForm
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Size
 from dali_mm.media import png
 from dali_mm.media.header import expect_size, load_as_stored, open_image, shown_size
 from dali_mm.storage.files import open_blob
+from dali_mm.util.limits import check_image
 
 Stored = NDArray[np.uint16 | np.float32]
 

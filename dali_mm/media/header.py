@@ -6,11 +6,11 @@ from typing import BinaryIO
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from dali_mm.core.limits import check_image
 from dali_mm.core.media import Blob, ImageRef
 from dali_mm.errors import DataError, Error, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.storage.files import open_blob
+from dali_mm.util.limits import check_image
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 """Pillow knows more, among them some that start other programs."""

@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from dali_mm.core.compiled import kernel
+from dali_mm.util.compiled import kernel
 
 _BAND = 16
 

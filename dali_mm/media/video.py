@@ -12,13 +12,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import Limit, check_image
-from dali_mm.core.media import Blob, Clip, ImageRef, Moment
-from dali_mm.core.threads import go_on
+from dali_mm.core.media import Blob, Clip, FrameTimestamp, ImageRef
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.media.colour import as_ppm
 from dali_mm.storage.files import open_blob
+from dali_mm.util.limits import Limit, check_image
+from dali_mm.util.threads import go_on
 
 # FFmpeg also reads playlists, which would let a dataset open other files and URLs.
 _OPEN_OPTIONS = {
@@ -55,9 +55,9 @@ def probe_video(blob: Blob) -> Clip:
 
     def frame(index: int) -> ImageRef:
         if is_avi or not is_stamped:
-            return ImageRef(blob, size, moment=Moment(index, None))
+            return ImageRef(blob, size, timestamp=FrameTimestamp(index, None))
         key = starts[np.searchsorted(starts, shown[index], "right") - 1]
-        return ImageRef(blob, size, moment=Moment(int(shown[index]), int(key)))
+        return ImageRef(blob, size, timestamp=FrameTimestamp(int(shown[index]), int(key)))
 
     key_frames = np.flatnonzero(np.isin(shown, starts)).tolist() or [0]
     return Clip(blob.name, size, *_timing(shown - shown[0], last_length, tick, rate), frame, key_frames)
@@ -65,14 +65,16 @@ def probe_video(blob: Blob) -> Clip:
 
 def read_frames(refs: Sequence[ImageRef]) -> list[bytes]:
     """Frames of one file, as PPMs."""
-    found: dict[tuple[Moment | None, Size], bytes] = {}
-    for moment, pixels in decode_frames(refs[0].blob, {ref.moment for ref in refs if ref.moment}):
-        sizes = {ref.size for ref in refs if ref.moment == moment}
+    found: dict[tuple[FrameTimestamp | None, Size], bytes] = {}
+    for moment, pixels in decode_frames(refs[0].blob, {ref.timestamp for ref in refs if ref.timestamp}):
+        sizes = {ref.size for ref in refs if ref.timestamp == moment}
         found |= {(moment, size): as_ppm(size, resized(pixels, size).tobytes()) for size in sizes}
-    return [found[ref.moment, ref.size] for ref in refs]
+    return [found[ref.timestamp, ref.size] for ref in refs]
 
 
-def decode_frames(blob: Blob, moments: Collection[Moment]) -> Iterator[tuple[Moment, NDArray[np.uint8]]]:
+def decode_frames(
+    blob: Blob, moments: Collection[FrameTimestamp]
+) -> Iterator[tuple[FrameTimestamp, NDArray[np.uint8]]]:
     """Upright RGB, in order. Other frames are decoded only as far as these need them, and never converted."""
     left = deque(sorted(moments))
     for may_seek in (True, False):  # Some containers seek past the key frame that was asked for.
@@ -175,7 +177,7 @@ def _timing(
     return times, float(times[-1] + (last_length * tick or times[-1] / (len(times) - 1)))
 
 
-def _decode(stream: Any, moments: Sequence[Moment], may_seek: bool) -> Iterator[Any]:
+def _decode(stream: Any, moments: Sequence[FrameTimestamp], may_seek: bool) -> Iterator[Any]:
     """The frame of each moment in turn, until one is missed."""
     stream.codec_context.open()  # Some decoders keep for good the skipping that they are opened with.
     wanted = {moment.at for moment in moments}

@@ -1,54 +1,98 @@
-"""Lays samples end to end: ids and their indexes, three-axis RoPE positions, labels and splits."""
+"""Lays samples end to end, and gives their tokens indexes, labels and RoPE positions on three axes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby, starmap
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.step import Grid, Segment
+from dali_mm.core.render import PICTURES, Render
+from dali_mm.core.segments import IGNORED, Segment, TextSegment
 from dali_mm.text.chat import Chat, Piece
-
-IGNORED = -100
-"""The label of a slot without loss."""
 
 Indexes = NDArray[np.int64]
 
 
+class Grid(NamedTuple):
+    """The number of tokens along time, down and across."""
+
+    frames: int
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.frames * self.rows * self.columns
+
+
 @dataclass(frozen=True, slots=True)
-class Placed:
-    """A segment with the index of its first slot in the pack, and that slot's position in its sample."""
+class GridSegment(Segment):
+    """A grid of visual tokens between the two ids that open and close it."""
+
+    markers: tuple[int, int]
+    grid: Grid
+    output: str
+    """The name of the pixels that the grid's tokens stand for."""
+    renders: tuple[Render, ...] = ()
+    labels: tuple[int, ...] = ()
+    times: tuple[int, ...] = ()
+    """The position on the time axis of each frame of the grid. By default it is the frame's number."""
+
+    @property
+    def length(self) -> int:
+        return self.grid.tokens + 2
+
+    @property
+    def images(self) -> int:
+        return int(self.output == PICTURES)
+
+    @property
+    def extent(self) -> int:
+        """The number of positions that the grid takes between its markers."""
+        frames = self.times[-1] + 1 if self.times else self.grid.frames
+        return max(frames, self.grid.rows, self.grid.columns)
+
+
+@dataclass(frozen=True, slots=True)
+class UnusedPosition(Segment):
+    """Advances the RoPE positions by one without taking a token."""
+
+
+class Placed(NamedTuple):
+    """A segment, the index of its first token among all samples, and that token's position in its sample."""
 
     segment: Segment
     start: int
     position: int
 
-    def text_indexes(self) -> Sequence[int]:
-        end = self.start + self.segment.length
-        return (self.start, end - 1) if self.segment.grid else range(self.start, end)
-
-    def grid_indexes(self) -> range:
-        return range(self.start + 1, self.start + self.segment.length - 1)
-
-    def label_indexes(self) -> range:
-        first = self.start + self.segment.length - 1 if self.segment.grid else self.start
-        return range(first, first + len(self.segment.labels))
+    @property
+    def stop(self) -> int:
+        return self.start + self.segment.length
 
 
-def place(samples: Sequence[Sequence[Segment]]) -> Iterator[Placed]:
-    start = 0
+def place_segments(samples: Sequence[Sequence[Segment]]) -> list[Placed]:
+    placed, start = [], 0
     for segments in samples:
         position = 0
         for segment in segments:
-            yield Placed(segment, start, position)
+            placed.append(Placed(segment, start, position))
             start += segment.length
-            position += len(segment.ids) + _reach(segment) + segment.gap
+            if isinstance(segment, GridSegment):
+                position += segment.extent + 2
+            else:
+                position += 1 if isinstance(segment, UnusedPosition) else segment.length
+    return placed
+
+
+def length_of(segments: Sequence[Segment]) -> int:
+    return sum([segment.length for segment in segments])
 
 
 def joined(runs: Sequence[Sequence[int]]) -> Indexes:
+    """Concatenates runs of whole numbers into one array."""
     if all(isinstance(run, range) for run in runs):
         return np.concatenate(
             [np.empty(0, np.int64), *(np.arange(run[0], run[-1] + 1) for run in runs if run)]
@@ -56,20 +100,31 @@ def joined(runs: Sequence[Sequence[int]]) -> Indexes:
     return np.fromiter(chain.from_iterable(runs), np.int64)
 
 
-def positions(placed: Sequence[Placed]) -> Indexes:
-    """[3, length]: time, row and column. Text advances all three; a grid advances each by its own axis."""
-    out = np.empty((3, sum(one.segment.length for one in placed)), np.int64)
-    for one in placed:
-        slots, grid = out[:, one.start : one.start + one.segment.length], one.segment.grid
-        if grid is None:
-            slots[:] = np.arange(one.position, one.position + one.segment.length)
+def labels_of(segments: Sequence[Segment]) -> Indexes:
+    """Returns the label of every token, at the token's own position."""
+    labels, start = np.full(length_of(segments), IGNORED, np.int64), 0
+    for segment in segments:
+        if segment.labels:
+            labels[start : start + len(segment.labels)] = segment.labels
+        start += segment.length
+    return labels
+
+
+def rope_positions(placed: Sequence[Placed]) -> Indexes:
+    """Returns [3, length] for time, row and column. Text advances all three, and a grid each by its own."""
+    positions = np.empty((3, placed[-1].stop if placed else 0), np.int64)
+    for segment, start, position in placed:
+        tokens = positions[:, start : start + segment.length]
+        if isinstance(segment, GridSegment):
+            tokens[:, 0] = position
+            np.add(_cells(segment.grid), position + 1, out=tokens[:, 1:-1])
+            if segment.times:
+                cells_per_frame = segment.grid.rows * segment.grid.columns
+                tokens[0, 1:-1] = np.repeat(segment.times, cells_per_frame) + (position + 1)
+            tokens[:, -1] = position + 1 + segment.extent
         else:
-            slots[:, 0] = one.position
-            np.add(_cells(grid), one.position + 1, out=slots[:, 1:-1])
-            if one.segment.ticks:
-                slots[0, 1:-1] = np.repeat(one.segment.ticks, grid.rows * grid.columns) + (one.position + 1)
-            slots[:, -1] = one.position + 1 + _reach(one.segment)
-    return out
+            tokens[:] = np.arange(position, position + segment.length)
+    return positions
 
 
 @lru_cache(maxsize=16)
@@ -77,40 +132,17 @@ def _cells(grid: Grid) -> Indexes:
     return np.indices(grid).reshape(3, -1)
 
 
-def _reach(segment: Segment) -> int:
-    """The positions that its grid takes up."""
-    if segment.grid is None:
-        return 0
-    frames, rows, columns = segment.grid
-    return max(segment.ticks[-1] + 1 if segment.ticks else frames, rows, columns)
-
-
-def splits(segments: Sequence[Segment]) -> list[tuple[int, str]]:
-    """The length and attention mode of each run of slots that attends as one."""
-    found: list[tuple[int, str]] = []
-    open_split = None
-    for segment in segments:
-        if not segment.length:
-            continue
-        if segment.split is not None and segment.split == open_split:
-            found[-1] = (found[-1][0] + segment.length, found[-1][1])
-        else:
-            found.append((segment.length, segment.attention))
-        open_split = segment.split
-    return found
-
-
-def text_segments(chat: Chat, parts: Sequence[Piece | Segment]) -> Iterator[Segment]:
-    """Tokenises the pieces among the parts. A token with loss is its own label."""
+def tokenised(chat: Chat, parts: Sequence[Piece | Segment]) -> Iterator[Segment]:
+    """Turns the pieces of a chat among ``parts`` into text segments, and passes segments on as they are."""
     for is_text, run in groupby(parts, lambda part: isinstance(part, Piece) and isinstance(part.value, str)):
-        same: list[Any] = list(run)
+        neighbours: list[Any] = list(run)
         if is_text:
-            yield from starmap(_text, chat.encode(same))
+            for ids, has_loss in chat.encode(neighbours):
+                yield text_segment(ids, has_loss)
         else:
-            yield from (
-                part if isinstance(part, Segment) else _text((part.value,), part.loss) for part in same
-            )
+            for part in neighbours:
+                yield part if isinstance(part, Segment) else text_segment((part.value,), part.loss)
 
 
-def _text(ids: tuple[int, ...], loss: bool) -> Segment:
-    return Segment(ids, labels=ids if loss else ())
+def text_segment(ids: tuple[int, ...], has_loss: bool) -> TextSegment:
+    return TextSegment(ids, ids if has_loss else ())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dali_mm.core.media import ImageRef
-from dali_mm.core.render import Encoder, Filter, Normalisation, Patches, Render
+from dali_mm.core.render import PICTURES, Filter, Normalisation, Patches, Render
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.packer.visuals import bounded
@@ -48,7 +48,7 @@ class Squares:
         offset: Offset = centred,
         *,
         mirrored: bool = False,
-        encoder: Encoder = "pictures",
+        output: str = PICTURES,
     ) -> Render:
         resized = square = Size(self.side, self.side)
         if self.short_side is not None:
@@ -59,7 +59,7 @@ class Squares:
         view = ViewMap(
             left * x, top * y, (left + self.side) * x, (top + self.side) * y, square, is_mirrored=mirrored
         )
-        return Render(image, view, self.filter, self.normalisation, patches=self.patches, encoder=encoder)
+        return Render(image, view, self.filter, self.normalisation, patches=self.patches, output=output)
 
     def stacked(
         self, rows: torch.Tensor | None, dtype: torch.dtype, device: torch.device, blanks: int = 0

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from dali_mm.core.media import Clip, ImageRef
-from dali_mm.core.recipe import ImageOptions, VideoOptions
 from dali_mm.core.render import Normalisation, Patches, Render
-from dali_mm.core.step import Grid
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.packer.pictures import fit_area, picture_size, shrunk
+from dali_mm.packer.sequence import Grid
+from dali_mm.recipe.sections import ImageOptions, VideoOptions
 
 _MOST_OVERSIZE = 3
 """A video's frame waits for its step at this many times its final sides at most, which bounds memory."""
@@ -69,19 +69,17 @@ class Visuals:
     def grid(self, render: Render, frames: int = 1) -> Grid:
         return Grid(frames, render.view.size.height // self.block, render.view.size.width // self.block)
 
-    def picture(self, image: ImageRef, allowance: float) -> Render:
-        return self._render(
-            image, picture_size(image.blob.name, image.size, self.images, self.block, allowance)
-        )
+    def picture(self, image: ImageRef, scale: float) -> Render:
+        return self._render(image, picture_size(image.blob.name, image.size, self.images, self.block, scale))
 
-    def frames(self, clip: Clip, random: Random, allowance: float) -> tuple[list[Render], list[float]]:
-        """The frames and their times. A smaller allowance takes equally from their number and area."""
+    def frames(self, clip: Clip, random: Random, scale: float) -> tuple[list[Render], list[float]]:
+        """The frames and their times. A smaller scale takes equally from their number and area."""
         usual = self._count(clip, random)
-        fewer = self._rounded(max(min(usual, self.videos.frames[0]), usual * math.sqrt(allowance)))
-        count = usual if allowance >= 1 else fewer
+        fewer = self._rounded(max(min(usual, self.videos.frames[0]), usual * math.sqrt(scale)))
+        count = usual if scale >= 1 else fewer
         sides = Size(*self.images.size[::-1]) if self.images.size else clip.size
         size = self._frame_size(clip, usual)
-        size = shrunk(sides, size, self.block, allowance * usual / count, self.images.min_pixels)
+        size = shrunk(sides, size, self.block, scale * usual / count, self.images.min_pixels)
         chosen = self._choose(clip, count, random)
         renders = [self._render(bounded(clip.frame(index), size), size) for index in chosen]
         return renders, clip.times[chosen].tolist()
@@ -137,7 +135,7 @@ class Visuals:
 
 
 def bounded(frame: ImageRef, size: Size) -> ImageRef:
-    if frame.moment is None or frame.shelf:
+    if frame.timestamp is None or frame.frame_cache:
         return frame
     width, height = (min(own, _MOST_OVERSIZE * final) for own, final in zip(frame.size, size, strict=True))
     return replace(frame, size=Size(width, height))

@@ -2,8 +2,8 @@
 
 from random import Random
 
-from dali_mm.core.recipe import ColourOptions
 from dali_mm.core.render import Adjust, Jitter
+from dali_mm.recipe.sections import ColourOptions
 
 
 def draw_jitter(options: ColourOptions, random: Random) -> Jitter:

@@ -1,124 +1,84 @@
-"""From a row to an Item: laid out when it is drawn, framed once it has a step."""
+"""Has the format lay a sample out, and holds the result to the limits of a sample."""
 
-from dataclasses import replace
 from functools import partial
 
-from dali_mm.core.format import Format
-from dali_mm.core.limits import Limit
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.sample import Sample, SampleId, Skip, Views
-from dali_mm.core.seeds import draws
-from dali_mm.core.step import Item, Segment, Shape, Step
+from dali_mm.core.format import Format, LayoutContext
+from dali_mm.core.sample import Sample, SampleId, Views
+from dali_mm.core.step import Item, Shape
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
-from dali_mm.plan.colour import draw_shared_jitter
-from dali_mm.plan.dropout import drop_conditions
-from dali_mm.plan.packing import Waiting
+from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.shrink import shrink
-from dali_mm.plan.views import Faults, ViewPlanner
-from dali_mm.sources import source_options
-from dali_mm.sources.geometry_options import GeometryOptions
+from dali_mm.plan.views import ViewPlanner
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.util.limits import Limit
+from dali_mm.util.seeds import draws
 
 
-class Items:
-    """Holds no state, so any thread may call it."""
+class ItemBuilder:
+    """It has no state that changes, so any thread may call it."""
 
-    def __init__(self, recipe: Recipe, format_: Format, rank: int) -> None:
-        self._recipe, self._format, self._rank = recipe, format_, rank
+    def __init__(self, recipe: Recipe, format_: Format) -> None:
+        self._recipe, self._format, self._capacity = recipe, format_, format_.capacity
         named = zip(recipe.source_names, recipe.sources, strict=True)
-        self._sharing = {name for name, source in named if source.mandatory and not format_.limits.is_packed}
-        self._datasets = {
-            name: options.dataset
-            for name, options in zip(recipe.source_names, source_options(recipe), strict=True)
-            if isinstance(options, GeometryOptions)
-        }
-        self._most_turns = Limit.TURNS.most
+        mandatory = {name for name, source in named if source.mandatory}
+        # Without packing, each mandatory source has a sequence in every step, and they share its pixels.
+        self._sources_sharing_pixels = set() if self._capacity.is_packed else mandatory
+        self._max_turns = Limit.TURNS.most
         self._square = Size(recipe.views.size, recipe.views.size)
 
-    def lay_out(self, sample: Sample, id_: SampleId, index: int, step: int) -> Waiting:
-        """Laid out within the limits. Raises ``DataError`` if it cannot be."""
-        recipe, limits = self._recipe, self._format.limits
+    def build(self, sample: Sample, id_: SampleId, draw_index: int = 0, step: int = 0) -> WaitingSample:
+        """Lays a sample out that is drawn in that step. Raises ``DataError`` if it cannot be used."""
+        recipe, capacity = self._recipe, self._capacity
         if sample.redraw:
             sample = sample.redraw(draws(recipe.seed, "row", *id_))
-        if len(sample.turns) > self._most_turns:
+        self._check_text(sample)
+        geometry, room, shape = sample.geometry, capacity.max_sample_tokens, None
+        if isinstance(geometry, Views):
+            shape = Shape(len(geometry.frames), self._square)
+            room -= shape.views * self._format.view_tokens(shape.size)
+
+        lay_out = partial(self._lay_out, sample, id_, draw_index)
+        item = lay_out(1.0)
+        excess = self._excess(item, room)
+        if excess and recipe.packing.too_long == "shrink":
+            item = shrink(lay_out, lambda shrunk: not self._excess(shrunk, room))
+            excess = self._excess(item, room)
+        if excess:
+            raise DataError(excess, Reason.TOO_LONG)
+        images = sum([segment.images for segment in item.segments])
+        if capacity.max_sample_images is not None and images > capacity.max_sample_images:
+            message = f"it has {images} images; the limit is {capacity.max_sample_images}"
+            raise DataError(message, Reason.TOO_MANY_IMAGES)
+        if geometry is not None:
+            ViewPlanner(recipe, self._format.view_normalisation, Shape(1, self._square), ()).check(
+                id_, geometry
+            )
+        pixels = item.pixels if capacity.max_pixels else 0
+        return WaitingSample(item, step, item.tokens, geometry is not None, shape, images, pixels)
+
+    def _check_text(self, sample: Sample) -> None:
+        if len(sample.turns) > self._max_turns:
             Limit.TURNS.check(len(sample.turns), "the sample", "turns")
         characters = sum([len(part) for turn in sample.turns for part in turn.parts if isinstance(part, str)])
         if characters:
             Limit.CHARACTERS.check(characters, "the sample", "characters")
-        geometry, square = sample.geometry, self._square
-        shape = Shape(len(geometry.frames), square) if isinstance(geometry, Views) else None
-        room = limits.sample - (shape.views * self._format.view_tokens(square) if shape else 0)
-        item = Item(id_, index, sample, self._segments(sample, id_, 1.0))
-        excess = self._excess(item, room)
-        if excess and recipe.packing.too_long == "shrink":
-            item = shrink(partial(self._shrunk, item), lambda item: not self._excess(item, room))
-            excess = self._excess(item, room)
-        if excess:
-            raise DataError(excess, Reason.TOO_LONG)
-        images = [segment.encoder for segment in item.segments].count("pictures")
-        if limits.sample_images is not None and images > limits.sample_images:
-            raise DataError(
-                f"it has {images} images; the limit is {limits.sample_images}", Reason.TOO_MANY_IMAGES
-            )
-        if geometry is not None:
-            ViewPlanner(recipe, self._format.view_normalisation, Shape(1, square), ()).check(id_, geometry)
-        pixels = item.pixels if limits.pixels else 0
-        return Waiting(item, step, item.tokens, geometry is not None, shape, images, pixels)
+
+    def _lay_out(self, sample: Sample, id_: SampleId, draw_index: int, scale: float) -> Item:
+        segments = self._format.lay_out(sample, LayoutContext(self._recipe.seed, id_, scale))
+        return Item(id_, draw_index, sample, tuple(segments), is_shrunk=scale < 1)
 
     def _excess(self, item: Item, room: int) -> str | None:
-        limits, state = self._format.limits, " even when shrunk" * item.is_shrunk
+        """Says which limit the item is over, if any. ``room`` is the tokens that its views leave free."""
+        capacity = self._capacity
+        if_shrunk = " even when shrunk" if item.is_shrunk else ""
         if item.tokens > room:
-            slots = item.tokens + limits.sample - room
-            return f"it has {slots} {limits.unit}{state}; the limit is {limits.sample}"
-        if limits.pixels:
-            # Mandatory sources that need a row each must always fit beside one another.
-            most = limits.pixels // (len(self._sharing) if item.id.source in self._sharing else 1)
-            return f"it has {item.pixels} pixels{state}; the limit is {most}" if item.pixels > most else None
+            length = item.tokens + capacity.max_sample_tokens - room
+            return f"it has {length} {capacity.unit}{if_shrunk}; the limit is {capacity.max_sample_tokens}"
+        if capacity.max_pixels:
+            max_pixels = capacity.max_pixels
+            if item.id.source in self._sources_sharing_pixels:
+                max_pixels //= len(self._sources_sharing_pixels)
+            if item.pixels > max_pixels:
+                return f"it has {item.pixels} pixels{if_shrunk}; the limit is {max_pixels}"
         return None
-
-    def _shrunk(self, item: Item, allowance: float) -> Item:
-        return item._replace(segments=self._segments(item.sample, item.id, allowance), is_shrunk=True)
-
-    def _segments(self, sample: Sample, id_: SampleId, allowance: float) -> tuple[Segment, ...]:
-        seed, dropout = self._recipe.seed, self._recipe.dropout
-        segments = self._format.lay_out(sample, (seed, "lay out", *id_), allowance)
-        if dropout.text or dropout.images:
-            return tuple(drop_conditions(segments, dropout, draws(seed, "dropout", *id_)))
-        return segments
-
-    def frame(self, step: Step, faults: Faults) -> Step:
-        """The step with its views framed, and without the Renders in ``faults``.
-
-        A scene's bad frame gives way to a spare; any other sample with a fault leaves the step. The result
-        does not depend on the order in which faults were found.
-        """
-        items, skips = [], list(step.skips)
-        shared = draw_shared_jitter(
-            self._recipe.colour, draws(self._recipe.seed, "colour", self._rank, step.number)
-        )
-        for item in step.items:
-            lost: list[DataError] = []
-            failure = None
-            try:
-                if step.shape and (geometry := item.sample.geometry):
-                    normalisation, dataset = (
-                        self._format.view_normalisation,
-                        self._datasets.get(item.id.source),
-                    )
-                    planner = ViewPlanner(self._recipe, normalisation, step.shape, shared, dataset)
-                    views = self._format.view_segments(planner.plan(item.id, geometry, faults, lost))
-                    item = item._replace(segments=_with_views(item.segments, views))
-                failure = next((faults[r] for r in item.renders if r in faults), None) if faults else None
-            except DataError as error:
-                failure = error
-            skips += [Skip(item.id.source, item.id.row, e.reason, str(e), "view") for e in lost]
-            if failure is None:
-                items.append(item)
-            else:
-                skips.append(Skip(item.id.source, item.id.row, failure.reason, str(failure)))
-        return replace(step, items=tuple(items), skips=tuple(skips))
-
-
-def _with_views(segments: tuple[Segment, ...], views: tuple[Segment, ...]) -> tuple[Segment, ...]:
-    at = next(index for index, segment in enumerate(segments) if segment.encoder == "views")
-    return (*segments[:at], *views, *segments[at + 1 :])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.sample import WINDOW_BLOCKS
-from dali_mm.core.seeds import digest, hashed, permute, permute_run
+from dali_mm.util.seeds import digest, hashed, permute, permute_run
 
 _RUN = 1024
 

@@ -6,7 +6,7 @@ out and served first; later passes are shared as if the run had always had the n
 
 from collections.abc import Iterator, Sequence
 
-from dali_mm.core.step import Position, Span
+from dali_mm.core.position import Position, Span
 from dali_mm.plan.order import share_length, share_start
 
 
@@ -23,7 +23,7 @@ def reshard(positions: Sequence[Position], rows: Sequence[int], rank: int, world
             Span(source, old, len(drawn), cursor, share_length(closed, old, len(drawn)))
             for old, cursor in enumerate(drawn)
         ]
-        # Waiting rows are dealt in turn. The rest is cut into runs, so that a rank reads few blocks.
+        # WaitingSample rows are dealt in turn. The rest is cut into runs, so that a rank reads few blocks.
         backlog += [Span(source, 0, 1, index, index + 1) for index in waiting[rank::world_size]]
         total = len(waiting) + sum(span.length for span in spans)
         first, stop = (

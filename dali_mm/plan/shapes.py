@@ -6,11 +6,11 @@ from collections.abc import Callable
 from random import Random
 
 from dali_mm.core.format import Format
-from dali_mm.core.recipe import MAX_SIDE, ViewOptions
-from dali_mm.core.seeds import draws
 from dali_mm.core.step import Shape
 from dali_mm.errors import RecipeError
 from dali_mm.geometry.camera import Size
+from dali_mm.recipe.sections import MAX_SIDE, ViewOptions
+from dali_mm.util.seeds import draws
 
 
 def view_size(width: int, aspect: float, patch: int) -> Size:
@@ -32,7 +32,7 @@ class Shapes:
         self._sizes = sizes(options, format_.view_patch)
         least, smallest = options.count[0], self._sizes.smallest
         if self._most_views(smallest) < least:
-            unit = format_.limits.unit
+            unit = format_.capacity.unit
             raise RecipeError(
                 f"views.count: {least} views of {smallest} take "
                 f"{least * format_.view_tokens(smallest)} {unit}, but packing.max_{unit}, or the "

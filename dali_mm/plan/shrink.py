@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from dali_mm.core.step import Item
 
-_LEAST_ALLOWANCE = 1e-6
+_LEAST_SCALE = 1e-6
 _HALVINGS = 10
 
 
 def shrink(lay_out: Callable[[float], Item], fits: Callable[[Item], bool]) -> Item:
-    """The item for about the greatest allowance that fits, or else the smallest there is."""
-    low, high = _LEAST_ALLOWANCE, 1.0
+    """The item for about the greatest scale that fits, or else the smallest there is."""
+    low, high = _LEAST_SCALE, 1.0
     best = lay_out(low)
     for _ in range(_HALVINGS if fits(best) else 0):
         middle = math.sqrt(low * high)

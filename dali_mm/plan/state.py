@@ -1,21 +1,24 @@
 """A position as plain data for a checkpoint, with what it takes to refuse one from another run."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from dali_mm.core.nesting import parse_json
-from dali_mm.core.options import Options
-from dali_mm.core.recipe import Recipe
+from dali_mm.core.format import Format
+from dali_mm.core.position import Position, Span
 from dali_mm.core.sample import Source
-from dali_mm.core.step import Position, Span
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.plan.reshard import reshard
+from dali_mm.recipe.options import Options
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.usage import has_effect
 from dali_mm.sources import source_options
+from dali_mm.text.tokenizer import tokenizer_fingerprint
+from dali_mm.util.parsing import parse_json
 
 STATE_VERSION = 1
 
@@ -68,27 +71,30 @@ class _Saved(Options):
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """What a position belongs to. ``facts`` holds everything that decides the batches, by dotted key."""
+    """What a position belongs to. ``resume_key`` holds everything that decides the batches, by dotted key."""
 
     rank: int
     world_size: int
     rows: tuple[int, ...]
-    facts: dict[str, Any]
+    resume_key: dict[str, Any]
+    used_keys: Collection[str]
+    """The recipe keys that the format uses. A change to one that it does not use never blocks a resume."""
 
     @classmethod
     def of(
         cls,
         recipe: Recipe,
         sources: Mapping[str, Source],
-        found: Mapping[str, Any],
+        format_: Format,
         rank: int,
         world_size: int,
     ) -> Self:
-        """``found`` holds what the recipe's tokenizer and format turned out to be."""
         settings = recipe.model_dump(
             mode="json", exclude={"on_error", "error_budget", "fillers", "sources", "tokenizer", "format"}
         )
-        settings |= {**found, "number of sources": len(sources)}
+        settings |= {"tokenizer": tokenizer_fingerprint(format_.tokenizer), "format": recipe.format.name}
+        settings |= {f"format.{key}": value for key, value in format_.resume_key().items()}
+        settings["number of sources"] = len(sources)
         for index, (options, name) in enumerate(zip(source_options(recipe), sources, strict=True)):
             own: dict[str, Any] = {
                 "name": name,
@@ -105,15 +111,15 @@ class Run:
                 mode="json", exclude=places, fallback=lambda value: type(value).__name__
             )
             settings[f"sources[{index}]"] = given | own
-        facts = dict(_flatten(json.loads(json.dumps(settings))))  # As they come back from a file.
-        return cls(rank, world_size, tuple(map(len, sources.values())), facts)
+        resume_key = dict(_flatten(json.loads(json.dumps(settings))))  # As they come back from a file.
+        return cls(rank, world_size, tuple(map(len, sources.values())), resume_key, format_.uses)
 
     def save(self, position: Position) -> dict[str, Any]:
         return _Saved(
             version=STATE_VERSION,
             rank=self.rank,
             world_size=self.world_size,
-            run=self.facts,
+            run=self.resume_key,
             step=position.step,
             cursors=position.cursors,
             waiting=position.waiting,
@@ -147,11 +153,11 @@ class Run:
             raise RecipeError(f"state: its format version is {version!r}; this dali-mm reads {STATE_VERSION}")
         saved = _Saved.parse(state, "state")
         # A key that only this release knows cannot have shaped the saved run, and is not compared.
-        now = dict.fromkeys((key.rpartition(".")[0] for key in self.facts), "set") | self.facts
+        now = dict.fromkeys((key.rpartition(".")[0] for key in self.resume_key), "set") | self.resume_key
         changes = [
             f"{key} was {value!r} and is {now.get(key)!r}"
             for key, value in saved.run.items()
-            if now.get(key) != value
+            if now.get(key) != value and has_effect(key, self.used_keys)
         ]
         if changes or len(saved.cursors) != len(self.rows):
             raise RecipeError(f"state: saved with another recipe or other data: {'; '.join(changes)}")

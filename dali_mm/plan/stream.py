@@ -6,14 +6,12 @@ from concurrent.futures import Future
 from itertools import islice
 
 from dali_mm.core.media import Clip
-from dali_mm.core.recipe import Recipe, SourceEntry
+from dali_mm.core.position import Span
 from dali_mm.core.sample import Sample, SampleId, Source
-from dali_mm.core.step import Span
-from dali_mm.core.threads import FETCHERS, Workers, result_of
-from dali_mm.plan.bad_run import BadRun
 from dali_mm.plan.order import Order, share_index, share_length
-
-MAX_BAD_ROWS = 5000
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sources import SourceEntry
+from dali_mm.util.threads import FETCHERS, Workers, result_of
 
 _VIDEOS_AHEAD = 8
 
@@ -34,7 +32,6 @@ class Stream:
         self.name, self.source, self.weight = name, source, weight
         repeat = options.repeat
         self._rows_ahead = FETCHERS if options.has_urls and not source.is_indexed else 0
-        self.bad_run = BadRun(len(source), MAX_BAD_ROWS, recipe)
         self._rows, self._repeat, self._rank, self._world_size = len(source), repeat, rank, world_size
         self._order = Order(source.blocks, (recipe.seed, "order", name)) if recipe.shuffle else None
         self._length: int | None = None
@@ -51,7 +48,6 @@ class Stream:
         self.admitted = admitted
         self.backlog = deque(backlog)
         self._backlog_rows = sum(span.length for span in self.backlog)
-        self.bad_run.end()
 
     @property
     def rows_left(self) -> int:

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.render import Geometry, Jitter, Normalisation, Render
+from dali_mm.core.render import VIEWS, Geometry, Jitter, Normalisation, Render
 from dali_mm.core.sample import Frame, SampleId, Scene, Views
-from dali_mm.core.seeds import draws
 from dali_mm.core.step import Shape
 from dali_mm.errors import DataError
 from dali_mm.geometry.turns import turn_camera, turn_pose
@@ -14,6 +12,8 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.plan.colour import draw_jitter
 from dali_mm.plan.frames import choose_frames, spare_frames
 from dali_mm.plan.framing import draw_framing
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.util.seeds import draws
 
 Faults = Mapping[Render, DataError]
 
@@ -103,6 +103,6 @@ class ViewPlanner:
             normalisation=self.normalisation,
             jitter=jitter or (),
             geometry=geometry,
-            encoder="views",
+            output=VIEWS,
             name=f"{self.dataset}/{frame.name.partition('/')[2]}" if self.dataset else frame.name,
         )

@@ -18,8 +18,8 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth import whole_depth
 from dali_mm.media.depth_files import Stored
+from dali_mm.media.frame_cache import read_cached_frames
 from dali_mm.media.header import open_image
-from dali_mm.media.shelf import read_shelved
 from dali_mm.storage.files import read_blob
 
 _QUALITY = 95
@@ -65,9 +65,11 @@ class Conversion:
         for index in range(len(clip.times)):
             try:
                 ref = clip.frame(index)
-                if ref.shelf:
-                    ref = ImageRef(Blob(f"{ref.blob.name}, frame {index}", read_shelved([ref])[0]), ref.size)
-                frames.append(replace(ref, blob=video(ref.blob)) if ref.moment else self.image(ref))
+                if ref.frame_cache:
+                    ref = ImageRef(
+                        Blob(f"{ref.blob.name}, frame {index}", read_cached_frames([ref])[0]), ref.size
+                    )
+                frames.append(replace(ref, blob=video(ref.blob)) if ref.timestamp else self.image(ref))
             except DataError as error:
                 self.tell(error)
                 frames.append(DataError(str(error), error.reason))

@@ -12,14 +12,12 @@ import yaml
 from rich.markup import escape
 
 from dali_mm.core.media import Blob
-from dali_mm.core.options import as_place, is_url
-from dali_mm.core.progress import progress_bar
-from dali_mm.core.recipe import Recipe, SourceEntry, SourceOptions
-from dali_mm.core.recipe_file import RECIPE_NAME, read_recipe_file, recipe_file_at
-from dali_mm.core.seeds import digest
-from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.preparation.shards import ShardWriter, Written
+from dali_mm.recipe.files import RECIPE_NAME, read_recipe_file, recipe_file_at
+from dali_mm.recipe.options import as_location, is_url
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sources import SourceEntry, SourceOptions
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import source_options
@@ -29,24 +27,28 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.prepared.index import checked_index
 from dali_mm.sources.prepared.manifest import (
     MANIFEST,
-    MEDIA_PLACES,
+    MEDIA_LOCATION_KEYS,
     PREPARED_VERSION,
     Manifest,
     settings_of,
     shard_names,
 )
+from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.table import names_files, row_files
-from dali_mm.sources.splits import SplitOptions, rows_of_split
+from dali_mm.sources.splits import rows_of_split
 from dali_mm.storage.files import read_blob
-from dali_mm.storage.places import Place, inside, kind_of, stamp_of, stamps_in
+from dali_mm.storage.locations import Location, inside, kind_of, stamp_of, stamps_in
 from dali_mm.storage.writing import whole_file
+from dali_mm.util.progress import progress_bar
+from dali_mm.util.seeds import digest
+from dali_mm.util.threads import Workers
 
 _HEADING = "# Written by `dali-mm prepare`.\n"
 
 
 @dataclass(frozen=True, slots=True)
 class Preparation:
-    out: Place
+    out: Location
     max_side: int | None = None
     depth: Literal["keep", "tiff"] = "keep"
     shard_bytes: int = 1 << 29
@@ -77,7 +79,7 @@ class Preparation:
         return [writer.written for writer in writers.values()]
 
     def _manifest(
-        self, schedule: Schedule, options: SourceOptions, writer: ShardWriter, folder: Place
+        self, schedule: Schedule, options: SourceOptions, writer: ShardWriter, folder: Location
     ) -> Manifest:
         source, names = schedule.sources[writer.written.name], stamps_in(folder) if kind_of(folder) else {}
         wanted = partial(
@@ -115,7 +117,7 @@ class Preparation:
             return str(recipe.folder / os.path.expanduser(value)) if is_here else value
 
         def from_recipe(path: str) -> str:
-            place = as_place(path)
+            place = as_location(path)
             return str(recipe.folder / place.expanduser()) if isinstance(place, Path) else place
 
         given, sources = read_recipe_file(recipe_file_at(file)), []
@@ -125,7 +127,9 @@ class Preparation:
         for entry, (name, checked) in zip(given["sources"], options.items(), strict=True):
             if name in folders:
                 path = folders[name] if isinstance(self.out, Path) else inside(self.out, folders[name])
-                own = {key: value for key, value in entry.items() if key not in MEDIA_PLACES} | {"path": path}
+                own = {key: value for key, value in entry.items() if key not in MEDIA_LOCATION_KEYS} | {
+                    "path": path
+                }
                 if isinstance(checked, GeometryOptions) and checked.scenes is not None:
                     del own["scenes"]  # The shards hold no other scenes.
             else:
@@ -151,12 +155,12 @@ def _origin(options: SourceOptions, recipe: Recipe) -> str:
     """Stricter than a fingerprint, which is the same for other files of the same names."""
     named, stamps = Paths(recipe.folder, "sources").expanded("path", options.path), []
     files = named
-    if isinstance(options, SplitOptions) and options.split is not None:
+    if isinstance(options, RowOptions) and options.split is not None:
         with suppress(RecipeError):  # Folders of scenes have no files of rows.
             files = rows_of_split(named, options.split, "sources")
     with suppress(DataError):
         stamps = [stamp_of(file)[:2] for place in files for file in row_files(place)]
-    places = [*named, *(value for key, value in options if key in MEDIA_PLACES)]
+    places = [*named, *(value for key, value in options if key in MEDIA_LOCATION_KEYS)]
     full = [os.path.realpath(recipe.folder / one) if isinstance(one, Path) else one for one in places]
     return f"{digest(full, stamps):016x}"
 
@@ -172,7 +176,7 @@ def _folder_names(names: list[str]) -> dict[str, str]:
     return folders
 
 
-def _write_shards(writer: ShardWriter, folder: Place, manifest: Manifest, placement: Placement) -> None:
+def _write_shards(writer: ShardWriter, folder: Location, manifest: Manifest, placement: Placement) -> None:
     shards, stamps = range(placement.rank, manifest.shards, placement.world_size), stamps_in(folder)
 
     def is_done(shard: int) -> bool:

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.sample import Frame, Frames, Part, Sample, SampleId, Scene, Skip, Source
-from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError
 from dali_mm.preparation.conversion import Conversion
 from dali_mm.preparation.tar_writer import TarWriter
@@ -16,8 +15,9 @@ from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources.prepared.index import index_bytes
 from dali_mm.sources.prepared.manifest import Manifest, shard_names
 from dali_mm.sources.prepared.records import error_record, sample_record
-from dali_mm.storage.places import Place, inside
+from dali_mm.storage.locations import Location, inside
 from dali_mm.storage.writing import whole_file
+from dali_mm.util.threads import Workers
 
 _ROWS_WEIGHED = 16
 _BYTES_OF_A_ROW = 1024
@@ -69,7 +69,9 @@ class ShardWriter:
         problems.clear()
         return _BYTES_OF_A_ROW + sum(filter(None, weights)) / len(rows)
 
-    def write(self, folder: Place, manifest: Manifest, shard: int, advance: Callable[[float], None]) -> None:
+    def write(
+        self, folder: Location, manifest: Manifest, shard: int, advance: Callable[[float], None]
+    ) -> None:
         """The tar appears whole, and then its index. A shard counts once it has both."""
         (tar_name, index_name), rows = shard_names(shard), manifest.rows_of(shard)
         with whole_file(inside(folder, tar_name)) as file:
@@ -125,7 +127,7 @@ class ShardWriter:
             self._tell(number, DataError(message, reason))
         sample, tokens = replace(sample, turns=turns), None
         with suppress(DataError):  # Another recipe may have room for it.
-            tokens = self._items.lay_out(sample, SampleId(self.written.name, 0, number), 0, 0).item.tokens
+            tokens = self._items.build(sample, SampleId(self.written.name, 0, number)).item.tokens
         return _Row(sample, frames, tokens)
 
     def _frame(self, number: int, frames: Frames, place: int) -> Frame | DataError:

@@ -1,127 +1,136 @@
-"""Carries steps out: plans and reads on one thread, renders and collates on another."""
+"""Carries planned steps out. ``Loader``, ``build_pipeline`` and ``InferenceProcessor`` all run on it."""
 
 import atexit
 import os
 import threading
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import Executor, Future
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import Any, Generic, Protocol, TypeVar
 
-import torch
-
-from dali_mm.core.batch import Batch
-from dali_mm.core.recipe import Recipe
-from dali_mm.core.step import Position, Step
-from dali_mm.core.threads import Workers, own_thread, wait_for
+from dali_mm.core.step import FramedStep
 from dali_mm.errors import Error
-from dali_mm.graph.host import HostRenderer
-from dali_mm.graph.jobs import Refusals, Renderer, refusals
-from dali_mm.graph.operators import OperatorRenderer
-from dali_mm.runtime.ahead import Ahead
-from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.reading import Reader, Work
-from dali_mm.runtime.schedule import Schedule
+from dali_mm.plan.error_budget import ErrorBudget
+from dali_mm.plan.framer import Framer
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.jobs import Job, Refusals, refusals
+from dali_mm.runtime.reading import Reader, StepFiles, StepSource
+from dali_mm.util.prefetcher import Prefetcher
+from dali_mm.util.threads import own_thread, wait_for
+
+_Result = TypeVar("_Result")
+
+Writing = Sequence[Future[Refusals]]
+"""Work that is still writing a result's pixels. Each future tells which files the decoder refused."""
 
 
-class _Rendered(NamedTuple):
-    work: Work
-    batch: Batch | None
-    writing: Sequence[Future[Refusals]]
+class StepOutput(Protocol[_Result]):
+    """Makes the result of a step, such as a batch, from the step and the contents of its files."""
+
+    leaves_depth_encoded: bool
+    """Whether it can take depth files that are not decoded yet."""
+
+    def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[_Result | None, Writing]:
+        """The result is None if the step gives none, or if the decoder has already refused a file."""
+
+    def hand_over(self, result: _Result) -> None:
+        """Is called on the consumer's thread, just before the consumer gets the result."""
+
+    def close(self) -> None: ...
 
 
-def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
-    if placement.render == "host":
-        return HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
-    return OperatorRenderer(recipe, placement.threads, placement.device.index)
+class Engine(Generic[_Result]):
+    """One thread plans steps and starts their reads, and a second makes their results.
 
+    The threads do not refer to the engine's owner, so an owner that is dropped can be collected and close it.
+    """
 
-class Engine:
-    """Its threads do not refer to the loader, so a loader that is dropped can be collected and stop them."""
-
-    def __init__(self, schedule: Schedule, prefetch: int) -> None:
-        placement = schedule.placement
-        self._schedule, self._prefetch = schedule, prefetch
-        self._workers = Workers(placement.threads, "worker")
-        self._running: tuple[Reader, Ahead[_Rendered]] | None = None
-        self._process, self._rendering = os.getpid(), threading.Lock()
-        # On the default stream, each copy would wait for all that training has queued.
-        self._stream = torch.cuda.Stream(placement.device) if placement.device.type == "cuda" else None
-        self.renderer = open_renderer(schedule.recipe, placement, self._workers, prefetch + 2)
+    def __init__(
+        self,
+        recipe: Recipe,
+        framer: Framer,
+        rows_by_source: Mapping[str, int],
+        output: StepOutput[_Result],
+        *,
+        threads: int,
+        prefetch: int,
+    ) -> None:
+        self._recipe, self._framer, self._rows_by_source, self._output = (
+            recipe,
+            framer,
+            rows_by_source,
+            output,
+        )
+        self._threads, self._prefetch, self._process = threads, prefetch, os.getpid()
+        self._running: (
+            tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]], ErrorBudget] | None
+        )
+        self._running = None
         _engines.add(self)
 
-    def next(self, position: Position) -> tuple[Step, Batch | None]:
-        """The next step as it turned out, and its batch if it has one.
+    def next(self, steps: StepSource) -> tuple[FramedStep, _Result | None]:
+        """Returns the next step as it turned out, and its result. Raises ``StopIteration`` after the last.
 
-        The threads start from ``position`` if they are not running.
+        If the engine is not running, it starts on ``steps``. Otherwise it continues with the steps it has.
         """
         if os.getpid() != self._process:
             raise Error("a Loader cannot be used in a forked process; create it there, or use no workers")
         if self._running is None:
-            reader = Reader(self._schedule, position, leaves_depth=self._schedule.placement.render == "dali")
-            steps = map(partial(self._render, reader), reader.works)
-            self._running = reader, Ahead(steps, self._prefetch, "render")
-        reader, rendered = self._running
-        wait_for(rendered.wait, lambda: reader.threads)
-        work, batch, writing = next(rendered)
+            self._start(steps)
+        assert self._running is not None
+        reader, results, error_budget = self._running
+        wait_for(results.wait, lambda: reader.threads)
+        files, result, writing = next(results)
         while refused := refusals(writing):
-            work.faults |= refused
-            work, batch, writing = self._render(reader, reader.reframed(work))
-        reader.account(work)
-        if batch is not None and self._stream is not None:
-            _lend(batch, torch.cuda.current_stream(self._stream.device))
-        return work.framed, batch
+            files.faults |= refused
+            reader.frame_again(files)
+            files, result, writing = self._make(reader, files)
+        error_budget.add_step(files.step)
+        if result is not None:
+            self._output.hand_over(result)
+        return files.step, result
 
     def stop(self) -> None:
+        """Drops what was prefetched, and waits for the threads. The next call of ``next`` starts anew."""
         if self._running is not None:
-            (reader, rendered), self._running = self._running, None
-            rendered.stop()
+            (reader, results, _), self._running = self._running, None
+            results.stop()
             reader.stop()
-            for thread in (rendered.thread, *reader.threads):
+            for thread in (results.thread, *reader.threads):
                 thread.end()
 
     def close(self) -> None:
         if os.getpid() != self._process:
-            return  # The threads are the parent's, and destroying its pipeline here would crash.
+            return  # The threads are the parent's, and destroying its pipelines here would crash.
         if own_thread():
-            threading.Thread(target=self.close).start()  # The collector ran on a thread that must be joined.
+            # The garbage collector has run on one of the threads that closing must wait for.
+            threading.Thread(target=self.close).start()
             return
         self.stop()
-        self._workers.shutdown()
-        self.renderer.close()
+        self._output.close()
 
-    def _render(self, reader: Reader, work: Work) -> _Rendered:
-        """Has no batch yet if the decoder has already refused a file."""
-        jobs, step = reader.settled(work).jobs, work.framed
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            with self._rendering:
-                pixels, writing = self.renderer.render(jobs)
-            is_in_place = self._stream is None and self._schedule.placement.render == "host"
-            if (not is_in_place or self._schedule.format.waits_for_pixels(step)) and refusals(writing):
-                return _Rendered(work, None, writing)
-            batch = self._schedule.batch(step, pixels)
-        if self._stream is not None:
-            self._stream.synchronize()  # Any stream may read the batch.
-        return _Rendered(work, batch, writing)
+    def _start(self, steps: StepSource) -> None:
+        reader = Reader(
+            steps,
+            self._framer,
+            self._threads,
+            accept_truncated=self._recipe.accept_truncated,
+            leaves_depth_encoded=self._output.leaves_depth_encoded,
+        )
+        results = Prefetcher(map(partial(self._make, reader), reader.steps), self._prefetch, "render")
+        self._running = reader, results, ErrorBudget(self._recipe, self._rows_by_source)
 
-
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+    def _make(self, reader: Reader, files: StepFiles) -> tuple[StepFiles, _Result | None, Writing]:
+        reader.finish(files)
+        return files, *self._output.make(files.step, files.jobs)
 
 
-@atexit.register  # After DALI's own handler, and so run before it pulls the pipelines from under the threads.
+_engines: weakref.WeakSet[Engine[Any]] = weakref.WeakSet()
+
+
+# This is registered after DALI's own handler, and so runs before DALI destroys pipelines that threads use.
+@atexit.register
 def _close_all() -> None:
     for engine in list(_engines):
         engine.close()
-
-
-def _lend(batch: Batch, stream: torch.cuda.Stream) -> None:
-    """Keeps torch from giving a freed batch's memory back to our stream while that one still reads it."""
-
-    def record(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cuda:
-            tensor.record_stream(stream)
-        return tensor
-
-    batch._map(record)

@@ -1,66 +1,76 @@
-"""The steps of a plain pipeline, which its iterator asks for."""
+"""Feeds a plain pipeline, which renders the steps itself when its iterator asks for them."""
 
 import copy
 import time
+from collections.abc import Sequence
+from functools import partial
 
-from dali_mm.core.step import Position, Step
-from dali_mm.core.threads import wait_for
-from dali_mm.graph.jobs import Job
-from dali_mm.runtime.reading import Reader
+from dali_mm.core.position import Position
+from dali_mm.core.step import FramedStep
+from dali_mm.render.jobs import Job
+from dali_mm.runtime.engine import Writing
 from dali_mm.runtime.schedule import Schedule
 
 STEPS_KEPT = 64
 _BLANKS_AFTER_FAILURE = 4
 
 
+class _UnrenderedJobs:
+    """The engine's output for a plain pipeline: a step's files, ready to be fed into the graph."""
+
+    leaves_depth_encoded = False
+
+    def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Sequence[Job] | None, Writing]:
+        return (jobs if step.gives_batch else None), ()
+
+    def hand_over(self, result: Sequence[Job]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 class Feed:
-    """Reads ahead on a thread, so that the pipeline's callback only takes what is ready."""
+    """The pipeline's callback runs on the training thread, so it only takes what has been read ahead."""
 
     def __init__(self, schedule: Schedule, start: Position) -> None:
-        self.fed: dict[int, list[Step] | BaseException] = {}
-        """By the number that goes through the graph: a step after any that gave no batch, or its error."""
-        self._schedule, self._start, self._number = schedule, start, 0
+        self.fed: dict[int, list[FramedStep] | BaseException] = {}
+        """What was fed under each number that goes through the graph: an error, or a step after any steps
+        that gave no batch."""
         self.wait_seconds = 0.0
-        self._reader: Reader | None = None
+        self.engine = schedule.engine(_UnrenderedJobs(), prefetch=1)
+        self._schedule, self._start, self._number = schedule, start, 0
         self._failure: tuple[int, Exception] | None = None
 
-    def take(self, iteration: int) -> tuple[int, list[Job]]:
-        if iteration == 0 or self._reader is None:  # A reset of the iterator starts the run again.
-            self._restart()
-        reader = self._reader
-        assert reader is not None
-        self._number, started = self._number + 1, time.perf_counter()
+    def take(self, iteration: int) -> tuple[int, Sequence[Job]]:
+        """Returns the next step's number and jobs. ``iteration`` is 0 again after the iterator was reset."""
+        if iteration == 0 and self._number:
+            self.engine.stop()
+            self._start, self._failure = self._schedule.start, None
+        self._number += 1
         self.fed.pop(self._number - STEPS_KEPT, None)
-        steps = []
-        try:
-            while not self._failure:
-                wait_for(reader.works.wait, lambda: reader.threads)
-                if (work := next(reader.works, None)) is None:
-                    break
-                reader.account(reader.settled(work))
-                steps.append(work.framed)
-                if work.framed.items or work.framed.is_owed:
-                    self.fed[self._number] = steps
-                    return self._number, work.jobs
-        except Exception as error:  # noqa: BLE001 - raised now, it would lose the batches that DALI holds
-            self._failure = self._number, error
-        finally:
-            self.wait_seconds += time.perf_counter() - started
         if self._failure is None:
-            raise StopIteration
-        # Blanks carry the error to ``pack``. If nobody packs them, it is raised here after all.
-        since, self.fed[self._number] = self._failure
-        if self._number - since >= _BLANKS_AFTER_FAILURE:
-            raise copy.copy(self._failure[1])
+            try:
+                return self._number, self._next_jobs()
+            except StopIteration:
+                raise
+            except Exception as error:  # noqa: BLE001 - raised now, it would lose the batches that DALI holds
+                self._failure = self._number, error
+        # Blank steps carry the error to ``pack``. If nobody packs them, it is raised here after all.
+        failed_at, failure = self._failure
+        self.fed[self._number] = failure
+        if self._number - failed_at >= _BLANKS_AFTER_FAILURE:
+            raise copy.copy(failure)
         return self._number, []
 
-    def stop(self) -> None:
-        if self._reader is not None:
-            self._reader.stop()
-
-    def _restart(self) -> None:
-        if self._reader is not None:
-            self._reader.stop()
-            self._reader.works.thread.end()
-            self._start = self._schedule.start
-        self._reader, self._failure = Reader(self._schedule, self._start), None
+    def _next_jobs(self) -> Sequence[Job]:
+        started, steps = time.perf_counter(), []
+        try:
+            while True:
+                step, jobs = self.engine.next(partial(self._schedule.steps, self._start))
+                steps.append(step)
+                if jobs is not None:
+                    self.fed[self._number] = steps
+                    return jobs
+        finally:
+            self.wait_seconds += time.perf_counter() - started

@@ -10,8 +10,8 @@ import torch
 import torch.distributed
 from typing_extensions import Self
 
-from dali_mm.core.options import unknown
 from dali_mm.errors import RecipeError
+from dali_mm.recipe.options import unknown
 
 _RENDERERS = ("auto", "dali", "host")
 _MOST_DEFAULT_THREADS = 32

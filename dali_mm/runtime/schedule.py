@@ -6,24 +6,30 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
-from dali_mm.core.batch import Batch, Origin
+from dali_mm.core.batch import Batch
 from dali_mm.core.pixels import Pixels
-from dali_mm.core.recipe import Recipe
+from dali_mm.core.position import Position
 from dali_mm.core.sample import Sample
-from dali_mm.core.step import Position, Shape, Step
-from dali_mm.core.threads import Workers
-from dali_mm.errors import DataError
+from dali_mm.core.step import FramedStep, PlannedStep, Shape
+from dali_mm.errors import DataError, RecipeError
+from dali_mm.formats.registry import open_format
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.formats import open_format
+from dali_mm.plan.framer import Framer
 from dali_mm.plan.planner import Planner
 from dali_mm.plan.reshard import reshard
 from dali_mm.plan.state import Run, States
-from dali_mm.runtime.census import Census
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.runtime.batch_counter import BatchCounter
+from dali_mm.runtime.batch_maker import collated
+from dali_mm.runtime.engine import Engine, StepOutput
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import contents, open_sources
-from dali_mm.text.tokenizer import load_tokenizer, tokenizer_fingerprint
+from dali_mm.text.tokenizer import load_tokenizer
+from dali_mm.util.threads import Workers
+
+_Result = TypeVar("_Result")
 
 _EXAMPLE_TRIES = 100
 
@@ -40,10 +46,13 @@ class Schedule:
         self.format = open_format(recipe, self.tokenizer)
         self.planner = Planner(recipe, sources, self.format, placement.rank, placement.world_size)
         self.start = Position.start(len(sources))
-        found = {"tokenizer": tokenizer_fingerprint(self.tokenizer), "format": recipe.format.name}
-        found |= {f"format.{key}": value for key, value in self.format.facts.items()}
-        self._run = Run.of(recipe, sources, found, placement.rank, placement.world_size)
-        self._census = Census(recipe, sources, self.format, placement, self._run.facts)
+        repeats_samples = recipe.fillers == "repeat" or not self.format.has_blank_filler
+        if recipe.fillers == "blank" and repeats_samples and "fillers" in recipe.model_fields_set:
+            raise RecipeError(f"fillers: format {recipe.format.name!r} has no blank filler, so use 'repeat'")
+        step_to_repeat = self.planner.step_to_repeat if repeats_samples else None
+        self.framer = Framer(recipe, self.format, placement.rank, step_to_repeat)
+        self._run = Run.of(recipe, sources, self.format, placement.rank, placement.world_size)
+        self._counter = BatchCounter(recipe, sources, self.format, placement, self._run.resume_key)
         self._end: int | None = None
         if recipe.epochs is not None and placement.is_grouped:
             self.end(self.start)  # Now, since nowhere else are all ranks sure to be at the same line.
@@ -53,7 +62,7 @@ class Schedule:
         if position.end is not None:
             return position.end
         if self._end is None:
-            self._end = self._census.end(lambda rank: self.start)
+            self._end = self._counter.end(lambda rank: self.start)
         return self._end
 
     def save(self, position: Position) -> dict[str, Any]:
@@ -64,28 +73,32 @@ class Schedule:
         if not old or self.recipe.epochs is None:
             return position
         start_of = partial(reshard, old, self._run.rows, world_size=self.placement.world_size)
-        return replace(position, end=self._census.end(start_of))
+        return replace(position, end=self._counter.end(start_of))
 
-    def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[Step]:
+    def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[PlannedStep]:
         """Any census happens in this call. The steps can then be drawn on another thread."""
         has_peers = self.placement.world_size > 1
         end = self.end(start) if self.recipe.epochs is not None and has_peers else None
         return self._steps(start, end, fetchers)
 
-    def batch(self, step: Step, pixels: Pixels) -> Batch | None:
+    def engine(self, output: StepOutput[_Result], prefetch: int) -> Engine[_Result]:
+        """Returns an engine for the steps of this schedule."""
+        rows = {name: len(source) for name, source in self.sources.items()}
+        return Engine(
+            self.recipe, self.framer, rows, output, threads=self.placement.threads, prefetch=prefetch
+        )
+
+    def batch(self, step: FramedStep, pixels: Pixels) -> Batch | None:
+        """Returns the step's batch, which may be a filler, or None if the step gives no batch."""
         device = self.placement.device
         if step.shown:
-            shown = replace(step, items=step.shown) if step.repeated else step
-            entries = self.format.collate(shown, pixels, device)
-            batch = Batch(entries, [item.id for item in step.items], is_filler=not step.items)
-            batch._origin = Origin(shown, self.recipe.format.name, self.tokenizer)
-            return batch
-        if not step.is_owed:
+            return collated(self.format, step, pixels, device)
+        if not step.gives_batch:
             return None
-        shape, side = self.planner.drawn_shape(step.number), self.recipe.views.size
+        shape, side = self.planner.drawn_shape(step.planned.number), self.recipe.views.size
         if shape is None and "scene_qa" in contents(self.recipe):
             shape = Shape(1, Size(side, side))
-        return Batch(self.format.filler(shape, device, self._examples), is_filler=True)
+        return Batch(self.format.blank_filler(shape, device, self._examples), is_filler=True)
 
     @cached_property
     def _examples(self) -> list[Sample]:
@@ -98,21 +111,21 @@ class Schedule:
                     break
         return found
 
-    def _steps(self, position: Position, end: int | None, fetchers: Workers | None) -> Iterator[Step]:
+    def _steps(self, position: Position, end: int | None, fetchers: Workers | None) -> Iterator[PlannedStep]:
         # Alone and endless, a rank can pass over a step that loses all its samples: nobody is counting.
         for step in self.planner.steps(position, fetchers):
             if step.items:
                 self._check_count(step, end)
-            yield replace(step, is_owed=self._is_counted if step.items else step.number < (end or 0))
+            yield replace(step, needs_batch=self._is_counted if step.items else step.number < (end or 0))
             position = step.after
         for number in range(position.step, end or 0):
-            yield Step(number, None, (), (), replace(position, step=number + 1), is_owed=True)
+            yield PlannedStep(number, None, (), (), replace(position, step=number + 1), needs_batch=True)
 
-    def _check_count(self, step: Step, shared_end: int | None) -> None:
+    def _check_count(self, step: PlannedStep, shared_end: int | None) -> None:
         end = self._end if step.after.end is None else step.after.end
         if end is None or step.number < end:
             return
-        self._census.forget()
+        self._counter.forget()
         if shared_end is None:
             self._end = None
             if step.number == end:

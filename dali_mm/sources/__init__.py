@@ -3,11 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from dali_mm.core.evaluation import EvaluationRecipe, without_augmentation
-from dali_mm.core.options import unknown
-from dali_mm.core.recipe import Recipe, SourceOptions
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
+from dali_mm.recipe.evaluation import EvaluationRecipe, without_augmentation
+from dali_mm.recipe.options import unknown
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.holdout import side_of_holdout
 from dali_mm.sources.joined import grouped, joined
@@ -15,12 +16,13 @@ from dali_mm.sources.kinds import KINDS, Content, named_kinds
 from dali_mm.sources.paths import Paths, folders_among
 from dali_mm.sources.prepared.manifest import is_prepared
 from dali_mm.sources.prepared.source import Prepared
+from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.table import names_files
 from dali_mm.sources.scene_choice import chosen_scenes
-from dali_mm.sources.splits import SplitOptions, rows_of_split
+from dali_mm.sources.splits import rows_of_split
 from dali_mm.sources.subset import Limited
 from dali_mm.sources.tokens.unpaired import Unpaired
-from dali_mm.storage.places import Place
+from dali_mm.storage.locations import Location
 
 
 def source_options(recipe: Recipe) -> list[SourceOptions]:
@@ -68,11 +70,11 @@ def open_sources(recipe: Recipe) -> dict[str, Source]:
     }
 
 
-def _open(options: SourceOptions, paths: Paths, places: list[Place] | None) -> Source:
+def _open(options: SourceOptions, paths: Paths, places: list[Location] | None) -> Source:
     """All rows of the source. ``places`` is None if the recipe holds the rows themselves."""
     if places is not None:
         source = _open_places(options, paths, places)
-    elif isinstance(options, SplitOptions) and options.split is not None:
+    elif isinstance(options, RowOptions) and options.split is not None:
         raise RecipeError(
             f"{paths.where}.split: `path` holds the rows themselves, so give it only that split"
         )
@@ -83,7 +85,7 @@ def _open(options: SourceOptions, paths: Paths, places: list[Place] | None) -> S
     return source
 
 
-def _open_places(options: SourceOptions, paths: Paths, places: list[Place]) -> Source:
+def _open_places(options: SourceOptions, paths: Paths, places: list[Location]) -> Source:
     kind, folders = KINDS[options.kind], folders_among(places)
     prepared = [place for place in places if place in folders and is_prepared(place)]
     if len(prepared) == len(places):
@@ -94,7 +96,7 @@ def _open_places(options: SourceOptions, paths: Paths, places: list[Place]) -> S
             "give the raw data a source of its own"
         )
     has_scene_folders = kind.content == "scenes" and bool(folders)  # The source finds their split itself.
-    if isinstance(options, SplitOptions) and options.split is not None and not has_scene_folders:
+    if isinstance(options, RowOptions) and options.split is not None and not has_scene_folders:
         places = rows_of_split(places, options.split, paths.where)
         paths = replace(paths, dataset_folders=tuple(sorted(folders, key=str, reverse=True)))
     parts = grouped(places, kind.grouping)

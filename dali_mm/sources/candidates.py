@@ -8,21 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from dali_mm.core.media import Blob, Clip, ImageRef, Shelf
-from dali_mm.core.seeds import digest
+from dali_mm.core.media import Blob, Clip, FrameCache, ImageRef
 from dali_mm.errors import DataError
 from dali_mm.media.header import probe
 from dali_mm.media.video import probe_video
 from dali_mm.sources.scenes.folder import IMAGE
 from dali_mm.storage.folders import is_whole_folder
-from dali_mm.storage.places import Place, inside, kind_of, names_in, stamp_of
+from dali_mm.storage.locations import Location, inside, kind_of, names_in, stamp_of
+from dali_mm.util.seeds import digest
 
 _SUFFIXES = {"1fps": "_frames", "key": "_keyframes"}
 _LABELLED = re.compile(rf"(\d{{1,9}}){IMAGE}", re.IGNORECASE)
 
 
 def candidate_frames(
-    path: str, find: Callable[[str], Blob], way: str, cache: Place | None, is_data: bool
+    path: str, find: Callable[[str], Blob], way: str, cache: Location | None, is_data: bool
 ) -> Clip:
     """From a folder extracted in advance beside the video, else from the cache, else from the video."""
     try:
@@ -48,9 +48,11 @@ def candidate_frames(
         labelled = dict(enumerate(range(0, len(video.times), stride)))
     frames = [video.frame(index) for index in labelled.values()]
     if folder is not None:
-        moments = {frame.moment: label for frame, label in zip(frames, labelled, strict=True) if frame.moment}
-        shelf = Shelf(folder, moments)
-        frames = [replace(frame, shelf=shelf) for frame in frames]
+        moments = {
+            frame.timestamp: label for frame, label in zip(frames, labelled, strict=True) if frame.timestamp
+        }
+        frame_cache = FrameCache(folder, moments)
+        frames = [replace(frame, frame_cache=frame_cache) for frame in frames]
     return _clip(blob.name, list(labelled), frames.__getitem__)
 
 

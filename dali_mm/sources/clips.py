@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob, Clip, ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
 from dali_mm.media.video import probe_video
 from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, by_numbers
-from dali_mm.storage.places import inside, kind_of, names_in
+from dali_mm.storage.locations import inside, kind_of, names_in
+from dali_mm.util.limits import Limit
 
 
 def names_frames(entries: Sequence[object]) -> bool:

@@ -7,18 +7,18 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from dali_mm.core.media import Clip, ImageRef
-from dali_mm.core.options import PathOrUrl, unknown
 from dali_mm.core.sample import Part, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason
+from dali_mm.recipe.options import PathOrUrl, unknown
+from dali_mm.sources.annotations import annotations_by_frame
 from dali_mm.sources.clips import names_frames
 from dali_mm.sources.fields import field, text_of
-from dali_mm.sources.marks import marks_by_frame
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
 from dali_mm.sources.rated import MinRatings, rated_turns
 from dali_mm.sources.row_media import MEDIA_KEYS, RowMedia
+from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
-from dali_mm.sources.splits import SplitOptions
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -43,7 +43,7 @@ _AUDIO_PARTS = ("audio", "audio_url", "input_audio")
 _NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without it"
 
 
-class ConversationOptions(SplitOptions):
+class ConversationOptions(RowOptions):
     media_root: PathOrUrl | None = None
     """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
@@ -69,7 +69,7 @@ class Conversations(RowSource):
             IMAGE.also(options.image_placeholder),
             VIDEO.also(options.video_placeholder),
         )
-        super().__init__(table or open_rows(options.path, paths))
+        super().__init__(table or open_rows(options.path, paths), options, paths)
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
@@ -108,8 +108,8 @@ class Conversations(RowSource):
             return self._image.place(turns, [self._media.video(entry) for entry in videos])
         pictures = [self._media.image(entry) for entry in images]
         if row.get("spar_info"):
-            marks = marks_by_frame(field(row, "spar_info", dict), len(pictures))
-            pictures = [replace(picture, marks=marks[index]) for index, picture in enumerate(pictures)]
+            marks = annotations_by_frame(field(row, "spar_info", dict), len(pictures))
+            pictures = [replace(picture, annotations=marks[index]) for index, picture in enumerate(pictures)]
         return self._image.place(turns, pictures, is_list=isinstance(named, list))
 
     def _turn(self, message: Any) -> Turn:

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from dali_mm.core.nesting import check_nesting
 from dali_mm.errors import DataError
+from dali_mm.util.parsing import check_nesting
 
 _T = TypeVar("_T")
 _WORDS = {str: "text", int: "a whole number", list: "a list", dict: "an object"}

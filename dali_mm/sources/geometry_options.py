@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dali_mm.core.media import DepthCoding
-from dali_mm.core.options import as_several
-from dali_mm.core.recipe import Count
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.conventions import NAMED_AXES, Convention, DepthKind, Direction, axes_matrix
-from dali_mm.sources.splits import SplitOptions
+from dali_mm.recipe.options import as_several
+from dali_mm.recipe.sections import Count
+from dali_mm.sources.row_options import RowOptions
 
 
 def _as_axes(axes: str) -> str:
@@ -38,7 +38,7 @@ def _as_names(value: Any) -> Any:
     return [os.fspath(entry) if isinstance(entry, os.PathLike) else entry for entry in entries]
 
 
-class GeometryOptions(SplitOptions):
+class GeometryOptions(RowOptions):
     dataset: Annotated[str, AfterValidator(_as_dataset)] | None = None
     """The dataset's name, which batches carry exactly as it is written here. Some losses depend on it. By
     default it is the name of the layout."""

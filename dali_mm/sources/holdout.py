@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dali_mm.core.sample import Source
-from dali_mm.core.seeds import digest, hashed
 from dali_mm.errors import RecipeError
 from dali_mm.sources.subset import OnlyRows, RowNumbers, WithoutRows
+from dali_mm.util.seeds import digest, hashed
 
 _ROWS_AT_ONCE = 1 << 22
 

@@ -5,32 +5,32 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate, groupby
 
 from dali_mm.core.sample import Sample, Source
-from dali_mm.core.seeds import digest
 from dali_mm.sources.paths import Several, folders_among, parent_of
-from dali_mm.storage.places import Place
+from dali_mm.storage.locations import Location
+from dali_mm.util.seeds import digest
 
-Grouping = Callable[[Place, bool], Hashable]
+Grouping = Callable[[Location, bool], Hashable]
 """Takes a path and whether it is a folder. Neighbours for which it gives one value are opened together."""
 
 
-def each_alone(place: Place, is_folder: bool) -> Hashable:
+def each_alone(place: Location, is_folder: bool) -> Hashable:
     return place
 
 
-def all_together(place: Place, is_folder: bool) -> Hashable:
+def all_together(place: Location, is_folder: bool) -> Hashable:
     return None
 
 
-def files_of_a_folder(place: Place, is_folder: bool) -> Hashable:
+def files_of_a_folder(place: Location, is_folder: bool) -> Hashable:
     """Each folder is opened apart, because the paths inside rows start beside their own file."""
     return place if is_folder else ("files in", parent_of(place))
 
 
-def all_folders(place: Place, is_folder: bool) -> Hashable:
+def all_folders(place: Location, is_folder: bool) -> Hashable:
     return "folders" if is_folder else place
 
 
-def grouped(places: Sequence[Place], grouping: Grouping) -> list[Place | Several]:
+def grouped(places: Sequence[Location], grouping: Grouping) -> list[Location | Several]:
     """The ``path`` of each part of a source."""
     folders = folders_among(places)
     groups = [tuple(group) for _, group in groupby(places, lambda place: grouping(place, place in folders))]
@@ -56,6 +56,7 @@ class Joined(Source):
         self.fingerprint = f"{digest(*fingerprints):016x}" if all(fingerprints) else ""
         self.unframed = parts[0].unframed
         self.strays = [stray for part in parts for stray in part.strays]
+        self.has_transform = parts[0].has_transform
         self.is_indexed = all(part.is_indexed for part in parts)
 
     def sample(self, row: int) -> Sample:

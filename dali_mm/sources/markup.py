@@ -8,20 +8,20 @@ from typing import Any, Literal, TypeVar
 from pydantic import NonNegativeInt
 
 from dali_mm.core.media import Blob, Clip, ImageRef
-from dali_mm.core.nesting import parse_json
-from dali_mm.core.options import PathOrUrl, is_url, unknown
 from dali_mm.core.sample import Part, Sample, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
+from dali_mm.recipe.options import PathOrUrl, is_url, unknown
 from dali_mm.sources.candidates import candidate_frames
 from dali_mm.sources.clips import listed_clip
 from dali_mm.sources.fields import field
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import join_text
 from dali_mm.sources.row_media import decoded_blob
+from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
-from dali_mm.sources.splits import SplitOptions
-from dali_mm.storage.places import Place, locate
+from dali_mm.storage.locations import Location, locate
+from dali_mm.util.parsing import parse_json
 
 _Medium = TypeVar("_Medium", bound=ImageRef | Clip)
 
@@ -33,7 +33,7 @@ _START, _END = "<img_start>", "<img_end>"
 _PLACES = ("path", "local", "localpath", "cos", "base64")
 
 
-class MarkupOptions(SplitOptions):
+class MarkupOptions(RowOptions):
     field: str = "text"
     """The key of the text. A row may also be a bare string."""
     media_root: PathOrUrl | None = None
@@ -55,7 +55,7 @@ class MarkupOptions(SplitOptions):
 class Markup(RowSource):
     def __init__(self, options: MarkupOptions, paths: Paths, table: Rows | None = None) -> None:
         self._field, self._parser = options.field, MarkupParser(options, paths)
-        super().__init__(table or open_rows(options.path, paths))
+        super().__init__(table or open_rows(options.path, paths), options, paths)
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
@@ -151,7 +151,7 @@ class MarkupParser:
             return decoded_blob(path, "an element")
         if source != "cos":
             return Blob(locate(path, self._roots))
-        store: Place | None = self._stores.get(str(bucket or ""))
+        store: Location | None = self._stores.get(str(bucket or ""))
         if store is None:
             key = f"`buckets` has no {bucket!r}" if bucket else "`object_store` is not set"
             raise DataError(f"{path}: lies in an object store, but the source's {key}", Reason.UNSUPPORTED)

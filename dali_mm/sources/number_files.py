@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, Error, Reason
 from dali_mm.storage.files import read_blob, read_text
+from dali_mm.util.limits import Limit
+from dali_mm.util.parsing import parse_json
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//|%).*")
 _SEPARATORS = str.maketrans(',;[]()"\u2212', "       -")

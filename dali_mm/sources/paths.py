@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from braceexpand import braceexpand
 
-from dali_mm.core.options import as_place, is_url
-from dali_mm.core.threads import FETCHERS, Workers
 from dali_mm.errors import RecipeError
+from dali_mm.recipe.options import as_location, is_url
 from dali_mm.sources.rows.parquet_file import RowGroups
-from dali_mm.storage.places import Place, kind_of
+from dali_mm.storage.locations import Location, kind_of
 from dali_mm.storage.remote import is_http, matching_urls
+from dali_mm.util.threads import FETCHERS, Workers
 
 MAX_EXPANSIONS = 1_000_000
 
@@ -30,7 +30,7 @@ _WILDCARD = re.compile(r"[*?[]")
 class Several:
     """Files or folders that exist, and that one source opens together as its ``path``."""
 
-    places: tuple[Place, ...]
+    places: tuple[Location, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Paths:
     """The folder of the recipe."""
     where: str
     """The source's place in the recipe, for errors."""
-    dataset_folders: tuple[Place, ...] = ()
+    dataset_folders: tuple[Location, ...] = ()
     """The folders that the recipe named, when ``split`` has chosen files below them."""
     row_groups: RowGroups = field(default_factory=RowGroups)
     """One cache for all Parquet files of the source, so that its memory does not grow with their number."""
@@ -52,7 +52,7 @@ class Paths:
             return full
         raise RecipeError(f"{self.where}.{key}: no such file or folder: {self._full(str(path))}")
 
-    def anywhere(self, key: str, path: Any) -> Place:
+    def anywhere(self, key: str, path: Any) -> Location:
         """A file or folder on this machine, or a URL."""
         if not is_url(path):
             return self.existing(key, path)
@@ -60,12 +60,12 @@ class Paths:
             raise RecipeError(f"{self.where}.{key}: nothing is at {path}")
         return str(path)
 
-    def expanded(self, key: str, given: Any) -> list[Place]:
+    def expanded(self, key: str, given: Any) -> list[Location]:
         """Everything that a path, a pattern or a list of them names, in order."""
         if isinstance(given, Several):
             return list(given.places)
         entries = given if isinstance(given, list | tuple) else [given]
-        names = [name for entry in entries for name in self._without_braces(key, as_place(entry))]
+        names = [name for entry in entries for name in self._without_braces(key, as_location(entry))]
         places = []
         for name, matches in zip(names, _for_each(self.matches, names), strict=True):
             places += matches or [self._unmatched(key, name)]
@@ -74,7 +74,7 @@ class Paths:
             raise RecipeError(f"{self.where}.{key}: it names {repeated[0]} more than once")
         return places
 
-    def matches(self, pattern: Place) -> list[Place]:
+    def matches(self, pattern: Location) -> list[Location]:
         """A name that exists is never read as a pattern, so files may have brackets in their names."""
         if isinstance(pattern, Path):
             if full := self._local(pattern):
@@ -86,11 +86,11 @@ class Paths:
             return list(urls)
         return [pattern] if kind_of(pattern) else []
 
-    def media_roots(self, media_root: Place | None, rows: Any) -> tuple[Place, ...]:
+    def media_roots(self, media_root: Location | None, rows: Any) -> tuple[Location, ...]:
         """Where the paths inside rows start: ``media_root``, or else beside the rows or the recipe."""
         if media_root is not None:
             return (media_root if is_url(media_root) else self.existing("media_root", media_root),)
-        if not isinstance(rows, Place | Several):
+        if not isinstance(rows, Location | Several):
             return (self.folder,)
         first = self.expanded("path", rows)[0]
         beside = first if kind_of(first) == "directory" else parent_of(first)
@@ -109,7 +109,7 @@ class Paths:
                 return self._full(spelling)
         return None
 
-    def _without_braces(self, key: str, path: Place) -> list[Place]:
+    def _without_braces(self, key: str, path: Location) -> list[Location]:
         if "{" not in str(path) or (isinstance(path, Path) and self._local(path)):
             return [path]
         try:
@@ -118,21 +118,21 @@ class Paths:
             return [path]
         if len(names) > MAX_EXPANSIONS:
             raise RecipeError(f"{self.where}.{key}: {path} stands for more than {MAX_EXPANSIONS:,} names")
-        return [as_place(name) for name in names]
+        return [as_location(name) for name in names]
 
-    def _unmatched(self, key: str, name: Place) -> Place:
+    def _unmatched(self, key: str, name: Location) -> Location:
         if _WILDCARD.search(str(name)) and not is_http(name):
             pattern = self._full(str(name)) if isinstance(name, Path) else name
             raise RecipeError(f"{self.where}.{key}: no file or folder matches {pattern}")
         return self.anywhere(key, name)
 
 
-def folders_among(places: Sequence[Place]) -> set[Place]:
+def folders_among(places: Sequence[Location]) -> set[Location]:
     kinds = _for_each(kind_of, places)
     return {place for place, kind in zip(places, kinds, strict=True) if kind == "directory"}
 
 
-def _for_each(ask: Callable[[Place], _Answer], places: Sequence[Place]) -> list[_Answer]:
+def _for_each(ask: Callable[[Location], _Answer], places: Sequence[Location]) -> list[_Answer]:
     """Asks about many URLs at once, since each answer takes a round trip."""
     if sum(map(is_url, places)) < 2:
         return [ask(place) for place in places]
@@ -140,7 +140,7 @@ def _for_each(ask: Callable[[Place], _Answer], places: Sequence[Place]) -> list[
         return list(fetchers.in_order(ask, places))
 
 
-def parent_of(place: Place) -> Place:
+def parent_of(place: Location) -> Location:
     return place.parent if isinstance(place, Path) else os.path.dirname(place)
 
 

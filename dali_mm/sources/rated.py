@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dali_mm.core.options import Options
 from dali_mm.core.sample import Turn
 from dali_mm.errors import DataError, Reason
+from dali_mm.recipe.options import Options
 from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.placeholders import join_text
 from dali_mm.sources.row_media import RowMedia

@@ -8,31 +8,19 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, create_model
 
-from dali_mm.core.options import unknown
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
-from dali_mm.sources.conversations import ConversationOptions, Conversations
+from dali_mm.recipe.options import unknown
 from dali_mm.sources.kinds import KINDS, Content, Kind, named_kinds
-from dali_mm.sources.markup import Markup, MarkupOptions
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.sequence import SequenceTable
 from dali_mm.sources.rows.table import file_digest
-from dali_mm.sources.scene_qa import SceneQA, SceneQAOptions
-from dali_mm.sources.scenes.listed import ListedScenes
-from dali_mm.sources.tokens.rows import TokenOptions, TokenRows
-from dali_mm.storage.places import kind_of
+from dali_mm.storage.locations import kind_of
 
 _Opener = TypeVar("_Opener", bound=Callable[..., Any])
 
-_KEYS_THAT_OPENERS_MAY_TAKE = {"holdout", "dataset", "scenes"}
+_KEYS_THAT_OPENERS_MAY_TAKE = {"holdout", "dataset", "scenes", "transform"}
 _BUILT_IN = frozenset(named_kinds())
-_READERS: dict[str, tuple[Any, Callable[..., Source]]] = {
-    "conversations": (ConversationOptions, Conversations),
-    "scene_qa": (SceneQAOptions, SceneQA),
-    "scenes": (SceneQAOptions, ListedScenes),
-    "markup": (MarkupOptions, Markup),
-    "tokens": (TokenOptions, TokenRows),
-}
 
 
 class _WithOwnKeys(BaseModel):
@@ -52,15 +40,17 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
     """
     if kind in _BUILT_IN:
         raise RecipeError(f"register_source: the kind {kind!r} is built in")
-    if form not in _READERS:
-        raise RecipeError(f"register_source: {unknown('form of rows', form, _READERS)}")
-    known, reader = _READERS[form]
+    forms = {name: entry.of_registered_rows for name, entry in KINDS.items() if entry.of_registered_rows}
+    if form not in forms:
+        raise RecipeError(f"register_source: {unknown('form of rows', form, forms)}")
+    known, reader = forms[form]
 
     def register(opener: _Opener) -> _Opener:
         # A class variable in the place of a field makes its key one of the opener's own.
-        passed_on: dict[str, Any] = dict.fromkeys(
-            _keys_of(opener) & known.model_fields.keys(), (ClassVar, None)
-        )
+        keys = _keys_of(opener) & known.model_fields.keys()
+        if form == "tokens":
+            keys.discard("transform")  # For this form, the key has never gone to the opener.
+        passed_on: dict[str, Any] = dict.fromkeys(keys, (ClassVar, None))
         options: Any = create_model("RegisteredOptions", __base__=(known, _WithOwnKeys), **passed_on)
         KINDS[kind] = Kind(options, partial(_open, opener, reader), form)
         return opener

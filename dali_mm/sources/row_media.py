@@ -14,7 +14,7 @@ from dali_mm.core.media import Blob, Clip, ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
 from dali_mm.sources.clips import listed_clip, open_clip, trimmed
-from dali_mm.storage.places import Place, locate
+from dali_mm.storage.locations import Location, locate
 
 MEDIA_KEYS = ("bytes", "image", "image_url", "video", "video_url", "url", "path")
 """Where an object keeps its file."""
@@ -22,7 +22,7 @@ MEDIA_KEYS = ("bytes", "image", "image_url", "video", "video_url", "url", "path"
 
 @dataclass(frozen=True, slots=True)
 class RowMedia:
-    roots: Sequence[Place]
+    roots: Sequence[Location]
     frame_rate: float
     """Of frames that come as images."""
 

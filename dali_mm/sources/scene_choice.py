@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.progress import progress_bar
 from dali_mm.core.sample import Source
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.sources.number_files import read_json
@@ -18,6 +17,7 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.subset import Renumbered
 from dali_mm.storage.cache import cached_array
 from dali_mm.storage.files import read_text
+from dali_mm.util.progress import progress_bar
 
 _CACHED_FROM_ROWS = 2000
 _LIST_SUFFIXES = (".txt", ".json", ".lst", ".list", ".csv")
@@ -40,7 +40,7 @@ def read_scene_names(source: Source, scene_of: Callable[[int], str]) -> list[str
     def encoded() -> Iterator[NDArray[np.uint8]]:
         yield np.frombuffer("\0".join(names()).encode(errors="surrogatepass"), np.uint8)
 
-    if len(source) < _CACHED_FROM_ROWS or not source.fingerprint:
+    if len(source) < _CACHED_FROM_ROWS or not source.fingerprint or source.has_transform:
         return list(names())
     owner = f"scenes of {type(source).__name__} {source.fingerprint}"
     stored = cached_array(owner, len(source), np.uint8, encoded)

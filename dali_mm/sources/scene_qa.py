@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dali_mm.core.media import Blob, DepthCoding, DepthRef
-from dali_mm.core.options import PathOrUrl, unknown
 from dali_mm.core.sample import Frame, Sample, Turn, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
 from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
+from dali_mm.recipe.options import PathOrUrl, unknown
+from dali_mm.sources.annotations import annotations_by_frame
 from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.geometry_options import GeometryOptions
-from dali_mm.sources.marks import marks_by_frame
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE
@@ -21,7 +21,7 @@ from dali_mm.sources.posed import posed_frame
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
 from dali_mm.sources.scene_choice import read_scene_names, scene_of_files
 from dali_mm.sources.scenes.frames import TASK
-from dali_mm.storage.places import locate
+from dali_mm.storage.locations import locate
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class SceneQA(RowSource):
     def __init__(self, options: SceneQAOptions, paths: Paths, table: Rows | None = None) -> None:
         self._options = options
         self._roots = paths.media_roots(options.media_root, options.path)
-        super().__init__(table or open_rows(options.path, paths))
+        super().__init__(table or open_rows(options.path, paths), options, paths)
 
     def sample(self, row: int) -> Sample:
         with self._table.row(row) as fields:
@@ -62,9 +62,11 @@ class SceneQA(RowSource):
                 key: field(fields, key, list) if key in _LISTS else value for key, value in fields.items()
             }
             count = _frame_count(fields)
-            marks = marks_by_frame(field(fields, "metadata", dict) if "metadata" in fields else {}, count)
+            marks = annotations_by_frame(
+                field(fields, "metadata", dict) if "metadata" in fields else {}, count
+            )
             frames = tuple(self._frame(fields, index) for index in range(count))
-            pictures = [replace(frame.colour, marks=marks[i]) for i, frame in enumerate(frames)]
+            pictures = [replace(frame.colour, annotations=marks[i]) for i, frame in enumerate(frames)]
             (asked,) = IMAGE.place([Turn("user", (question,))], pictures)
         user = Turn("user", (TASK, Views(frames), *asked.parts))
         return Sample((user, Turn("assistant", (answer,) if answer else (), loss=True)))

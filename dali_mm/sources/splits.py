@@ -3,15 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Annotated
 
-from pydantic import Field
-
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.errors import RecipeError
 from dali_mm.sources.paths import folders_among
 from dali_mm.sources.rows.table import of_one_format
-from dali_mm.storage.places import Place, folders_in, inside, names_in
+from dali_mm.storage.locations import Location, folders_in, inside, names_in
 
 _SYNONYMS = (
     ("train", "training"),
@@ -20,11 +16,6 @@ _SYNONYMS = (
 )
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
 _SEPARATOR = r"[-._ 0-9]"
-
-
-class SplitOptions(SourceOptions):
-    split: Annotated[str, Field(min_length=1)] | None = None
-    """Reads only one of the data's own splits, such as `train` or `validation`."""
 
 
 def named_for_split(names: Iterable[str], split: str) -> list[str]:
@@ -41,14 +32,14 @@ def named_for_split(names: Iterable[str], split: str) -> list[str]:
     return exact or [name for name in candidates if _has_any_word(name, synonyms)]
 
 
-def rows_of_split(places: Sequence[Place], split: str, where: str) -> list[Place]:
+def rows_of_split(places: Sequence[Location], split: str, where: str) -> list[Location]:
     """The files among ``places`` that belong to the split, and the split's part of each folder."""
     folders = folders_among(places)
     files = [place for place in places if place not in folders]
     names = set(named_for_split(map(os.path.basename, files), split))
     if not names:
         names = set(named_for_split((os.path.basename(os.path.dirname(file)) for file in files), split))
-    chosen: list[Place] = []
+    chosen: list[Location] = []
     for place in places:
         if place in folders:
             chosen += _split_of_folder(place, split) or _no_such_split(where, split, place, _entries(place))
@@ -57,7 +48,7 @@ def rows_of_split(places: Sequence[Place], split: str, where: str) -> list[Place
     return chosen or _no_such_split(where, split, "its path", [os.path.basename(file) for file in files])
 
 
-def _split_of_folder(folder: Place, split: str) -> list[Place]:
+def _split_of_folder(folder: Location, split: str) -> list[Location]:
     """Files with the split's name, or else folders with it, here or in the Hub's usual ``data`` folder."""
     subfolders = folders_in(folder)
     names = of_one_format(named_for_split(names_in(folder), split)) or named_for_split(subfolders, split)
@@ -66,13 +57,13 @@ def _split_of_folder(folder: Place, split: str) -> list[Place]:
     return [inside(folder, name) for name in names]
 
 
-def _entries(folder: Place) -> list[str]:
+def _entries(folder: Location) -> list[str]:
     subfolders = folders_in(folder)
     below = _entries(inside(folder, "data")) if "data" in subfolders else []
     return [*below, *of_one_format(names_in(folder)), *subfolders]
 
 
-def _no_such_split(where: str, split: str, place: object, names: Sequence[str]) -> list[Place]:
+def _no_such_split(where: str, split: str, place: object, names: Sequence[str]) -> list[Location]:
     raise RecipeError(
         f"{where}.split: no file or folder in {place} has {split!r} in its name; "
         f"it holds {', '.join(names) or 'no rows':.200}"

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.sample import Sample, Source
-from dali_mm.core.seeds import digest, permute
 from dali_mm.errors import DataError
+from dali_mm.util.seeds import digest, permute
 
 RowNumbers = NDArray[np.int64]
 
@@ -19,7 +19,7 @@ class _Part(Source):
     def __init__(self, whole: Source) -> None:
         self._whole = whole
         self.strays, self.is_indexed, self.unframed = whole.strays, whole.is_indexed, whole.unframed
-        self.reads_whole_blocks = whole.reads_whole_blocks
+        self.reads_whole_blocks, self.has_transform = whole.reads_whole_blocks, whole.has_transform
 
     def sample(self, row: int) -> Sample:
         return self._whole.sample(row)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dali_mm.core.seeds import digest
 from dali_mm.storage.writing import whole_file
+from dali_mm.util.seeds import digest
 
 INDEX_VERSION = 1
 

@@ -14,13 +14,14 @@ from typing import BinaryIO, TypeVar
 
 import deflate
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.options import is_url
 from dali_mm.errors import DataError, Reason
+from dali_mm.recipe.options import is_url
 from dali_mm.storage.ranges import open_ranges
 from dali_mm.storage.remote import open_remote, read_range
-from dali_mm.storage.retries import Passing, with_retries
+from dali_mm.storage.retries import TransientError, with_retries
+from dali_mm.util.limits import Limit
+from dali_mm.util.parsing import decode_text
 
 _T = TypeVar("_T")
 
@@ -102,7 +103,7 @@ def _locally(name: str, call: Callable[[], _T]) -> _T:
             raise DataError(f"{name}: no such file", Reason.MISSING_FILE) from None
         except (OSError, ValueError) as error:
             if getattr(error, "errno", None) in _MAY_PASS:
-                raise Passing(f"{name}: {error}") from error
+                raise TransientError(f"{name}: {error}") from error
             raise DataError(f"{name}: cannot be read: {error}", Reason.BAD_FILE) from None
 
     return with_retries(name, attempt)
@@ -141,12 +142,8 @@ def _read_all(descriptor: int, start: int, length: int) -> bytes:
 
 
 def read_text(path: str | Path) -> str:
-    """A small text file: UTF-8, or UTF-16 with its byte-order mark."""
-    data = read_blob(Blob(str(path)))
-    try:
-        return data.decode("utf-16" if is_utf16(data) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path}: not UTF-8 text (byte {error.start})", Reason.BAD_FILE) from None
+    """Reads a small text file whole."""
+    return decode_text(read_blob(Blob(str(path))), path)
 
 
 def is_utf16(head: bytes) -> bool:

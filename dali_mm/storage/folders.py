@@ -8,12 +8,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dali_mm.core.nesting import parse_json
-from dali_mm.core.options import is_url
 from dali_mm.errors import DataError
+from dali_mm.recipe.options import is_url
 from dali_mm.storage.files import read_text
-from dali_mm.storage.places import inside, stamps_in
+from dali_mm.storage.locations import inside, stamps_in
 from dali_mm.storage.writing import whole_file
+from dali_mm.util.parsing import parse_json
 
 _MARK = ".whole"
 """Written last. It lists the other files with their sizes."""

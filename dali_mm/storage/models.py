@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.storage.files import read_text
+from dali_mm.util.parsing import parse_json
 
 
 def locate_model(key: str, name: str, folder: Path) -> str:

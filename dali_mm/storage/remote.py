@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, BinaryIO
 
-from dali_mm.core.limits import Limit
-from dali_mm.core.threads import Workers, own_thread
 from dali_mm.errors import DataError, Reason, RecipeError, StorageError
 from dali_mm.storage.ranges import open_ranges
-from dali_mm.storage.retries import Passing, with_retries
+from dali_mm.storage.retries import TransientError, with_retries
+from dali_mm.util.limits import Limit
+from dali_mm.util.threads import Workers, own_thread
 
 _LONGEST_READ = 1 << 25
 
@@ -71,7 +71,7 @@ def _sorted(url: str, call: Callable[[Any, str], Any]) -> Any:
         if isinstance(cause, FileNotFoundError) or status in (404, 410):
             raise DataError(f"{url}: no such file", Reason.MISSING_FILE) from None
         is_refused = isinstance(cause, PermissionError) or status in (400, 401, 403, 416)
-        raise Passing(
+        raise TransientError(
             f"{url}: {type(cause).__name__}: {cause}", is_likely=host in _have_answered and not is_refused
         ) from cause
     _have_answered.add(host)

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import count
 from typing import TypeVar
 
-from dali_mm.core.limits import Limit
-from dali_mm.core.threads import go_on, while_reading
 from dali_mm.errors import StorageError
+from dali_mm.util.limits import Limit
+from dali_mm.util.threads import go_on, while_reading
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _TRIES_IN_DOUBT = 4
@@ -19,7 +19,7 @@ _WARN_AT_TRY = 5
 _T = TypeVar("_T")
 
 
-class Passing(StorageError):
+class TransientError(StorageError):
     """``is_likely`` tells a store that has worked before from one that may never."""
 
     def __init__(self, message: str, *, is_likely: bool = True) -> None:
@@ -33,7 +33,7 @@ def with_retries(name: str, attempt: Callable[[int], _T]) -> _T:
     for tries in count(1):
         try:
             return while_reading(name, partial(attempt, tries - 1))
-        except Passing as error:
+        except TransientError as error:
             is_late = time.monotonic() - began > Limit.READ_SECONDS.most
             if is_late or (not error.is_likely and tries >= _TRIES_IN_DOUBT):
                 raise StorageError(f"{error} (tried {tries} times)") from error.__cause__

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from dali_mm.core.options import is_url
+from dali_mm.recipe.options import is_url
 from dali_mm.storage.remote import upload
 
 

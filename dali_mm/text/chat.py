@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from operator import eq
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.sample import Part, Turn
+from dali_mm.core.tokenizer import Messages, Template, Tokenizer
 from dali_mm.errors import DataError, Reason, RecipeError
-from dali_mm.text.tokenizer import Messages, Template, Tokenizer
 
-PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-_BLOCKS = {medium: f"<|vision_start|>{pad}<|vision_end|>" for medium, pad in PADS.items()}
+_OWN_MARKERS = {"image": "<|an image|>", "video": "<|a video|>"}
+"""Stand for media in a template that writes no markers of its own. They never become tokens."""
 _MARKS = [chr(0xF0000 + offset) for offset in range(256)]
 """For private use."""
 _SHORT = 64
@@ -33,18 +33,24 @@ class Chat:
         tokenizer: Tokenizer,
         template: Template,
         *,
+        media_markers: Mapping[str, str] = _OWN_MARKERS,
         labels_line_break: bool = False,
         allowed: Collection[str] = (),
     ) -> None:
-        """``allowed`` holds the control tokens that text may spell."""
+        """``media_markers`` is what the template writes for an ``image`` and for a ``video``.
+
+        With ``labels_line_break``, the white space after an answer's closing token has loss too. ``allowed``
+        holds the control tokens that a row's text may spell.
+        """
+        self._media_markers = media_markers
         self._labels_line_break, self._allowed = labels_line_break, allowed
         self._tokenizer, self._template = tokenizer, template
         self._encode_short = lru_cache(maxsize=4096)(tokenizer.encode)
-        spellings = sorted([*tokenizer.specials, *_BLOCKS.values()], key=len, reverse=True)
+        spellings = sorted([*tokenizer.specials, *self._media_markers.values()], key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)))
         self._takes_text = self._shows("probe", ["probe"])
         typed = [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "probe"}]
-        self._takes_parts = self._shows(typed, [*_BLOCKS.values(), "probe"])
+        self._takes_parts = self._shows(typed, [*self._media_markers.values(), "probe"])
         if not (self._takes_text or self._takes_parts):
             raise RecipeError("tokenizer: its chat template does not show what the user says")
 
@@ -79,7 +85,9 @@ class Chat:
         edges = [edge for answer in answers for edge in answer]
         specials = {match.start(): match[0] for match in self._special.finditer(whole)}
         media = [part for turn in turns for part in turn.parts if isinstance(part, ImageRef | Clip)]
-        if [s for s in specials.values() if s in _BLOCKS.values()] != [_BLOCKS[_medium(m)] for m in media]:
+        if [s for s in specials.values() if s in self._media_markers.values()] != [
+            self._media_markers[_medium(m)] for m in media
+        ]:
             raise DataError("the chat template leaves out some of its images or videos", Reason.UNSUPPORTED)
 
         pieces = []
@@ -88,7 +96,7 @@ class Chat:
             text, loss = whole[start:stop], bisect_right(edges, start) % 2 == 1
             if start not in specials:
                 pieces.append(Piece(reveal(text), loss))
-            elif text in _BLOCKS.values():
+            elif text in self._media_markers.values():
                 pieces.append(Piece(media.pop(0), False))
             else:
                 pieces.append(Piece(self._tokenizer.specials[text], loss))
@@ -127,7 +135,7 @@ class Chat:
             return {"role": turn.role, "content": typed}
         return {
             "role": turn.role,
-            "content": "".join(p if isinstance(p, str) else _BLOCKS[_medium(p)] for p in parts),
+            "content": "".join(p if isinstance(p, str) else self._media_markers[_medium(p)] for p in parts),
         }
 
     def _answer(self, messages: Messages, index: int, whole: str, mark: str) -> tuple[int, int]:

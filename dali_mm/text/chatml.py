@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from dali_mm.text.tokenizer import Messages, Tokenizer
+from dali_mm.core.tokenizer import Messages, Tokenizer
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
 

@@ -5,55 +5,14 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, cast
 
-from dali_mm.core.seeds import digest
+from dali_mm.core.tokenizer import Controls, Messages, Template, Tokenizer, UsualIds
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.storage.models import locate_model
-
-
-class Controls(NamedTuple):
-    turn_start: int
-    turn_end: int
-    image_start: int
-    image_end: int
-
-
-class UsualIds(NamedTuple):
-    start: int | None
-    end: int | None
-    pad: int | None
-
+from dali_mm.util.seeds import digest
 
 CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
-
-
-Messages = list[dict[str, Any]]
-Template = Callable[[Messages, bool], str]
-"""From messages to their text; with True, followed by the opening of an answer."""
-
-
-class Tokenizer(Protocol):
-    specials: dict[str, int]
-    """Every control token, by its spelling."""
-    usual: UsualIds
-
-    @property
-    def controls(self) -> Controls:
-        """ChatML's, which asking for adds."""
-
-    @property
-    def vocab_size(self) -> int:
-        """Counts the control tokens, also those that had to be added."""
-
-    def add_control(self, token: str) -> int: ...
-
-    def template(self, fallback: str | None) -> Template | None:
-        """Its own chat template, or else the one whose Jinja source is given."""
-
-    def encode(self, text: str) -> tuple[int, ...]: ...
-
-    def decode(self, ids: Any) -> str: ...
 
 
 class ByteTokenizer:

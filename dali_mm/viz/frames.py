@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from dali_mm.core.batch import Batch
 from dali_mm.core.render import Render
 from dali_mm.errors import DataError
-from dali_mm.graph.jobs import read_jobs
+from dali_mm.render.jobs import read_jobs
 from dali_mm.viz.drawing import MISSING, TILE_HEIGHT, coloured, small
 from dali_mm.viz.panel import Group, Panel, Tile, first
 from dali_mm.viz.pixels import View, label, origin_of, pictures_of, scenes_of

@@ -28,7 +28,7 @@ def page(batch: Batch, title: str = "A batch") -> str:
 
 
 def summary(batch: Batch) -> str:
-    panels = (strip(batch, 2), views(batch, 3), pictures(batch, 4)) if batch._origin else ()
+    panels = (strip(batch, 2), views(batch, 3), pictures(batch, 4))
     return styled(_keys(batch) + "".join(panel.html() for panel in panels if panel.groups))
 
 

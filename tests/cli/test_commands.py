@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from dali_mm.graph import host
+from dali_mm.render.host import renderer as host
 from dali_mm.sources.kinds import KINDS
 from tests.support.batches import once
 from tests.support.files import llava, qa_row, save_recipe, write_recipe, write_rows, write_scene

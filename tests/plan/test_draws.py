@@ -4,12 +4,12 @@ from random import Random
 import numpy as np
 import pytest
 
-from dali_mm.core.recipe import ColourOptions, ViewOptions
+from dali_mm.core.position import Position
 from dali_mm.core.render import Adjust
-from dali_mm.core.step import Position
 from dali_mm.geometry.poses import pose_distances, rank_by_pose
 from dali_mm.plan.colour import draw_jitter
 from dali_mm.plan.frames import choose_frames
+from dali_mm.recipe.sections import ColourOptions, ViewOptions
 from tests.support.plans import planner, recon
 
 SAMPLERS = ["mixed", "global", "window", "stratified", "nearby", "ranked", "pose_rank"]

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dali_mm.core.seeds import permute
 from dali_mm.plan.order import Order, share_index, share_length
+from dali_mm.util.seeds import permute
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(0, 5))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dali_mm import RecipeError
-from dali_mm.core.step import Position
+from dali_mm.core.position import Position
 from tests.support.plans import (
     MANDATORY,
     MIXES,

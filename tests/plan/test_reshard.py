@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dali_mm import Loader
-from dali_mm.core.step import Position
+from dali_mm.core.position import Position
 from dali_mm.plan.reshard import reshard
 from dali_mm.sources.conversations import Conversations
 from tests.support.batches import once

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from dali_mm import Recipe, RecipeError
-from dali_mm.packer.formats import open_format
+from dali_mm.formats.registry import open_format
 from dali_mm.plan.shapes import Shapes
 from dali_mm.text.tokenizer import ByteTokenizer
 

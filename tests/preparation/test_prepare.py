@@ -14,8 +14,8 @@ import yaml
 from PIL import Image
 
 from dali_mm import DataError, Loader, RecipeError
-from dali_mm.graph import jobs
 from dali_mm.preparation.prepare import Preparation
+from dali_mm.render import jobs
 from tests.support.batches import assert_identical, ids, load, once, view_levels
 from tests.support.damage import spoil
 from tests.support.far_store import Latency

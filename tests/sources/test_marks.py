@@ -8,10 +8,10 @@ import pytest
 from PIL import Image, ImageColor
 
 from dali_mm import DataError
-from dali_mm.media.marks import draw_marks
+from dali_mm.media.annotations import draw_marks
 from dali_mm.preparation.prepare import Preparation
+from dali_mm.sources.annotations import annotations_by_frame
 from dali_mm.sources.fields import field
-from dali_mm.sources.marks import marks_by_frame
 from tests.support.batches import assert_identical, load, once, picture_levels
 from tests.support.files import llava, qa_row, save_recipe, write_rows, write_scene
 
@@ -84,7 +84,7 @@ POINT_LIST = {
 
 
 def pictures(metadata, size=(640, 480)):
-    return [draw_marks(Image.new("RGB", size, GREY), marks) for marks in marks_by_frame(metadata, 4)]
+    return [draw_marks(Image.new("RGB", size, GREY), marks) for marks in annotations_by_frame(metadata, 4)]
 
 
 def extent(picture, colour):
@@ -150,12 +150,12 @@ def test_labelled_marks_have_spars_extent(metadata, frame, colour, under_opencv_
     ],
 )
 def test_labels_name_the_objects_as_the_question_does(metadata, labels):
-    assert [mark.label for marks in marks_by_frame(metadata, 4) for mark in marks] == labels
+    assert [mark.label for marks in annotations_by_frame(metadata, 4) for mark in marks] == labels
 
 
 @pytest.mark.parametrize("name", [None, "a_type_of_our_own"])
 def test_a_row_of_no_known_type_draws_every_mark_in_the_usual_order(name):
-    marks = marks_by_frame(EVERY_MARK | {"type": name}, 4)
+    marks = annotations_by_frame(EVERY_MARK | {"type": name}, 4)
     assert [[(mark.kind, mark.colour) for mark in frame] for frame in marks] == [
         [("point", "blue"), ("bbox", "yellow")],
         [("point", "green"), ("bbox", "blue")],
@@ -175,7 +175,7 @@ def test_a_row_of_no_known_type_draws_every_mark_in_the_usual_order(name):
 )
 def test_marks_that_cannot_be_matched_to_frames_are_reported(metadata, message):
     with pytest.raises(DataError, match=message):
-        marks_by_frame(metadata, 4)
+        annotations_by_frame(metadata, 4)
 
 
 def test_metadata_may_be_the_text_that_pandas_prints():

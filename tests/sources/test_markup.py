@@ -14,7 +14,7 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator
 from PIL import Image
 
 from dali_mm import DataError, Error, InferenceProcessor, RecipeError, build_pipeline
-from dali_mm.media import shelf
+from dali_mm.media import frame_cache
 from tests.support.batches import assert_identical, assert_resumes, load
 from tests.support.files import photo, write_rows
 from tests.support.markup import element, levels, markup_recipe, numbers_shown, spelling
@@ -140,14 +140,14 @@ def test_the_frame_cache_holds_all_candidates_by_whole_path(media, request, monk
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_an_interrupted_extraction_is_not_taken_for_a_whole_one(media, request, monkeypatch, is_remote):
-    def interrupted(blob, moments, decode=shelf.decode_frames):
+    def interrupted(blob, moments, decode=frame_cache.decode_frames):
         yield next(decode(blob, moments))
         raise RuntimeError("killed")
 
     cache = request.getfixturevalue("bucket")[1] if is_remote else media / "cache"
     arguments = ([element("a.mp4", "v")], media, {}, {"frame_cache": cache})
     with monkeypatch.context() as patch:
-        patch.setattr(shelf, "decode_frames", interrupted)
+        patch.setattr(frame_cache, "decode_frames", interrupted)
         with pytest.raises(RuntimeError, match="killed"):
             only_batch(*arguments)
     assert numbers_shown(only_batch(*arguments)) == [0, 5, 10, 15, 20]

@@ -7,10 +7,10 @@ import numpy as np
 
 from dali_mm import Recipe
 from dali_mm.core.media import Blob, DepthCoding, DepthRef, ImageRef
+from dali_mm.core.position import Position
 from dali_mm.core.sample import Frame, Sample, Scene, Source, Turn, Views
-from dali_mm.core.step import Position
+from dali_mm.formats.registry import open_format
 from dali_mm.geometry.camera import Camera, Size, as_pose
-from dali_mm.packer.formats import open_format
 from dali_mm.plan.planner import Planner
 from dali_mm.text.tokenizer import ByteTokenizer
 

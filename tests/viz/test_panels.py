@@ -4,11 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from dali_mm.viz.tokens import rows_of
 from PIL import Image
 
 from dali_mm import Batch, Error, viz
 from dali_mm.viz.pixels import pictures_of, scenes_of
-from dali_mm.viz.tokens import rows_of
 from tests.support.batches import load, once
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 from tests.support.layouts import WRITERS, plain_folder, shots

@@ -8,9 +8,9 @@ from pydantic import Field, NonNegativeInt, model_validator
 from typing_extensions import Self
 
 from dali_mm.compat.g2vlm.groups import DATASET_REGISTRY
-from dali_mm.core.options import Options, unknown
-from dali_mm.core.recipe import Count, ImageOptions
 from dali_mm.errors import RecipeError
+from dali_mm.recipe.options import Options, unknown
+from dali_mm.recipe.sections import Count, ImageOptions
 
 DATASET_INFO: dict[str, dict[str, dict[str, Any]]] = {kind: {} for kind in DATASET_REGISTRY}
 """Where each dataset lies: ``DATASET_INFO[kind][name]`` is for the script to fill in."""

@@ -9,9 +9,9 @@ from dali_mm.compat.g2vlm.attention import with_dense_masks
 from dali_mm.compat.g2vlm.config import VIEW_WIDTHS, DataConfig, used_groups
 from dali_mm.compat.g2vlm.status import check_ranks, data_indexes, resume_point
 from dali_mm.compat.g2vlm.tokens import ScriptTokenizer
-from dali_mm.core.recipe import Recipe
 from dali_mm.errors import Error, RecipeError
 from dali_mm.loader import Loader
+from dali_mm.recipe.recipe import Recipe
 from dali_mm.sources import open_sources
 
 

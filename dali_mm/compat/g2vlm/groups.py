@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from dali_mm.core.options import Options
-from dali_mm.core.recipe import ImageOptions, SourceOptions
 from dali_mm.core.sample import Sample, Source
-from dali_mm.core.seeds import digest, permute
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.recipe.options import Options
+from dali_mm.recipe.sections import ImageOptions
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.conversations import Conversations
 from dali_mm.sources.kinds import KINDS, Content, Kind
 from dali_mm.sources.number_files import read_json
@@ -21,7 +21,8 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import Table, row_files
 from dali_mm.sources.scene_qa import SceneQA
 from dali_mm.sources.scenes.source import Scenes
-from dali_mm.storage.places import Place
+from dali_mm.storage.locations import Location
+from dali_mm.util.seeds import digest, permute
 
 DATASET_REGISTRY: dict[str, Any] = {"recon": Scenes, "vlm_sft": Conversations, "recon_then_und": SceneQA}
 
@@ -118,7 +119,7 @@ def _open(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part:
     return _Part(source, min(dataset.used, len(source)), digest(group.shuffle_seed) if is_shuffled else None)
 
 
-def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Place]:
+def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Location]:
     """Those that the dataset's summary lists, known by name so that the folder may have moved."""
     if dataset.parquet_info_path is None:
         return row_files(folder)

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from dali_mm.core.tokenizer import Controls
 from dali_mm.errors import RecipeError
-from dali_mm.text.tokenizer import CONTROL_TOKENS, Controls, HuggingFaceTokenizer, encode_as_text
+from dali_mm.text.tokenizer import CONTROL_TOKENS, HuggingFaceTokenizer, encode_as_text
 
 _KEYS = ("bos_token_id", "eos_token_id", "start_of_image", "end_of_image")
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dali_mm.errors import DataError, Reason
+from dali_mm.util.parsing import decode_text
 
 
 class Columns:
     """Commas, semicolons or tabs; names in any case and order; blanks around cells."""
 
     def __init__(self, path: Path, header: bytes, wanted: Sequence[str]) -> None:
-        self._separator = max(",;\t", key=header.decode(errors="replace").count)
+        self._separator = max(",;\t", key=decode_text(header, path, errors="replace").count)
         names = [name.casefold() for name in self._cells(header)]
         if missing := [name for name in wanted if name.casefold() not in names]:
             raise DataError(f"{path}: its first line must name a column {missing[0]!r}", Reason.BAD_FILE)
@@ -24,7 +25,7 @@ class Columns:
         return [cells[place] for place in self._wanted], [cells[place] for place in self.others]
 
     def _cells(self, line: bytes) -> list[str]:
-        text = line.decode("utf-8-sig", "replace").rstrip("\r\n")
+        text = decode_text(line, "a line", errors="replace").rstrip("\r\n")
         try:
             return [
                 cell.strip()

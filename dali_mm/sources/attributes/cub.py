@@ -1,5 +1,6 @@
 """``kind: cub``: CUB-200-2011's birds, each with the attributes that it surely has."""
 
+import io
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -9,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Sample, Source, Tokens, Turn
-from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.number_files import is_whole
 from dali_mm.sources.paths import Paths
 from dali_mm.storage.files import read_text
-from dali_mm.storage.places import locate
+from dali_mm.storage.locations import locate
+from dali_mm.util.seeds import digest
 
 _ATTRIBUTES = 312
 _LEAST_CERTAINTY = 3
@@ -102,8 +103,8 @@ def _present_attributes(folder: Path, names: dict[int, str]) -> tuple[NDArray[np
     """Pairs of image and attribute, by image and then in the file's order."""
     path = _first(*(folder / f"attributes/image_attribute_labels{end}.txt" for end in ("_filtered", "")))
     try:
-        lines = np.loadtxt(path, np.int32, usecols=range(4), ndmin=2, encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
+        lines = np.loadtxt(io.StringIO(read_text(path), newline=None), np.int32, usecols=range(4), ndmin=2)
+    except ValueError as error:
         raise DataError(f"{path}: cannot be read: {error}", Reason.BAD_FILE) from None
     lines = lines[(lines[:, 2] == 1) & (lines[:, 3] >= _LEAST_CERTAINTY)]
     if unnamed := set(lines[:, 1].tolist()) - names.keys():

@@ -10,18 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
-from dali_mm.core.progress import progress_bar
-from dali_mm.core.recipe import Count, SourceOptions
 from dali_mm.core.sample import Sample, Source, Tokens, Turn
-from dali_mm.core.seeds import digest
-from dali_mm.core.threads import FETCHERS, Workers
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
+from dali_mm.recipe.sections import Count
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.attributes.columns import Columns
 from dali_mm.sources.paths import Paths
 from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import list_folder, open_blob, read_text
-from dali_mm.storage.places import locate
+from dali_mm.storage.locations import locate
+from dali_mm.util.progress import progress_bar
+from dali_mm.util.seeds import digest
+from dali_mm.util.threads import FETCHERS, Workers
 
 _ATTRIBUTES = 47
 _CHUNK_BYTES = 1 << 20

@@ -13,14 +13,14 @@ import deflate
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.prepared.manifest import Manifest, shard_names
 from dali_mm.storage.cache import cached_array
 from dali_mm.storage.files import read_blob
-from dali_mm.storage.places import Place, inside, stamps_in
+from dali_mm.storage.locations import Location, inside, stamps_in
+from dali_mm.util.limits import Limit
+from dali_mm.util.threads import Workers
 
 _TRAILER = struct.Struct("<QI")
 _READS_IN_FLIGHT = 16
@@ -35,7 +35,7 @@ def index_bytes(records: Sequence[bytes], tar_size: int, manifest: Manifest, sha
     return body + struct.pack("<I", index_crc(body, manifest, shard))
 
 
-def checked_index(folder: Place, manifest: Manifest, shard: int, tar_size: int) -> bytes:
+def checked_index(folder: Location, manifest: Manifest, shard: int, tar_size: int) -> bytes:
     """Raises unless it is whole, and its tar has the size that it was written with."""
     tar, name = (inside(folder, name) for name in shard_names(shard))
     data = read_blob(Blob(str(name)))
@@ -50,7 +50,7 @@ def checked_index(folder: Place, manifest: Manifest, shard: int, tar_size: int) 
 
 
 class Index:
-    def __init__(self, folder: Place, manifest: Manifest) -> None:
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
         Limit.INDEX_ENTRIES.check(manifest.rows, folder, "rows")
         self._manifest, stamps, names = manifest, stamps_in(folder), []
         for shard in range(manifest.shards):

@@ -5,16 +5,16 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
-from dali_mm.core.options import Options
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.errors import DataError, Reason, RecipeError
+from dali_mm.recipe.options import Options
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.number_files import read_json
-from dali_mm.storage.places import Place, inside, kind_of
+from dali_mm.storage.locations import Location, inside, kind_of
 
 PREPARED_VERSION = 1
 MANIFEST = "prepared.json"
 
-MEDIA_PLACES = {"media_root", "object_store", "buckets"}
+MEDIA_LOCATION_KEYS = {"media_root", "object_store", "buckets"}
 """Keys that say where the raw media lie, which shards no longer need."""
 
 
@@ -49,7 +49,7 @@ class Manifest(Options):
         return range(shard * self.rows_per_shard, min((shard + 1) * self.rows_per_shard, self.rows))
 
     @classmethod
-    def read(cls, folder: Place) -> Self:
+    def read(cls, folder: Location) -> Self:
         path = inside(folder, MANIFEST)
         found = read_json(path)
         version = found.get("version") if isinstance(found, dict) else None
@@ -64,17 +64,18 @@ class Manifest(Options):
             raise DataError(str(error), Reason.BAD_FILE) from None
 
 
-def is_prepared(path: Place) -> bool:
+def is_prepared(path: Location) -> bool:
     return kind_of(path) == "directory" and kind_of(inside(path, MANIFEST)) == "file"
 
 
 def settings_of(options: SourceOptions) -> dict[str, Any]:
-    """The keys that preparing applies. An unset ``split`` is left out, as older manifests do not have it."""
+    """The keys that preparing applies. Two are left out when unset, since older manifests lack them."""
     applied_when_loading = {"dataset", "scenes"} - (options.model_extra or {}).keys()
     common = SourceOptions.model_fields.keys() - (options.model_extra or {}).keys()
-    settings = options.model_dump(mode="json", exclude=common | MEDIA_PLACES | applied_when_loading)
-    if "split" in type(options).model_fields and settings["split"] is None:
-        del settings["split"]
+    settings = options.model_dump(mode="json", exclude=common | MEDIA_LOCATION_KEYS | applied_when_loading)
+    for key in {"split", "transform"} & type(options).model_fields.keys():
+        if settings[key] is None:
+            del settings[key]
     return settings
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.media import Blob, Clip, Extent, ImageRef, Mark, Moment
-from dali_mm.core.nesting import parse_json
+from dali_mm.core.media import Annotation, Blob, Clip, Extent, FrameTimestamp, ImageRef
 from dali_mm.core.sample import Frame, Part, Sample, Scene, Turn, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.sources.prepared.frames import PreparedFrames, frames_record
 from dali_mm.sources.scene_choice import scene_of_files
+from dali_mm.util.parsing import parse_json
 
 
 def error_record(error: DataError, scene: str = "") -> bytes:
@@ -30,7 +30,7 @@ def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: i
 
     def image(ref: ImageRef) -> list[Any]:
         number = files.setdefault(ref.blob, len(files))
-        return [number, *ref.size, ref.upright, [*map(_mark_entry, ref.marks)], ref.moment]
+        return [number, *ref.size, ref.upright, [*map(_mark_entry, ref.annotations)], ref.timestamp]
 
     def clip_frame(clip: Clip, index: int) -> object:
         try:
@@ -63,7 +63,7 @@ def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: i
     return _record(entry, table)
 
 
-def _mark_entry(mark: Mark) -> list[Any]:
+def _mark_entry(mark: Annotation) -> list[Any]:
     """A mark without a label has the three values that every release can read."""
     entry = [mark.kind, mark.colour, mark.at]
     return [*entry, mark.label, mark.has_plate] if mark.label else entry
@@ -106,9 +106,9 @@ def _sample(tar: str, entry: dict[str, Any], table: NDArray[np.uint8]) -> Sample
     def image(values: Any) -> ImageRef:
         _raise_if_error(values)
         number, width, height, upright, marks, moment = values
-        own = tuple(Mark(kind, colour, tuple(at), *label) for kind, colour, at, *label in marks)
+        own = tuple(Annotation(kind, colour, tuple(at), *label) for kind, colour, at, *label in marks)
         return ImageRef(
-            blobs[number], Size(int(width), int(height)), upright, own, moment and Moment(*moment)
+            blobs[number], Size(int(width), int(height)), upright, own, moment and FrameTimestamp(*moment)
         )
 
     def part(described: Any) -> Part:

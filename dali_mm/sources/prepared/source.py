@@ -2,16 +2,16 @@
 
 from functools import lru_cache, partial
 
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Sample, Source
 from dali_mm.errors import RecipeError
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.prepared.index import Index
 from dali_mm.sources.prepared.manifest import Manifest, settings_of, shard_names
 from dali_mm.sources.prepared.records import read_record, scene_of_record
 from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
-from dali_mm.storage.places import Place, inside
+from dali_mm.storage.locations import Location, inside
 
 
 class Prepared(Source):
@@ -19,7 +19,7 @@ class Prepared(Source):
 
     is_indexed = True
 
-    def __init__(self, options: SourceOptions, folder: Place, where: str) -> None:
+    def __init__(self, options: SourceOptions, folder: Location, where: str) -> None:
         manifest = Manifest.read(folder)
         then = manifest.settings | {"kind": manifest.kind}
         for key, value in ({"kind": options.kind} | settings_of(options)).items():

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.compiled import kernel
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError
 from dali_mm.sources.rows.starts import row_starts
 from dali_mm.storage.files import is_utf16, open_blob, read_blob
-from dali_mm.storage.places import Place, stamp_of
+from dali_mm.storage.locations import Location, stamp_of
+from dali_mm.util.compiled import kernel
+from dali_mm.util.limits import Limit
+from dali_mm.util.parsing import parse_json
 
 _CHUNK_BYTES = _END_BYTES = 1 << 20
 _SPACE, _TAB, _RETURN, _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b' \t\r\n"\\,'
@@ -22,7 +22,7 @@ _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 
 
 class JsonFile:
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self._blob = Blob(str(path))
         size, *_ = stamp = stamp_of(path)

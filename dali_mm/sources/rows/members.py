@@ -3,10 +3,10 @@
 from typing import Any
 
 from dali_mm.core.media import Blob
-from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.row_media import MEDIA_KEYS
 from dali_mm.sources.scenes.folder import by_numbers
+from dali_mm.util.parsing import decode_text, parse_json
 
 _SUFFIXES = {
     "image": ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "gif", "avif", "ppm", "img", "image"),
@@ -25,13 +25,13 @@ def row_of_members(files: dict[str, Blob]) -> dict[str, Any]:
     """Its JSON's fields, with the members in the place of the media that it names."""
     found = parse_json(files["json"].data or b"", files["json"].name) if "json" in files else {}
     row = dict(found) if isinstance(found, dict) else {"conversations": found}
-    try:
-        if "txt" in files:
-            row["text"] = (files["txt"].data or b"").decode("utf-8-sig").strip()
-        if "cls" in files:
-            row["label"] = int(files["cls"].data or b"")
-    except ValueError as error:
-        raise DataError(f"its .txt must be UTF-8 and its .cls a number: {error}") from None
+    if "txt" in files:
+        row["text"] = decode_text(files["txt"].data or b"", files["txt"].name, Reason.BAD_ROW).strip()
+    if "cls" in files:
+        try:
+            row["label"] = int(decode_text(files["cls"].data or b"", files["cls"].name, Reason.BAD_ROW))
+        except ValueError as error:
+            raise DataError(f"its .cls file must hold a number: {error}") from None
     places = [place for key in row if key in _TURNS | _LISTS for place in _naming(row, key, key in _LISTS)]
     for medium in _SUFFIXES:
         if not (members := sorted((name for name in files if _medium(name) == medium), key=by_numbers)):

@@ -8,12 +8,12 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
 from dali_mm.core.sample import WINDOW_BLOCKS
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.storage.files import open_blob
-from dali_mm.storage.places import Place
+from dali_mm.storage.locations import Location
+from dali_mm.util.limits import Limit
 
 
 class RowGroups:
@@ -22,13 +22,13 @@ class RowGroups:
     def __init__(self) -> None:
         self._read, self._lock = lru_cache(maxsize=WINDOW_BLOCKS)(_read_group), threading.Lock()
 
-    def get(self, path: Place, group: int) -> Any:
+    def get(self, path: Location, group: int) -> Any:
         with self._lock:  # Else rows that are read at once would each fetch their group.
             return self._read(path, group)
 
 
 class ParquetFile:
-    def __init__(self, path: Place, groups: RowGroups) -> None:
+    def __init__(self, path: Location, groups: RowGroups) -> None:
         self.path = path
         self._groups = groups
         arrow = import_arrow(path)
@@ -62,7 +62,7 @@ def row_of(table: Any, number: int) -> Any:
         raise DataError(f"the row is damaged: {error}") from None
 
 
-def _read_group(path: Place, group: int) -> Any:
+def _read_group(path: Location, group: int) -> Any:
     """The group's table, or why it cannot be read, so that the failure is remembered too."""
     arrow = import_arrow(path)
     can_verify = "page_checksum_verification" in inspect.signature(arrow.parquet.ParquetFile).parameters
@@ -77,7 +77,7 @@ def _read_group(path: Place, group: int) -> Any:
         return str(error)
 
 
-def import_arrow(path: Place) -> Any:
+def import_arrow(path: Location) -> Any:
     try:
         import pyarrow.parquet
     except ImportError:

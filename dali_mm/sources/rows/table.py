@@ -10,22 +10,23 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
-from dali_mm.core.options import is_url
 from dali_mm.core.sample import Source
-from dali_mm.core.seeds import digest
-from dali_mm.core.threads import Workers
 from dali_mm.errors import DataError, Reason
+from dali_mm.recipe.options import is_url
 from dali_mm.sources.fields import present_fields
 from dali_mm.sources.paths import Paths, Several
+from dali_mm.sources.row_options import RowOptions, Transform
 from dali_mm.sources.rows.arrow_file import ArrowFile
 from dali_mm.sources.rows.json_file import JsonFile
 from dali_mm.sources.rows.parquet_file import ParquetFile, RowGroups
 from dali_mm.sources.rows.sequence import SequenceTable
 from dali_mm.sources.rows.tar_file import TarFile
 from dali_mm.storage.files import read_blob
-from dali_mm.storage.places import Place, inside, kind_of, names_in, stamp_of
+from dali_mm.storage.locations import Location, inside, kind_of, names_in, stamp_of
+from dali_mm.util.limits import Limit
+from dali_mm.util.seeds import digest
+from dali_mm.util.threads import Workers
 
 _SAMPLED_BYTES = 1 << 16
 _OPENED_AT_ONCE = 16
@@ -36,7 +37,7 @@ _CACHE_FILE = re.compile(r"cache-\w+\.arrow")
 
 class RowFile(Protocol):
     @property
-    def path(self) -> Place: ...
+    def path(self) -> Location: ...
 
     @property
     def blocks(self) -> Sequence[int]: ...
@@ -60,13 +61,38 @@ class Rows(Protocol):
 class RowSource(Source):
     """A source with a sample for each row of a table."""
 
-    def __init__(self, table: Rows) -> None:
-        self._table, self.blocks, self.fingerprint = table, table.blocks, table.fingerprint
+    def __init__(self, table: Rows, options: RowOptions, paths: Paths) -> None:
+        self.blocks, self.fingerprint = table.blocks, table.fingerprint
         self.reads_whole_blocks = isinstance(table, Table) and table.has_row_groups
+        self.has_transform = options.transform is not None
+        self._table = transformed(table, options, paths)
+
+
+class _TransformedRows:
+    def __init__(self, rows: Rows, transform: Transform) -> None:
+        self._rows, self._transform = rows, transform
+        self.blocks, self.fingerprint = rows.blocks, rows.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @contextmanager
+    def row(self, number: int) -> Iterator[Mapping[str, Any]]:
+        with self._rows.row(number) as raw:
+            yield self._transform(raw, number)
+
+
+def transformed(rows: Rows, options: RowOptions, paths: Paths) -> Rows:
+    """Returns the rows as the source's ``transform`` gives them."""
+    return (
+        rows
+        if options.transform is None
+        else _TransformedRows(rows, Transform(options.transform, paths.where))
+    )
 
 
 class Table:
-    def __init__(self, *paths: Place, row_groups: RowGroups | None = None) -> None:
+    def __init__(self, *paths: Location, row_groups: RowGroups | None = None) -> None:
         groups, files = row_groups or RowGroups(), [file for path in paths for file in row_files(path)]
         with Workers(_OPENED_AT_ONCE, "fetcher") as workers:
             self._files = list(workers.in_order(partial(_open_file, groups=groups), files))
@@ -106,7 +132,7 @@ def names_files(path: Any, paths: Paths) -> bool:
     """A list of strings may also be rows of text. It names files if every entry looks like a path."""
     if isinstance(path, list | tuple):
         return bool(path) and all(_looks_like_a_path(entry, paths) for entry in path)
-    return isinstance(path, Place | Several)
+    return isinstance(path, Location | Several)
 
 
 def _looks_like_a_path(entry: object, paths: Paths) -> bool:
@@ -119,7 +145,7 @@ def _looks_like_a_path(entry: object, paths: Paths) -> bool:
     return bool(entry) and "\0" not in entry and any(map(os.path.isdir, paths.matches(Path(entry))))
 
 
-def row_files(path: Place) -> list[Place]:
+def row_files(path: Location) -> list[Location]:
     """A folder's files of one format alone, since those of later formats usually only describe them."""
     if kind_of(path) != "directory":
         return [path]
@@ -140,7 +166,7 @@ def of_one_format(names: Sequence[str]) -> list[str]:
     return []
 
 
-def _open_file(path: Place, groups: RowGroups) -> RowFile:
+def _open_file(path: Location, groups: RowGroups) -> RowFile:
     name = str(path).lower()
     if name.endswith((".tar", ".tar.gz", ".tgz")):
         return TarFile(path)
@@ -151,7 +177,7 @@ def _open_file(path: Place, groups: RowGroups) -> RowFile:
     return JsonFile(path)
 
 
-def file_digest(path: Place) -> int:
+def file_digest(path: Location) -> int:
     """A digest of a file's size and both its ends, which is quick for any size."""
     blob, size = Blob(str(path)), stamp_of(path)[0]
     starts = (0, max(0, size - _SAMPLED_BYTES)) if size else ()

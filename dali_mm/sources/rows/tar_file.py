@@ -9,13 +9,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.rows.members import is_used, row_of_members
 from dali_mm.sources.rows.starts import row_starts
 from dali_mm.storage.files import open_blob, read_blob
-from dali_mm.storage.places import Place, stamp_of
+from dali_mm.storage.locations import Location, stamp_of
+from dali_mm.util.limits import Limit
 
 _MOST_PADDING = 1 << 20
 
@@ -23,7 +23,7 @@ _MOST_PADDING = 1 << 20
 class TarFile:
     """Nothing is ever extracted, no link is followed, and a pickled member is never opened."""
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         # A copy, since each mapping holds a descriptor and a dataset has thousands of tars.
         self._starts = row_starts(path, stamp_of(path), self._scan).copy()
@@ -72,7 +72,7 @@ class TarFile:
         yield np.array([*starts, end], np.int64)
 
 
-def _members(path: Place, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
+def _members(path: Location, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
             before = -1

@@ -24,7 +24,7 @@ class ListedScenes(RowSource):
     unframed = Scenes.unframed
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
-        super().__init__(table)
+        super().__init__(table, options, paths)
         self._options = options
         self._folder = paths.existing("media_root", paths.media_roots(options.media_root, options.path)[0])
         self._open = lru_cache(maxsize=OPEN_SCENES)(self._open_row)

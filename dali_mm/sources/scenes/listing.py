@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import Limit
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.sources.matrices import checked_camera, checked_pose
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.storage.cache import cached_array, file_stamp
+from dali_mm.util.limits import Limit
 
 _Key = TypeVar("_Key")
 

@@ -11,17 +11,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator
 
-from dali_mm.core.limits import Limit
-from dali_mm.core.options import unknown
 from dali_mm.core.sample import Sample, Source, Turn
-from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Camera
+from dali_mm.recipe.options import unknown
 from dali_mm.sources.fields import field
 from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.number_files import read_json
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.rows.table import Table
+from dali_mm.sources.rows.table import Rows, Table, transformed
 from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.frames import TASK, FolderFrames
@@ -36,7 +34,9 @@ from dali_mm.sources.scenes.layouts import (
 )
 from dali_mm.sources.scenes.layouts.described import Description
 from dali_mm.sources.scenes.splits import scenes_of_split
-from dali_mm.storage.places import locate
+from dali_mm.storage.locations import locate
+from dali_mm.util.limits import Limit
+from dali_mm.util.seeds import digest
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
 OPEN_SCENES = 512
@@ -90,14 +90,20 @@ class Scenes(Source):
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
         given = [paths.existing("path", place) for place in paths.expanded("path", options.path)]
         root, layouts = Path(os.path.commonpath(given)), options.layouts
-        self._table, folders = None, []
+        self._table: Rows | None = None
+        folders = []
         if root.is_file() and (layout := layout_of_file(root.name)):
             root, layouts, folders = root.parent, {root.name: layout}, [root.parent]
         elif given[0].is_dir():
             folders = [scene for path in given for scene in find_scenes(path, layouts)]
         else:
-            self._table = Table(root, row_groups=paths.row_groups)
-            self.reads_whole_blocks = self._table.has_row_groups
+            table = Table(root, row_groups=paths.row_groups)
+            self._table, self.reads_whole_blocks = transformed(table, options, paths), table.has_row_groups
+        self.has_transform = options.transform is not None
+        if self.has_transform and self._table is None:
+            raise RecipeError(
+                f"{paths.where}.transform: it applies to rows, but {root} holds folders of scenes"
+            )
         if not (folders or self._table):
             wanted = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(

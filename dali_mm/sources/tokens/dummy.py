@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from dali_mm.core.options import Data
-from dali_mm.core.recipe import Count, Length, SourceOptions
 from dali_mm.core.sample import Sample, Source, Tokens, Turn
+from dali_mm.recipe.options import Data
+from dali_mm.recipe.sections import Count, Length
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.paths import Paths
 
 

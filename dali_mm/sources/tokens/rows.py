@@ -1,20 +1,20 @@
 """``kind: tokens``: a token store, or rows of ids, image codes, raw text, raw images or captioned clips."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dali_mm.core.options import PathOrUrl
 from dali_mm.core.sample import Part, Sample, Tokens, Turn
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.fields import present_fields, text_of
+from dali_mm.recipe.options import PathOrUrl
+from dali_mm.sources.fields import text_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.row_media import RowMedia
+from dali_mm.sources.row_options import RowOptions, Transform
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
-from dali_mm.sources.splits import SplitOptions
 from dali_mm.sources.tokens.arrays import read_tokens, whole_numbers
 from dali_mm.sources.tokens.store import META, Store
 
@@ -25,7 +25,7 @@ _READ |= {"txt_input_ids", "txt_attention_mask", "img_input_ids", *_TEXT_KEYS, *
 _LISTED_FRAME_RATE = 25.0
 
 
-class TokenOptions(SplitOptions):
+class TokenOptions(RowOptions):
     media_root: PathOrUrl | None = None
     """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
     as_stored: bool = False
@@ -36,8 +36,6 @@ class TokenOptions(SplitOptions):
     """The text must have one of them."""
     where: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
     """Fields must equal these."""
-    transform: Callable[..., Mapping[str, Any]] | None = None
-    """In a dict: a function `(row, idx)` of the fields. If it raises, the row is a bad row."""
 
 
 def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
@@ -49,19 +47,19 @@ def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
 
 class TokenRows(RowSource):
     def __init__(self, options: TokenOptions, paths: Paths, table: Rows | None = None) -> None:
-        super().__init__(table or open_token_rows(options.path, paths))
+        self._stored = table or open_token_rows(options.path, paths)
+        super().__init__(self._stored, options, paths)
         self._options = options
+        self._transform = None if options.transform is None else Transform(options.transform, paths.where)
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), _LISTED_FRAME_RATE)
-        self._is_store = isinstance(self._table, Store)
+        self._is_store = isinstance(self._stored, Store)
 
     def sample(self, row: int) -> Sample:
-        with self._table.row(row) as fields:
+        # The transform is applied here, because the fields that it adds pass through to the batch.
+        with self._stored.row(row) as fields:
             stored = fields.keys()
-            if self._options.transform:
-                try:
-                    fields = present_fields(self._options.transform(dict(fields), idx=row))
-                except Exception as error:  # The user's function may raise anything.
-                    raise DataError(f"its transform raised {error!r}") from error
+            if self._transform:
+                fields = self._transform(fields, row)
             self._filter(fields)
             if self._options.as_stored:
                 return Sample((), fields=_as_stored(fields))

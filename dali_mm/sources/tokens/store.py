@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import Limit
-from dali_mm.core.seeds import digest
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.number_files import read_json
+from dali_mm.util.limits import Limit
+from dali_mm.util.seeds import digest
 
 META = "meta.json"
 _SAMPLED_BYTES = 1 << 12

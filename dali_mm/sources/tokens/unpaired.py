@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from dali_mm.core.options import Data, PathOrUrl
-from dali_mm.core.recipe import SourceOptions
 from dali_mm.core.sample import Part, Sample, Source, Tokens, Turn
 from dali_mm.errors import DataError
+from dali_mm.recipe.options import Data, PathOrUrl
+from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.joined import files_of_a_folder, grouped, joined
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import names_files

@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.limits import Limit
 from dali_mm.core.media import Blob, DepthCoding
-from dali_mm.core.nesting import parse_json
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.matrices import (
@@ -28,6 +26,8 @@ from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, gather
 from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import open_blob
+from dali_mm.util.limits import Limit
+from dali_mm.util.parsing import parse_json
 
 _ANNOTATIONS = "frame_annotations.jgz"
 _USUAL_SET_LIST = "fewview_dev"
@@ -77,7 +77,7 @@ def _read_category(path: Path) -> Iterator[NDArray[Any]]:
             while piece := unpacked.read(1 << 24):
                 Limit.FILE_BYTES.check(len(text) + len(piece), path, "bytes or more, unpacked")
                 text += piece
-        yield np.array([*map(_record, parse_json(text.decode("utf-8-sig"), path, Reason.BAD_FILE))], _RECORD)
+        yield np.array([*map(_record, parse_json(bytes(text), path, Reason.BAD_FILE))], _RECORD)
     except (
         OSError,
         EOFError,

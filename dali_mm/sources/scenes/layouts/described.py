@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from dali_mm.core.media import DepthCoding, DepthForm
-from dali_mm.core.options import Options
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Size
+from dali_mm.recipe.options import Options
 from dali_mm.sources.matrices import MATRIX_FORMS, POSE_WORDS, TUM_FORM, read_camera
 from dali_mm.sources.number_files import Line
 from dali_mm.sources.scenes.folder import Folder, by_numbers

@@ -1,0 +1,39 @@
+"""How far a run has come. A saved state holds a position, and restoring it replays nothing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """The rows of a source that a rank of some world size would make from draw ``start`` to draw ``stop``."""
+
+    source: int
+    rank: int
+    world_size: int
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """Everything that the planner needs in order to continue."""
+
+    step: int
+    cursors: tuple[tuple[int, int], ...]
+    """For each source, the number of rows drawn and how many of them were usable."""
+    waiting: tuple[tuple[int, int, int], ...] = ()
+    """The samples that wait for a step, oldest first, as their source, draw index and step of drawing."""
+    backlog: tuple[Span, ...] = ()
+    """The rows that were taken over when the world size changed. They come before all others."""
+    end: int | None = None
+    """The step before which all ranks end, if a change of the world size has moved it."""
+    bags: tuple[int, ...] = ()
+    """If the waiting samples are already packed, the number of samples in each of their sequences."""
+
+    @classmethod
+    def start(cls, sources: int) -> "Position":
+        return cls(0, ((0, 0),) * sources)

@@ -1,0 +1,74 @@
+"""The pieces that a format lays a sample out in.
+
+There is one convention for labels. A label stands at the position of the token that the model is taught to
+predict, as in transformers. A format whose trainer wants shifted labels shifts them when it collates.
+"""
+
+from dataclasses import dataclass
+
+from dali_mm.core.render import Render
+
+IGNORED = -100
+"""The label of a token that has no loss."""
+
+
+class Segment:
+    """A run of consecutive tokens of one sample, with the pictures that are rendered for it.
+
+    The planner knows a segment only by these four properties, so a format may define segments of its own.
+    """
+
+    __slots__ = ()
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the segment takes in a sequence."""
+        return 0
+
+    @property
+    def labels(self) -> tuple[int, ...]:
+        """The labels of the segment's first tokens. Tokens beyond the end of the tuple have no loss."""
+        return ()
+
+    @property
+    def renders(self) -> tuple[Render, ...]:
+        """The pictures that are decoded and resized for the segment."""
+        return ()
+
+    @property
+    def images(self) -> int:
+        """How much the segment counts towards ``packing.max_images``."""
+        return 0
+
+
+@dataclass(frozen=True, slots=True)
+class TextSegment(Segment):
+    """Token ids, with a label for each if they have loss. Usually ``labels`` is empty or equals ``ids``."""
+
+    ids: tuple[int, ...]
+    labels: tuple[int, ...] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, slots=True)
+class PictureSegment(Segment):
+    """One picture: the ids that stand for it in the sequence, and the renders that make its pixels."""
+
+    ids: tuple[int, ...]
+    renders: tuple[Render, ...] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.ids)
+
+    @property
+    def images(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, slots=True)
+class ViewsPlaceholder(Segment):
+    """Marks where the views of a scene go. Their number and size are known only once the scene has a step."""

@@ -1,0 +1,108 @@
+"""The keys of a G2VLM batch that follow from its segments alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_mm.core.render import PICTURES, VIEWS
+from dali_mm.core.segments import IGNORED, Segment, TextSegment
+from dali_mm.formats.g2vlm.masks import dense_mask
+from dali_mm.packer.sequence import (
+    GridSegment,
+    Placed,
+    joined,
+    labels_of,
+    length_of,
+    place_segments,
+    rope_positions,
+)
+
+_ENCODERS = {PICTURES: "vit", VIEWS: "dino"}
+
+
+def sequence_entries(
+    samples: Sequence[Sequence[Segment]], merge: int, padded_length: int | None, device: torch.device
+) -> dict[str, Any]:
+    """Returns the ids, indexes, positions, labels and attention of samples that are laid end to end.
+
+    Args:
+        samples: The segments of each sample.
+        merge: The number of patches along each side of a picture's token.
+        padded_length: The length that FlexAttention's splits are padded to. None gives dense masks instead.
+        device: Where the tensors go.
+    """
+    placed = place_segments(samples)
+    lengths = [length_of(segments) for segments in samples]
+    batch: dict[str, Any] = {"sequence_length": sum(lengths), "sample_lens": lengths}
+    view_counts = [sum(_is_view(segment) for segment in segments) for segments in samples]
+    if any(view_counts):
+        batch["img_per_seq_lens"] = view_counts
+    splits = [_attention_splits(segments) for segments in samples]
+    if padded_length is None:
+        batch["nested_attention_masks"] = [dense_mask(sample_splits, device) for sample_splits in splits]
+    else:
+        padding = padded_length - sum(lengths)
+        batch["sample_lens"] = [*lengths, padding]
+        batch["split_lens"] = [*(length for sample_splits in splits for length, _ in sample_splits), padding]
+        batch["attn_modes"] = [*(mode for sample_splits in splits for _, mode in sample_splits), "causal"]
+    arrays = _text_arrays(placed) | _label_arrays(placed) | _grid_arrays(placed, merge)
+    return batch | {key: torch.from_numpy(array).to(device) for key, array in arrays.items()}
+
+
+def _is_view(segment: Segment) -> bool:
+    return isinstance(segment, GridSegment) and segment.output == VIEWS
+
+
+def _attention_splits(segments: Sequence[Segment]) -> list[tuple[int, str]]:
+    """Text is causal, and each picture or view attends to all of itself."""
+    return [(s.length, "full" if isinstance(s, GridSegment) else "causal") for s in segments if s.length]
+
+
+def _text_arrays(placed: Sequence[Placed]) -> dict[str, Any]:
+    ids: list[Sequence[int]] = []
+    indexes: list[Sequence[int]] = []
+    for segment, start, _ in placed:
+        if isinstance(segment, GridSegment):
+            ids.append(segment.markers)
+            indexes.append((start, start + segment.length - 1))
+        elif isinstance(segment, TextSegment):
+            ids.append(segment.ids)
+            indexes.append(range(start, start + segment.length))
+    return {
+        "packed_text_ids": joined(ids),
+        "packed_text_indexes": joined(indexes),
+        "packed_position_ids": rope_positions(placed),
+    }
+
+
+def _label_arrays(placed: Sequence[Placed]) -> dict[str, Any]:
+    """G2VLM lists each label with the index of the token that predicts it, which is the token before."""
+    segments = [entry.segment for entry in placed]
+    if not any(segment.labels for segment in segments):
+        return {}
+    labels = labels_of(segments)
+    labelled = np.flatnonzero(labels != IGNORED)
+    if not len(labelled):
+        return {}
+    predicting_segments = np.searchsorted([entry.start for entry in placed], labelled - 1, side="right")
+    labels_in_segment = np.bincount(predicting_segments)[predicting_segments]
+    return {
+        "packed_label_ids": labels[labelled],
+        "ce_loss_indexes": labelled - 1,
+        "ce_loss_weights": (1 / np.sqrt(labels_in_segment)).astype(np.float32),
+    }
+
+
+def _grid_arrays(placed: Sequence[Placed], merge: int) -> dict[str, Any]:
+    grids = [(segment, start) for segment, start, _ in placed if isinstance(segment, GridSegment)]
+    arrays: dict[str, Any] = {}
+    for output, encoder in _ENCODERS.items():
+        indexes = [range(start + 1, start + s.length - 1) for s, start in grids if s.output == output]
+        if indexes:
+            arrays[f"packed_{encoder}_token_indexes"] = joined(indexes)
+            arrays[f"{encoder}_token_seqlens"] = np.array([len(run) for run in indexes], np.int64)
+    if pictures := [segment.grid for segment, _ in grids if segment.output == PICTURES]:
+        arrays["packed_image_grid_thw"] = np.array(pictures, np.int64) * (1, merge, merge)
+    return arrays

@@ -1,0 +1,1 @@
+"""``format: transformers``, with one file for each model family."""

@@ -1,0 +1,70 @@
+"""The configuration files of the model that a recipe names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dali_mm.errors import RecipeError
+from dali_mm.packer.processor_settings import saved_settings
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.storage.models import locate_model, read_model_json, read_model_text
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFiles:
+    """A model's saved settings. Each is empty if the model has no such file, or if no model is named."""
+
+    location: str = ""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    processor: Mapping[str, Any] = field(default_factory=dict)
+    image: Mapping[str, Any] = field(default_factory=dict)
+    video: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, recipe: Recipe, processor: str | Path | None) -> "ModelFiles":
+        """Reads the files of ``format.processor``, or else those of the recipe's tokenizer."""
+        if processor is not None:
+            files = cls.read(locate_model("format.processor", str(processor), recipe.folder))
+            if not files.image:
+                raise RecipeError(
+                    f"format.processor: no settings of an image processor can be read from {files.location}"
+                )
+            return files
+        if not isinstance(recipe.tokenizer, str):
+            name = getattr(recipe.tokenizer, "name_or_path", "")
+            return cls.read(name) if name else cls()
+        if recipe.tokenizer == "bytes":
+            return cls()
+        return cls.read(locate_model("tokenizer", recipe.tokenizer, recipe.folder))
+
+    @classmethod
+    def read(cls, location: str) -> "ModelFiles":
+        config = read_model_json(location, "config.json")
+        image, video = saved_settings(location, "image"), saved_settings(location, "video")
+        sections = image, video, config.get("text_config") or {}, config.get("vision_config") or {}
+        if not all(isinstance(section, Mapping) for section in sections):
+            raise RecipeError(f"{location}: a section of its settings is not a JSON object")
+        return cls(
+            location, config, read_model_json(location, "processor_config.json"), image, video or image
+        )
+
+    @property
+    def model_name(self) -> str | None:
+        """The type of a vision-language model, or else the class of its processor."""
+        if "vision_config" in self.config:
+            name = self.config.get("model_type")
+        else:
+            name = {**self.image, **self.processor}.get("processor_class")
+        return str(name) if name else None
+
+    @property
+    def layer_types(self) -> Any:
+        return (self.config.get("text_config") or self.config).get("layer_types") or ()
+
+    def chat_template(self) -> str | None:
+        """Returns the processor's chat template, for a tokenizer that has none."""
+        if not self.location:
+            return None
+        template = read_model_text(self.location, "chat_template.jinja")
+        return template or read_model_json(self.location, "chat_template.json").get("chat_template")

@@ -1,0 +1,82 @@
+"""The sizes, normalisation and frame sampling that a Qwen-VL processor's saved settings ask for."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt
+
+from dali_mm.core.render import Normalisation, Patches
+from dali_mm.formats.transformers.model_files import ModelFiles
+from dali_mm.packer.processor_settings import Deviations, Means, ProcessorSettings
+from dali_mm.packer.visuals import Visuals
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sections import ImageOptions, VideoOptions
+
+_PatchSize = Annotated[int, Field(ge=1, le=256)]
+
+
+def _under_any_name(key: str, edge: str) -> AliasChoices:
+    """Versions of the processors have saved each limit on pixels under three names."""
+    return AliasChoices(key, AliasPath("size", edge), AliasPath("size", key))
+
+
+class _PixelLimits(ProcessorSettings):
+    min_pixels: NonNegativeInt = Field(0, validation_alias=_under_any_name("min_pixels", "shortest_edge"))
+    max_pixels: NonNegativeInt = Field(0, validation_alias=_under_any_name("max_pixels", "longest_edge"))
+
+
+class _ImageSettings(_PixelLimits):
+    patch_size: _PatchSize | None = None
+    merge_size: _PatchSize = 2
+    temporal_patch_size: _PatchSize = 2
+    image_mean: Means | None = None
+    image_std: Deviations | None = None
+
+    # Any other value of these keys gives pixels that this format cannot make.
+    do_resize: Literal[True] = True
+    do_rescale: Literal[True] = True
+    do_normalize: Literal[True] = True
+    resample: Literal[3] = 3
+
+
+class _VideoSettings(_PixelLimits):
+    fps: float = 2
+    min_frames: int = 4
+    max_frames: int = 768
+    num_frames: int | None = None
+    cap_pixels_per_frame: bool = False
+    max_video_tokens: PositiveInt | None = None
+
+
+def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_tokens: int) -> Visuals:
+    """The recipe's keys win over the processor's settings, and those win over the family's defaults."""
+    where = f"{files.location}: its processor's settings cannot be used"
+    image, video = _ImageSettings.parse(files.image, where), _VideoSettings.parse(files.video, where)
+
+    given = recipe.images.model_dump(exclude_unset=True)
+    min_pixels = image.min_pixels or defaults.images.min_pixels
+    max_pixels = image.max_pixels or defaults.images.max_pixels
+    limits = {
+        "min_pixels": min(min_pixels, given.get("max_pixels", min_pixels)),
+        "max_pixels": max(max_pixels, given.get("min_pixels", max_pixels)),
+    }
+    if video.num_frames is None:
+        sampling = {"fps": video.fps, "frames": (video.min_frames, video.max_frames)}
+    else:
+        sampling = {"fps": None, "frames": (video.num_frames, video.num_frames)}
+    return Visuals(
+        patches=Patches(
+            image.patch_size or defaults.patches.side, image.merge_size, image.temporal_patch_size
+        ),
+        normalisation=Normalisation(
+            image.image_mean or defaults.normalisation.mean, image.image_std or defaults.normalisation.std
+        ),
+        images=ImageOptions.parse(limits | given, where),
+        videos=VideoOptions.parse(sampling | recipe.videos.model_dump(exclude_unset=True), where),
+        rule=replace(
+            defaults.rule,
+            min_pixels=video.min_pixels or defaults.rule.min_pixels,
+            max_pixels=video.max_pixels or defaults.rule.max_pixels,
+            token_cap=(video.max_video_tokens or max_video_tokens) if video.cap_pixels_per_frame else None,
+        ),
+    )

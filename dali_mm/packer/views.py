@@ -1,0 +1,55 @@
+"""What the formats that give views have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.render import VIEWS, Render
+from dali_mm.core.step import Shape
+from dali_mm.errors import RecipeError
+from dali_mm.geometry.camera import Camera, Floats
+from dali_mm.recipe.options import is_off_default
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sections import OutputOptions
+from dali_mm.sources import contents
+
+
+def check_view_size(recipe: Recipe, patch: int) -> None:
+    if recipe.views.area is not None and "scene_qa" not in contents(recipe):
+        if is_off_default(recipe, "views.size"):
+            raise RecipeError("views.size: `area` sets the size of the views, so give only one of the two")
+    elif recipe.views.area is not None and "scenes" not in contents(recipe):
+        raise RecipeError("views.area: it applies to sources of kind 'scenes', and the recipe has none")
+    elif recipe.views.size % patch:
+        raise RecipeError(f"views.size: must be a multiple of {patch}, not {recipe.views.size}")
+
+
+def view_cameras(renders: Sequence[Render]) -> tuple[Floats, Floats]:
+    """Returns the poses [D, 4, 4] and the intrinsics [D, 3, 3] of the D views among the renders."""
+    views = [render.geometry for render in renders if render.geometry]
+    poses = np.array([view.pose for view in views]).reshape(-1, 4, 4)
+    return poses, np.array([view.camera.matrix() for view in views])
+
+
+def blank_cameras(shape: Shape) -> tuple[Floats, Floats]:
+    """Returns poses and intrinsics for a blank filler. They can be inverted like real ones."""
+    width, height = shape.size
+    intrinsics = Camera(width, width, (width - 1) / 2, (height - 1) / 2, shape.size).matrix()
+    return np.tile(np.eye(4), (shape.views, 1, 1)), np.tile(intrinsics, (shape.views, 1, 1))
+
+
+def blank_views(shape: Shape, outputs: OutputOptions, device: torch.device) -> Pixels:
+    """Returns black views under false masks, as a renderer would give them."""
+    views, (width, height) = shape
+    depth = torch.zeros(views, height, width, dtype=torch.float32, device=device)
+    geometry = {"depth": depth, "mask": depth.bool(), "points": depth.new_zeros(views, height, width, 3)}
+    colour = depth.new_zeros(views, 3, height, width, dtype=pixel_type(outputs))
+    return {VIEWS: colour, **{name: geometry[name] for name in outputs.geometry}}
+
+
+def without_none(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the entries of tensors that the recipe omits."""
+    return {key: value for key, value in entries.items() if value is not None}

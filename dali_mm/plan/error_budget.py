@@ -1,0 +1,105 @@
+"""Decides when bad data stops a run."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dali_mm.core.sample import Scene, Skip
+from dali_mm.core.step import FramedStep
+from dali_mm.errors import DataError
+from dali_mm.recipe.recipe import Recipe
+
+MAX_DAMAGED_IN_SUCCESSION = 5000
+MAX_SKIPPED_IN_SUCCESSION = 100_000
+"""Rows that a rule leaves out, unlike damaged ones, may well lie together in a healthy dataset."""
+
+_LEAST_OUTCOMES, _MOST_OUTCOMES = 100, 1000
+"""Early in a run, a share is taken of as many outcomes as the source has rows, within these bounds."""
+_HALVED_AT = 10_000
+
+
+@dataclass(slots=True)
+class _Succession:
+    """The samples that a source has lost since its last usable one."""
+
+    rows: set[int] = field(default_factory=set)
+    skipped: int = 0
+    damaged: int = 0
+
+
+class ErrorBudget:
+    """Raises ``DataError`` when a source's bad data must stop the run. There are three rules.
+
+    1. Under ``on_error: raise``, any damage stops it.
+    2. A source that has no usable row, or loses too many samples in succession, stops it.
+    3. A source stops it once the damaged share of its recent outcomes is above the recipe's ``error_budget``.
+       An outcome is a sample, or a view of a scene. Old outcomes fade, so a disk that fails late is noticed.
+
+    The engine applies all three to each finished step. The planner applies the first two to each row that it
+    draws, since it would otherwise never finish a step from a source without usable rows.
+    """
+
+    def __init__(self, recipe: Recipe, rows_by_source: Mapping[str, int]) -> None:
+        self._recipe, self._rows_by_source = recipe, rows_by_source
+        self._successions: dict[str, _Succession] = {}
+        self._outcomes: Counter[str] = Counter()
+        self._damaged: Counter[str] = Counter()
+
+    def add_skip(self, skip: Skip) -> None:
+        """Applies the first rule to anything that was left out."""
+        if self._recipe.on_error == "raise" and skip.reason.is_damage:
+            raise DataError(str(skip), skip.reason)
+
+    def add_usable_sample(self, source: str) -> None:
+        self._successions.pop(source, None)
+
+    def add_lost_sample(self, skip: Skip) -> None:
+        """Applies the second rule."""
+        if not skip.reason.is_damage and self._recipe.epochs is not None:
+            return  # A finite run ends by itself.
+        succession = self._successions.setdefault(skip.source, _Succession())
+        succession.rows.add(skip.row)
+        succession.skipped += 1
+        succession.damaged += skip.reason.is_damage
+        if len(succession.rows) == self._rows_by_source[skip.source]:
+            raise DataError(f"no row of source {skip.source!r} is usable. The last: {skip}", skip.reason)
+        if succession.damaged >= MAX_DAMAGED_IN_SUCCESSION or succession.skipped >= MAX_SKIPPED_IN_SUCCESSION:
+            raise DataError(
+                f"{succession.skipped} rows in succession were skipped. The last: {skip}", skip.reason
+            )
+
+    def add_step(self, step: FramedStep) -> None:
+        """Applies all rules to a step whose files have been read and decoded."""
+        for skip in step.skips:
+            self.add_skip(skip)
+        delivered = {item.id.source for item in step.items}
+        for source in delivered:
+            self.add_usable_sample(source)
+        for skip in step.lost:
+            if skip.scope == "sample" and skip.source not in delivered:
+                self.add_lost_sample(skip)
+        self._add_outcomes(step)
+
+    def _add_outcomes(self, step: FramedStep) -> None:
+        for item in step.items:
+            is_scene = isinstance(item.sample.geometry, Scene)
+            self._outcomes[item.id.source] += step.shape.views if is_scene and step.shape else 1
+        for skip in step.skips:
+            if skip.scope != "listing" and skip.reason.is_damage:
+                self._add_damage(skip)
+        for source, outcomes in list(self._outcomes.items()):
+            if outcomes >= _HALVED_AT:
+                self._outcomes[source] //= 2
+                self._damaged[source] //= 2
+
+    def _add_damage(self, skip: Skip) -> None:
+        source, share = skip.source, self._recipe.error_budget
+        self._outcomes[source] += 1
+        self._damaged[source] += 1
+        least_outcomes = min(max(self._rows_by_source[source], _LEAST_OUTCOMES), _MOST_OUTCOMES)
+        if self._damaged[source] > share * max(self._outcomes[source], least_outcomes):
+            raise DataError(
+                f"{self._damaged[source]} of the latest {self._outcomes[source]} samples or views of source "
+                f"{source!r} are damaged, past the error_budget of {share:g}. The last: {skip}",
+                skip.reason,
+            )

@@ -1,0 +1,1 @@
+"""Chooses which of the waiting samples go into each sequence."""

@@ -1,0 +1,1 @@
+"""The keys of a recipe, their validation, and recipe files."""

@@ -1,0 +1,52 @@
+"""Holds the keys that a recipe sets against the keys that its format declares."""
+
+import logging
+from collections.abc import Collection, Iterator
+
+from dali_mm.errors import RecipeError
+from dali_mm.recipe.options import is_off_default
+from dali_mm.recipe.recipe import Recipe
+
+_SECTIONS = ("packing", "views", "images", "videos", "colour", "dropout", "outputs")
+"""The sections whose keys a format may or may not honour. The loader itself applies all other keys."""
+
+
+def check_usage(recipe: Recipe, uses: Collection[str], ignores: Collection[str]) -> None:
+    """Warns of each key that the recipe sets and the format ignores, and refuses any other unused key."""
+    ignored_sections = []
+    for key in _keys_that_are_set(recipe):
+        if _covering(key, uses):
+            continue
+        if (section := _covering(key, ignores)) is None:
+            raise RecipeError(f"{key}: format {recipe.format.name!r} has no use for it, so remove it")
+        if section not in ignored_sections:
+            ignored_sections.append(section)
+    for section in ignored_sections:
+        message = "%s: format %r has no use for it, so it is ignored"
+        logging.getLogger("dali_mm").warning(message, section, recipe.format.name)
+
+
+def has_effect(key: str, uses: Collection[str]) -> bool:
+    """Returns whether a dotted key, or a part of it, can change the batches of a format."""
+    if key.partition(".")[0] not in (*_SECTIONS, "tokenizer"):
+        return True
+    return _covering(key, uses) is not None or any(used.startswith(f"{key}.") for used in uses)
+
+
+def _covering(key: str, declared: Collection[str]) -> str | None:
+    return next((entry for entry in declared if key == entry or key.startswith(f"{entry}.")), None)
+
+
+def _keys_that_are_set(recipe: Recipe) -> Iterator[str]:
+    """Gives the dotted keys that differ from their defaults. Each omitted output counts as a key."""
+    if is_off_default(recipe, "tokenizer"):
+        yield "tokenizer"
+    for name in _SECTIONS:
+        section = getattr(recipe, name)
+        if section is None:
+            continue  # Turning a section off asks nothing of the format.
+        for key in type(section).model_fields:
+            if (name, key) == ("outputs", "omit"):
+                yield from (f"outputs.omit.{output}" for output in recipe.outputs.omit)
+            elif is_off_default(section, key):
+                yield f"{name}.{key}"

@@ -1,0 +1,132 @@
+"""``render="dali"``: everything after reading happens in DALI operators, on a GPU or on the CPU."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import torch
+from nvidia.dali import backend
+from nvidia.dali.plugin.pytorch import feed_ndarray, to_torch_type
+from torch.utils.dlpack import from_dlpack
+
+from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.render import VIEWS
+from dali_mm.geometry.camera import Size
+from dali_mm.geometry.view_map import ViewMap
+from dali_mm.media.depth import EncodedDepth, read_depth
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
+from dali_mm.render.decoder import FAILURES, Decoder
+from dali_mm.render.jobs import Job, Refusals, blank_job, by_output
+from dali_mm.render.runner import MAX_BATCH, Runner
+
+_Graph = ViewGraph | PatchGraph
+
+_WARM_UP_IMAGES = 256
+
+
+class OperatorRenderer:
+    def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
+        self._gpu, self._threads, self._device = gpu, threads, "cpu" if gpu is None else "gpu"
+        self._outputs, turns = recipe.outputs, recipe.views.turn_portraits
+        self._view_graph = ViewGraph(
+            self._device, recipe.colour, turns, outputs=recipe.outputs, depth="short"
+        )
+        self._runners: dict[_Graph, Runner] = {}
+        # The GPU's decoders fall back on the CPU's, so a file that they all refuse is one that it refuses.
+        self._decoder = Decoder()
+
+    @property
+    def pipeline(self) -> Any:
+        return self._decoder.pipeline  # A graph would claim memory on the GPU that the recipe may never use.
+
+    def render(self, jobs: Sequence[Job]) -> tuple[Pixels, list[Future[Refusals]]]:
+        pixels: dict[str, torch.Tensor] = {}
+        try:
+            for name, named_jobs in by_output(jobs).items():
+                pixels |= self._views(named_jobs) if name == VIEWS else {name: self._patch_rows(named_jobs)}
+        except FAILURES:
+            refused: Future[Refusals] = Future()
+            refused.set_result(self._decoder.refusals(jobs))
+            if not refused.result():
+                raise
+            return {}, [refused]
+        return pixels, []
+
+    def close(self) -> None:
+        for runner in (*self._runners.values(), self._decoder):
+            runner.close()
+        if self._gpu is not None:
+            backend.ReleaseUnusedMemory()
+
+    def _views(self, jobs: Sequence[Job]) -> Pixels:
+        if all(isinstance(job.depth, EncodedDepth) for job in jobs):
+            graph = replace(self._view_graph, depth="encoded")
+        else:
+            jobs = [_with_decoded_depth(job) for job in jobs]
+            is_float = any(getattr(job.depth, "dtype", None) == "float32" for job in jobs)
+            graph = replace(self._view_graph, depth="float" if is_float else "short")
+        parts = [[one.as_tensor() for one in outputs] for outputs in self._run(graph, jobs)]
+        colour, *geometry = map(self._joined, zip(*parts, strict=True))
+        pixels = dict(zip(self._outputs.geometry, geometry, strict=True))
+        return {VIEWS: colour.to(pixel_type(self._outputs)), **pixels}
+
+    def _patch_rows(self, jobs: Sequence[Job]) -> Any:
+        patches = jobs[0].render.patches
+        assert patches is not None
+        graph = PatchGraph(self._device, patches, jobs[0].render.together, outputs=self._outputs)
+        parts = [
+            output.as_reshaped_tensor([sum(shape[0] for shape in output.shape()), patches.row_length])
+            for (output,) in self._run(graph, jobs)
+        ]
+        return self._joined(parts).to(pixel_type(self._outputs))
+
+    def _run(self, graph: _Graph, jobs: Sequence[Job]) -> Iterator[Sequence[Any]]:
+        if graph not in self._runners:
+            self._runners[graph] = Runner(graph, self._threads, self._gpu)
+            if self._gpu is not None:
+                self._runners[graph].run(graph.inputs(warm_up_jobs(jobs[0])))
+        most = MAX_BATCH - MAX_BATCH % jobs[0].render.together
+        for start in range(0, len(jobs), most):
+            yield self._runners[graph].run(graph.inputs(jobs[start : start + most]))
+
+    def _joined(self, parts: Sequence[Any]) -> torch.Tensor:
+        """On the CPU one part, which is the rule, reaches torch without a copy."""
+        if self._gpu is not None:
+            return copied(parts, torch.device("cuda", self._gpu))
+        tensors = [from_dlpack(part) for part in parts]
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def warm_up_jobs(like: Job) -> list[Job]:
+    """The hardware decoder keeps for good its share of the first batch, so that one is large."""
+    side = like.render.patches.side * like.render.patches.merge if like.render.patches else 2
+    count = (
+        _WARM_UP_IMAGES * like.render.together if side <= 64 else _WARM_UP_IMAGES // 4 * like.render.together
+    )
+    blank = blank_job(Size(side, side))
+    if isinstance(like.depth, EncodedDepth):
+        blank = replace(blank, depth=like.depth._replace(view=ViewMap.whole(Size(1, 1), Size(side, side))))
+    return [blank] * count
+
+
+def copied(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
+    """Into torch's own memory. Freeing DALI's waits for the whole device, which a capture forbids."""
+    lengths = [part.shape()[0] for part in parts]
+    whole = torch.empty(
+        sum(lengths), *parts[0].shape()[1:], dtype=to_torch_type[parts[0].dtype], device=device
+    )
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    for part, own in zip(parts, whole.split(lengths), strict=True):
+        feed_ndarray(part, own, stream)
+    if stream is not None:
+        stream.synchronize()  # Before DALI takes its memory back.
+    return whole
+
+
+def _with_decoded_depth(job: Job) -> Job:
+    geometry = job.render.geometry
+    if not (geometry and isinstance(job.depth, EncodedDepth)):
+        return job
+    return replace(job, depth=read_depth(geometry.depth, geometry.view, job.depth.encoded.tobytes()))

@@ -1,0 +1,74 @@
+"""From stored depth to metres, masks and world points.
+
+With z = stored / scale: the mask is 0 < z < far, and a point is ``R @ inverse(K) @ (u, v, 1) * z + t``.
+"""
+
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_mm.core.render import Geometry
+from dali_mm.media.depth_files import Stored
+from dali_mm.render.host.simd import aligned, fence, stream
+from dali_mm.util.compiled import kernel
+
+Singles = NDArray[np.float32]
+
+_NUMBERS = struct.Struct("22d")
+_NO_FLOATS, _NO_MASK = np.empty(0, np.float32), np.empty(0, np.bool_)
+
+
+def unproject(
+    stored: Stored,
+    geometry: Geometry,
+    depth: Singles = _NO_FLOATS,
+    mask: NDArray[np.bool_] = _NO_MASK,
+    points: Singles = _NO_FLOATS,
+) -> None:
+    """Fills those given of ``depth`` and ``mask`` [H, W] and ``points`` [H, W, 3]. No point is masked."""
+    camera, coding = geometry.camera, geometry.coding
+    numbers = _NUMBERS.pack(
+        *geometry.pose, camera.fx, camera.fy, camera.cx, camera.cy, coding.scale, coding.far
+    )
+    _unproject(stored, np.frombuffer(numbers), depth.ravel(), mask.ravel(), points.ravel())
+
+
+@kernel
+def _unproject(
+    stored: Stored, numbers: NDArray[np.float64], depth: Singles, mask: NDArray[np.bool_], points: Singles
+) -> None:
+    """A ray is the sum of a part for its column and a part for its row, as in ``ray_tables``."""
+    (height, width), pose = stored.shape, numbers[:16].reshape(4, 4)
+    fx, fy, cx, cy = numbers[16], numbers[17], numbers[18], numbers[19]
+    scale, far = np.float32(numbers[20]), np.float32(numbers[21])
+    origin_x, origin_y, origin_z = np.float32(pose[0, 3]), np.float32(pose[1, 3]), np.float32(pose[2, 3])
+    metres, depth_row, point_row = aligned(width), aligned(width), aligned(3 * width)
+    column_x, column_y, column_z, unused = (
+        aligned(width),
+        aligned(width),
+        aligned(width),
+        np.empty(width, np.bool_),
+    )
+    for u in range(width):
+        x = (u - cx) / fx
+        column_x[u], column_y[u], column_z[u] = x * pose[0, 0], x * pose[1, 0], x * pose[2, 0]
+    for v in range(height):
+        stored_row, mask_row = stored[v], mask[v * width :] if len(mask) else unused
+        for u in range(width):
+            metres[u] = z = np.float32(stored_row[u]) / scale
+            mask_row[u] = valid = (z > 0) & (z < far)
+            depth_row[u] = z if valid else np.float32(0)
+        if len(depth):
+            stream(depth_row, 0, width, depth, v * width)
+        if len(points):
+            y = (v - cy) / fy
+            row_x, row_y = np.float32(y * pose[0, 1] + pose[0, 2]), np.float32(y * pose[1, 1] + pose[1, 2])
+            row_z = np.float32(y * pose[2, 1] + pose[2, 2])
+            for u in range(width):
+                z = metres[u]
+                point_row[3 * u] = (row_x + column_x[u]) * z + origin_x
+                point_row[3 * u + 1] = (row_y + column_y[u]) * z + origin_y
+                point_row[3 * u + 2] = (row_z + column_z[u]) * z + origin_z
+            stream(point_row, 0, 3 * width, points, 3 * v * width)
+    fence()

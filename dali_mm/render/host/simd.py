@@ -1,0 +1,246 @@
+"""Sixteen floats as one value in Numba code. LLVM maps them onto whatever vectors the processor has.
+
+The compiler does not find these forms by itself, and with them resampling is several times as fast.
+"""
+
+import operator
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
+
+from dali_mm.util.compiled import cgutils
+
+LANES = 16
+CARRIERS = {"float32": np.float32, "uint8": np.uint8, "float16": np.uint16, "bfloat16": np.int16}
+"""The arrays that hold each type of pixel. Numba knows no 16-bit floats, so integers carry their bits."""
+
+_INT = ir.IntType(32)
+_FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _INT, ir.IntType(8)))
+
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="float32x16")
+
+
+_vector = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, kind: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(_INTS, lanes))
+
+
+@numba.njit
+def aligned(count: int) -> NDArray[np.float32]:
+    """Zeros that start on a cache line: ``count``, and a vector more, for a load that runs over."""
+    spare = np.zeros(count + 2 * LANES, np.float32)
+    return spare[(-np.int64(spare.ctypes.data) & 63) // 4 :]
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    """``value`` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        single = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), args[0], _INT(0))
+        return _shuffle(builder, single, single, [0] * LANES)
+
+    return _vector(types.float32), emit
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    """Sixteen values of a contiguous uint8 or float32 array, from the flat ``index`` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = _BYTES if array.dtype == types.uint8 else _FLOATS
+        values = builder.load(_address(context, builder, array, args[0], args[1], kind), align=1)
+        return builder.sitofp(builder.zext(values, _INTS), _FLOATS) if kind is _BYTES else values
+
+    return _vector(array, types.intp), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Asks for the cache line at the flat ``index``, which may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), emit
+
+
+def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
+    """Floats as an array of this type holds them, rounded to the nearest."""
+
+    def each(kind: Any, value: float) -> Any:
+        return ir.Constant(kind, [value] * LANES)
+
+    if dtype == types.uint8:
+        values = builder.fadd(values, each(_FLOATS, 0.5))
+        for comparison, bound in ((">", each(_FLOATS, 0.0)), ("<", each(_FLOATS, 255.0))):
+            values = builder.select(builder.fcmp_ordered(comparison, values, bound), values, bound)
+        return builder.trunc(builder.fptosi(values, _INTS), _BYTES)
+    if dtype == numba.from_dtype(CARRIERS["float16"]):
+        return builder.bitcast(builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), _SHORTS)
+    if dtype == numba.from_dtype(CARRIERS["bfloat16"]):
+        bits = builder.bitcast(values, _INTS)
+        is_odd = builder.and_(builder.lshr(bits, each(_INTS, 16)), each(_INTS, 1))
+        rounded = builder.add(builder.add(bits, each(_INTS, 0x7FFF)), is_odd)
+        return builder.trunc(builder.lshr(rounded, each(_INTS, 16)), _SHORTS)
+    return values
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    """The reverse of ``load``, into an array of any of ``CARRIERS``. Into uint8, values are clamped."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _narrowed(builder, args[2], array.dtype)
+        builder.store(values, _address(context, builder, array, args[0], args[1], values.type), align=1)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector), emit
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
+    """The same for the first ``count`` lanes alone."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _narrowed(builder, args[2], array.dtype)
+        spare = cgutils.alloca_once_value(builder, values)
+        first = builder.bitcast(spare, values.type.element.as_pointer())
+        target = _address(context, builder, array, args[0], args[1], values.type.element)
+        cgutils.raw_memcpy(builder, target, first, args[3], array.dtype.bitwidth // 8)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector, types.intp), emit
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    @intrinsic
+    def lanewise(typing: Any, first: Any, second: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=["contract"])  # a * b + c may be fused.
+
+        return _vector(_vector, _vector), emit
+
+    @overload(function, strict=False)
+    def choose(first: Any, second: Any) -> Any:
+        return (lambda first, second: lanewise(first, second)) if first == second == _vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
+    """``then`` in the lanes where ``first < second``, and ``otherwise`` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
+
+    return _vector(_vector, _vector, _vector, _vector), emit
+
+
+@intrinsic
+def absolute(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fabs.v16f32"), args)
+
+    return _vector(_vector), emit
+
+
+@numba.njit
+def lesser(first: Any, second: Any) -> Any:
+    return where_less(first, second, first, second)
+
+
+@numba.njit
+def greater(first: Any, second: Any) -> Any:
+    return where_less(second, first, first, second)
+
+
+@intrinsic
+def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _narrowed(builder, args[2], array.dtype)
+        address = _address(context, builder, array, args[0], args[1], values.type)
+        stored = builder.store(values, address, align=LANES * array.dtype.bitwidth // 8)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector), emit
+
+
+@numba.njit(nogil=True)
+def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[Any], at: int) -> None:
+    """Copies from an ``aligned`` array without first reading ``out`` into the caches. End with ``fence``."""
+    head = min(count, -(int(np.int64(out.ctypes.data)) // out.itemsize + at) % LANES)
+    tail = count - (count - head) % LANES
+    store_first(out, at, load(source, start), head)
+    for i in range(head, tail, LANES):
+        _store_past_caches(out, at + i, load(source, start + i))
+    store_first(out, at + tail, load(source, start + tail), count - tail)
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Makes what ``stream`` wrote visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+@intrinsic
+def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at: Any) -> Any:
+    """Transposes the 16x16 floats whose rows lie ``stride`` apart into 256 consecutive ones from ``at``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def address(array_type: Any, array: Any, first: Any, step: Any, row: int) -> Any:
+            index = builder.add(first, builder.mul(step, first.type(row)))
+            return _address(context, builder, array_type, array, index, _FLOATS)
+
+        rows = [
+            builder.load(address(source, args[0], args[1], args[2], row), align=1) for row in range(LANES)
+        ]
+        low = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
+        high = [lane + LANES // 2 for lane in low]
+        for _ in range(4):  # Interleaving the two halves log2(16) times is a transposition.
+            pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+            rows = [_shuffle(builder, upper, lower, half) for upper, lower in pairs for half in (low, high)]
+        for row, values in enumerate(rows):
+            builder.store(values, address(target, args[3], args[4], args[4].type(LANES), row), align=1)
+        return context.get_dummy_value()
+
+    return types.void(source, types.intp, types.intp, target, types.intp), emit

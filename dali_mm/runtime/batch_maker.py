@@ -1,0 +1,95 @@
+"""Renders a step's pixels and collates them into a batch."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+
+import torch
+
+from dali_mm.core.batch import Batch, Origin
+from dali_mm.core.format import Format
+from dali_mm.core.pixels import Pixels
+from dali_mm.core.step import FramedStep
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.dali.renderer import OperatorRenderer
+from dali_mm.render.host.renderer import HostRenderer
+from dali_mm.render.jobs import Job, Renderer, refusals
+from dali_mm.runtime.engine import Writing
+from dali_mm.runtime.placement import Placement
+from dali_mm.util.threads import Workers
+
+
+def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
+    if placement.render == "host":
+        return HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
+    return OperatorRenderer(recipe, placement.threads, placement.device.index)
+
+
+def collated(format_: Format, step: FramedStep, pixels: Pixels, device: torch.device) -> Batch:
+    """Returns the batch of a step that has samples, or of a filler that repeats some."""
+    entries = format_.collate(step.sequences, pixels, device)
+    batch = Batch(entries, [item.id for item in step.items], is_filler=not step.items)
+    batch._origin = Origin(step, format_, _as_html)
+    return batch
+
+
+def _as_html(batch: Batch) -> str:
+    from dali_mm.viz.pages import summary  # It imports matplotlib, which only notebooks need.
+
+    return summary(batch)
+
+
+class BatchMaker:
+    """The engine's output for a ``Loader`` and an ``InferenceProcessor``.
+
+    Args:
+        format_: The format, and through it the recipe.
+        placement: The device, the renderer and the number of threads.
+        batch_of: Returns a step's batch from its pixels, or None if the step gives no batch.
+        spare_batches: The number of batches whose buffers are kept for reuse.
+    """
+
+    def __init__(
+        self,
+        format_: Format,
+        placement: Placement,
+        batch_of: Callable[[FramedStep, Pixels], Batch | None],
+        spare_batches: int,
+    ) -> None:
+        self.leaves_depth_encoded = placement.render == "dali"
+        self._batch_of = batch_of
+        self._workers, self._rendering = Workers(placement.threads, "worker"), threading.Lock()
+        # On the default stream, each copy would wait for everything that training has queued.
+        self._stream = torch.cuda.Stream(placement.device) if placement.device.type == "cuda" else None
+        writes_in_place = self._stream is None and placement.render == "host"
+        self._collates_while_writing = writes_in_place and not format_.computes_with_pixels
+        self.renderer = open_renderer(format_.recipe, placement, self._workers, spare_batches)
+
+    def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Batch | None, Writing]:
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            with self._rendering:
+                pixels, writing = self.renderer.render(jobs)
+            if not self._collates_while_writing and refusals(writing):
+                return None, writing
+            batch = self._batch_of(step, pixels)
+        if self._stream is not None:
+            self._stream.synchronize()  # After this, any stream may read the batch.
+        return batch, writing
+
+    def hand_over(self, result: Batch) -> None:
+        """Keeps torch from reusing a freed batch's memory while the consumer's stream still reads it."""
+        if self._stream is None:
+            return
+        consumer = torch.cuda.current_stream(self._stream.device)
+
+        def record(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:
+                tensor.record_stream(consumer)
+            return tensor
+
+        result._map(record)
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        self.renderer.close()

@@ -1,0 +1,65 @@
+"""The GPU form of the graphs, as far as it can be checked without a GPU."""
+
+import pytest
+from nvidia.dali import backend
+
+from dali_mm.core.render import Patches
+from dali_mm.recipe.sections import ColourOptions
+from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
+from dali_mm.render.runner import define
+
+GRAPHS = {
+    "views": lambda device: ViewGraph(device, ColourOptions(gamma=(0.5, 2), blur=0.5), turns=True),
+    "compressed views": lambda device: ViewGraph(device, ColourOptions(jpeg=0.5, blur=0.5), turns=False),
+    "plain views": lambda device: ViewGraph(device, None, turns=False),
+    "encoded depth": lambda device: ViewGraph(device, None, turns=False, depth="encoded"),
+    "pictures": lambda device: PatchGraph(device, Patches()),
+    "clips": lambda device: PatchGraph(device, Patches(), together=2),
+}
+
+
+def operators(graph):
+    """The pipeline, serialised, and each operator's schema name, device and specification."""
+    pipeline = define(graph, 1, None)
+    assert pipeline.serialize()
+    return pipeline, [
+        (getattr(op._op, "schema_name", "ExternalSource"), op._op.device, op) for op in pipeline._ops
+    ]
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_pixels_are_decoded_to_the_gpu_and_stay_there(name):
+    pipeline, found = operators(GRAPHS[name]("gpu"))
+    assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
+    assert {device for schema, device, _ in found if "decoders" in schema} == {"mixed"}
+    for schema, device, op in found:
+        assert device in backend.GetSchema(schema).GetSupportedBackends(), schema
+        assert "Python" not in schema
+        assert "Numba" not in schema
+        named = range(op.spec.NumRegularInput(), op.spec.NumInput())
+        assert all(op.spec.InputDevice(index) == "cpu" for index in named), schema
+        if device == "cpu":
+            assert schema in ("ExternalSource", "Cast")
+            assert all(node.device == "cpu" for node in op.inputs)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_the_cpu_runs_the_same_operators(name):
+    on_gpu, on_cpu = (
+        [schema for schema, _, _ in operators(GRAPHS[name](device))[1]] for device in ("gpu", "cpu")
+    )
+    assert on_gpu == on_cpu
+
+
+def test_jitter_costs_no_operator_when_colour_is_off():
+    assert "CoordTransform" in [schema for schema, _, _ in operators(GRAPHS["views"]("gpu"))[1]]
+    assert "CoordTransform" not in [schema for schema, _, _ in operators(GRAPHS["plain views"]("gpu"))[1]]
+
+
+def test_jpeg_artefacts_cost_no_operator_when_they_are_off():
+    with_jpeg, without_jpeg = (
+        [schema for schema, _, _ in operators(GRAPHS[name]("gpu"))[1]]
+        for name in ("compressed views", "views")
+    )
+    assert "JpegCompressionDistortion" in with_jpeg
+    assert "JpegCompressionDistortion" not in without_jpeg
