@@ -1,5 +1,5 @@
-"""Cameras, view maps and poses, in one convention.
+"""Cameras, view maps and poses, which all follow one convention.
 
-OpenCV axes (x right, y down, z forward), pixel centres at integers, camera-to-world poses, z-depth in
-metres and 0 for no depth.
+Axes are OpenCV's (x right, y down, z forward), and pixel centres lie at integer coordinates. Poses are
+camera-to-world. Depth is the z coordinate in metres, and 0 means that a pixel has no depth.
 """

@@ -1,4 +1,4 @@
-"""How files state poses, intrinsics and depth, and the way from there to our one convention."""
+"""The conventions in which files store poses, intrinsics and depth, and their conversion to ours."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,12 +8,15 @@ import numpy as np
 from dali_mm.geometry.camera import Floats, Size
 
 Direction = Literal["camera_to_world", "world_to_camera"]
+"""The direction in which a stored pose transforms points."""
 DepthKind = Literal["z", "ray"]
+"""Whether a depth value is the z coordinate, or the distance from the camera along the pixel's ray."""
 
 NAMED_AXES = {"opencv": "RDF", "opengl": "RUB", "ned": "FRD", "pytorch3d": "LUF"}
-"""Where a camera's x, y and z point: Right or Left, Down or Up, Forward or Back."""
+"""For each named convention, where the camera's x, y and z axes point. The letters stand for Right or Left,
+Down or Up, and Forward or Back."""
 
-_POINTING = {
+_AXIS_VECTORS = {
     "R": (1, 0, 0),
     "L": (-1, 0, 0),
     "D": (0, 1, 0),
@@ -24,11 +27,15 @@ _POINTING = {
 
 
 def axes_matrix(axes: str) -> Floats:
-    """4x4: from OpenCV's camera frame to the one that a name or three letters describe."""
+    """Returns the 4x4 transform from OpenCV's camera frame to the frame that ``axes`` describes.
+
+    ``axes`` is a key of ``NAMED_AXES`` or three letters such as ``RUF``. Anything else raises ``ValueError``.
+    """
     letters = NAMED_AXES.get(axes, axes)
     matrix = np.eye(4)
-    matrix[:3, :3] = [_POINTING.get(letter, (0, 0, 0)) for letter in letters] if len(letters) == 3 else 0
-    if not np.linalg.det(matrix):
+    if len(letters) == 3:
+        matrix[:3, :3] = [_AXIS_VECTORS.get(letter, (0, 0, 0)) for letter in letters]
+    if len(letters) != 3 or not np.linalg.det(matrix):
         raise ValueError(
             f"must be {', '.join(NAMED_AXES)}, or three letters such as RUF for x right, y up, z forward; "
             f"not {axes!r}"
@@ -38,22 +45,25 @@ def axes_matrix(axes: str) -> Floats:
 
 @dataclass(frozen=True, slots=True)
 class Convention:
-    """But for the last, each field is the recipe key of the same name."""
+    """How a dataset's files store poses, intrinsics and depth.
+
+    Each field except ``focal_signs`` can be overridden by the recipe key of the same name.
+    """
 
     pose_direction: Direction = "camera_to_world"
     axes: str = "opencv"
     pose_scale: float = 1.0
-    """A pose's units in a metre."""
+    """The number of a pose's translation units in one metre."""
     pixel_centre: float = 0.0
-    """The coordinate of the first pixel's centre."""
+    """The coordinate that the intrinsics give to the centre of the first pixel."""
     intrinsics_size: Size | None = None
     depth_scale: float = 1000.0
     depth_kind: DepthKind = "z"
     focal_signs: tuple[float, float] = (1.0, 1.0)
-    """A negative focal length is a way to say that its axis points the other way."""
+    """The signs of the stored fx and fy. A negative focal length means that its axis points the other way."""
 
     def poses(self, stated: Floats) -> Floats:
-        """[..., 4, 4] as the files state them, to camera-to-world with OpenCV's axes, in metres."""
+        """Converts stored poses [..., 4, 4] to camera-to-world poses with OpenCV's axes, in metres."""
         poses = np.array(stated, np.float64)
         if self.pose_direction == "world_to_camera":
             poses = np.asarray(np.linalg.inv(poses), np.float64)
@@ -64,7 +74,7 @@ class Convention:
         return poses
 
     def stated(self, poses: Floats) -> Floats:
-        """Undoes ``poses``."""
+        """Converts poses back to the convention of the files. This is the inverse of ``poses``."""
         stated = poses @ self._axes().T
         stated[..., :3, 3] *= self.pose_scale
         return np.asarray(

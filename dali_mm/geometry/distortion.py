@@ -1,4 +1,4 @@
-"""Measures how far a lens moves pixels from where a pinhole camera would have them."""
+"""Measures how far lens distortion moves pixels from where a pinhole camera would put them."""
 
 from collections.abc import Mapping
 
@@ -7,19 +7,20 @@ import numpy as np
 
 from dali_mm.geometry.camera import Camera, Floats
 
-_GRID = 17
+_GRID_POINTS = 17
 _PINHOLE_TERMS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
 _FISHEYE_TERMS = ("k1", "k2", "k3", "k4")
 
 
 def largest_shift(camera: Camera, terms: Mapping[str, float], *, is_fisheye: bool = False) -> float:
-    """Returns the largest shift over the image, in pixels.
+    """Returns the largest distance, in pixels, by which distortion moves a point of the image.
 
-    ``terms`` are OpenCV's coefficients by name, or ``omega`` for COLMAP's field-of-view model.
+    The distance is measured on a grid that covers the image. ``terms`` holds OpenCV's distortion coefficients
+    by name, or ``omega`` for COLMAP's field-of-view model.
     """
     if not is_fisheye and not any(terms.values()):
         return 0.0
-    columns, rows = np.meshgrid(*(np.linspace(0, side - 1, _GRID) for side in camera.size))
+    columns, rows = np.meshgrid(*(np.linspace(0, side - 1, _GRID_POINTS) for side in camera.size))
     focal_lengths = camera.fx, camera.fy
     rays = (np.column_stack([columns.ravel(), rows.ravel()]) - (camera.cx, camera.cy)) / focal_lengths
     with np.errstate(all="ignore"):
@@ -28,7 +29,7 @@ def largest_shift(camera: Camera, terms: Mapping[str, float], *, is_fisheye: boo
 
 
 def _distorted(rays: Floats, terms: Mapping[str, float], is_fisheye: bool) -> Floats:
-    """Both the argument and the result are [N, 2] in normalised image coordinates."""
+    """Returns ``rays`` after distortion. Both are [N, 2] in normalised image coordinates."""
     if omega := terms.get("omega"):  # OpenCV does not have this model.
         radius = np.maximum(np.linalg.norm(rays, axis=1, keepdims=True), 1e-9)
         return np.asarray(rays * np.arctan(2 * radius * np.tan(omega / 2)) / (omega * radius))

@@ -1,4 +1,4 @@
-"""Quarter turns of an image, and what they do to its camera."""
+"""Rotations of an image by 90 degrees, and their effect on its size, intrinsics and pose."""
 
 from enum import IntEnum
 
@@ -8,7 +8,7 @@ from dali_mm.geometry.camera import Camera, Pose, Size, as_pose, pose_matrix
 
 
 class QuarterTurn(IntEnum):
-    """The value counts anticlockwise quarter turns, as ``numpy.rot90`` does."""
+    """A rotation of an image. The value counts anticlockwise quarter turns, as ``numpy.rot90`` does."""
 
     NONE = 0
     ANTICLOCKWISE = 1
@@ -16,10 +16,12 @@ class QuarterTurn(IntEnum):
 
 
 def turn_size(size: Size, turn: QuarterTurn) -> Size:
+    """Returns the size of an image after the rotation."""
     return Size(size.height, size.width) if turn else size
 
 
 def turn_camera(camera: Camera, turn: QuarterTurn) -> Camera:
+    """Returns the intrinsics of an image after the rotation."""
     size = turn_size(camera.size, turn)
     if turn is QuarterTurn.CLOCKWISE:
         return Camera(camera.fy, camera.fx, camera.size.height - 1 - camera.cy, camera.cx, size)
@@ -29,7 +31,7 @@ def turn_camera(camera: Camera, turn: QuarterTurn) -> Camera:
 
 
 def turn_pose(pose: Pose, turn: QuarterTurn) -> Pose:
-    """The pose under which the turned image shows every world point where it is."""
+    """Returns the pose of the rotated image, such that its pixels unproject to the same world points."""
     if not turn:
         return pose
     turned_to_original = np.eye(4)

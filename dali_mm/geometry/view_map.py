@@ -1,4 +1,4 @@
-"""The one map from which a view's colour, depth and intrinsics all derive."""
+"""The mapping from a source image to a view. A view's colour, depth and intrinsics all derive from it."""
 
 import math
 from collections.abc import Sequence
@@ -16,9 +16,10 @@ Indexes = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True)
 class ViewMap:
-    """A rectangle of the source, stretched onto ``size`` and then turned.
+    """A rectangle of the source image, which is resized to ``size`` and then rotated by ``turn``.
 
-    The edges count from the first pixel's corner, like Pillow's ``box``, and may lie outside the source.
+    The edges are in pixels from the top left corner of the first pixel, like Pillow's ``box``. They may lie
+    outside the source image.
     """
 
     left: float
@@ -28,59 +29,81 @@ class ViewMap:
     size: Size
     turn: QuarterTurn = QuarterTurn.NONE
     is_mirrored: bool = False
-    """Left for right. Only for pictures, since no camera sees a mirrored world."""
+    """Whether the view is flipped horizontally. Posed views are never flipped, because no camera sees a
+    mirrored world."""
 
     @classmethod
     def whole(cls, source: Size, size: Size) -> Self:
+        """Returns the map that resizes the whole source image to ``size``."""
         return cls(0, 0, source.width, source.height, size)
 
     @classmethod
     def between(cls, source: Camera, output: Camera, turn: QuarterTurn = QuarterTurn.NONE) -> Self:
-        """The map under which each pixel of ``output`` shows the ray that it has in ``source``."""
-        x, y = source.fx / output.fx, source.fy / output.fy
-        left = source.cx + 0.5 - (output.cx + 0.5) * x
-        top = source.cy + 0.5 - (output.cy + 0.5) * y
-        return cls(left, top, left + output.size.width * x, top + output.size.height * y, output.size, turn)
+        """Returns the map that resamples an image of camera ``source`` into one of camera ``output``.
+
+        Each output pixel is taken from the point of the source image that lies on the same ray.
+        """
+        scale_x, scale_y = source.fx / output.fx, source.fy / output.fy
+        left = source.cx + 0.5 - (output.cx + 0.5) * scale_x
+        top = source.cy + 0.5 - (output.cy + 0.5) * scale_y
+        return cls(
+            left,
+            top,
+            left + output.size.width * scale_x,
+            top + output.size.height * scale_y,
+            output.size,
+            turn,
+        )
 
     @property
     def turned_size(self) -> Size:
+        """The size of the view after the rotation."""
         return turn_size(self.size, self.turn)
 
     @property
     def shrinks(self) -> bool:
+        """Whether the view is downscaled, judged by its width."""
         return self.right - self.left > self.size.width
 
     def part_inside(self, source: Size) -> float:
-        """How much of the rectangle lies within the source, from 0 to 1."""
-        across = max(0, min(self.right, source.width) - max(self.left, 0))
-        down = max(0, min(self.bottom, source.height) - max(self.top, 0))
-        return across * down and across * down / ((self.right - self.left) * (self.bottom - self.top))
+        """Returns the fraction of the rectangle's area that lies within the source image, from 0 to 1."""
+        width = max(0, min(self.right, source.width) - max(self.left, 0))
+        height = max(0, min(self.bottom, source.height) - max(self.top, 0))
+        area = width * height
+        if not area:
+            return 0.0
+        return area / ((self.right - self.left) * (self.bottom - self.top))
 
     def nearest(self) -> tuple[Indexes, Indexes]:
-        """The source row of each output row and the source column of each output column, before the turn."""
+        """Returns the indexes for nearest-neighbour sampling, before the rotation.
+
+        They are the source row of each output row, and the source column of each output column.
+        """
         rows, columns = nearest_of([self])
         return rows[0], columns[0]
 
     def samples_inside(self, source: Size, top: int, left: int, side: int) -> bool:
-        """Whether ``nearest`` stays within the source, and takes a pixel of that square."""
-        for start, end, count, length, first in (
+        """Returns whether ``nearest`` stays within the source image and picks a pixel of a given square.
+
+        ``top``, ``left`` and ``side`` describe the square, in pixels of the source image.
+        """
+        for start, end, count, length, square_start in (
             (self.top, self.bottom, self.size.height, source.height, top),
             (self.left, self.right, self.size.width, source.width, left),
         ):
             step = (end - start) / count
-            near = min(max(0, math.ceil((first - start) / step - 0.5)), count - 1)
+            index = min(max(0, math.ceil((square_start - start) / step - 0.5)), count - 1)
             if not (start + 0.5 * step >= 0 and start + (count - 0.5) * step < length):
                 return False
-            if not first <= start + (near + 0.5) * step < first + side:
+            if not square_start <= start + (index + 0.5) * step < square_start + side:
                 return False
         return True
 
 
 def nearest_of(views: Sequence[ViewMap]) -> tuple[Indexes, Indexes]:
-    """[views, H] and [views, W], for views of one size."""
-    top, bottom, left, right = np.array([(v.top, v.bottom, v.left, v.right) for v in views], float).T[
-        ..., None
-    ]
+    """Returns ``ViewMap.nearest`` for views of one size: rows as [views, H] and columns as [views, W]."""
+    edges = np.array([(view.top, view.bottom, view.left, view.right) for view in views], float)
+    top, bottom, left, right = edges.T[..., None]
     return _nearest(top, bottom, views[0].size.height), _nearest(left, right, views[0].size.width)
 
 

@@ -149,7 +149,7 @@ def test_a_folder_of_described_scenes_resumes(tmp_path):
         ({"colour": "photos/*.png"}, {}, RecipeError, r"no scene of layout `colour: photos/\*\.png`"),
         ({"pose_form": "x y z"}, {}, RecipeError, r"layout\.pose_form: must be matrix"),
         ({}, {"axes": "RLF"}, RecipeError, "axes: must be opencv"),
-        ({"depth": "range/*.tif"}, {}, DataError, r"range/\*\.tif: no file matches it"),
+        ({"depth": "range/*.tif"}, {}, DataError, r"range/\*\.tif: no file matches this pattern"),
         ({"colour": "pictures/*.png"}, {}, DataError, "never stands for"),
         ({"intrinsics": None}, {}, DataError, "set `intrinsics"),
         ({"pose_form": "tx ty tz qx qy qz qw"}, {}, DataError, "line 1: 16 numbers, where a pose is"),

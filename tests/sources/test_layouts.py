@@ -8,7 +8,7 @@ from PIL import Image
 
 from dali_mm import DataError, RecipeError
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.scenes.colmap_model import read_lenses
+from dali_mm.sources.scenes.colmap_model import read_cameras
 from tests.support.batches import assert_identical, frame_numbers, load, once
 from tests.support.files import padded
 from tests.support.layouts import WRITERS, put, shots, whole
@@ -159,7 +159,7 @@ def test_colmaps_models_in_binary_distort_as_in_colmap(tmp_path, model):
     reconstruction = pycolmap.Reconstruction()
     reconstruction.add_camera(lens)
     reconstruction.write_binary(tmp_path)
-    found = read_lenses(tmp_path / "cameras.bin")[3]
+    found = read_cameras(tmp_path / "cameras.bin")[3]
     pixels = np.stack(np.meshgrid(np.linspace(0, 639, 33), np.linspace(0, 479, 33)), -1).reshape(-1, 2)
     rays = np.column_stack([(pixels - (320, 240)) / 500, np.ones(len(pixels))])
     assert found.camera == Camera(500, 500, 320, 240, Size(640, 480))
@@ -206,7 +206,7 @@ def test_a_camera_of_the_upright_image_is_refused_until_the_recipe_says_so(tmp_p
         ("colmap_text", "sparse/cameras.txt", "1 PINHOLE 9 9 1 1 1\n", "has 4 parameters, not 3"),
         ("colmap_binary", "sparse/0/images.bin", b"\xff" * 20, r"images\.bin: .*cut short"),
         ("co3d", "apple/frame_annotations.jgz", b"\x1f\x8b", "not CO3D's frame annotations"),
-        ("redwood", "trajectory.log", "0 0 1\n1 0 0 0\n0 0 1\n", "line 3: .*out of step"),
+        ("redwood", "trajectory.log", "0 0 1\n1 0 0 0\n0 0 1\n", "line 3: expected 4 numbers .*found 3"),
         ("tartanair", "pose_left.txt", "0 0 0 1 2 3 4\n" * 4, "line 1: the quaternion has length 5.48"),
         ("dust3r_scannetpp", "new_scene_metadata.npz", {"images": np.array([{}])}, "pickle"),
     ],

@@ -1,1 +1,4 @@
-"""Posed scenes on disk. A layout is one file in ``layouts/``, and one line in its registry."""
+"""Reads scenes of posed images from disk.
+
+Each supported folder layout is one module in ``layouts/`` and one entry of ``layouts.LAYOUTS``.
+"""

@@ -1,4 +1,4 @@
-"""The cameras and images of a COLMAP model, in text or binary."""
+"""Reads the cameras and images of a COLMAP model, in its text or binary format."""
 
 import os
 import struct
@@ -15,7 +15,7 @@ from dali_mm.sources.matrices import checked_camera, checked_size
 from dali_mm.sources.number_files import Line, is_number, read_lines
 from dali_mm.storage.files import open_blob, read_text
 
-# In the order of their ids.
+# The parameters of each camera model. The models are in the order of COLMAP's model ids.
 _MODELS = {
     "SIMPLE_PINHOLE": "f cx cy",
     "PINHOLE": "fx fy cx cy",
@@ -29,43 +29,54 @@ _MODELS = {
     "RADIAL_FISHEYE": "f cx cy k1 k2",
     "THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 p1 p2 k3 k4 sx1 sy1",
 }
-_LONGEST_NAME = 4096
+_MAX_NAME_BYTES = 4096
 _POINT_BYTES = 24
 
 
-class Lens(NamedTuple):
+class ColmapCamera(NamedTuple):
+    """A COLMAP camera, approximated by a pinhole camera."""
+
     camera: Camera
     distortion: float
+    """The largest distance, in pixels, by which the lens distortion moves a point of the image."""
 
 
-class Photo(NamedTuple):
+class ColmapImage(NamedTuple):
+    """An image of a COLMAP model, with the id of its camera and its pose."""
+
     name: str
-    camera: int
+    camera_id: int
     pose: list[float]
-    """qw qx qy qz tx ty tz"""
+    """The world-to-camera pose, as qw, qx, qy, qz, tx, ty and tz."""
 
 
-def read_lenses(path: Path) -> dict[int, Lens]:
+def read_cameras(path: Path) -> dict[int, ColmapCamera]:
+    """Returns the cameras in ``cameras.txt`` or ``cameras.bin``, by their ids."""
     if path.suffix.lower() == ".txt":
         lines = read_lines(path)
-        with _damage(path):
-            rows = [(int(w[0]), w[1], Line(where, w[2:]).numbers) for where, w, _ in lines]
-            return {id_: _lens(f"{path}, camera {id_}", model, *numbers) for id_, model, numbers in rows}
-    lenses = {}
-    with open_blob(Blob(str(path))) as file, _damage(path):
+        with _parse_errors(path):
+            records = [(int(words[0]), words[1], Line(where, words[2:]).numbers) for where, words, _ in lines]
+            return {
+                camera_id: _colmap_camera(f"{path}, camera {camera_id}", model, *numbers)
+                for camera_id, model, numbers in records
+            }
+    cameras = {}
+    with open_blob(Blob(str(path))) as file, _parse_errors(path):
         for _ in range(*_unpack(file, "<Q")):
-            id_, model, width, height = _unpack(file, "<IIQQ")
+            camera_id, model, width, height = _unpack(file, "<IIQQ")
             name = list(_MODELS)[model] if model < len(_MODELS) else f"number {model}"
             values = _unpack(file, f"<{len(_MODELS.get(name, '').split())}d")
-            lenses[id_] = _lens(f"{path}, camera {id_}", name, width, height, *values)
-    return lenses
+            cameras[camera_id] = _colmap_camera(f"{path}, camera {camera_id}", name, width, height, *values)
+    return cameras
 
 
-def read_photos(path: Path) -> list[Photo]:
-    photos = []
+def read_images(path: Path) -> list[ColmapImage]:
+    """Returns the images in ``images.txt`` or ``images.bin``, without their 2D points."""
+    images = []
     if path.suffix.lower() == ".txt":
-        with _damage(path):
-            # Tools drop the empty line of an image without points, so lines are told by their content.
+        with _parse_errors(path):
+            # Each image has a second line for its points. Some tools drop that line when it is empty,
+            # so the two kinds of line are told apart by their content.
             for line in read_text(path).splitlines():
                 words = line.split(maxsplit=9)
                 if (
@@ -73,50 +84,55 @@ def read_photos(path: Path) -> list[Photo]:
                     and not words[0].startswith("#")
                     and not is_number(words[9].rsplit(maxsplit=1)[-1])
                 ):
-                    photos.append(
-                        Photo(words[9].strip(), int(words[8]), [float(word) for word in words[1:8]])
+                    images.append(
+                        ColmapImage(words[9].strip(), int(words[8]), [float(word) for word in words[1:8]])
                     )
                 elif words and not words[0].startswith("#") and len(line.split()) % 3:
-                    raise ValueError(f"{line!r:.60} is neither an image nor its points")
-        return photos
-    with open_blob(Blob(str(path))) as file, _damage(path):
+                    raise ValueError(f"{line!r:.60} is neither an image nor a list of points")
+        return images
+    with open_blob(Blob(str(path))) as file, _parse_errors(path):
         end = file.seek(0, os.SEEK_END)
         file.seek(0)
         for _ in range(*_unpack(file, "<Q")):
-            _, *pose, camera = _unpack(file, "<I7dI")
-            start, ahead = file.tell(), file.read(_LONGEST_NAME)
-            name = ahead[: ahead.index(b"\0")]
+            _, *pose, camera_id = _unpack(file, "<I7dI")
+            start = file.tell()
+            chunk = file.read(_MAX_NAME_BYTES)
+            name = chunk[: chunk.index(b"\0")]
             file.seek(start + len(name) + 1)
-            (points,) = _unpack(file, "<Q")
-            if file.tell() + points * _POINT_BYTES > end:
-                raise ValueError("it is cut short")
-            file.seek(points * _POINT_BYTES, os.SEEK_CUR)
-            photos.append(Photo(os.fsdecode(name), camera, pose))
-    return photos
+            (point_count,) = _unpack(file, "<Q")
+            if file.tell() + point_count * _POINT_BYTES > end:
+                raise ValueError("the file is cut short")
+            file.seek(point_count * _POINT_BYTES, os.SEEK_CUR)
+            images.append(ColmapImage(os.fsdecode(name), camera_id, pose))
+    return images
 
 
-def _lens(where: str, model: str, width: float, height: float, *values: float) -> Lens:
+def _colmap_camera(where: str, model: str, width: float, height: float, *values: float) -> ColmapCamera:
     if model not in _MODELS:
-        raise DataError(f"{where}: no pinhole camera can stand for the model {model:.40}", Reason.UNSUPPORTED)
-    if len(values) != len(names := _MODELS[model].split()):
+        raise DataError(
+            f"{where}: no pinhole camera can approximate the camera model {model:.40}", Reason.UNSUPPORTED
+        )
+    names = _MODELS[model].split()
+    if len(values) != len(names):
         raise DataError(f"{where}: {model} has {len(names)} parameters, not {len(values)}", Reason.BAD_FILE)
-    named = dict(zip(names, values, strict=True))
-    k = [named.pop(key, named.get("f")) for key in ("fx", "fy", "cx", "cy")]
-    named.pop("f", None)
-    camera = checked_camera(k, checked_size(width, height, where), where)
-    return Lens(camera, largest_shift(camera, named, is_fisheye="FISHEYE" in model))
+    parameters = dict(zip(names, values, strict=True))
+    intrinsics = [parameters.pop(key, parameters.get("f")) for key in ("fx", "fy", "cx", "cy")]
+    parameters.pop("f", None)
+    camera = checked_camera(intrinsics, checked_size(width, height, where), where)
+    return ColmapCamera(camera, largest_shift(camera, parameters, is_fisheye="FISHEYE" in model))
 
 
-def _unpack(file: Any, layout: str) -> tuple[Any, ...]:
-    data = file.read(struct.calcsize(layout))
-    if len(data) < struct.calcsize(layout):
-        raise ValueError("it is cut short")
-    return struct.unpack(layout, data)
+def _unpack(file: Any, struct_format: str) -> tuple[Any, ...]:
+    data = file.read(struct.calcsize(struct_format))
+    if len(data) < struct.calcsize(struct_format):
+        raise ValueError("the file is cut short")
+    return struct.unpack(struct_format, data)
 
 
 @contextmanager
-def _damage(path: Path) -> Iterator[None]:
+def _parse_errors(path: Path) -> Iterator[None]:
+    """Turns a parsing error into a ``DataError`` that names the file."""
     try:
         yield
     except (ValueError, IndexError, TypeError) as error:
-        raise DataError(f"{path}: not as COLMAP writes it: {error}", Reason.BAD_FILE) from None
+        raise DataError(f"{path}: not a valid COLMAP model file: {error}", Reason.BAD_FILE) from None

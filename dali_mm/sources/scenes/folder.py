@@ -1,4 +1,4 @@
-"""A scene's folder, whose files are found however another system spelt their names."""
+"""Finds the files in a scene's folder, ignoring differences in case, slashes and Unicode form."""
 
 import os
 import re
@@ -11,80 +11,114 @@ from pathlib import Path
 from dali_mm.errors import DataError, Reason
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+"""The file suffixes of colour images."""
 DEPTH_SUFFIXES = (".png", ".tif", ".tiff", ".npy", ".pfm", ".exr")
+"""The file suffixes of depth maps."""
 
-_MOST_FOLDERS = 100
+_MAX_PATH_DEPTH = 100
 
-IMAGE, DEPTH = (f"(?:{'|'.join(map(re.escape, known))})" for known in (IMAGE_SUFFIXES, DEPTH_SUFFIXES))
+IMAGE = f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+"""A regular expression that matches any of ``IMAGE_SUFFIXES``."""
+DEPTH = f"(?:{'|'.join(map(re.escape, DEPTH_SUFFIXES))})"
+"""A regular expression that matches any of ``DEPTH_SUFFIXES``."""
 
 
 class Folder:
-    """Paths start here and have forward slashes. Each folder below is listed once, and hidden files not."""
+    """A scene's folder, with cached listings of itself and its subfolders.
 
-    def __init__(self, path: Path, most: int | None = None) -> None:
-        """With ``most``, it knows only that many names of each folder."""
-        self.path, self._most = path, most
+    The paths that its methods return are relative to the folder and use forward slashes, unless a method says
+    otherwise. Each folder is listed only once, and hidden files are left out of the listings.
+    """
+
+    def __init__(self, path: Path, max_names: int | None = None) -> None:
+        """With ``max_names``, only that many names are read from each folder.
+
+        ``is_truncated`` then tells whether the listing of the top folder reached that limit.
+        """
+        self.path, self._max_names = path, max_names
         self._names: dict[str, dict[str, str]] = {}
         self._folded: dict[str, dict[str, str]] = {}
-        self.is_cut = False
+        self.is_truncated = False
 
-    def names(self, inside: str = "") -> dict[str, str]:
-        """The path of each name in a folder; none if there is no such folder."""
-        if inside not in self._names:
-            found = self.get(inside) if inside else ""
-            names = [] if found is None else self._list(found)
-            self._names[inside] = {name: os.path.join(found or "", name) for name in sorted(names)}
-        return self._names[inside]
+    def names(self, subfolder: str = "") -> dict[str, str]:
+        """Returns the paths of a subfolder's entries by name. A missing subfolder has no entries."""
+        if subfolder not in self._names:
+            on_disk = self.get(subfolder) if subfolder else ""
+            names = [] if on_disk is None else self._list(on_disk)
+            self._names[subfolder] = {name: os.path.join(on_disk or "", name) for name in sorted(names)}
+        return self._names[subfolder]
 
-    def matching(self, pattern: str, inside: str = "") -> dict[str, str]:
-        """The paths whose names match in any case, by the pattern's group or else by name."""
-        match = _compiled(pattern).fullmatch
-        names = self.names(inside).items()
-        return {found[found.re.groups and 1]: path for name, path in names if (found := match(name))}
+    def matching(self, pattern: str, subfolder: str = "") -> dict[str, str]:
+        """Returns the paths in a subfolder whose whole names match a regular expression, ignoring case.
 
-    def has(self, pattern: str, inside: str = "") -> bool:
-        return any(map(_compiled(pattern).fullmatch, self.names(inside)))
+        The keys are the text of the pattern's first group, or the whole name if the pattern has no group.
+        """
+        regex = _compiled(pattern)
+        group = 1 if regex.groups else 0
+        paths = {}
+        for name, path in self.names(subfolder).items():
+            if match := regex.fullmatch(name):
+                paths[match[group]] = path
+        return paths
+
+    def has(self, pattern: str, subfolder: str = "") -> bool:
+        """Returns whether any whole name in a subfolder matches a regular expression, ignoring case."""
+        return any(map(_compiled(pattern).fullmatch, self.names(subfolder)))
 
     def get(self, *paths: str) -> str | None:
-        """The first of them that exists, as the disk spells it. The exact spelling wins."""
-        for path in (path for path in paths if path.count("/") + path.count("\\") < _MOST_FOLDERS):
-            inside, name = os.path.split(os.path.normpath(path.replace("\\", "/")))
+        """Returns the first of ``paths`` that exists, as it is spelt on disk, or None.
+
+        An exact match is preferred to a name that differs in case or Unicode form.
+        """
+        for path in (path for path in paths if path.count("/") + path.count("\\") < _MAX_PATH_DEPTH):
+            subfolder, name = os.path.split(os.path.normpath(path.replace("\\", "/")))
             if name in ("", ".", ".."):
-                return os.path.join(inside, name)
-            if found := self.names(inside).get(name):
-                return found
-            if inside not in self._folded:
-                self._folded[inside] = {_folded(name): path for name, path in self.names(inside).items()}
-            if found := self._folded[inside].get(_folded(name)):
-                return found
-            # Hidden and unlistable folders lie on the way to many a dataset.
-            if "\0" not in path and os.path.lexists(self.path / inside / name):
-                return os.path.join(inside, name)
+                return os.path.join(subfolder, name)
+            if on_disk := self.names(subfolder).get(name):
+                return on_disk
+            if subfolder not in self._folded:
+                self._folded[subfolder] = {
+                    _folded(name): path for name, path in self.names(subfolder).items()
+                }
+            if on_disk := self._folded[subfolder].get(_folded(name)):
+                return on_disk
+            # Many datasets lie below a folder that is hidden or cannot be listed, so ask the disk too.
+            if "\0" not in path and os.path.lexists(self.path / subfolder / name):
+                return os.path.join(subfolder, name)
         return None
 
     def find(self, path: str, suffixes: Iterable[str] = ()) -> str:
-        if (found := self.get(path, *(path + suffix for suffix in suffixes))) is None:
+        """Returns ``path`` as it is spelt on disk, trying it as given and then with each of ``suffixes``.
+
+        Raises ``DataError`` if there is no such file.
+        """
+        if (on_disk := self.get(path, *(path + suffix for suffix in suffixes))) is None:
             raise DataError(f"{self.path / path}: no such file", Reason.MISSING_FILE)
-        return found
+        return on_disk
 
     def file(self, path: str) -> Path:
+        """Returns the full path of a file in the folder. Raises ``DataError`` if there is no such file."""
         return self.path / self.find(path)
 
-    def _list(self, inside: str) -> list[str]:
+    def _list(self, subfolder: str) -> list[str]:
         try:
-            with os.scandir(self.path / inside) as entries:
-                names = [entry.name for entry in islice(entries, self._most)]
+            with os.scandir(self.path / subfolder) as entries:
+                names = [entry.name for entry in islice(entries, self._max_names)]
         except (OSError, ValueError) as error:
-            if (inside and not isinstance(error, PermissionError)) or os.path.isabs(inside):
+            if (subfolder and not isinstance(error, PermissionError)) or os.path.isabs(subfolder):
                 return []
             reason = Reason.MISSING_FILE if isinstance(error, FileNotFoundError) else Reason.BAD_FILE
-            raise DataError(f"{self.path / inside}: cannot be listed: {error}", reason) from None
-        self.is_cut |= not inside and len(names) == self._most
+            raise DataError(f"{self.path / subfolder}: cannot be listed: {error}", reason) from None
+        if not subfolder and len(names) == self._max_names:
+            self.is_truncated = True
         return [name for name in names if not name.startswith(".")]
 
 
 def by_numbers(name: str) -> list[tuple[int, str, str]]:
-    """A key that sorts ``2.png`` before ``10.png``, and the time ``1.25.png`` before ``1.5.png``."""
+    """Returns a sort key that orders names by the numbers in them.
+
+    It puts ``2.png`` before ``10.png``, and the timestamp ``1.25.png`` before ``1.5.png``.
+    """
     runs = re.findall(r"([0-9]{0,18})(?:\.([0-9]+))?([^0-9]*)", name)
     return [(int(whole or 0), fraction, text) for whole, fraction, text in runs]
 

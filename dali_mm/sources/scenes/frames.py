@@ -1,4 +1,4 @@
-"""A scene's folder, opened: its usable frames and their cameras."""
+"""An opened scene folder: its usable frames and their cameras."""
 
 import os
 from collections import Counter
@@ -27,14 +27,15 @@ from dali_mm.sources.scenes.listing import UNSTATED, Listing
 _Header = TypeVar("_Header")
 
 TASK = "Reconstruct the 3D scene."
+"""The text prompt that precedes a scene in its sample."""
 
-_VOTES = 3
-_TRIES = 32
+_VOTES_NEEDED = 3
+_MAX_FILES_TRIED = 32
 
 
 @dataclass(frozen=True, slots=True)
 class FolderFrames:
-    """The frames of ``listing`` at the indexes ``kept``."""
+    """The frames of a scene folder, built on demand from the entries of ``listing`` at indexes ``kept``."""
 
     name: str
     folder: Path
@@ -44,28 +45,39 @@ class FolderFrames:
     coding: DepthCoding
     upright: bool
     camera: Camera | None
-    """None if each frame has its own, and so perhaps its own size, which its header then tells."""
+    """The camera that all frames share, or None if each frame has its own. In that case the frames may differ
+    in size, so each frame's size is read from its file's header."""
     colour_camera: Camera | None
     colour_size: Size
     depth_size: Size
 
     @classmethod
     def open(cls, folder: Folder, layout: Layout, options: GeometryOptions, upright: bool = False) -> Self:
-        path, form, listing = folder.path, layout.coding.form, layout.list_frames(folder)
+        """Lists a scene's frames and reads its cameras and image sizes.
+
+        Raises ``DataError`` if the scene has no usable frame or no intrinsics.
+        """
+        path, form = folder.path, layout.coding.form
+        listing = layout.list_frames(folder)
         if not len(listing.numbers):
             causes = sorted(listing.left_out.values(), key=lambda cause: cause[0] is Reason.UNPAIRED)
-            reason, cause = causes[0] if causes else (Reason.BAD_ROW, "it holds none")
+            reason, cause = causes[0] if causes else (Reason.BAD_ROW, "the scene has no frames")
             raise DataError(
                 f"{path}: no usable frame: {cause}", reason if reason.is_damage else Reason.BAD_ROW
             )
-        colour_size = _usual(path, listing.colours, lambda blob: probe(blob, upright=upright).size)
-        depth_size, is_float = colour_size, False
-        if len(depths := listing.depths[listing.depths != b""]):
-            depth_size, is_float = _usual(path, depths, lambda blob: probe_depth(blob, form))
-        usual = replace(layout.convention, depth_scale=layout.float_scale) if is_float else layout.convention
-        camera = layout.camera(folder, depth_size) or (
-            listing.camera(0) if len(listing.cameras) == 1 else None
+        colour_size = _most_common_header(
+            path, listing.colours, lambda blob: probe(blob, upright=upright).size
         )
+        depth_size, is_float = colour_size, False
+        depths = listing.depths[listing.depths != b""]
+        if len(depths):
+            depth_size, is_float = _most_common_header(path, depths, lambda blob: probe_depth(blob, form))
+        convention = layout.convention
+        if is_float:
+            convention = replace(convention, depth_scale=layout.float_scale)
+        camera = layout.camera(folder, depth_size)
+        if camera is None and len(listing.cameras) == 1:
+            camera = listing.camera(0)
         if camera is None and not len(listing.cameras):
             raise DataError(f"{path}: no file gives its intrinsics; set `intrinsics: [fx, fy, cx, cy]`")
         return cls(
@@ -73,7 +85,7 @@ class FolderFrames:
             folder=path,
             listing=listing,
             kept=np.arange(len(listing.numbers)),
-            convention=options.convention(usual),
+            convention=options.convention(convention),
             coding=options.coding(layout.coding),
             upright=upright,
             camera=camera,
@@ -84,62 +96,74 @@ class FolderFrames:
 
     @property
     def poses(self) -> Floats:
+        """The camera-to-world poses of the kept frames, as [frames, 4, 4]."""
         return self.convention.poses(self.listing.poses[self.kept].astype(np.float64))
 
     def __len__(self) -> int:
         return len(self.kept)
 
-    def __getitem__(self, place: int) -> Frame:
-        listing, index = self.listing, int(self.kept[place])
-        file = _blob(self.folder, listing.colours[index])
+    def __getitem__(self, index: int) -> Frame:
+        listing, entry_index = self.listing, int(self.kept[index])
+        file = _blob(self.folder, listing.colours[entry_index])
         colour = (
             ImageRef(file, self.colour_size, self.upright)
             if self.camera
             else probe(file, upright=self.upright)
         )
         depth = None
-        if listing.depths[index]:
-            file = _blob(self.folder, listing.depths[index])
+        if listing.depths[entry_index]:
+            file = _blob(self.folder, listing.depths[entry_index])
             size = self.depth_size if self.camera else probe_depth(file, self.coding.form).size
-            masks = tuple(_blob(self.folder, name) for name in listing.masks[index].tolist() if name)
-            depth = DepthRef(file, size, scaled(self.coding, float(listing.depth_scales[index])), masks)
-        camera = self.camera or listing.camera(index)
+            masks = tuple(_blob(self.folder, name) for name in listing.masks[entry_index].tolist() if name)
+            depth = DepthRef(file, size, scaled(self.coding, float(listing.depth_scales[entry_index])), masks)
+        camera = self.camera or listing.camera(entry_index)
         if camera.size == UNSTATED:
             camera = replace(camera, size=self.depth_size if self.camera else (depth or colour).size)
         if self.colour_camera is None:
-            _expect_one_shape(colour, depth, self.convention.intrinsics_size or camera.size)
-        name, pose = f"{self.name}/{listing.numbers[index]}", listing.poses[index]
+            _check_orientation(colour, depth, self.convention.intrinsics_size or camera.size)
+        name = f"{self.name}/{listing.numbers[entry_index]}"
+        pose = listing.poses[entry_index]
         return posed_frame(name, colour, depth, camera, self.colour_camera, pose, self.convention)
 
     def sample(self, left_out: tuple[tuple[Reason, str], ...]) -> Sample:
+        """Returns the scene as a sample. ``left_out`` has a reason and a message for each unusable frame."""
         without_depth = int(np.count_nonzero(self.listing.depths[self.kept] == b""))
         scene = Scene(self, self.name, without_depth, self.listing.distortion)
         return Sample((Turn(None, (TASK, scene)),), left_out)
 
 
-def _expect_one_shape(colour: ImageRef, depth: DepthRef | None, described: Size) -> None:
-    """Images may be scaled, and a little squeezed. One that is lying while its camera stands is turned."""
+def _check_orientation(colour: ImageRef, depth: DepthRef | None, camera_size: Size) -> None:
+    """Refuses a landscape image whose intrinsics describe a portrait camera, and the reverse.
+
+    Such an image has been rotated. Other differences in size are allowed, because images may have been
+    resized, even with a slightly different aspect ratio.
+    """
     for image in (colour, depth or colour):
         width, height = image.size
-        if (width - height) * (described.width - described.height) < 0:
+        if (width - height) * (camera_size.width - camera_size.height) < 0:
             raise DataError(
-                f"{image.blob.name} is {image.size}, but its camera describes {described}. "
-                "Posed images are read as stored; if the camera is that of the image as EXIF turns it, "
-                "set `upright: true`",
+                f"{image.blob.name} is {image.size}, but its camera describes {camera_size}. "
+                "Posed images are read as stored. If the intrinsics describe the image after its EXIF "
+                "rotation, set `upright: true`",
                 Reason.BAD_FILE,
             )
 
 
-def _usual(folder: Path, names: NDArray[np.bytes_], header: Callable[[Blob], _Header]) -> _Header:
-    """What a scene's headers say, by a vote, so that one odd or damaged file does not decide it."""
+def _most_common_header(
+    folder: Path, names: NDArray[np.bytes_], read_header: Callable[[Blob], _Header]
+) -> _Header:
+    """Returns the most common result of ``read_header`` among a few of a scene's files.
+
+    Several files vote so that one odd or damaged file does not decide for the whole scene.
+    """
     votes: Counter[_Header] = Counter()
     errors = []
-    for index in np.unique(np.linspace(0, len(names) - 1, _TRIES).astype(int)).tolist():
+    for index in np.unique(np.linspace(0, len(names) - 1, _MAX_FILES_TRIED).astype(int)).tolist():
         try:
-            votes[header(_blob(folder, names[index]))] += 1
+            votes[read_header(_blob(folder, names[index]))] += 1
         except DataError as error:
             errors.append(error)
-        if votes and max(votes.values()) == _VOTES:
+        if votes and max(votes.values()) == _VOTES_NEEDED:
             break
     if not votes:
         raise errors[0]

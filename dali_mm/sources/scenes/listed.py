@@ -16,11 +16,13 @@ from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import Entry, Listing, gather
+from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
 from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
 
 
 class ListedScenes(RowSource):
+    """A source in which each row is a scene that lists its image files, poses and intrinsics."""
+
     unframed = Scenes.unframed
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
@@ -30,47 +32,52 @@ class ListedScenes(RowSource):
         self._open = lru_cache(maxsize=OPEN_SCENES)(self._open_row)
 
     def sample(self, row: int) -> Sample:
+        """Returns the scene that a row describes."""
         frames = self._open(row)
         return frames.sample(tuple(frames.listing.left_out.values()))
 
     def scene_names(self) -> list[str]:
+        """Returns the ``name`` field of each row."""
         return read_scene_names(self, self._scene_of)
 
-    def _scene_of(self, number: int) -> str:
-        with self._table.row(number) as row:
-            return field(row, "name", str)
+    def _scene_of(self, row: int) -> str:
+        with self._table.row(row) as fields:
+            return field(fields, "name", str)
 
-    def _open_row(self, number: int) -> FolderFrames:
-        with self._table.row(number) as row:
-            name = field(row, "name", str)
+    def _open_row(self, row: int) -> FolderFrames:
+        with self._table.row(row) as fields:
+            name = field(fields, "name", str)
             layout = Layout(
                 dataset=f"{self._options.kind}/{name}",
                 fits=lambda folder: True,
-                list_frames=lambda folder: _listing(name, row),
-                camera=lambda folder, size: checked_camera(row.get("intrinsics", ()), size, "intrinsics"),
-                colour_camera=partial(_colour_camera, row),
+                list_frames=lambda folder: _listing(name, fields),
+                camera=lambda folder, size: checked_camera(fields.get("intrinsics", ()), size, "intrinsics"),
+                colour_camera=partial(_colour_camera, fields),
             )
             return FolderFrames.open(Folder(self._folder), layout, self._options)
 
 
-def _listing(name: str, row: Mapping[str, Any]) -> Listing:
-    lists = ("colours", "depths", "poses") if "depths" in row else ("colours", "poses")
-    counts = {key: len(row[key]) if isinstance(row.get(key), Sized) else 0 for key in lists}
+def _listing(name: str, fields: Mapping[str, Any]) -> Listing:
+    keys = ("colours", "depths", "poses") if "depths" in fields else ("colours", "poses")
+    counts = {key: len(fields[key]) if isinstance(fields.get(key), Sized) else 0 for key in keys}
     if len(set(counts.values())) != 1 or not counts["poses"]:
-        raise DataError(f"a scene needs as many colours as depths and poses, not {counts}")
+        raise DataError(
+            "a scene needs at least one pose, and as many colours and depths (if any) as poses, "
+            f"but the row has {counts}"
+        )
 
     def entry(index: int) -> Entry:
-        depth = _path(row["depths"][index]) if "depths" in row else None
-        pose = checked_pose(row["poses"][index], f"{name}, poses[{index}]")
-        return Entry(_path(row["colours"][index]), depth, pose)
+        depth = _path(fields["depths"][index]) if "depths" in fields else None
+        pose = checked_pose(fields["poses"][index], f"{name}, poses[{index}]")
+        return Entry(_path(fields["colours"][index]), depth, pose)
 
-    return gather(enumerate(range(counts["poses"])), entry)
+    return build_listing(enumerate(range(counts["poses"])), entry)
 
 
 def _path(value: Any) -> str:
     return text_of(os.fspath(value) if isinstance(value, os.PathLike) else value, "a frame's path")
 
 
-def _colour_camera(row: Mapping[str, Any], folder: Folder, size: Size) -> Camera | None:
+def _colour_camera(fields: Mapping[str, Any], folder: Folder, size: Size) -> Camera | None:
     key = "colour_intrinsics"
-    return checked_camera(row[key], size, key) if key in row else None
+    return checked_camera(fields[key], size, key) if key in fields else None

@@ -1,5 +1,6 @@
-"""The frames of a scene as its files state them."""
+"""The list of a scene's frames, with poses and intrinsics still in the convention of its files."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,50 +21,56 @@ from dali_mm.util.limits import Limit
 _Key = TypeVar("_Key")
 
 UNSTATED = Size(0, 0)
-"""The size of a camera whose file does not say which it describes."""
+"""The size given to a camera whose file does not say which image size it describes."""
 
 _CACHE_FROM_FILES = 200
 _LAST_NUMBER = re.compile(r"([0-9]{1,18})[^0-9]*$")
 
 
 class Entry(NamedTuple):
-    """One frame. Paths start at the scene's folder."""
+    """The files, pose and camera of one frame. Paths are relative to the scene's folder."""
 
     colour: str
     depth: str | None
     pose: Floats
     camera: Camera | None = None
     depth_scale: float = 1.0
-    """Multiplies the scene's."""
+    """A factor by which the scene's depth scale is multiplied for this frame."""
     masks: tuple[str, ...] = ()
     distortion: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """A scene's whole frames in order, and by frame number why others are not. Arrays, to stay small."""
+    """A scene's usable frames in order, stored as arrays to save memory."""
 
     numbers: NDArray[np.int64]
     colours: NDArray[np.bytes_]
     depths: NDArray[np.bytes_]
-    """Empty for a frame without."""
+    """The path of each frame's depth map, or an empty string for a frame without depth."""
     masks: NDArray[np.bytes_]
-    """[frames, masks], likewise."""
+    """The paths of the depth masks as [frames, masks], padded with empty strings."""
     poses: NDArray[np.floating]
-    """[frames, 4, 4]"""
+    """The poses as the files store them, as [frames, 4, 4]."""
     cameras: Floats
-    """fx, fy, cx, cy, width and height: a row for each frame, one for all, or none."""
+    """Rows of fx, fy, cx, cy, width and height. There is one row for each frame, one row for all frames, or
+    no row."""
     depth_scales: NDArray[np.float32]
     distortion: float
     left_out: dict[int, tuple[Reason, str]]
+    """The reason and the message for each unusable frame, by frame number."""
 
     def camera(self, index: int) -> Camera:
+        """Returns the camera of the frame at ``index``."""
         fx, fy, cx, cy, width, height = self.cameras[index if len(self.cameras) > 1 else 0].tolist()
         return Camera(fx, fy, cx, cy, Size(int(width), int(height)))
 
 
-def gather(frames: Iterable[tuple[int, _Key]], read: Callable[[_Key], Entry]) -> Listing:
-    """From each frame's number and key. One that ``read`` refuses is left out."""
+def build_listing(frames: Iterable[tuple[int, _Key]], read: Callable[[_Key], Entry]) -> Listing:
+    """Builds a listing from pairs of a frame number and a key, by calling ``read`` with each key.
+
+    A frame for which ``read`` raises ``DataError`` is recorded in ``left_out``.
+    """
     entries, left_out = {}, {}
     for count, (number, key) in enumerate(frames, 1):
         Limit.FRAMES.check(count, "the scene", "frames or more")
@@ -72,72 +79,89 @@ def gather(frames: Iterable[tuple[int, _Key]], read: Callable[[_Key], Entry]) ->
         except DataError as error:
             left_out[number] = (error.reason, str(error))
     kept = [entries[number] for number in sorted(entries)]
-    cameras = [(c.fx, c.fy, c.cx, c.cy, *c.size) for entry in kept if (c := entry.camera)]
-    masks = max((len(entry.masks) for entry in kept), default=0)
+    cameras = [entry.camera for entry in kept if entry.camera]
+    intrinsics = [(camera.fx, camera.fy, camera.cx, camera.cy, *camera.size) for camera in cameras]
+    if len(set(intrinsics)) == 1:
+        intrinsics = intrinsics[:1]
+    max_masks = max((len(entry.masks) for entry in kept), default=0)
+    padded_masks = (entry.masks + ("",) * (max_masks - len(entry.masks)) for entry in kept)
     poses = np.array([entry.pose.ravel() for entry in kept]).reshape(-1, 4, 4)
     return Listing(
         numbers=np.array(sorted(entries), np.int64),
         colours=_names(entry.colour for entry in kept),
         depths=_names(entry.depth or "" for entry in kept),
-        masks=_names(n for e in kept for n in (*e.masks, *[""] * masks)[:masks]).reshape(len(kept), masks),
+        masks=_names(path for masks in padded_masks for path in masks).reshape(len(kept), max_masks),
         # Georeferenced scenes lie far from their origin, where float32 would move a camera by metres.
         poses=poses.astype(np.float32) if np.all(abs(poses) < 1000) else poses,
-        cameras=np.array(cameras[:1] if len(set(cameras)) == 1 else cameras, np.float64).reshape(-1, 6),
+        cameras=np.array(intrinsics, np.float64).reshape(-1, 6),
         depth_scales=np.array([entry.depth_scale for entry in kept], np.float32),
         distortion=max((entry.distortion for entry in kept), default=0.0),
         left_out=left_out,
     )
 
 
-def numbered_names(names: Sequence[str]) -> list[int]:
-    """The last number in each name, without its suffix, if those rise. Else each one's place."""
-    found = [_LAST_NUMBER.search(re.sub(r"\.[A-Za-z]\w*$", "", name)) for name in names]
-    numbers = [int(one[1]) for one in found if one]
-    return (
-        numbers if len(numbers) == len(names) and numbers == sorted(set(numbers)) else list(range(len(names)))
-    )
+def frame_numbers(names: Sequence[str]) -> list[int]:
+    """Returns a frame number for each file name.
+
+    It is the last number in the name, ignoring the suffix, if every name has one and they strictly increase.
+    Otherwise the names are numbered from 0.
+    """
+    matches = [_LAST_NUMBER.search(re.sub(r"\.[A-Za-z]\w*$", "", name)) for name in names]
+    numbers = [int(match[1]) for match in matches if match]
+    if len(numbers) == len(names) and numbers == sorted(set(numbers)):
+        return numbers
+    return list(range(len(names)))
 
 
 def files_of(folder: Folder, key: object, **kinds: Mapping[Any, str]) -> list[str]:
-    """A frame's file of each kind."""
-    present = [found[key] for found in kinds.values() if key in found]
+    """Returns a frame's file of each kind. Raises ``DataError`` if one of them is missing.
+
+    Each keyword argument maps the keys of frames to their files of that kind.
+    """
+    present = [files[key] for files in kinds.values() if key in files]
     if len(present) < len(kinds):
-        lacking = " or ".join(kind for kind, found in kinds.items() if key not in found)
-        raise DataError(f"{folder.path / present[0]}: frame {key} has no {lacking} file", Reason.MISSING_FILE)
+        missing = " or ".join(kind for kind, files in kinds.items() if key not in files)
+        raise DataError(f"{folder.path / present[0]}: frame {key} has no {missing} file", Reason.MISSING_FILE)
     return present
 
 
 def file_reader(
     folder: Folder, paths: Iterable[str], read: Callable[[str], Floats], length: int
 ) -> Callable[[str], Floats]:
-    """``read``, which gives ``length`` numbers for one of ``paths``, with a large scene's kept on disk."""
-    full = {path: os.path.join(folder.path, path) for path in paths}
-    if len(full) < _CACHE_FROM_FILES:
-        return lambda path: read(full[path]).ravel()
+    """Returns a function that reads one of ``paths`` with ``read``, as a flat array of ``length`` numbers.
+
+    For a scene with many files, all of them are read at once and the numbers are cached on disk.
+    """
+    full_paths = {path: os.path.join(folder.path, path) for path in paths}
+    if len(full_paths) < _CACHE_FROM_FILES:
+        return lambda path: read(full_paths[path]).ravel()
 
     def build() -> Iterator[Floats]:
-        for file in full.values():
-            row = np.full(length, np.nan)
+        for file in full_paths.values():
+            numbers = np.full(length, np.nan)
             with suppress(DataError):
-                row = read(file)
-            yield row
+                numbers = read(file)
+            yield numbers
 
-    stamp = [(path, file_stamp(file)) for path, file in full.items()]
+    stamp = [(path, file_stamp(file)) for path, file in full_paths.items()]
     owner = f"{folder.path}: {length} numbers a file"
-    rows = dict(
-        zip(full, np.array(cached_array(owner, stamp, np.float64, build)).reshape(-1, length), strict=True)
-    )
-    # The index does not say why a file is bad, so those few are read again.
-    return lambda path: rows[path] if rows[path][0] == rows[path][0] else read(full[path]).ravel()
+    table = np.array(cached_array(owner, stamp, np.float64, build)).reshape(-1, length)
+    cached = dict(zip(full_paths, table, strict=True))
+    # The cache holds NaN for a bad file. Such a file is read again, to raise the error that says why.
+    return lambda path: read(full_paths[path]).ravel() if math.isnan(cached[path][0]) else cached[path]
 
 
-def pose_and_camera(pose: object, k: object, name: str) -> Floats:
-    """Checked, as 20 numbers for a ``file_reader``."""
-    camera = checked_camera(k, UNSTATED, name)
+def pose_and_camera(pose: object, intrinsics: object, name: str) -> Floats:
+    """Checks a pose and intrinsics, and returns them as 20 numbers for a ``file_reader``.
+
+    The numbers are the 16 of the pose, then fx, fy, cx and cy.
+    """
+    camera = checked_camera(intrinsics, UNSTATED, name)
     return np.array([*checked_pose(pose, name).flat, camera.fx, camera.fy, camera.cx, camera.cy])
 
 
 def camera_of(numbers: Floats) -> Camera:
+    """Returns the camera in the numbers that ``pose_and_camera`` gave."""
     fx, fy, cx, cy = numbers[16:20].tolist()
     return Camera(fx, fy, cx, cy, UNSTATED)
 

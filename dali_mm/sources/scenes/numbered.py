@@ -1,4 +1,7 @@
-"""Scenes in which a frame is numbered files: colour, depth, and its own pose or a row of a trajectory."""
+"""Lists scenes whose frames are numbered files.
+
+A frame has a colour image, perhaps a depth map, and either a pose file or a line in a trajectory file.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import dropwhile, takewhile
@@ -9,90 +12,122 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.sources.matrices import MATRIX_FORMS, POSE_WORDS, checked_pose, pose_in_form
 from dali_mm.sources.number_files import Line, is_number, is_whole, read_lines, read_numbers
 from dali_mm.sources.scenes.folder import Folder
-from dali_mm.sources.scenes.listing import Entry, Listing, file_reader, files_of, gather
+from dali_mm.sources.scenes.listing import Entry, Listing, build_listing, file_reader, files_of
 
 Numbered = Mapping[Any, str]
+"""The paths of one kind of file, by frame number."""
 
 
-def numbered(folder: Folder, pattern: str, inside: str = "") -> Numbered:
-    """The files whose names match, by the number that stands at the pattern's ``#``."""
-    found = folder.matching(pattern.replace("#", "([0-9]{1,18})"), inside)
-    return {int(number): path for number, path in found.items()}
+def numbered(folder: Folder, pattern: str, subfolder: str = "") -> Numbered:
+    """Returns the files whose names match ``pattern``, by the frame number in their names.
+
+    The pattern is a regular expression in which ``#`` stands for the frame number.
+    """
+    paths = folder.matching(pattern.replace("#", "([0-9]{1,18})"), subfolder)
+    return {int(number): path for number, path in paths.items()}
 
 
 def list_numbered(folder: Folder, colours: Numbered, depths: Numbered, poses: Numbered) -> Listing:
-    """A scene without any depth file has none; in any other, a frame needs its own."""
+    """Lists a scene that has one pose file for each frame.
+
+    If the scene has any depth file, frames without one are left out. Otherwise the scene has no depth.
+    """
     read_pose = file_reader(folder, poses.values(), lambda file: checked_pose(read_numbers(file), file), 16)
-    kinds = {"colour": colours, "pose": poses} | ({"depth": depths} if depths else {})
+    kinds = {"colour": colours, "pose": poses}
+    if depths:
+        kinds["depth"] = depths
 
     def entry(number: int) -> Entry:
         colour, pose, *depth = files_of(folder, number, **kinds)
-        return Entry(colour, next(iter(depth), None), read_pose(pose))
+        return Entry(colour, depth[0] if depth else None, read_pose(pose))
 
-    return gather(((number, number) for number in sorted({*colours, *depths, *poses})), entry)
+    return build_listing(((number, number) for number in sorted({*colours, *depths, *poses})), entry)
 
 
-def list_along(
-    folder: Folder, colours: Numbered, depths: Numbered, rows: Mapping[int, Line], form: str
+def list_with_trajectory(
+    folder: Folder, colours: Numbered, depths: Numbered, lines: Mapping[int, Line], form: str
 ) -> Listing:
-    """``rows`` has the pose of each frame number."""
-    kinds = {"colour": colours} | ({"depth": depths} if depths else {})
+    """Lists a scene whose poses are in one trajectory file.
+
+    ``lines`` maps each frame number to the line with its pose, and ``form`` is a ``pose_form``.
+    """
+    kinds = {"colour": colours}
+    if depths:
+        kinds["depth"] = depths
 
     def entry(number: int) -> Entry:
         if number not in colours and number not in depths:
-            raise DataError(f"{rows[number].where}: frame {number} has no files", Reason.UNPAIRED)
+            raise DataError(f"{lines[number].where}: frame {number} has no files", Reason.UNPAIRED)
         colour, *depth = files_of(folder, number, **kinds)
-        if number not in rows:
-            raise DataError(f"{folder.path / colour}: the trajectory has no pose for it", Reason.MISSING_FILE)
-        return Entry(colour, next(iter(depth), None), line_pose(rows[number], form))
+        if number not in lines:
+            raise DataError(
+                f"{folder.path / colour}: the trajectory has no pose for this image", Reason.MISSING_FILE
+            )
+        return Entry(colour, depth[0] if depth else None, line_pose(lines[number], form))
 
-    return gather(((number, number) for number in sorted({*colours, *depths, *rows})), entry)
+    return build_listing(((number, number) for number in sorted({*colours, *depths, *lines})), entry)
 
 
 def line_pose(line: Line, form: str) -> Any:
-    """Words that the form passes over need not be numbers."""
+    """Returns the 4x4 pose in a line. Columns that ``form`` marks with ``_`` need not be numbers."""
     names = form.split()
     if form not in MATRIX_FORMS and len(names) == len(line.words):
         line = line._replace(
-            words=["0" if n == "_" else word for n, word in zip(names, line.words, strict=True)]
+            words=["0" if name == "_" else word for name, word in zip(names, line.words, strict=True)]
         )
     return pose_in_form(line.numbers, form, line.where)
 
 
 def read_trajectory(path: Path, *, has_matrices: bool = True) -> list[Line]:
-    """A line for each pose, whether the file gives it one or several. Titles above them are dropped."""
+    """Returns one ``Line`` for each pose in a trajectory file, skipping any header lines at its top.
+
+    With ``has_matrices``, a matrix that is written over three or four lines is joined into one ``Line``.
+    """
     lines = list(dropwhile(_is_title, read_lines(path)))
     if not lines:
-        raise DataError(f"{path}: holds no numbers", Reason.BAD_FILE)
+        raise DataError(f"{path}: the file holds no numbers", Reason.BAD_FILE)
     lengths = [len(line.words) for line in lines]
     if not has_matrices or max(lengths) > 4:
         return lines
     # Redwood's logs have a line of three numbers above each matrix.
-    skipped = lengths[0] == 3
-    height = 4 if skipped or any(_is_last_row(line) for line in lines[3::4]) else 3
-    pattern = [3] * skipped + [4] * height
+    header_lines = 1 if lengths[0] == 3 else 0
+    height = 4 if header_lines or any(_is_last_row(line) for line in lines[3::4]) else 3
+    block_lengths = [3] * header_lines + [4] * height
     for index, line in enumerate(lines):
-        if len(line.words) != pattern[index % len(pattern)]:
-            raise DataError(f"{line.where}: the rows of its matrices are out of step", Reason.BAD_FILE)
-    blocks = (lines[at : at + len(pattern)] for at in range(0, len(lines), len(pattern)))
+        expected = block_lengths[index % len(block_lengths)]
+        if len(line.words) != expected:
+            raise DataError(
+                f"{line.where}: expected {expected} numbers in this line of a pose matrix, "
+                f"but found {len(line.words)}",
+                Reason.BAD_FILE,
+            )
+    blocks = (lines[start : start + len(block_lengths)] for start in range(0, len(lines), len(block_lengths)))
     return [
         Line(
             block[0].where,
-            [word for line in block[skipped:] for word in line.words],
-            int(block[0].words[0]) if skipped and is_whole(block[0].words[0]) else None,
+            [word for line in block[header_lines:] for word in line.words],
+            int(block[0].words[0]) if header_lines and is_whole(block[0].words[0]) else None,
         )
         for block in blocks
     ]
 
 
-def by_row(rows: Sequence[Line], first: int = 0) -> dict[int, Line]:
-    """By the frame numbers that a log states, if it does, since it may leave frames out."""
-    stated = {row.frame + first: row for row in rows if row.frame is not None}
-    return stated if len(stated) == len(rows) and min(stated) == first else dict(enumerate(rows, first))
+def by_frame_number(lines: Sequence[Line], first: int = 0) -> dict[int, Line]:
+    """Returns the lines of a trajectory by frame number, where the first frame has the number ``first``.
+
+    The frame numbers that a log file states are used if it has them, because a log may leave frames out.
+    Otherwise the lines are numbered consecutively.
+    """
+    by_number = {line.frame + first: line for line in lines if line.frame is not None}
+    return (
+        by_number
+        if len(by_number) == len(lines) and min(by_number) == first
+        else dict(enumerate(lines, first))
+    )
 
 
 def titled_form(path: Path) -> str | None:
-    """The order of a pose's numbers, if the file's columns are named."""
+    """Returns the ``pose_form`` given by the column names in a file's header, or None if it has none."""
     for line in takewhile(_is_title, read_lines(path)):
         words = [{"x": "tx", "y": "ty", "z": "tz"}.get(word.lower(), word.lower()) for word in line.words]
         if all(words.count(word) == 1 for word in POSE_WORDS):
@@ -100,12 +135,16 @@ def titled_form(path: Path) -> str | None:
     return None
 
 
-def in_order(numbers: Sequence[int], rows: Sequence[Line], advice: str) -> dict[int, Line]:
-    """The n-th row for the n-th frame. With one of either missing, all later poses would be wrong."""
-    if len(numbers) != len(rows):
-        file = rows[0].where.removesuffix("[0]").rsplit(", line", 1)[0]
-        raise DataError(f"{file} has {len(rows)} poses for {len(numbers)} frames; {advice}", Reason.BAD_FILE)
-    return dict(zip(numbers, rows, strict=True))
+def pair_in_order(numbers: Sequence[int], lines: Sequence[Line], advice: str) -> dict[int, Line]:
+    """Pairs the n-th line of a trajectory with the n-th frame number.
+
+    Raises ``DataError``, ending with ``advice``, if the counts differ, because one missing line or frame
+    would give every later frame the wrong pose.
+    """
+    if len(numbers) != len(lines):
+        file = lines[0].where.removesuffix("[0]").rsplit(", line", 1)[0]
+        raise DataError(f"{file} has {len(lines)} poses for {len(numbers)} frames; {advice}", Reason.BAD_FILE)
+    return dict(zip(numbers, lines, strict=True))
 
 
 def _is_title(line: Line) -> bool:

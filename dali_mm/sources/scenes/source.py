@@ -1,4 +1,7 @@
-"""``kind: scenes``: one scene, a folder of scenes, or G2VLM's rows that name them. A scene is one row."""
+"""The source of ``kind: scenes``, in which each row is one scene.
+
+Its path is one scene, a folder of scenes, or a table of G2VLM's rows that name scene folders.
+"""
 
 import logging
 import os
@@ -28,9 +31,9 @@ from dali_mm.sources.scenes.layouts import (
     LAYOUTS,
     MAX_FOLDER_DEPTH,
     find_scenes,
+    find_stray_folders,
     layout_of_file,
     recognise,
-    strays,
 )
 from dali_mm.sources.scenes.layouts.described import Description
 from dali_mm.sources.scenes.splits import scenes_of_split
@@ -40,6 +43,7 @@ from dali_mm.util.seeds import digest
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
 OPEN_SCENES = 512
+"""The number of opened scenes that a source keeps in memory."""
 _NOTABLE_DISTORTION = 0.1
 
 _log = logging.getLogger("dali_mm")
@@ -47,7 +51,7 @@ _log = logging.getLogger("dali_mm")
 
 def _has_focal_lengths(values: tuple[float, ...]) -> tuple[float, ...]:
     if not all(1e-3 < abs(focal) <= 1e9 for focal in values[:2]):
-        raise ValueError(f"is [fx, fy, cx, cy] with fx and fy other than 0, not {list(values)}")
+        raise ValueError(f"must be [fx, fy, cx, cy] with fx and fy other than 0, not {list(values)}")
     return values
 
 
@@ -63,70 +67,87 @@ _Intrinsics = Annotated[tuple[float, float, float, float], AfterValidator(_has_f
 
 
 class SceneOptions(GeometryOptions):
+    """The recipe keys of a source of ``kind: scenes``."""
+
     layout: Annotated[str | Description, BeforeValidator(_as_layout)] = "auto"
-    """`auto`, a layout's name, or a description of the folder."""
+    """How the files in a scene's folder are arranged. Give the name of a known layout, a mapping that
+    describes the files, or `auto` to recognise a known layout by its file names."""
     media_root: Path | None = None
-    """Where a row's `img_dir` starts."""
+    """The folder that the `img_dir` of G2VLM's rows is relative to. By default it is looked for beside the
+    rows and beside the recipe."""
     invalid_frames: Path | None = None
-    """JSON that maps scenes to frames to leave out. By default a `scannet_recon_invalid_list.json` beside the
-    scenes or the recipe."""
+    """A JSON file that maps scene names to lists of frame numbers to leave out. By default, a
+    `scannet_recon_invalid_list.json` beside the scenes or the recipe is used if there is one."""
     intrinsics: _Intrinsics | None = None
-    """`[fx, fy, cx, cy]` of depth (without depth, of colour), in place of the files'."""
+    """The intrinsics `[fx, fy, cx, cy]` of the depth maps, in pixels. In a scene without depth they describe
+    the colour images. They override the intrinsics in the scene's files."""
     colour_intrinsics: _Intrinsics | None = None
-    """Those of colour."""
+    """The intrinsics `[fx, fy, cx, cy]` of the colour images, in pixels, for scenes whose colour camera
+    differs from the depth camera. They override those in the scene's files."""
     upright: bool = False
-    """Turns colour by its EXIF tag, for cameras that were made from the images as shown."""
+    """Rotates colour images by their EXIF orientation tag; depth maps are not rotated. Set it if the cameras
+    were estimated from the images as a viewer shows them."""
 
     @property
     def layouts(self) -> Mapping[str, Layout]:
+        """The layouts to try on each folder, by the names that error messages use for them."""
         if isinstance(self.layout, Description):
             return {f"`colour: {self.layout.colour}`": self.layout.layout()}
         return LAYOUTS if self.layout == "auto" else {self.layout: LAYOUTS[self.layout]}
 
 
 class Scenes(Source):
+    """A source in which each row is a scene folder. A folder is opened when its row is first read."""
+
     unframed = Sample((Turn(None, (TASK,)),))
 
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
-        given = [paths.existing("path", place) for place in paths.expanded("path", options.path)]
-        root, layouts = Path(os.path.commonpath(given)), options.layouts
+        source_paths = [paths.existing("path", location) for location in paths.expanded("path", options.path)]
+        root, layouts = Path(os.path.commonpath(source_paths)), options.layouts
         self._table: Rows | None = None
         folders = []
         if root.is_file() and (layout := layout_of_file(root.name)):
             root, layouts, folders = root.parent, {root.name: layout}, [root.parent]
-        elif given[0].is_dir():
-            folders = [scene for path in given for scene in find_scenes(path, layouts)]
+        elif source_paths[0].is_dir():
+            folders = [scene for path in source_paths for scene in find_scenes(path, layouts)]
         else:
             table = Table(root, row_groups=paths.row_groups)
-            self._table, self.reads_whole_blocks = transformed(table, options, paths), table.has_row_groups
+            self._table = transformed(table, options, paths)
+            self.reads_whole_blocks = table.has_row_groups
         self.has_transform = options.transform is not None
         if self.has_transform and self._table is None:
             raise RecipeError(
-                f"{paths.where}.transform: it applies to rows, but {root} holds folders of scenes"
+                f"{paths.where}.transform: a transform applies to rows, but {root} holds folders of scenes"
             )
         if not (folders or self._table):
-            wanted = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
+            expected = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
-                f"{paths.where}.path: no scene of {wanted} in {given[0]}, nor {MAX_FOLDER_DEPTH} folders "
-                "deep; `dali-mm init` describes a folder of another kind"
+                f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or up to "
+                f"{MAX_FOLDER_DEPTH} folders below it. Run `dali-mm init` to describe another layout"
             )
-        self.strays = _strays(given, folders)
-        named = {
+        self.strays = _stray_folders(source_paths, folders)
+        folders_by_name = {
             folder.name if folder == root else str(folder.relative_to(root)): folder for folder in folders
         }
-        if options.split is not None and given[0].is_dir():
-            kept, layouts = scenes_of_split(options.split, named, root, layouts, paths)
-            named = {name: folder for name, folder in named.items() if name in kept}
-        self._names, self._folders = list(named), list(named.values())
-        self._options, self._has_told_of_distortion = options, False
+        if options.split is not None and source_paths[0].is_dir():
+            kept, layouts = scenes_of_split(options.split, folders_by_name, root, layouts, paths)
+            folders_by_name = {name: folder for name, folder in folders_by_name.items() if name in kept}
+        self._names, self._folders = list(folders_by_name), list(folders_by_name.values())
+        self._options = options
+        self._has_warned_of_distortion = False
         self._roots = paths.media_roots(options.media_root, options.path)
         self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options, layouts))
         self._invalid = _invalid_frames(options, paths, root)
         self.blocks = self._table.blocks if self._table else [len(self._folders)]
-        rows = self._table.fingerprint if self._table else [str(f.relative_to(root)) for f in self._folders]
+        rows = (
+            self._table.fingerprint
+            if self._table
+            else [str(folder.relative_to(root)) for folder in self._folders]
+        )
         self.fingerprint = f"{digest(rows, sorted(self._invalid.items())):016x}"
 
     def scene_names(self) -> list[str]:
+        """Returns the name of each row's scene."""
         if (table := self._table) is None:
             return self._names
 
@@ -137,6 +158,7 @@ class Scenes(Source):
         return read_scene_names(self, scene_of)
 
     def sample(self, row: int) -> Sample:
+        """Returns the scene of a row, without its invalid frames."""
         if self._table is None:
             return self._scene(self._folders[row], self._names[row])
         with self._table.row(row) as fields:
@@ -144,42 +166,50 @@ class Scenes(Source):
             if dataset != "scannet" and self._options.depth_scale is None:
                 raise DataError(f"scene_name is {dataset!r}, not 'scannet'; set `depth_scale` to read it")
             if count < 1:
-                raise DataError(f"num_images must be from 1 up, not {count}")
+                raise DataError(f"num_images must be at least 1, not {count}")
             Limit.FRAMES.check(count, "num_images", "frames")
             folder = Path(locate(field(fields, "img_dir", str), self._roots))
             return self._scene(folder, field(fields, "seq_name", str), dataset, count)
 
     def _scene(self, folder: Path, name: str, dataset: str | None = None, count: int | None = None) -> Sample:
-        """With ``count``, the scene is frames 0 to ``count - 1``, whatever else lies in its folder."""
+        """Returns the scene in ``folder`` as a sample.
+
+        With ``count``, the scene consists of frames 0 to ``count - 1``, whatever else lies in its folder.
+        """
         frames = self._open(folder)
-        listing, invalid = frames.listing, self._invalid.get(name, self._invalid.get(folder.name, ()))
-        wanted, left_out = ~np.isin(listing.numbers, invalid), dict(listing.left_out)
+        listing = frames.listing
+        invalid = self._invalid.get(name, self._invalid.get(folder.name, ()))
+        is_kept = ~np.isin(listing.numbers, invalid)
+        left_out = dict(listing.left_out)
         if count is not None:
-            wanted &= listing.numbers < count
+            is_kept &= listing.numbers < count
             left_out = {number: cause for number, cause in left_out.items() if number < count}
             absent = np.setdiff1d(np.arange(count), [*listing.numbers.tolist(), *left_out, *invalid])
-            for number in absent[: len(listing.numbers)].tolist():  # Bounded, should the count be absurd.
+            # The slice limits the number of messages in case the count is far too large.
+            for number in absent[: len(listing.numbers)].tolist():
                 left_out[number] = (Reason.MISSING_FILE, f"{folder}: frame {number} has no files")
-        if not wanted.any():
-            raise DataError(f"{folder}: the row and the list of invalid frames leave no frame")
-        frames = replace(frames, name=f"{dataset or frames.name}/{name}", kept=np.flatnonzero(wanted))
+        if not is_kept.any():
+            raise DataError(f"{folder}: no frame is left after applying num_images and invalid_frames")
+        frames = replace(frames, name=f"{dataset or frames.name}/{name}", kept=np.flatnonzero(is_kept))
         causes = tuple(left_out[number] for number in sorted(left_out.keys() - set(invalid)))
-        if listing.distortion >= _NOTABLE_DISTORTION and not self._has_told_of_distortion:
-            self._has_told_of_distortion = True
-            _log.warning("%s: lens distortion of up to %.1f pixels is not undone", folder, listing.distortion)
+        if listing.distortion >= _NOTABLE_DISTORTION and not self._has_warned_of_distortion:
+            self._has_warned_of_distortion = True
+            _log.warning(
+                "%s: lens distortion of up to %.1f pixels is not corrected", folder, listing.distortion
+            )
         return frames.sample(causes)
 
 
-def _strays(given: Sequence[Path], scenes: Sequence[Path]) -> list[Path]:
-    """Folders that the recipe's paths cover and that give no scene. The user is warned of them."""
+def _stray_folders(source_paths: Sequence[Path], scenes: Sequence[Path]) -> list[Path]:
+    """Returns the folders under the recipe's paths that gave no scene, and logs a warning about them."""
     scene_folders = set(scenes)
     holding_scenes = scene_folders | {parent for scene in scenes for parent in scene.parents}
     left_out = []
-    for path in filter(Path.is_dir, given):
+    for path in filter(Path.is_dir, source_paths):
         if path not in holding_scenes:
             left_out.append(path)
         elif path not in scene_folders:
-            left_out += strays(path, [scene for scene in scenes if scene.is_relative_to(path)])
+            left_out += find_stray_folders(path, [scene for scene in scenes if scene.is_relative_to(path)])
     if left_out:
         _log.warning(
             "%d folders with images fit no layout and are left out, such as %s", len(left_out), left_out[0]
@@ -191,27 +221,32 @@ def _open_scene(options: SceneOptions, layouts: Mapping[str, Layout], folder: Pa
     name = recognise(folder, layouts)
     if name is None:
         raise DataError(f"{folder}: not a scene of layout {' or '.join(layouts)}")
-    layout, given, given_colour = layouts[name], options.intrinsics, options.colour_intrinsics
-    if given:
-        layout = replace(layout, camera=lambda folder, size: Camera(*given, size))
-    if given_colour:
-        layout = replace(layout, colour_camera=lambda folder, size: Camera(*given_colour, size))
+    layout = layouts[name]
+    intrinsics, colour_intrinsics = options.intrinsics, options.colour_intrinsics
+    if intrinsics:
+        layout = replace(layout, camera=lambda folder, size: Camera(*intrinsics, size))
+    if colour_intrinsics:
+        layout = replace(layout, colour_camera=lambda folder, size: Camera(*colour_intrinsics, size))
     return FolderFrames.open(Folder(folder), layout, options, options.upright)
 
 
 def _invalid_frames(options: SceneOptions, paths: Paths, scenes: Path) -> dict[str, tuple[int, ...]]:
-    """The recipe's list, or else G2VLM's if it lies beside the scenes or the recipe."""
+    """Returns the frame numbers to leave out, by scene name.
+
+    They come from the recipe's ``invalid_frames`` file, or else from G2VLM's list if that lies beside the
+    scenes or the recipe.
+    """
     if options.invalid_frames is not None:
         path: Path | None = paths.existing("invalid_frames", options.invalid_frames)
     else:
-        usual = (Path(root, _INVALID_LIST) for root in paths.media_roots(None, scenes))
-        path = next((path for path in usual if path.exists()), None)
+        candidates = (Path(root, _INVALID_LIST) for root in paths.media_roots(None, scenes))
+        path = next((path for path in candidates if path.exists()), None)
     if path is None:
         return {}
-    lists = read_json(path)
+    frames_by_scene = read_json(path)
     try:
-        if not all(isinstance(numbers, list) for numbers in lists.values()):
+        if not all(isinstance(numbers, list) for numbers in frames_by_scene.values()):
             raise ValueError("a scene's entry is not a list")
-        return {name: tuple(map(int, numbers)) for name, numbers in lists.items()}
+        return {name: tuple(map(int, numbers)) for name, numbers in frames_by_scene.items()}
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise DataError(f"{path}: must be JSON that maps scenes to lists of frame numbers: {error}") from None

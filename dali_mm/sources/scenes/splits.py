@@ -17,34 +17,36 @@ _LIST_FOLDERS = (".", "splits", "Tasks/Benchmark")
 def scenes_of_split(
     split: str, folders: Mapping[str, Path], root: Path, layouts: Mapping[str, Layout], paths: Paths
 ) -> tuple[set[str], Mapping[str, Layout]]:
-    """The names of the split's scenes among ``folders``, and the layouts that read them.
+    """Returns the names of the split's scenes among ``folders``, and the layouts that read them.
 
-    The layout's own lists come first, then a list file near the scenes, then folders with the split's name.
+    The split is taken from the first of these that exists: the dataset's own split files, a list file near
+    the scenes or the recipe, or parent folders that are named after the split.
     """
     layout_name = recognise(next(iter(folders.values())), layouts) or ""
-    if (layout := layouts[layout_name].of_split(split)) and (
-        names := {name for name, folder in folders.items() if layout.fits(Folder(folder))}
-    ):
-        return names, {layout_name: layout}
+    if layout := layouts[layout_name].of_split(split):
+        names = {name for name, folder in folders.items() if layout.fits(Folder(folder))}
+        if names:
+            return names, {layout_name: layout}
     if list_file := _list_file(split, [root, root.parent, paths.folder], paths.where):
         return matching_scenes(list(folders), read_scene_list(list_file), str(list_file)), layouts
-    above = set(named_for_split({part for name in folders for part in name.split("/")[:-1]}, split))
-    if above:
-        return {name for name in folders if above & set(name.split("/")[:-1])}, layouts
+    split_folders = set(named_for_split({part for name in folders for part in name.split("/")[:-1]}, split))
+    if split_folders:
+        return {name for name in folders if split_folders & set(name.split("/")[:-1])}, layouts
     raise RecipeError(
         f"{paths.where}.split: the scenes in {root} have no split {split!r}. No list file such as "
         f"{split}.txt lies there, one folder up or beside the recipe, and no folder above a scene has that "
-        "name. `scenes` names a list file anywhere, and `holdout` makes a validation set"
+        "name. Set `scenes` to a list file elsewhere, or use `holdout` to make a validation set"
     )
 
 
 def _list_file(split: str, roots: Sequence[Path], where: str) -> Path | None:
-    for folder in (root / inside for root in roots for inside in _LIST_FOLDERS):
+    """Returns the text file that lists the split's scenes, or None. Several in one folder are an error."""
+    for folder in (root / subfolder for root in roots for subfolder in _LIST_FOLDERS):
         names = named_for_split(sorted(file.name for file in folder.glob("[!.]*.txt")), split)
         if len(names) > 1:
             raise RecipeError(
                 f"{where}.split: {folder} has several lists for {split!r}: {', '.join(names):.200}; "
-                "name one of them as `scenes`"
+                "set `scenes` to one of them"
             )
         if names:
             return folder / names[0]

@@ -1,4 +1,4 @@
-"""The known layouts, and finding scenes that have one."""
+"""The registry of known layouts, and the search for scene folders that have one of them."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,6 @@ from dali_mm.sources.scenes.layouts import (
 )
 from dali_mm.storage.files import list_folder
 
-# The first that fits is taken: what was made from a reconstruction comes before the reconstruction.
 LAYOUTS = {
     "flat": flat.LAYOUT,
     "7scenes": seven_scenes.LAYOUT,
@@ -42,28 +41,36 @@ LAYOUTS = {
     "co3d": co3d.LAYOUT,
     "colmap": colmap.LAYOUT,
 }
+"""The known layouts by name. The first one that fits a folder is used, so formats that are derived from a
+reconstruction come before the reconstruction itself (COLMAP)."""
 
 MAX_FOLDER_DEPTH = 4
-_GLANCE = 256
-"""A folder of thousands of files is mostly told by any few of them."""
+"""The number of folder levels below a source's path that are searched for scenes."""
+_QUICK_LOOK_ENTRIES = 256
+"""The number of entries that a quick look at a folder reads. A few names are usually enough to recognise a
+folder with thousands of files."""
 
 
 def recognise(path: Path, layouts: Mapping[str, Layout]) -> str | None:
-    for most in (_GLANCE, None):
-        folder = Folder(path, most)
-        found = next((name for name, layout in layouts.items() if layout.fits(folder)), None)
-        if found or not folder.is_cut:
-            return found
+    """Returns the name of the first layout that fits a folder, or None.
+
+    The first few names in the folder are tried first. The whole folder is listed only if no layout fits them.
+    """
+    for max_names in (_QUICK_LOOK_ENTRIES, None):
+        folder = Folder(path, max_names)
+        layout_name = next((name for name, layout in layouts.items() if layout.fits(folder)), None)
+        if layout_name or not folder.is_truncated:
+            return layout_name
     return None
 
 
 def layout_of_file(name: str) -> Layout | None:
-    """For a file that lists one scene's frames."""
+    """Returns the layout for a file that lists one scene's frames, or None for any other file."""
     return nerf.of_file(name) or wai.of_file(name)
 
 
 def find_scenes(folder: Path, layouts: Mapping[str, Layout], depth: int = MAX_FOLDER_DEPTH) -> Iterator[Path]:
-    """``folder`` if it is a scene, or else the scenes below it, by name."""
+    """Yields ``folder`` if it is a scene, or else the scenes up to ``depth`` levels below, in name order."""
     if recognise(folder, layouts):
         yield folder
     elif depth:
@@ -72,12 +79,13 @@ def find_scenes(folder: Path, layouts: Mapping[str, Layout], depth: int = MAX_FO
                 yield from find_scenes(Path(entry.path), layouts, depth - 1)
 
 
-def strays(folder: Path, scenes: Sequence[Path]) -> Iterator[Path]:
-    """Folders beside the scenes that hold images too, and so may be scenes that lack a file."""
-    above = {parent for scene in scenes for parent in scene.parents if parent.is_relative_to(folder)}
-    taken = above | set(scenes)
-    for parent in sorted(above):
+def find_stray_folders(folder: Path, scenes: Sequence[Path]) -> Iterator[Path]:
+    """Yields the folders beside the scenes that also hold images, and so may be scenes that lack a file."""
+    ancestors = {parent for scene in scenes for parent in scene.parents if parent.is_relative_to(folder)}
+    used = ancestors | set(scenes)
+    for parent in sorted(ancestors):
         for path in (Path(entry.path) for entry in list_folder(parent) if entry.is_dir()):
-            names = (name for _, _, files in islice(os.walk(path), _GLANCE) for name in files)
-            if path not in taken and any(n.lower().endswith(IMAGE_SUFFIXES) and n[0] != "." for n in names):
+            names = (name for _, _, files in islice(os.walk(path), _QUICK_LOOK_ENTRIES) for name in files)
+            visible = (name for name in names if not name.startswith("."))
+            if path not in used and any(name.lower().endswith(IMAGE_SUFFIXES) for name in visible):
                 yield path

@@ -9,18 +9,22 @@ from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import (
     Entry,
     Listing,
+    build_listing,
     camera_of,
     file_reader,
     files_of,
-    gather,
     pose_and_camera,
 )
 from dali_mm.sources.scenes.numbered import numbered
 
 
 def _read_cam(file: str) -> Floats:
-    """A pose and a K, each under a title. A range of depths follows."""
-    numbers = [n for line in read_lines(file) if is_number(line.words[0]) for n in line.numbers]
+    """Returns the pose and intrinsics in a camera file, as 20 numbers.
+
+    The file has a 4x4 pose and a 3x3 intrinsics matrix, each under a title. A depth range follows and is
+    ignored.
+    """
+    numbers = [number for line in read_lines(file) if is_number(line.words[0]) for number in line.numbers]
     if len(numbers) < 25:
         raise DataError(
             f"{file}: needs a 4x4 pose and 3x3 intrinsics, not {len(numbers)} numbers", Reason.BAD_FILE
@@ -29,18 +33,19 @@ def _read_cam(file: str) -> Floats:
 
 
 def _list_frames(folder: Folder) -> Listing:
-    cams = numbered(folder, r"#_cam\.txt", "cams")
-    kinds = {"colour": numbered(folder, f"#{IMAGE}", "blended_images"), "camera": cams}
+    camera_files = numbered(folder, r"#_cam\.txt", "cams")
+    kinds = {"colour": numbered(folder, f"#{IMAGE}", "blended_images"), "camera": camera_files}
     if depths := numbered(folder, f"#{DEPTH}", "rendered_depth_maps"):
         kinds["depth"] = depths
-    read = file_reader(folder, cams.values(), _read_cam, 20)
+    read = file_reader(folder, camera_files.values(), _read_cam, 20)
 
     def entry(number: int) -> Entry:
-        colour, cam, *depth = files_of(folder, number, **kinds)
-        numbers = read(cam)
-        return Entry(colour, next(iter(depth), None), numbers[:16], camera_of(numbers))
+        colour, camera_file, *depth = files_of(folder, number, **kinds)
+        numbers = read(camera_file)
+        return Entry(colour, depth[0] if depth else None, numbers[:16], camera_of(numbers))
 
-    return gather(((n, n) for n in sorted({n for found in kinds.values() for n in found})), entry)
+    all_numbers = sorted({number for files in kinds.values() for number in files})
+    return build_listing(((number, number) for number in all_numbers), entry)
 
 
 LAYOUT = Layout(

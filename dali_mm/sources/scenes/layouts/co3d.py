@@ -23,15 +23,15 @@ from dali_mm.sources.matrices import (
 from dali_mm.sources.number_files import read_json
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import Entry, Listing, gather
+from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
 from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import open_blob
 from dali_mm.util.limits import Limit
 from dali_mm.util.parsing import parse_json
 
 _ANNOTATIONS = "frame_annotations.jgz"
-_USUAL_SET_LIST = "fewview_dev"
-# Paths are from the sequence's folder. A frame without a pose has NaN.
+_DEFAULT_SET_LIST = "fewview_dev"
+# One frame's annotation. Paths are relative to the sequence's folder, and a missing pose is NaN.
 _RECORD = np.dtype(
     [
         ("sequence", "S64"),
@@ -45,21 +45,24 @@ _RECORD = np.dtype(
 
 
 def _record(frame: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Converts one frame's annotation to the fields of ``_RECORD``."""
     height, width = frame["image"]["size"]
-    depth, view = frame.get("depth") or {}, frame.get("viewpoint")
+    depth, viewpoint = frame.get("depth") or {}, frame.get("viewpoint")
     paths = frame["image"]["path"], depth.get("path"), depth.get("mask_path")
     files = [os.fsencode("/".join((path or "").replace("\\", "/").split("/")[-2:])) for path in paths]
     pose, camera = np.full((3, 4), np.nan), np.ones(4)
-    if view:
-        pose = np.column_stack([np.transpose(view["R"]), view["T"]])  # Its matrices multiply row vectors.
-        half = np.array([width, height]) / 2
-        unit = half.min() if view.get("intrinsics_format") == "ndc_isotropic" else half
+    if viewpoint:
+        # CO3D's rotations multiply row vectors, so they are transposed here.
+        pose = np.column_stack([np.transpose(viewpoint["R"]), viewpoint["T"]])
+        half_size = np.array([width, height]) / 2
+        ndc_unit = half_size.min() if viewpoint.get("intrinsics_format") == "ndc_isotropic" else half_size
         camera = np.append(
-            unit * np.array(view["focal_length"]), half - unit * np.array(view["principal_point"])
+            ndc_unit * np.array(viewpoint["focal_length"]),
+            half_size - ndc_unit * np.array(viewpoint["principal_point"]),
         )
     sequence = os.fsencode(frame["sequence_name"])
     if max(map(len, (sequence, *files))) > _RECORD["sequence"].itemsize:
-        raise ValueError("a name has over 64 bytes")
+        raise ValueError("a sequence name or file path is longer than 64 bytes")
     return (
         sequence,
         frame["frame_number"],
@@ -71,12 +74,13 @@ def _record(frame: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def _read_category(path: Path) -> Iterator[NDArray[Any]]:
+    """Yields one array with the records of all frames in a category's annotation file."""
     try:
         with open_blob(Blob(str(path))) as file, gzip.open(file) as unpacked:
             text = bytearray()
-            while piece := unpacked.read(1 << 24):
-                Limit.FILE_BYTES.check(len(text) + len(piece), path, "bytes or more, unpacked")
-                text += piece
+            while chunk := unpacked.read(1 << 24):
+                Limit.FILE_BYTES.check(len(text) + len(chunk), path, "bytes or more, unpacked")
+                text += chunk
         yield np.array([*map(_record, parse_json(bytes(text), path, Reason.BAD_FILE))], _RECORD)
     except (
         OSError,
@@ -93,31 +97,40 @@ def _read_category(path: Path) -> Iterator[NDArray[Any]]:
 
 
 def _list_frames(folder: Folder, numbers: Sequence[int] | None = None) -> Listing:
-    # A category's file takes seconds to parse, and shuffling comes back to it for each of its sequences.
-    path, name = folder.path.absolute().parent / _ANNOTATIONS, folder.path.absolute().name
+    """Lists the frames of a sequence, or only those with the given ``numbers``."""
+    # The records are cached on disk, because a category's file takes seconds to parse and a shuffled
+    # run needs it again for each of the category's sequences.
+    path = folder.path.absolute().parent / _ANNOTATIONS
+    name = folder.path.absolute().name
     records = cached_array(path, file_stamp(path), _RECORD, partial(_read_category, path))
     records = records[records["sequence"] == os.fsencode(name)]
     if numbers is not None:
         records = records[np.isin(records["number"], numbers)]
 
     def entry(record: Any) -> Entry:
-        where, (*k, width, height) = f"{path}, frame {record['number']} of {name}", record["camera"]
+        where = f"{path}, frame {record['number']} of {name}"
+        *intrinsics, width, height = record["camera"]
         colour, depth, mask = (folder.find(os.fsdecode(file)) if file else "" for file in record["files"])
         if not 0 < record["metres"] < 1e30:
-            raise DataError(f"{where}: its scale_adjustment is {record['metres']}", Reason.NO_DEPTH)
-        pose, camera = (
-            checked_pose(record["pose"], where),
-            checked_camera(k, checked_size(width, height, where), where),
-        )
+            raise DataError(
+                f"{where}: scale_adjustment must be positive and finite, not {record['metres']}",
+                Reason.NO_DEPTH,
+            )
+        pose = checked_pose(record["pose"], where)
+        camera = checked_camera(intrinsics, checked_size(width, height, where), where)
         return Entry(colour, depth or None, pose, camera, 1 / record["metres"], (mask,) if mask else ())
 
-    return gather(zip(records["number"].tolist(), records, strict=True), entry)
+    return build_listing(zip(records["number"].tolist(), records, strict=True), entry)
 
 
 def _frames_by_sequence(category: Path, split: str) -> dict[str, list[int]]:
-    """``split`` is a part of the usual set list, as ``train`` is, or of another: ``fewview_test/val``."""
+    """Returns the frame numbers that belong to a split, for each sequence of a category.
+
+    ``split`` names a part of the default set list, such as ``train``, or another set list and its part, such
+    as ``fewview_test/val``.
+    """
     list_name, _, part = split.rpartition("/")
-    path = category / "set_lists" / f"set_lists_{list_name or _USUAL_SET_LIST}.json"
+    path = category / "set_lists" / f"set_lists_{list_name or _DEFAULT_SET_LIST}.json"
     if not path.exists():
         return {}  # Not every category has every list.
     numbers: dict[str, list[int]] = {}
@@ -130,10 +143,10 @@ def _frames_by_sequence(category: Path, split: str) -> dict[str, list[int]]:
 
 
 def _of_split(split: str) -> Layout:
-    of_category = cache(partial(_frames_by_sequence, split=split))
+    frames_in_category = cache(partial(_frames_by_sequence, split=split))
 
     def numbers(folder: Folder) -> list[int]:
-        return of_category(folder.path.absolute().parent).get(folder.path.absolute().name, [])
+        return frames_in_category(folder.path.absolute().parent).get(folder.path.absolute().name, [])
 
     return replace(LAYOUT, fits=numbers, list_frames=lambda folder: _list_frames(folder, numbers(folder)))
 

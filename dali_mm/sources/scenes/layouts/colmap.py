@@ -1,4 +1,4 @@
-"""COLMAP: ``images/``, a model in ``sparse/0/`` or the like, and perhaps dense depth in ``stereo/``."""
+"""COLMAP: ``images/``, a model in a folder such as ``sparse/0/``, and optional depth in ``stereo/``."""
 
 import os
 
@@ -7,10 +7,10 @@ from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.matrices import (
     pose_in_form,
 )
-from dali_mm.sources.scenes.colmap_model import Photo, read_lenses, read_photos
+from dali_mm.sources.scenes.colmap_model import ColmapImage, read_cameras, read_images
 from dali_mm.sources.scenes.folder import Folder, by_numbers
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import Entry, Listing, gather, numbered_names
+from dali_mm.sources.scenes.listing import Entry, Listing, build_listing, frame_numbers
 
 _MODEL_FOLDERS = (
     "sparse/0",
@@ -26,11 +26,11 @@ _DEPTH_MAPS = "stereo/depth_maps"
 
 
 def _model_of(folder: Folder) -> tuple[str, str] | None:
-    """Its files of cameras and of images."""
-    for inside in _MODEL_FOLDERS:
+    """Returns the paths of the model's cameras file and images file, or None if there is no model."""
+    for subfolder in _MODEL_FOLDERS:
         for suffix in ("bin", "txt"):
             cameras, images = (
-                folder.get(os.path.join(inside, f"{n}.{suffix}")) for n in ("cameras", "images")
+                folder.get(os.path.join(subfolder, f"{stem}.{suffix}")) for stem in ("cameras", "images")
             )
             if cameras and images:
                 return cameras, images
@@ -38,29 +38,32 @@ def _model_of(folder: Folder) -> tuple[str, str] | None:
 
 
 def _list_frames(folder: Folder) -> Listing:
-    cameras, images = (folder.path / file for file in _model_of(folder) or ())
-    lenses, photos = (
-        read_lenses(cameras),
-        sorted(read_photos(images), key=lambda photo: by_numbers(photo.name)),
-    )
+    cameras_file, images_file = (folder.path / file for file in _model_of(folder) or ())
+    cameras = read_cameras(cameras_file)
+    images = sorted(read_images(images_file), key=lambda image: by_numbers(image.name))
     has_depth = any((folder.path / (folder.get(_DEPTH_MAPS) or _DEPTH_MAPS)).rglob("*.[bB][iI][nN]"))
 
-    def entry(photo: Photo) -> Entry:
-        where = f"{images}, {photo.name}"
-        if photo.camera not in lenses:
-            raise DataError(f"{where}: {cameras.name} has no camera {photo.camera}", Reason.BAD_FILE)
+    def entry(image: ColmapImage) -> Entry:
+        where = f"{images_file}, {image.name}"
+        if image.camera_id not in cameras:
+            raise DataError(f"{where}: {cameras_file.name} has no camera {image.camera_id}", Reason.BAD_FILE)
         geometric, photometric = (
-            f"{_DEPTH_MAPS}/{photo.name}.{kind}.bin" for kind in ("geometric", "photometric")
+            f"{_DEPTH_MAPS}/{image.name}.{kind}.bin" for kind in ("geometric", "photometric")
         )
+        colour = folder.find(f"images/{image.name}")
+        depth = None
+        if has_depth:
+            # If neither depth map exists, ``find`` raises the error that names the missing file.
+            depth = folder.get(geometric, photometric) or folder.find(geometric)
         return Entry(
-            colour=folder.find(f"images/{photo.name}"),
-            depth=folder.get(geometric, photometric) or folder.find(geometric) if has_depth else None,
-            pose=pose_in_form(photo.pose, "qw qx qy qz tx ty tz", where),
-            camera=lenses[photo.camera].camera,
-            distortion=lenses[photo.camera].distortion,
+            colour=colour,
+            depth=depth,
+            pose=pose_in_form(image.pose, "qw qx qy qz tx ty tz", where),
+            camera=cameras[image.camera_id].camera,
+            distortion=cameras[image.camera_id].distortion,
         )
 
-    return gather(zip(numbered_names([photo.name for photo in photos]), photos, strict=True), entry)
+    return build_listing(zip(frame_numbers([image.name for image in images]), images, strict=True), entry)
 
 
 LAYOUT = Layout(

@@ -1,4 +1,4 @@
-"""As DUSt3R and CUT3R preprocess data: an image, a depth map and an ``.npz`` camera for each frame."""
+"""Data as DUSt3R and CUT3R preprocess it: an image, a depth map and an ``.npz`` camera for each frame."""
 
 import os
 import re
@@ -19,11 +19,11 @@ from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import (
     Entry,
     Listing,
+    build_listing,
     camera_of,
     file_reader,
     files_of,
-    gather,
-    numbered_names,
+    frame_numbers,
     pose_and_camera,
 )
 
@@ -31,12 +31,16 @@ _INTRINSICS = ("intrinsics", "intrinsic", "camera_intrinsics")
 _POSES = ("pose", "camera_pose", "cam2world")
 _METADATA = ("new_scene_metadata.npz", "scene_metadata.npz")
 _MASKS = ("sky_mask", "outlier_mask")
-_SKY = 1000
+_SKY_DEPTH = 1000
 
 
 @dataclass(frozen=True, slots=True)
 class _Form:
-    """For each kind of file, its folders and what follows the frame's name."""
+    """One arrangement of a scene's files.
+
+    Each field is a pair: the possible subfolders, separated by spaces, and a regular expression for what
+    follows the frame's name in a file name.
+    """
 
     cameras: tuple[str, str]
     colours: tuple[str, str]
@@ -51,13 +55,18 @@ _FORMS = (
 )
 
 
-def _files(folder: Folder, places: str, ending: str) -> dict[str, str]:
-    inside = folder.get(*places.split()) if places else ""
-    return {} if inside is None else folder.matching(f"(.+){ending}", inside)
+def _files(folder: Folder, subfolders: str, ending: str) -> dict[str, str]:
+    """Returns the files with that ending in the first of ``subfolders`` that exists, by frame name."""
+    subfolder = folder.get(*subfolders.split()) if subfolders else ""
+    return {} if subfolder is None else folder.matching(f"(.+){ending}", subfolder)
 
 
 def _form_of(folder: Folder) -> _Form | None:
-    """A dataset's root may hold an index as ``.npz`` and a picture, but not the two under one name."""
+    """Returns the first arrangement that fits a folder, or None.
+
+    A camera file in the top folder counts only if an image has the same name, because a dataset's root may
+    hold an unrelated ``.npz`` index and a picture.
+    """
     for form in _FORMS:
         cameras = _files(folder, *form.cameras)
         if cameras and (form.cameras[0] or cameras.keys() & _files(folder, *form.colours).keys()):
@@ -65,24 +74,32 @@ def _form_of(folder: Folder) -> _Form | None:
     return None
 
 
-def _first(arrays: Any, keys: Sequence[str], file: str) -> Any:
+def _first_array(arrays: Any, keys: Sequence[str], file: str) -> Any:
     for key in keys:
         if key in arrays:
             return arrays[key]
-    raise DataError(f"{file}: has none of {', '.join(keys)}, but {', '.join(arrays):.100}", Reason.BAD_FILE)
+    raise DataError(
+        f"{file}: needs one of the arrays {', '.join(keys)}, but has only {', '.join(arrays):.100}",
+        Reason.BAD_FILE,
+    )
 
 
 def _read_camera(file: str) -> Floats:
-    """The pose and K, then the depth that a PNG's greatest value stands for, or 0."""
+    """Returns the 20 numbers of ``pose_and_camera``, followed by the file's ``maximum_depth`` or 0.
+
+    ``maximum_depth`` is the depth that the largest value of a 16-bit PNG stands for.
+    """
     with arrays_in(file) as arrays:
         if "R_cam2world" in arrays:
             pose = np.column_stack([arrays["R_cam2world"], arrays["t_cam2world"]])
         else:
-            pose = _first(arrays, _POSES, file)
-        deepest = np.asarray(arrays["maximum_depth"], float).item() if "maximum_depth" in arrays else 0
-        if "maximum_depth" in arrays and not 0 < deepest < 1e30:
-            raise DataError(f"{file}: its maximum_depth is {deepest}", Reason.NO_DEPTH)
-        return np.append(pose_and_camera(pose, _first(arrays, _INTRINSICS, file), file), deepest)
+            pose = _first_array(arrays, _POSES, file)
+        maximum_depth = np.asarray(arrays["maximum_depth"], float).item() if "maximum_depth" in arrays else 0
+        if "maximum_depth" in arrays and not 0 < maximum_depth < 1e30:
+            raise DataError(
+                f"{file}: maximum_depth must be positive and finite, not {maximum_depth}", Reason.NO_DEPTH
+            )
+        return np.append(pose_and_camera(pose, _first_array(arrays, _INTRINSICS, file), file), maximum_depth)
 
 
 def _list_frames(folder: Folder) -> Listing:
@@ -92,22 +109,28 @@ def _list_frames(folder: Folder) -> Listing:
     kinds = {"colour": _files(folder, *form.colours), "camera": _files(folder, *form.cameras)}
     if depths := _files(folder, *form.depths):
         kinds["depth"] = depths
-    masks = [found for inside in _MASKS if (found := _files(folder, inside, IMAGE))]
-    names = sorted({name for found in kinds.values() for name in found}, key=by_numbers)
+    masks = [_files(folder, subfolder, IMAGE) for subfolder in _MASKS]
+    names = sorted({name for files in kinds.values() for name in files}, key=by_numbers)
     read = file_reader(folder, kinds["camera"].values(), _read_camera, 21)
 
     def entry(name: str) -> Entry:
         colour, camera, *depth = files_of(folder, name, **kinds)
         numbers = read(camera)
-        scale = 65.535 / numbers[20] if numbers[20] else 1  # Times the thousand units of a PNG.
-        own = tuple(found[name] for found in masks if name in found)
-        return Entry(colour, next(iter(depth), None), numbers[:16], camera_of(numbers), scale, own)
+        # The value 65535 stands for the maximum depth. This factor multiplies the default scale of 1000.
+        scale = 65.535 / numbers[20] if numbers[20] else 1
+        frame_masks = tuple(files[name] for files in masks if name in files)
+        return Entry(
+            colour, depth[0] if depth else None, numbers[:16], camera_of(numbers), scale, frame_masks
+        )
 
-    return gather(zip(numbered_names(names), names, strict=True), entry)
+    return build_listing(zip(frame_numbers(names), names, strict=True), entry)
 
 
 def _list_by_metadata(folder: Folder) -> Listing:
-    """ScanNet++. Its other arrays are pickles, which are never opened."""
+    """Lists a ScanNet++ scene, whose cameras are all in one metadata file.
+
+    The other arrays in that file are pickles, and are never loaded.
+    """
     file = folder.file(folder.get(*_METADATA) or "")
     with arrays_in(file) as arrays:
         names = [os.fsdecode(name) for name in arrays["images"].tolist()]
@@ -117,18 +140,16 @@ def _list_by_metadata(folder: Folder) -> Listing:
     def entry(camera: tuple[str, Any, Any]) -> Entry:
         name = re.sub(f"(?i){IMAGE}$", "", camera[0])
         numbers = pose_and_camera(*camera[1:], f"{file}, {name}")
-        colour, depth = (
-            folder.find(f"images/{name}", IMAGE_SUFFIXES),
-            folder.find(f"depth/{name}", DEPTH_SUFFIXES),
-        )
+        colour = folder.find(f"images/{name}", IMAGE_SUFFIXES)
+        depth = folder.find(f"depth/{name}", DEPTH_SUFFIXES)
         return Entry(colour, depth, numbers[:16], camera_of(numbers))
 
-    return gather(zip(numbered_names([name for name, _, _ in cameras]), cameras, strict=True), entry)
+    return build_listing(zip(frame_numbers([name for name, _, _ in cameras]), cameras, strict=True), entry)
 
 
 LAYOUT = Layout(
     dataset="dust3r",
     fits=lambda folder: _form_of(folder) or (folder.has("images") and folder.get(*_METADATA)),
     list_frames=_list_frames,
-    coding=DepthCoding(far=_SKY, masks_keep=False),
+    coding=DepthCoding(far=_SKY_DEPTH, masks_keep=False),
 )

@@ -9,7 +9,9 @@ from dali_mm.sources.scenes.numbered import list_numbered, numbered
 
 
 def _list_frames(folder: Folder) -> Listing:
-    return list_numbered(folder, *(numbered(folder, p) for p in (r"#\.jpe?g", r"#\.png", r"#\.txt")))
+    return list_numbered(
+        folder, *(numbered(folder, pattern) for pattern in (r"#\.jpe?g", r"#\.png", r"#\.txt"))
+    )
 
 
 LAYOUT = Layout(

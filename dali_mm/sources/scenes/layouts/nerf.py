@@ -15,12 +15,15 @@ _FILE = r"transforms(?:[_-].*)?\.json"
 
 def _list_frames(file: str | None, folder: Folder) -> Listing:
     file = file or folder.get("transforms.json", "transforms_train.json", *folder.matching(_FILE))
-    return list_transforms(folder, file or "", lambda top: (["file_path"], ["depth_file_path", "depth_path"]))
+    return list_transforms(
+        folder, file or "", lambda document: (["file_path"], ["depth_file_path", "depth_path"])
+    )
 
 
 def of_file(name: str) -> Layout | None:
-    is_own = re.fullmatch(_FILE, name, re.IGNORECASE)
-    return replace(LAYOUT, list_frames=partial(_list_frames, name)) if is_own else None
+    """Returns the layout that reads the file ``name`` if it is a ``transforms*.json``, or else None."""
+    match = re.fullmatch(_FILE, name, re.IGNORECASE)
+    return replace(LAYOUT, list_frames=partial(_list_frames, name)) if match else None
 
 
 def _of_split(split: str) -> Layout:

@@ -5,7 +5,13 @@ from dali_mm.sources.matrices import read_camera
 from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import by_row, in_order, list_along, numbered, read_trajectory
+from dali_mm.sources.scenes.numbered import (
+    by_frame_number,
+    list_with_trajectory,
+    numbered,
+    pair_in_order,
+    read_trajectory,
+)
 
 _COLOURS = ("color", "image", "rgb")
 _LOG = r".*(?:traj|odometry|pose).*\.log"
@@ -13,25 +19,42 @@ _PRIMESENSE = Camera(525, 525, 319.5, 239.5, Size(640, 480))
 
 
 def _log_of(folder: Folder) -> str | None:
-    """Odometry is the rough first pass; the indoor scans name their log after the scene."""
+    """Returns the path of the scene's trajectory log, or None.
+
+    The indoor scans name their log after the scene. An odometry log is only a rough first estimate, so it is
+    the last choice.
+    """
     logs = folder.matching(_LOG).values()
-    return folder.get("trajectory.log", f"{folder.path.name}.log", *sorted(logs, key=lambda n: "odom" in n))
+    return folder.get(
+        "trajectory.log", f"{folder.path.name}.log", *sorted(logs, key=lambda name: "odom" in name)
+    )
 
 
 def _list_frames(folder: Folder) -> Listing:
     colours = numbered(folder, f"#(?:-[0-9]+)?{IMAGE}", folder.get(*_COLOURS) or "")
     depths = numbered(folder, f"#(?:-[0-9]+)?{DEPTH}", "depth")
-    rows, numbers = read_trajectory(folder.file(_log_of(folder) or "")), sorted({*colours, *depths})
-    if numbers and len(numbers) != len(rows) and (numbers[0] == 0 or numbers[-1] == max(by_row(rows, 1))):
-        by_number = by_row(rows, min(numbers[0], 1))
+    lines = read_trajectory(folder.file(_log_of(folder) or ""))
+    numbers = sorted({*colours, *depths})
+    if (
+        numbers
+        and len(numbers) != len(lines)
+        and (numbers[0] == 0 or numbers[-1] == max(by_frame_number(lines, 1)))
+    ):
+        by_number = by_frame_number(lines, min(numbers[0], 1))
     else:
-        by_number = in_order(numbers, rows, "their numbers do not tell which is which")
-    return list_along(folder, colours, depths, by_number, "matrix")
+        by_number = pair_in_order(
+            numbers, lines, "the frame numbers do not show which pose belongs to which frame"
+        )
+    return list_with_trajectory(folder, colours, depths, by_number, "matrix")
 
 
 def _camera(folder: Folder, size: Size) -> Camera | None:
-    for inside in ("", ".."):
-        for path in folder.matching(r"(?:camera|intrinsic).*\.json", inside).values():
+    """Returns the camera in a JSON file in the scene's folder or its parent.
+
+    Without such a file, 640x480 images get the default camera of the PrimeSense sensor.
+    """
+    for subfolder in ("", ".."):
+        for path in folder.matching(r"(?:camera|intrinsic).*\.json", subfolder).values():
             return read_camera(folder.path / path, size)
     return _PRIMESENSE if size == _PRIMESENSE.size else None
 

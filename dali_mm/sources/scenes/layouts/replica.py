@@ -3,9 +3,9 @@
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
-from dali_mm.sources.scenes.layout import Layout, usual_camera
+from dali_mm.sources.scenes.layout import Layout, published_camera
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import list_along, numbered, read_trajectory
+from dali_mm.sources.scenes.numbered import list_with_trajectory, numbered, read_trajectory
 
 _CAMERA = Camera(600, 600, 599.5, 339.5, Size(1200, 680))
 
@@ -14,15 +14,14 @@ def _list_frames(folder: Folder) -> Listing:
     colours, depths = (
         numbered(folder, pattern, "results") for pattern in (f"frame#{IMAGE}", f"depth#{DEPTH}")
     )
-    return list_along(
-        folder, colours, depths, dict(enumerate(read_trajectory(folder.file("traj.txt")))), "matrix"
-    )
+    lines = read_trajectory(folder.file("traj.txt"))
+    return list_with_trajectory(folder, colours, depths, dict(enumerate(lines)), "matrix")
 
 
 LAYOUT = Layout(
     dataset="replica",
     fits=lambda folder: folder.has(r"traj\.txt") and folder.has("results"),
     list_frames=_list_frames,
-    camera=lambda folder, size: usual_camera(_CAMERA, size),
+    camera=lambda folder, size: published_camera(_CAMERA, size),
     convention=Convention(depth_scale=6553.5),
 )

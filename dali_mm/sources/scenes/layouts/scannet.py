@@ -13,7 +13,7 @@ from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.numbered import list_numbered, numbered
 
 _SENSOR_SIZES = (Size(640, 480), Size(1296, 968))
-# How far the principal point is from the middle, as a part of the side.
+# The limits on ``_off_centre`` below which a camera counts as centred, and as plausible.
 _CENTRED, _PLAUSIBLE = 0.02, 0.1
 
 _log = logging.getLogger("dali_mm")
@@ -21,25 +21,32 @@ _log = logging.getLogger("dali_mm")
 
 def _list_frames(folder: Folder) -> Listing:
     patterns = {"color": f"#{IMAGE}", "depth": f"#{DEPTH}", "pose": r"#\.txt"}
-    return list_numbered(folder, *(numbered(folder, pattern, inside) for inside, pattern in patterns.items()))
+    return list_numbered(
+        folder, *(numbered(folder, pattern, subfolder) for subfolder, pattern in patterns.items())
+    )
 
 
 def _off_centre(camera: Camera) -> float:
+    """Returns how far the principal point is from the image's centre, as a fraction of its side."""
     width, height = camera.size
     return max(abs((camera.cx + 0.5) / width - 0.5), abs((camera.cy + 0.5) / height - 0.5))
 
 
 def _read_fitted(path: Path, size: Size) -> Camera:
-    """The exporter can resize images and leave the intrinsics as they were. The principal point tells."""
+    """Reads a camera, and rescales it to ``size`` if it describes the sensor's original resolution.
+
+    ScanNet's exporter can resize images and leave the intrinsics unchanged. The resolution that they describe
+    is taken to be the one that puts the principal point at the centre.
+    """
     camera = read_camera(path, size)
     best = min([camera, *(replace(camera, size=sensor) for sensor in _SENSOR_SIZES)], key=_off_centre)
     return best.resized(size) if _off_centre(best) < _CENTRED else camera
 
 
 def _colour_camera(folder: Folder, size: Size) -> Camera | None:
-    if not (found := folder.get("intrinsic/intrinsic_color.txt")):
+    if not (file := folder.get("intrinsic/intrinsic_color.txt")):
         return None
-    path = folder.path / found
+    path = folder.path / file
     camera = _read_fitted(path, size)
     if _off_centre(camera) < _PLAUSIBLE:
         return camera

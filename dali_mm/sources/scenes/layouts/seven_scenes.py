@@ -25,28 +25,36 @@ def _list_frames(folder: Folder) -> Listing:
     return list_numbered(folder, colours, depths, numbered(folder, r"frame-#\.pose\.txt"))
 
 
-def _in_info(kind: str, folder: Folder, size: Size) -> Camera | None:
-    """Scans from BundleFusion's tools have the same names, and their cameras in ``info.txt``."""
+def _camera_in_info(kind: str, folder: Folder, size: Size) -> Camera | None:
+    """Returns the ``Color`` or ``Depth`` camera in ``info.txt``, or None if there is none.
+
+    Scans from BundleFusion's tools have the same file names as 7-Scenes, and keep their cameras in that file.
+    """
     if file := folder.get("info.txt", "_info.txt", "../info.txt"):
-        found = re.search(rf"m_calibration{kind}Intrinsic\s*=(.*)", read_text(folder.path / file))
-        return checked_camera(found[1].split(), size, str(folder.path / file)) if found else None
+        match = re.search(rf"m_calibration{kind}Intrinsic\s*=(.*)", read_text(folder.path / file))
+        return checked_camera(match[1].split(), size, str(folder.path / file)) if match else None
     return None
 
 
 def _camera(folder: Folder, size: Size) -> Camera:
-    """3DMatch keeps the intrinsics above its sequences; 7-Scenes keeps none, and has only one camera."""
-    registered = bool(numbered(folder, _REGISTERED))
-    found = folder.get("camera-intrinsics.txt", "../camera-intrinsics.txt")
-    if found and not (registered and size == _KINECT_SIZE):
-        return read_camera(folder.path / found, size)
-    if not registered and (stated := _in_info("Depth", folder, size)):
-        return stated
+    """Returns the camera of the depth maps.
+
+    3DMatch keeps an intrinsics file in the folder above its sequences. 7-Scenes has no such file, but all its
+    scenes use the same Kinect. Depth that is registered to colour has the colour camera's focal length.
+    """
+    is_registered = bool(numbered(folder, _REGISTERED))
+    file = folder.get("camera-intrinsics.txt", "../camera-intrinsics.txt")
+    if file and not (is_registered and size == _KINECT_SIZE):
+        return read_camera(folder.path / file, size)
+    if not is_registered and (camera := _camera_in_info("Depth", folder, size)):
+        return camera
     if size != _KINECT_SIZE:
         raise DataError(
-            f"{folder.path}: no camera-intrinsics.txt here or one folder up; add it, or set `intrinsics`",
+            f"{folder.path}: there is no camera-intrinsics.txt in this folder or its parent; "
+            "add one, or set `intrinsics`",
             Reason.MISSING_FILE,
         )
-    focal = _KINECT_COLOUR_FOCAL if registered else _KINECT_DEPTH_FOCAL
+    focal = _KINECT_COLOUR_FOCAL if is_registered else _KINECT_DEPTH_FOCAL
     return Camera(focal, focal, 320, 240, size)
 
 
@@ -55,6 +63,6 @@ LAYOUT = Layout(
     fits=lambda folder: folder.has(r"frame-\d+\.(color|depth|pose)\..*"),
     list_frames=_list_frames,
     camera=_camera,
-    colour_camera=partial(_in_info, "Color"),
+    colour_camera=partial(_camera_in_info, "Color"),
     coding=DepthCoding(invalid=(65535,)),
 )

@@ -10,34 +10,39 @@ from dali_mm.sources.matrices import (
     TUM_FORM,
 )
 from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
-from dali_mm.sources.scenes.layout import Layout, usual_camera
+from dali_mm.sources.scenes.layout import Layout, published_camera
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import list_along, numbered, read_trajectory
+from dali_mm.sources.scenes.numbered import list_with_trajectory, numbered, read_trajectory
 
-SKY = 1000
+SKY_DEPTH = 1000
+"""The depth, in metres, from which a pixel counts as sky and is masked."""
 CONVENTION = Convention(axes="ned")
+"""TartanAir's poses use north-east-down axes: x forward, y right and z down."""
 
 _SIDES = ("left", "right")
 
 
 def side_of(folder: Folder, sides: Sequence[str]) -> str | None:
-    """The first of a rig's cameras that has both poses and images."""
-    return next((s for s in sides if folder.has(rf"pose_{s}\.txt") and folder.has(f"image_{s}")), None)
+    """Returns the first of the rig's cameras, named by ``sides``, that has both poses and images."""
+    return next(
+        (side for side in sides if folder.has(rf"pose_{side}\.txt") and folder.has(f"image_{side}")), None
+    )
 
 
 def list_side(sides: Sequence[str], folder: Folder) -> Listing:
+    """Lists the frames of the camera that ``side_of`` chooses."""
     side = side_of(folder, sides)
     colours = numbered(folder, f"#_{side}{IMAGE}", f"image_{side}")
     depths = numbered(folder, f"#_{side}_depth{DEPTH}", f"depth_{side}")
-    rows = read_trajectory(folder.file(f"pose_{side}.txt"))
-    return list_along(folder, colours, depths, dict(enumerate(rows)), TUM_FORM)
+    lines = read_trajectory(folder.file(f"pose_{side}.txt"))
+    return list_with_trajectory(folder, colours, depths, dict(enumerate(lines)), TUM_FORM)
 
 
 LAYOUT = Layout(
     dataset="tartanair",
     fits=lambda folder: side_of(folder, _SIDES),
     list_frames=partial(list_side, _SIDES),
-    camera=lambda folder, size: usual_camera(Camera(320, 320, 320, 240, Size(640, 480)), size),
+    camera=lambda folder, size: published_camera(Camera(320, 320, 320, 240, Size(640, 480)), size),
     convention=CONVENTION,
-    coding=DepthCoding(far=SKY),
+    coding=DepthCoding(far=SKY_DEPTH),
 )

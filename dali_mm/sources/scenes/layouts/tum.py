@@ -1,4 +1,4 @@
-"""TUM RGB-D: ``rgb.txt``, ``depth.txt`` and ``groundtruth.txt``, each on a clock of its own."""
+"""TUM RGB-D: ``rgb.txt``, ``depth.txt`` and ``groundtruth.txt``, each with its own timestamps."""
 
 import re
 from pathlib import Path
@@ -13,10 +13,10 @@ from dali_mm.sources.matrices import TUM_FORM
 from dali_mm.sources.number_files import Line
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import Entry, Listing, gather
+from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
 from dali_mm.sources.scenes.numbered import line_pose, read_trajectory
 
-_MOST_SECONDS_APART = 0.08
+_MAX_SECONDS_APART = 0.08
 _SIZE = Size(640, 480)
 _TERMS = ("k1", "k2", "p1", "p2", "k3")
 _CAMERAS = {
@@ -26,7 +26,9 @@ _CAMERAS = {
 }
 
 
-class _Clock:
+class _TimedLines:
+    """The lines of a file, sorted by the timestamp with which each line starts."""
+
     def __init__(self, path: Path) -> None:
         lines = read_trajectory(path, has_matrices=False)
         times = np.array([line._replace(words=line.words[:1]).numbers[0] for line in lines])
@@ -34,32 +36,36 @@ class _Clock:
         self.path, self.times = path, times[order]
         self.lines: list[Line] = [lines[index] for index in order]
 
-    def nearest(self, time: float, asker: str) -> Line:
+    def nearest(self, time: float, where: str) -> Line:
+        """Returns the line nearest to ``time``. Raises ``DataError``, naming ``where``, if none is close."""
         after = int(np.searchsorted(self.times, time))
-        near = [at for at in (after - 1, after) if 0 <= at < len(self.times)]
-        if not (close := [at for at in near if abs(self.times[at] - time) <= _MOST_SECONDS_APART]):
-            cause = f"{self.path.name} has nothing within {_MOST_SECONDS_APART} s"
-            raise DataError(f"{asker}: {cause}", Reason.UNPAIRED)
-        return self.lines[min(close, key=lambda at: abs(self.times[at] - time))]
+        neighbours = [index for index in (after - 1, after) if 0 <= index < len(self.times)]
+        close = [index for index in neighbours if abs(self.times[index] - time) <= _MAX_SECONDS_APART]
+        if not close:
+            cause = f"{self.path.name} has no entry within {_MAX_SECONDS_APART} s of this image"
+            raise DataError(f"{where}: {cause}", Reason.UNPAIRED)
+        return self.lines[min(close, key=lambda index: abs(self.times[index] - time))]
 
 
 def _list_frames(folder: Folder) -> Listing:
-    colours, depths, poses = (_Clock(folder.file(f"{name}.txt")) for name in ("rgb", "depth", "groundtruth"))
-    # No file has the intrinsics. The archives' names tell which of three cameras it was.
-    names = (
+    colours, depths, poses = (
+        _TimedLines(folder.file(f"{name}.txt")) for name in ("rgb", "depth", "groundtruth")
+    )
+    # No file has the intrinsics. The name of the folder or its parent tells which of three cameras was used.
+    matches = (
         re.search(r"(?i)(?:freiburg|fr)_?([123])", part)
         for part in reversed(folder.path.absolute().parts[-2:])
     )
-    camera, terms = next((_CAMERAS[name[1]] for name in names if name), (None, ()))
-    shift = largest_shift(camera, dict(zip(_TERMS, terms, strict=True))) if camera else 0
+    camera, terms = next((_CAMERAS[match[1]] for match in matches if match), (None, ()))
+    distortion = largest_shift(camera, dict(zip(_TERMS, terms, strict=True))) if camera else 0
 
     def entry(index: int) -> Entry:
         colour, time = colours.lines[index], colours.times[index]
-        depth, pose = (clock.nearest(time, colour.where) for clock in (depths, poses))
+        depth, pose = (timed_lines.nearest(time, colour.where) for timed_lines in (depths, poses))
         colour_file, depth_file = (folder.find(" ".join(line.words[1:])) for line in (colour, depth))
-        return Entry(colour_file, depth_file, line_pose(pose, f"_ {TUM_FORM}"), camera, distortion=shift)
+        return Entry(colour_file, depth_file, line_pose(pose, f"_ {TUM_FORM}"), camera, distortion=distortion)
 
-    return gather(enumerate(range(len(colours.lines))), entry)
+    return build_listing(enumerate(range(len(colours.lines))), entry)
 
 
 LAYOUT = Layout(

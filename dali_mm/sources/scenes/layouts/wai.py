@@ -1,4 +1,4 @@
-"""WAI, MapAnything's common form: ``scene_meta.json``, with nerfstudio's keys and OpenCV's axes."""
+"""WAI, MapAnything's common format: ``scene_meta.json``, with nerfstudio's keys and OpenCV's axes."""
 
 import re
 from collections.abc import Mapping
@@ -16,20 +16,22 @@ from dali_mm.sources.scenes.transforms import list_transforms
 _FILE = r"scene_meta(?:_distorted)?\.json"
 
 
-def _keys(path: Path, top: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    if str(convention := top.get("camera_convention", "opencv")).lower() != "opencv":
+def _keys(path: Path, document: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Returns the keys that may hold a frame's colour path, and those that may hold its depth path."""
+    if str(convention := document.get("camera_convention", "opencv")).lower() != "opencv":
         raise DataError(
             f"{path}: camera_convention must be 'opencv', not {convention!r:.40}", Reason.UNSUPPORTED
         )
 
     def keys(*modalities: str) -> list[str]:
-        known = top.get("frame_modalities")
-        entries = [known.get(name) if isinstance(known, dict) else None for name in modalities]
-        return [str(e.get("frame_key")) for e in entries if isinstance(e, dict)] + list(modalities)
+        declared = document.get("frame_modalities")
+        entries = [declared.get(name) if isinstance(declared, dict) else None for name in modalities]
+        return [str(entry.get("frame_key")) for entry in entries if isinstance(entry, dict)] + list(
+            modalities
+        )
 
-    return [*keys("image", "image_distorted"), "file_path"], keys(
-        "depth", "depth_distorted", "rendered_depth"
-    )
+    colour_keys = [*keys("image", "image_distorted"), "file_path"]
+    return colour_keys, keys("depth", "depth_distorted", "rendered_depth")
 
 
 def _list_frames(file: str | None, folder: Folder) -> Listing:
@@ -38,8 +40,9 @@ def _list_frames(file: str | None, folder: Folder) -> Listing:
 
 
 def of_file(name: str) -> Layout | None:
-    is_own = re.fullmatch(_FILE, name, re.IGNORECASE)
-    return replace(LAYOUT, list_frames=partial(_list_frames, name)) if is_own else None
+    """Returns the layout that reads the file ``name`` if it is WAI's scene metadata, or else None."""
+    match = re.fullmatch(_FILE, name, re.IGNORECASE)
+    return replace(LAYOUT, list_frames=partial(_list_frames, name)) if match else None
 
 
 LAYOUT = Layout(dataset="wai", fits=lambda folder: folder.has(_FILE), list_frames=partial(_list_frames, None))
