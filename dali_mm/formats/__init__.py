@@ -1,4 +1,4 @@
-"""The formats of batches, and what you need in order to write one of your own with ``register_format``."""
+"""The batch formats, and the names that you need to write your own format for ``register_format``."""
 
 from dali_mm.core.format import Capacity, Format, FormatOptions, LayoutContext
 from dali_mm.core.media import Clip, ImageRef

@@ -1,4 +1,4 @@
-"""The formats that a recipe can name. A built-in format is one file or folder, and one line here."""
+"""The formats that a recipe can name. To add a built-in format, list its class in ``BUILT_IN_FORMATS``."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -29,11 +29,13 @@ BUILT_IN_FORMATS: dict[str, type[Format]] = {
     "transformers": Transformers,
     "views": ViewBatches,
 }
+"""The formats that come with dali-mm, by name."""
 FORMATS = dict(BUILT_IN_FORMATS)
+"""The built-in formats and those that users have registered, by name."""
 
 
 def register_format(name: str) -> Callable[[_FormatType], _FormatType]:
-    """Decorates a subclass of ``dali_mm.formats.Format``, so that recipes can say ``format: <name>``.
+    """Returns a decorator that registers a ``dali_mm.formats.Format`` subclass as ``format: <name>``.
 
     Args:
         name: A name that no built-in format has. Registering it again replaces the earlier class.
@@ -60,16 +62,16 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
             f"format: {unknown('format', name, FORMATS)} (a format of your own needs its module imported, "
             "as by `dali-mm --import MODULE`)"
         )
-    # The keys that evaluation changes are not the user's.
-    written = recipe.training if isinstance(recipe, EvaluationRecipe) else recipe
-    _check_source_kinds(written, FORMATS[name].source_kinds)
+    # Evaluation overrides some keys, so the checks use the training recipe that the user wrote.
+    user_recipe = recipe.training if isinstance(recipe, EvaluationRecipe) else recipe
+    _check_source_kinds(user_recipe, FORMATS[name].source_kinds)
     format_ = FORMATS[name](recipe, tokenizer)
     if not (isinstance(getattr(format_, "capacity", None), Capacity) and hasattr(format_, "options")):
         raise RecipeError(
             f"format: the constructor of format {name!r} must call super().__init__(recipe, tokenizer) and "
             "set self.capacity"
         )
-    check_usage(written, format_.uses, format_.ignores)
+    check_usage(user_recipe, format_.uses, format_.ignores)
     return format_
 
 

@@ -1,4 +1,4 @@
-"""``format: views``: scenes without tokens, in the batches of VGGT or Pi3. Lengths count images."""
+"""``format: views``: batches of scenes without tokens, for VGGT or Pi3. Lengths are counted in images."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,23 +22,28 @@ from dali_mm.packer.views import blank_cameras, blank_views, check_view_size, vi
 from dali_mm.recipe.recipe import Recipe
 
 DEFAULT_IMAGES = 48
+"""The maximum number of views in a batch if the recipe does not set ``packing.max_images``."""
 
 _VGGT_VIEW_KEYS = ("images", "depths", "point_masks", "world_points", "intrinsics", "extrinsics")
 _PI3_VIEW_KEYS = ("img", "depthmap", "valid_mask", "pts3d", "camera_intrinsics", "camera_pose")
 
 
 class ViewsOptions(FormatOptions):
+    """The recipe keys of ``format: views``."""
+
     style: Literal["vggt", "pi3"] = "vggt"
-    """The batch has the keys of this trainer."""
+    """Selects the trainer whose keys and layout the batch has: VGGT or Pi3."""
     normalise: bool = False
     """Moves each scene into the frame of its first camera, and divides all lengths by the mean distance of
     the scene's valid points from that camera."""
     patch: Annotated[int, Field(ge=1, le=256)] = 14
-    """The sides of a view are multiples of this number of pixels."""
+    """The width and height of each view are multiples of this number of pixels."""
 
 
 @dataclass(frozen=True, slots=True)
 class _SceneViews(Segment):
+    """All views of one scene. Each view counts as a length of 1."""
+
     renders: tuple[Render, ...] = ()
 
     @property
@@ -47,6 +52,8 @@ class _SceneViews(Segment):
 
 
 class ViewBatches(Format):
+    """Stacks scenes that have the same number and size of views into a batch for VGGT or Pi3."""
+
     options_type = ViewsOptions
     options: ViewsOptions
     source_kinds = ("scenes", "scene_qa")
@@ -68,22 +75,27 @@ class ViewBatches(Format):
         self.view_patch = self.options.patch
         check_view_size(recipe, self.view_patch)
         if self.options.normalise and not {"mask", "points"} <= set(recipe.outputs.geometry):
-            raise RecipeError("outputs.omit: format.normalise needs the mask and the points")
+            raise RecipeError(
+                "outputs.omit: format.normalise needs the mask and the points, so do not omit them"
+            )
         self._has_camera_points = False
         if self.options.style == "vggt":
             self.uses += ("outputs.omit.cam_points",)
             self._has_camera_points = {"depth", "cam_points"}.isdisjoint(recipe.outputs.omit)
         self.computes_with_pixels = self.options.normalise or self._has_camera_points
-        images = recipe.packing.max_images or DEFAULT_IMAGES
-        self.capacity = Capacity(max_tokens=images, max_sample_tokens=images, unit="images")
+        max_images = recipe.packing.max_images or DEFAULT_IMAGES
+        self.capacity = Capacity(max_tokens=max_images, max_sample_tokens=max_images, unit="images")
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
+        """Returns only a placeholder for the scene's views. Any text of the sample is left out."""
         return [ViewsPlaceholder()]
 
     def view_tokens(self, size: Size) -> int:
+        """Returns 1, because this format counts lengths in images."""
         return 1
 
     def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
+        """Returns one segment with all views. With ``normalise``, poses become relative to the first."""
         if self.options.normalise:
             # The poses are moved here, in float64, so that the renderer gives points in the new frame.
             poses, _ = view_cameras(views)
@@ -96,6 +108,7 @@ class ViewBatches(Format):
         return (_SceneViews(tuple(views)),)
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the pixels, cameras and names of the scenes under VGGT's or Pi3's keys."""
         (items,) = sequences
         names = [[render.name for render in item.renders] for item in items]
         poses, intrinsics = view_cameras([render for item in items for render in item.renders])
@@ -104,15 +117,17 @@ class ViewBatches(Format):
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
+        """Returns a batch of one scene whose views are zeros with all-false masks."""
         assert shape is not None
         names = [[f"filler/filler/{view}" for view in range(shape.views)]]
         pixels = blank_views(shape, self.recipe.outputs, device)
         return self._entries(pixels, *blank_cameras(shape), names, device)
 
     def plain_pipeline_patches(self) -> None:
-        return None
+        """Returns None, because this format has views but no pictures."""
 
     def read_views(self, batch: Mapping[str, Any]) -> Iterator[ViewReadback]:
+        """Yields the batch's views with camera-to-world poses, or nothing if a needed key is omitted."""
         if self.options.style == "pi3":
             views = batch["views"]
             if all(key in views[0] for key in _PI3_VIEW_KEYS):
@@ -127,7 +142,7 @@ class ViewBatches(Format):
     def _entries(
         self, pixels: Pixels, poses: Floats, intrinsics: Floats, names: list[list[str]], device: torch.device
     ) -> dict[str, Any]:
-        """``names`` holds ``dataset/scene/frame`` for each view of each scene."""
+        """Returns a batch's entries. ``names`` holds ``dataset/scene/frame`` for each view of each scene."""
         is_vggt = self.options.style == "vggt"
         cameras = np.linalg.inv(poses)[:, :3] if is_vggt else poses
         by_view = dict(pixels)
@@ -189,14 +204,20 @@ def _pi3_entries(tensors: Pixels, names: list[list[str]]) -> dict[str, Any]:
 def _mean_distances(points: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Returns each scene's mean distance of its valid points from the origin, or 1 if it has none."""
     distances = torch.linalg.vector_norm(points, dim=-1).mul_(mask)
-    # Rows are summed first, then in float64: a sum over one long axis would depend on torch's thread count.
+    # Each pixel row is summed first, and those sums are accumulated in float64. The result of a single sum
+    # over one long axis would depend on torch's thread count.
     totals = distances.sum(-1).flatten(1).double().cumsum(1)[:, -1]
     counts = mask.flatten(1).sum(1)
     return torch.where(counts > 0, totals / counts, 1).float()
 
 
-def _camera_points(depth: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+def _camera_points(depth: torch.Tensor, intrinsics: torch.Tensor) -> torch.Tensor:
+    """Unprojects depth [B, S, H, W] into points [B, S, H, W, 3] in each camera's own frame."""
     height, width = depth.shape[2:]
-    x = (torch.arange(width, device=k.device) - k[..., 0, 2, None]) / k[..., 0, 0, None]
-    y = (torch.arange(height, device=k.device) - k[..., 1, 2, None]) / k[..., 1, 1, None]
+    x = (torch.arange(width, device=intrinsics.device) - intrinsics[..., 0, 2, None]) / intrinsics[
+        ..., 0, 0, None
+    ]
+    y = (torch.arange(height, device=intrinsics.device) - intrinsics[..., 1, 2, None]) / intrinsics[
+        ..., 1, 1, None
+    ]
     return torch.stack([x[..., None, :] * depth, y[..., :, None] * depth, depth], dim=-1)

@@ -1,1 +1,1 @@
-"""Ids, indexes, RoPE positions and masks beside the pixels."""
+"""Building blocks that formats share: picture sizes, token indexes, labels and RoPE positions."""

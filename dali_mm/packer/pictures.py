@@ -1,4 +1,4 @@
-"""The size at which a model sees a picture."""
+"""Chooses the size to which a picture is resized for a model."""
 
 import math
 from collections.abc import Sequence
@@ -11,47 +11,64 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import MAX_SIDE, ImageOptions
 
-_MOST_SIDE_RATIO = 200
-"""Qwen-VL's own processors refuse more."""
+_MAX_ASPECT_RATIO = 200
+"""Qwen-VL's own processors refuse pictures with a greater aspect ratio than this."""
 
 
 def picture_size(name: str, source: Size, options: ImageOptions, multiple: int, scale: float = 1.0) -> Size:
+    """Returns the size to which a picture is resized, with sides that are multiples of ``multiple``.
+
+    A ``scale`` below 1 reduces the area to about that fraction. ``name`` is used in error messages.
+    """
     sides = Size(*options.size[::-1]) if options.size else source
     size = fit_area(name, sides, multiple, options.min_pixels, options.max_pixels)
     return shrunk(sides, size, multiple, scale, options.min_pixels)
 
 
-def fit_area(name: str, sides: Size, multiple: int, least: int, most: int, frames: int = 1) -> Size:
-    """Sides rounded to ``multiple``, scaled so that ``frames`` such images have pixels within limits."""
-    if max(sides) > _MOST_SIDE_RATIO * min(sides):
-        raise DataError(f"{name}: one side is over {_MOST_SIDE_RATIO} times the other", Reason.BAD_FILE)
+def fit_area(
+    name: str, sides: Size, multiple: int, min_pixels: int, max_pixels: int, frames: int = 1
+) -> Size:
+    """Returns the sides rounded to ``multiple``, and scaled if their area is outside the limits.
+
+    The limits apply to the total number of pixels in ``frames`` images of that size.
+    """
+    if max(sides) > _MAX_ASPECT_RATIO * min(sides):
+        raise DataError(f"{name}: one side is over {_MAX_ASPECT_RATIO} times the other", Reason.BAD_FILE)
     area = frames * sides[0] * sides[1]
     blocks = [round(side / multiple) for side in sides]
     rounded_area = frames * blocks[0] * blocks[1] * multiple**2
-    if rounded_area > most:
-        shrink = math.sqrt(area / most)
+    if rounded_area > max_pixels:
+        shrink = math.sqrt(area / max_pixels)
         blocks = [max(1, math.floor(side / shrink / multiple)) for side in sides]
-    elif rounded_area < least:
-        grow = math.sqrt(least / area)
+    elif rounded_area < min_pixels:
+        grow = math.sqrt(min_pixels / area)
         blocks = [math.ceil(side * grow / multiple) for side in sides]
     return Size(blocks[0] * multiple, blocks[1] * multiple)
 
 
-def shrunk(sides: Size, size: Size, multiple: int, scale: float, least: int) -> Size:
-    """About ``scale`` of ``size``, in the proportions of ``sides`` and of ``least`` pixels or more."""
+def shrunk(sides: Size, size: Size, multiple: int, scale: float, min_pixels: int) -> Size:
+    """Returns a size with about ``scale`` times the area of ``size``, and the aspect ratio of ``sides``.
+
+    The area is not reduced below ``min_pixels``, and no side exceeds that of ``size``.
+    """
     if scale >= 1:
         return size
-    side_factor = math.sqrt(max(least, scale * size.width * size.height) / (sides.width * sides.height))
+    side_factor = math.sqrt(max(min_pixels, scale * size.width * size.height) / (sides.width * sides.height))
     width, height = (multiple * math.ceil(side * side_factor / multiple - 1e-9) for side in sides)
     return Size(min(width, size.width), min(height, size.height))
 
 
 def require_one_size(recipe: Recipe) -> None:
+    """Raises ``RecipeError`` unless the recipe gives all pictures one size, as a plain pipeline needs."""
     if recipe.images.size is None:
-        raise RecipeError("images.size: a plain pipeline needs it, as DALI's iterator wants one shape")
+        raise RecipeError(
+            "images.size: a plain pipeline needs this key, because DALI's iterator requires all pictures to "
+            "have one shape"
+        )
     if recipe.packing.too_long == "shrink":
         raise RecipeError(
-            "packing.too_long: 'shrink' gives pictures several sizes; a plain pipeline needs one"
+            "packing.too_long: 'shrink' gives pictures different sizes, but a plain pipeline needs them all "
+            "to have one size"
         )
 
 
@@ -65,7 +82,7 @@ def resized(
     std: Sequence[float] = (1.0, 1.0, 1.0),
     output: str = "pixel_values",
 ) -> Render:
-    """Asks for a whole picture to be resized bicubically, normalised and cut into square patches.
+    """Returns a render that resizes a whole picture bicubically, normalises it and cuts it into patches.
 
     Put the result among a segment's ``renders``. ``Format.collate`` then finds the patches of all pictures in
     ``pixels[output]``, as [patches, 3 * patch * patch]. The patches of a picture are in reading order, and
@@ -75,9 +92,9 @@ def resized(
         image: A picture among a sample's parts. ``image.size`` has its ``width`` and ``height``.
         width: The new width, which must be a multiple of ``patch``.
         height: The new height, which must be a multiple of ``patch``.
-        patch: The side of a patch. It must be the same for all pictures of one output.
-        mean: It is subtracted from red, green and blue, which run from 0 to 1.
-        std: The channels are then divided by it.
+        patch: The side of a square patch, in pixels. It must be the same for all pictures of one output.
+        mean: The values that are subtracted from red, green and blue, which run from 0 to 1.
+        std: The values that the channels are divided by after that.
         output: The name under which ``collate`` gets the pixels.
     """
     if not (patch >= 1 and all(patch <= side <= MAX_SIDE and side % patch == 0 for side in (width, height))):
@@ -90,7 +107,8 @@ def resized(
             f"resized: mean and std need three numbers each, and std above 0, not {mean}, {std}"
         )
     if output in (VIEWS, "depth", "mask", "points"):
-        raise RecipeError(f"resized: the output name {output!r} is kept for the views of scenes")
+        raise RecipeError(f"resized: the output name {output!r} is reserved for the views of scenes")
     normalisation = Normalisation((mean[0], mean[1], mean[2]), (std[0], std[1], std[2]))
-    view, patches = ViewMap.whole(image.size, Size(width, height)), Patches(patch, merge=1, frames=1)
+    view = ViewMap.whole(image.size, Size(width, height))
+    patches = Patches(patch, merge=1, frames=1)
     return Render(image, view, "cubic", normalisation, patches=patches, output=output)

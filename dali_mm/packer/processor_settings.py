@@ -16,11 +16,16 @@ def _for_each_channel(value: Any) -> Any:
 _Mean = Annotated[float, Field(ge=-1e6, le=1e6)]
 _Deviation = Annotated[float, Field(ge=1e-6, le=1e6)]
 Means = Annotated[tuple[_Mean, _Mean, _Mean], BeforeValidator(_for_each_channel)]
+"""The means of red, green and blue. A single number stands for all three."""
 Deviations = Annotated[tuple[_Deviation, _Deviation, _Deviation], BeforeValidator(_for_each_channel)]
+"""The standard deviations of red, green and blue. A single number stands for all three."""
 
 
 class ProcessorSettings(Options):
-    """Processors save many keys that do not change pixels, and write null for a key that has its default."""
+    """The base class of a processor's saved settings, which ignores unknown keys and null values.
+
+    Processors save many keys that do not affect pixels, and write null for a key that has its default.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
@@ -37,6 +42,6 @@ def saved_settings(model: str, medium: str) -> Any:
 
     transformers 5 saves them inside ``processor_config.json``, and older versions in a file of their own.
     """
-    own_file = "preprocessor_config.json" if medium == "image" else "video_preprocessor_config.json"
+    separate_file = "preprocessor_config.json" if medium == "image" else "video_preprocessor_config.json"
     nested = read_model_json(model, "processor_config.json").get(f"{medium}_processor")
-    return nested or read_model_json(model, own_file)
+    return nested or read_model_json(model, separate_file)

@@ -1,4 +1,4 @@
-"""Lays samples end to end, and gives their tokens indexes, labels and RoPE positions on three axes."""
+"""Concatenates samples, and computes the indexes, labels and three-axis RoPE positions of their tokens."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Indexes = NDArray[np.int64]
 
 
 class Grid(NamedTuple):
-    """The number of tokens along time, down and across."""
+    """The number of visual tokens along the time, height and width axes."""
 
     frames: int
     rows: int
@@ -25,6 +25,7 @@ class Grid(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The total number of tokens in the grid."""
         return self.frames * self.rows * self.columns
 
 
@@ -35,7 +36,7 @@ class GridSegment(Segment):
     markers: tuple[int, int]
     grid: Grid
     output: str
-    """The name of the pixels that the grid's tokens stand for."""
+    """The name of the output that holds the grid's pixels."""
     renders: tuple[Render, ...] = ()
     labels: tuple[int, ...] = ()
     times: tuple[int, ...] = ()
@@ -43,26 +44,31 @@ class GridSegment(Segment):
 
     @property
     def length(self) -> int:
+        """The number of tokens in the grid, plus the two markers."""
         return self.grid.tokens + 2
 
     @property
     def images(self) -> int:
+        """The count towards ``packing.max_images``: 1 if the output is ``PICTURES``, and otherwise 0."""
         return int(self.output == PICTURES)
 
     @property
     def extent(self) -> int:
-        """The number of positions that the grid takes between its markers."""
+        """The number of RoPE positions that the grid spans between its markers."""
         frames = self.times[-1] + 1 if self.times else self.grid.frames
         return max(frames, self.grid.rows, self.grid.columns)
 
 
 @dataclass(frozen=True, slots=True)
 class UnusedPosition(Segment):
-    """Advances the RoPE positions by one without taking a token."""
+    """A segment without tokens that advances the RoPE position by one."""
 
 
 class Placed(NamedTuple):
-    """A segment, the index of its first token among all samples, and that token's position in its sample."""
+    """A segment with the index and the RoPE position of its first token.
+
+    ``start`` counts tokens across all concatenated samples. ``position`` restarts at 0 in each sample.
+    """
 
     segment: Segment
     start: int
@@ -70,10 +76,12 @@ class Placed(NamedTuple):
 
     @property
     def stop(self) -> int:
+        """The index after the segment's last token."""
         return self.start + self.segment.length
 
 
 def place_segments(samples: Sequence[Sequence[Segment]]) -> list[Placed]:
+    """Concatenates the samples, and returns each segment with its first index and RoPE position."""
     placed, start = [], 0
     for segments in samples:
         position = 0
@@ -82,17 +90,20 @@ def place_segments(samples: Sequence[Sequence[Segment]]) -> list[Placed]:
             start += segment.length
             if isinstance(segment, GridSegment):
                 position += segment.extent + 2
+            elif isinstance(segment, UnusedPosition):
+                position += 1
             else:
-                position += 1 if isinstance(segment, UnusedPosition) else segment.length
+                position += segment.length
     return placed
 
 
 def length_of(segments: Sequence[Segment]) -> int:
+    """Returns the total number of tokens in the segments."""
     return sum([segment.length for segment in segments])
 
 
 def joined(runs: Sequence[Sequence[int]]) -> Indexes:
-    """Concatenates runs of whole numbers into one array."""
+    """Concatenates runs of integers into one int64 array."""
     if all(isinstance(run, range) for run in runs):
         return np.concatenate(
             [np.empty(0, np.int64), *(np.arange(run[0], run[-1] + 1) for run in runs if run)]
@@ -101,8 +112,9 @@ def joined(runs: Sequence[Sequence[int]]) -> Indexes:
 
 
 def labels_of(segments: Sequence[Segment]) -> Indexes:
-    """Returns the label of every token, at the token's own position."""
-    labels, start = np.full(length_of(segments), IGNORED, np.int64), 0
+    """Returns a label for every token, unshifted. Tokens without loss get ``IGNORED``."""
+    labels = np.full(length_of(segments), IGNORED, np.int64)
+    start = 0
     for segment in segments:
         if segment.labels:
             labels[start : start + len(segment.labels)] = segment.labels
@@ -111,7 +123,10 @@ def labels_of(segments: Sequence[Segment]) -> Indexes:
 
 
 def rope_positions(placed: Sequence[Placed]) -> Indexes:
-    """Returns [3, length] for time, row and column. Text advances all three, and a grid each by its own."""
+    """Returns the RoPE positions [3, length] on the time, row and column axes.
+
+    Text advances all three axes together. A token of a grid is offset by its own frame, row and column.
+    """
     positions = np.empty((3, placed[-1].stop if placed else 0), np.int64)
     for segment, start, position in placed:
         tokens = positions[:, start : start + segment.length]
@@ -133,7 +148,7 @@ def _cells(grid: Grid) -> Indexes:
 
 
 def tokenised(chat: Chat, parts: Sequence[Piece | Segment]) -> Iterator[Segment]:
-    """Turns the pieces of a chat among ``parts`` into text segments, and passes segments on as they are."""
+    """Yields text segments for the chat pieces among ``parts``, and yields segments unchanged."""
     for is_text, run in groupby(parts, lambda part: isinstance(part, Piece) and isinstance(part.value, str)):
         neighbours: list[Any] = list(run)
         if is_text:
@@ -145,4 +160,5 @@ def tokenised(chat: Chat, parts: Sequence[Piece | Segment]) -> Iterator[Segment]
 
 
 def text_segment(ids: tuple[int, ...], has_loss: bool) -> TextSegment:
+    """Returns a segment of the ids, which are also its labels if it has loss."""
     return TextSegment(ids, ids if has_loss else ())

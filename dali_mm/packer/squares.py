@@ -13,27 +13,33 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.packer.visuals import bounded
 
 Offset = Callable[[int], int]
-"""From the pixels that a side has to spare to those that are cut off before the square."""
+"""A function that takes the number of pixels by which a side exceeds the square, and returns the crop's
+offset along that side."""
 
 
-def centred(spare: int) -> int:
-    return spare // 2
+def centred(excess: int) -> int:
+    """Returns the offset of a centre crop."""
+    return excess // 2
 
 
 @dataclass(frozen=True, slots=True)
 class Squares:
+    """The settings that turn a picture into a normalised square of ``side`` pixels."""
+
     side: int
     filter: Filter
     normalisation: Normalisation
     short_side: int | None
-    """What the shorter side is resized to before the crop. None stretches the whole picture instead."""
+    """The shorter side is resized to this many pixels before the crop. With None, the whole picture is
+    stretched to the square instead."""
 
     @property
     def patches(self) -> Patches:
+        """The patch layout, in which each square is a single patch."""
         return Patches(self.side, 1, 1)
 
     def resume_key(self) -> dict[str, Any]:
-        """These settings as saved states hold them. The keys are part of the state format."""
+        """Returns these settings as a saved state stores them. The keys are part of the state format."""
         return {
             "side": self.side,
             "filter": self.filter,
@@ -50,21 +56,27 @@ class Squares:
         mirrored: bool = False,
         output: str = PICTURES,
     ) -> Render:
+        """Returns the render that makes a square of the picture. ``offset`` positions the crop."""
         resized = square = Size(self.side, self.side)
         if self.short_side is not None:
             resized = Size(*(int(self.short_side * side / min(image.size)) for side in image.size))
         image = bounded(image, resized)
         left, top = offset(resized.width - self.side), offset(resized.height - self.side)
-        x, y = image.size.width / resized.width, image.size.height / resized.height
+        scale_x, scale_y = image.size.width / resized.width, image.size.height / resized.height
         view = ViewMap(
-            left * x, top * y, (left + self.side) * x, (top + self.side) * y, square, is_mirrored=mirrored
+            left * scale_x,
+            top * scale_y,
+            (left + self.side) * scale_x,
+            (top + self.side) * scale_y,
+            square,
+            is_mirrored=mirrored,
         )
         return Render(image, view, self.filter, self.normalisation, patches=self.patches, output=output)
 
     def stacked(
-        self, rows: torch.Tensor | None, dtype: torch.dtype, device: torch.device, blanks: int = 0
+        self, rendered: torch.Tensor | None, dtype: torch.dtype, device: torch.device, blanks: int = 0
     ) -> torch.Tensor:
-        """[N, 3, side, side] from the graph's rows; without any, that many zero images."""
-        if rows is None:
+        """Returns the rendered squares as [N, 3, side, side], or ``blanks`` zero images if there are none."""
+        if rendered is None:
             return torch.zeros(blanks, 3, self.side, self.side, dtype=dtype, device=device)
-        return rows.to(device).view(-1, 3, self.side, self.side)
+        return rendered.to(device).view(-1, 3, self.side, self.side)

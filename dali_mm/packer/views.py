@@ -1,4 +1,4 @@
-"""What the formats that give views have in common."""
+"""Functions shared by the formats whose batches hold views of scenes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +18,7 @@ from dali_mm.sources import contents
 
 
 def check_view_size(recipe: Recipe, patch: int) -> None:
+    """Raises ``RecipeError`` if ``views.size`` and ``views.area`` do not suit the sources or the patch."""
     if recipe.views.area is not None and "scene_qa" not in contents(recipe):
         if is_off_default(recipe, "views.size"):
             raise RecipeError("views.size: `area` sets the size of the views, so give only one of the two")
@@ -35,14 +36,14 @@ def view_cameras(renders: Sequence[Render]) -> tuple[Floats, Floats]:
 
 
 def blank_cameras(shape: Shape) -> tuple[Floats, Floats]:
-    """Returns poses and intrinsics for a blank filler. They can be inverted like real ones."""
+    """Returns poses and intrinsics for a blank filler. The matrices are invertible, like real ones."""
     width, height = shape.size
     intrinsics = Camera(width, width, (width - 1) / 2, (height - 1) / 2, shape.size).matrix()
     return np.tile(np.eye(4), (shape.views, 1, 1)), np.tile(intrinsics, (shape.views, 1, 1))
 
 
 def blank_views(shape: Shape, outputs: OutputOptions, device: torch.device) -> Pixels:
-    """Returns black views under false masks, as a renderer would give them."""
+    """Returns views of zeros with all-false masks, in the form in which a renderer returns views."""
     views, (width, height) = shape
     depth = torch.zeros(views, height, width, dtype=torch.float32, device=device)
     geometry = {"depth": depth, "mask": depth.bool(), "points": depth.new_zeros(views, height, width, 3)}
@@ -51,5 +52,5 @@ def blank_views(shape: Shape, outputs: OutputOptions, device: torch.device) -> P
 
 
 def without_none(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the entries of tensors that the recipe omits."""
+    """Returns the entries that are not None, which drops the tensors that the recipe omits."""
     return {key: value for key, value in entries.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Tokenizers in which text stays text: control tokens are placed by id and never parsed from a string."""
+"""Tokenizers that never parse a control token from text. Formats insert control tokens by their ids."""
 
 import copy
 import re
@@ -13,10 +13,11 @@ from dali_mm.storage.models import locate_model
 from dali_mm.util.seeds import digest
 
 CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+"""ChatML's control tokens, in the order of the fields of ``Controls``."""
 
 
 class ByteTokenizer:
-    """Ids 0 to 255 are UTF-8 bytes; the control tokens follow."""
+    """A tokenizer that needs no files: ids 0 to 255 are UTF-8 bytes, and the control tokens follow."""
 
     def __init__(self) -> None:
         self.specials: dict[str, int] = {}
@@ -25,53 +26,60 @@ class ByteTokenizer:
 
     @property
     def vocab_size(self) -> int:
+        """The number of ids, including the control tokens."""
         return 256 + len(self.specials)
 
     def add_control(self, token: str) -> int:
+        """Returns the id of a control token, and adds the token if it is new."""
         return self.specials.setdefault(token, self.vocab_size)
 
     def template(self, fallback: str | None) -> None:
-        return None
+        """Returns None, because this tokenizer cannot run Jinja chat templates."""
 
     def encode(self, text: str) -> tuple[int, ...]:
+        """Returns the UTF-8 bytes of the text as ids."""
         return tuple(_utf8(text))
 
     def decode(self, ids: Any) -> str:
+        """Returns the text of the ids. Invalid UTF-8 becomes the replacement character."""
         controls = [token.encode() for token in self.specials]
-        return b"".join(bytes([i]) if i < 256 else controls[i - 256] for i in map(int, ids)).decode(
-            errors="replace"
-        )
+        utf8 = b"".join(bytes([id_]) if id_ < 256 else controls[id_ - 256] for id_ in map(int, ids))
+        return utf8.decode(errors="replace")
 
 
 class HuggingFaceTokenizer:
-    """A tokenizer of ``transformers``, to whose end the control tokens that it lacks are added."""
+    """Wraps a tokenizer of ``transformers``, and appends missing control tokens to its vocabulary."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.specials = {
-            token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special
+            token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        self._guarded = set(self.specials.values()) - {tokenizer.unk_token_id}
+        self._control_ids = set(self.specials.values()) - {tokenizer.unk_token_id}
         for token in set(CONTROL_TOKENS) & tokenizer.get_added_vocab().keys():
             self.add_control(token)
         self.usual = UsualIds(tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
 
     @cached_property
     def controls(self) -> Controls:
+        """The ids of ChatML's control tokens. The first access adds those that the tokenizer lacks."""
         return Controls(*map(self.add_control, CONTROL_TOKENS))
 
     @property
     def vocab_size(self) -> int:
+        """The number of ids, including the control tokens that were added."""
         return len(self._tokenizer)
 
     def add_control(self, token: str) -> int:
-        # Also marks it as special if it is there as a plain added token, which text would match.
+        """Returns the id of a control token, and adds the token if it is new."""
+        # If the token exists as a plain added token, this marks it as special, so text cannot match it.
         self._tokenizer.add_tokens([token], special_tokens=True)
         self.specials[token] = id_ = int(self._tokenizer.convert_tokens_to_ids(token))
-        self._guarded.add(id_)
+        self._control_ids.add(id_)
         return id_
 
     def template(self, fallback: str | None) -> Template | None:
+        """Returns the tokenizer's chat template, or else the Jinja template ``fallback``, or else None."""
         if not (self._tokenizer.chat_template or fallback):
             return None
         source = None if self._tokenizer.chat_template else fallback
@@ -81,60 +89,79 @@ class HuggingFaceTokenizer:
                 options = {"chat_template": source, "add_generation_prompt": opens_answer}
                 return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
             except Exception as error:  # A template may raise anything, and does so to refuse a conversation.
-                raise DataError(f"the chat template refuses it: {error}") from error
+                raise DataError(f"the chat template refuses the conversation: {error}") from error
 
         return render
 
     def encode(self, text: str) -> tuple[int, ...]:
-        _utf8(text)
-        how = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return encode_as_text(partial(self._tokenizer.encode, **how), text, self._guarded)
+        """Returns the ids of the text. The spelling of a control token is encoded as plain text."""
+        _utf8(text)  # This raises a DataError if the text is not valid Unicode.
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return encode_as_text(partial(self._tokenizer.encode, **options), text, self._control_ids)
 
     def decode(self, ids: Any) -> str:
-        return str(self._tokenizer.decode([int(i) for i in ids]))
+        """Returns the text of the ids, including any control tokens."""
+        return str(self._tokenizer.decode([int(id_) for id_ in ids]))
 
 
 def encode_as_text(
     encode: Callable[[str], Sequence[int]], text: str, controls: Collection[int]
 ) -> tuple[int, ...]:
-    """A vocabulary itself may spell a control token. Cutting each such spelling apart prevents that."""
+    """Encodes text so that a spelling such as ``<|im_end|>`` does not become one of the ids ``controls``.
+
+    A control token can be part of the base vocabulary, where ordinary text can match it. If that happens, the
+    text is split inside each ``<|`` and the parts are encoded separately.
+    """
     ids = tuple(encode(text))
     if "<|" not in text or not any(id_ in controls for id_ in ids):
         return ids
     return tuple(id_ for piece in re.split(r"(?<=<)(?=\|)", text) for id_ in encode(piece))
 
 
-def load_tokenizer(given: Any, folder: Path) -> Tokenizer:
-    """``bytes``, a folder (relative to ``folder``), a name on the Hugging Face hub, or a tokenizer."""
-    if given == "bytes":
-        return ByteTokenizer()
-    if hasattr(given, "controls"):
-        return cast(Tokenizer, given)
-    from transformers import AutoTokenizer, PreTrainedTokenizerBase  # Takes seconds; bytes do without.
+def load_tokenizer(tokenizer: Any, folder: Path) -> Tokenizer:
+    """Returns the tokenizer that a recipe's ``tokenizer`` key names.
 
-    if isinstance(given, PreTrainedTokenizerBase):
-        return HuggingFaceTokenizer(copy.deepcopy(given))  # Our threads must not share the caller's.
-    if not isinstance(given, str):
-        raise RecipeError(f"tokenizer: {type(given).__name__} is not a tokenizer of transformers")
-    place = locate_model("tokenizer", given, folder)
+    The value is ``"bytes"``, a folder (relative to ``folder``), a name on the Hugging Face hub, or a
+    tokenizer object.
+    """
+    if tokenizer == "bytes":
+        return ByteTokenizer()
+    if hasattr(tokenizer, "controls"):
+        return cast(Tokenizer, tokenizer)
+    # This import takes seconds, and the byte tokenizer does not need it.
+    from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        return HuggingFaceTokenizer(copy.deepcopy(tokenizer))  # Our threads must not share the caller's.
+    if not isinstance(tokenizer, str):
+        raise RecipeError(f"tokenizer: {type(tokenizer).__name__} is not a tokenizer of transformers")
+    location = locate_model("tokenizer", tokenizer, folder)
     try:
-        return HuggingFaceTokenizer(AutoTokenizer.from_pretrained(place, trust_remote_code=False))
-    except Exception as error:  # The hub, the file system and the parser each have their own types.
-        raise RecipeError(f"tokenizer: cannot load {place!r}: {error}") from error
+        return HuggingFaceTokenizer(AutoTokenizer.from_pretrained(location, trust_remote_code=False))
+    except Exception as error:  # The hub, the file system and the parser raise different types.
+        raise RecipeError(f"tokenizer: cannot load {location!r}: {error}") from error
 
 
 def encode_with_controls(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
-    """For a recipe's own text, in which the spelling of a control token stands for it."""
+    """Encodes text in which the spelling of a control token stands for that token.
+
+    This is meant for trusted text, such as the patterns in a recipe.
+    """
     present = sorted((token for token in tokenizer.specials if token in text), key=len, reverse=True)
     runs = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
     parts = (
-        (tokenizer.specials[run],) if i % 2 else tokenizer.encode(run) for i, run in enumerate(runs) if run
+        (tokenizer.specials[run],) if index % 2 else tokenizer.encode(run)
+        for index, run in enumerate(runs)
+        if run
     )
     return tuple(id_ for part in parts for id_ in part)
 
 
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
-    """Tells tokenizers apart by what they do, since a name or folder may change between runs."""
+    """Returns a hash of the vocabulary size, the control ids and the ids of a fixed text.
+
+    It identifies a tokenizer by its behaviour, because its name or folder may change between runs.
+    """
     probe = tokenizer.encode("Reconstruct the 3D scene: 1024 views, 图片.")
     return f"{digest(tokenizer.vocab_size, tuple(tokenizer.specials.values()), probe):016x}"
 

@@ -1,1 +1,1 @@
-"""``format: g2vlm``"""
+"""``format: g2vlm``: batches for the G2VLM trainer."""

@@ -9,7 +9,11 @@ from dali_mm.recipe.sections import DropoutOptions
 
 
 def with_dropout(segments: Iterable[Segment], options: DropoutOptions, random: Random) -> Iterator[Segment]:
-    """Dropped text leaves no trace, a dropped picture leaves one unused position, and views always stay."""
+    """Yields the segments, with text and pictures dropped at random.
+
+    Dropped text is removed entirely, and a dropped picture leaves one unused RoPE position. Views are never
+    dropped.
+    """
     for segment in segments:
         if isinstance(segment, TextSegment):
             if random.random() >= options.text:

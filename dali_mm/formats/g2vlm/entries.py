@@ -1,4 +1,4 @@
-"""The keys of a G2VLM batch that follow from its segments alone."""
+"""Builds the entries of a G2VLM batch that depend only on its segments, and not on pixels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def sequence_entries(
         samples: The segments of each sample.
         merge: The number of patches along each side of a picture's token.
         padded_length: The length that FlexAttention's splits are padded to. None gives dense masks instead.
-        device: Where the tensors go.
+        device: The device on which the tensors are returned.
     """
     placed = place_segments(samples)
     lengths = [length_of(segments) for segments in samples]
@@ -56,8 +56,12 @@ def _is_view(segment: Segment) -> bool:
 
 
 def _attention_splits(segments: Sequence[Segment]) -> list[tuple[int, str]]:
-    """Text is causal, and each picture or view attends to all of itself."""
-    return [(s.length, "full" if isinstance(s, GridSegment) else "causal") for s in segments if s.length]
+    """Returns each segment's length and attention mode: full within a picture or view, causal for text."""
+    return [
+        (segment.length, "full" if isinstance(segment, GridSegment) else "causal")
+        for segment in segments
+        if segment.length
+    ]
 
 
 def _text_arrays(placed: Sequence[Placed]) -> dict[str, Any]:
@@ -78,7 +82,11 @@ def _text_arrays(placed: Sequence[Placed]) -> dict[str, Any]:
 
 
 def _label_arrays(placed: Sequence[Placed]) -> dict[str, Any]:
-    """G2VLM lists each label with the index of the token that predicts it, which is the token before."""
+    """Returns the labels, their loss weights, and the index of the token that predicts each label.
+
+    A label is predicted by the token before it. Its weight is 1 / sqrt(n), where n is the number of labels
+    that the tokens of that segment predict.
+    """
     segments = [entry.segment for entry in placed]
     if not any(segment.labels for segment in segments):
         return {}
@@ -99,7 +107,11 @@ def _grid_arrays(placed: Sequence[Placed], merge: int) -> dict[str, Any]:
     grids = [(segment, start) for segment, start, _ in placed if isinstance(segment, GridSegment)]
     arrays: dict[str, Any] = {}
     for output, encoder in _ENCODERS.items():
-        indexes = [range(start + 1, start + s.length - 1) for s, start in grids if s.output == output]
+        indexes = [
+            range(start + 1, start + segment.length - 1)
+            for segment, start in grids
+            if segment.output == output
+        ]
         if indexes:
             arrays[f"packed_{encoder}_token_indexes"] = joined(indexes)
             arrays[f"{encoder}_token_seqlens"] = np.array([len(run) for run in indexes], np.int64)

@@ -44,11 +44,16 @@ _VIEW_KEYS = (
 
 
 class G2VLMOptions(FormatOptions):
+    """The recipe keys of ``format: g2vlm``."""
+
     patch: Annotated[int, Field(ge=1, le=256)] = 14
-    """A view's patches are 14 pixels wide for DINOv2 and 16 for DINOv3. It must divide `views.size`."""
+    """The geometry encoder's patches are this many pixels wide: 14 for DINOv2 and 16 for DINOv3. It must
+    divide `views.size`."""
 
 
 class G2VLM(Format):
+    """Packs scenes, questions about scenes and conversations into the one sequence of a G2VLM batch."""
+
     options_type = G2VLMOptions
     options: G2VLMOptions
     source_kinds = ("scenes", "scene_qa", "conversations")
@@ -84,9 +89,12 @@ class G2VLM(Format):
         self._has_text = contents(recipe) != {"scenes"}
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
-        images, dropout = sample.images or self.recipe.images, self.recipe.dropout
+        """Returns a sample's segments. Turns that have roles are wrapped in ChatML."""
+        images = sample.images or self.recipe.images
+        dropout = self.recipe.dropout
         rule = ClipRule(images.min_pixels, images.max_pixels)
-        visuals, random = Visuals(_PATCHES, CLIP, images, self.recipe.videos, rule), context.random()
+        visuals = Visuals(_PATCHES, CLIP, images, self.recipe.videos, rule)
+        random = context.random()
         dropout_random = context.random(purpose="dropout") if dropout.text or dropout.images else None
 
         def segments_of(parts: Sequence[Part]) -> list[Segment]:
@@ -99,7 +107,8 @@ class G2VLM(Format):
         if turns[0].role == "system" and all(isinstance(part, str) for part in turns[0].parts):
             system = "".join(map(str, turns.pop(0).parts))
         segments: list[Segment] = []
-        system_ids, is_turn_open = self._chat.system(system), True
+        system_ids = self._chat.system(system)
+        is_turn_open = True
         for turn in turns:
             segments.append(
                 TextSegment(system_ids + self._chat.next_turn(str(turn.role), close=is_turn_open))
@@ -109,18 +118,22 @@ class G2VLM(Format):
                 segments += self.closed_answer(segments_of(join_text(["\n", *turn.parts])), turn.loss)
             else:
                 # G2VLM puts a space between a row's list of images and its text.
-                listed, words = turn.parts[: turn.listed], turn.parts[turn.listed :]
-                prompt = segments_of(join_text([*listed, " ", *words]) if listed else words)
+                listed_images, other_parts = turn.parts[: turn.listed], turn.parts[turn.listed :]
+                prompt = segments_of(
+                    join_text([*listed_images, " ", *other_parts]) if listed_images else other_parts
+                )
                 if dropout_random and turn.role == "user":
                     prompt = list(with_dropout(prompt, dropout, dropout_random))
                 segments += prompt
-            system_ids, is_turn_open = (), not is_answer
+            system_ids = ()
+            is_turn_open = not is_answer
         return segments
 
     def closed_answer(self, segments: Sequence[Segment], has_loss: bool) -> list[Segment]:
-        """Ends an answer's turn. With loss, its text and the openings of its pictures become labels.
+        """Returns an answer's segments with the token that ends the turn.
 
-        The first token is never a label: it is the line break after the word "assistant".
+        With ``has_loss``, the text and the opening marker of each picture become labels. The first token is
+        never a label, because it is the line break after the word "assistant".
         """
         *closed, last = segments
         end = self.tokenizer.controls.turn_end
@@ -140,12 +153,15 @@ class G2VLM(Format):
         return labelled
 
     def view_tokens(self, size: Size) -> int:
+        """Returns the number of tokens of one view: one for each patch, plus two markers."""
         return self._view(size).length
 
     def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
+        """Returns one grid segment for each view."""
         return tuple(self._view(view.view.turned_size, view) for view in views)
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the packed sequence with its pictures, views and cameras, under G2VLM's keys."""
         (items,) = sequences
         batch = self._sequence_entries([item.segments for item in items], device)
         batch["batch_data_indexes"] = [
@@ -168,7 +184,11 @@ class G2VLM(Format):
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
-        """It has views under false masks and a picture with a label of weight 0, if the recipe has such."""
+        """Returns a batch without loss that still runs each encoder that the recipe uses.
+
+        If ``shape`` is given, the batch has views with all-false masks. If the recipe has text, the batch has
+        a blank picture and one label of weight 0.
+        """
         segments = [self._view(shape.size)] * shape.views if shape else []
         if self._has_text:
             segments.append(GridSegment(self._markers, Grid(1, 1, 1), PICTURES))
@@ -189,12 +209,14 @@ class G2VLM(Format):
         return batch
 
     def plain_pipeline_patches(self) -> Patches | None:
+        """Returns the patch layout of pictures, or None if the recipe has only scenes."""
         if not self._has_text:
             return None
         require_one_size(self.recipe)
         return _PATCHES
 
     def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
+        """Reads the batch's one sequence back for a preview."""
         length = batch["sequence_length"]
         ids, kinds, loss = np.full(length, -1), np.zeros(length, np.int64), np.zeros(length, bool)
         ids[as_array(batch["packed_text_indexes"])] = as_array(batch["packed_text_ids"])
@@ -206,23 +228,27 @@ class G2VLM(Format):
         samples = np.repeat(np.arange(len(batch["sample_lens"])), batch["sample_lens"])[:length]
         blocks = np.zeros(length, np.int64)
         if "split_lens" in batch:
-            numbers = [number if mode == "full" else 0 for number, mode in enumerate(batch["attn_modes"], 1)]
-            blocks = np.repeat(numbers, batch["split_lens"])[:length]
+            block_ids = [
+                number if mode == "full" else 0 for number, mode in enumerate(batch["attn_modes"], 1)
+            ]
+            blocks = np.repeat(block_ids, batch["split_lens"])[:length]
         positions = dict(zip(("time", "row", "column"), as_array(batch["packed_position_ids"]), strict=True))
         masks = batch.get("nested_attention_masks", [])
         return [SequenceReadback(ids, kinds, loss, samples, blocks, positions, masks)]
 
     def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
+        """Returns the patches of the batch's pictures for a preview."""
         return [batch["packed_vit_images"]]
 
     def read_views(self, batch: Mapping[str, Any]) -> Iterator[ViewReadback]:
+        """Yields the batch's views for a preview, or nothing if a needed key is omitted."""
         if all(key in batch for key in _VIEW_KEYS):
             yield from map(ViewReadback, *(batch[key] for key in _VIEW_KEYS))
 
     def _part_segments(
         self, parts: Sequence[Part], visuals: Visuals, random: Random, scale: float
     ) -> Iterator[Segment]:
-        """Each frame of a video becomes a picture of its own."""
+        """Yields the segments of a turn's parts. Each frame of a video becomes a separate picture."""
         for part in parts:
             if isinstance(part, str):
                 yield TextSegment(self.tokenizer.encode(part))

@@ -1,1 +1,1 @@
-"""``format: nanovlm``"""
+"""``format: nanovlm``: batches for the nanoVLM trainer."""

@@ -35,30 +35,36 @@ _MAX_TILES_PER_SIDE = 8
 _DEFAULT_LIMITS = {"max_images": 18, "max_sample_images": 4}
 _DEFAULT_TOKENS = 4096
 _LINEAR_THUMBNAIL_FROM = 0.6
-"""nanoVLM resizes a thumbnail twice. From this share of its side up, one linear filter comes closest."""
+"""nanoVLM resizes a thumbnail twice, whereas this format resizes it once. A linear filter matches nanoVLM
+best if the picture's shorter side is at least this fraction of the tile's side."""
 
 _SampleSegments = Sequence[Segment]
 
 
 class NanoVLMOptions(FormatOptions):
+    """The recipe keys of ``format: nanovlm``."""
+
     arrangement: Literal["tiles", "patches"] = "tiles"
-    """`tiles` cuts each picture into square tiles. `patches` resizes it to fit a budget of patches."""
+    """With `tiles`, each picture is cut into square tiles. With `patches`, each picture is resized to fit
+    into `patch_budget` patches."""
     tile: Annotated[int, Field(ge=1, le=2048)] = 512
-    """The side of a tile, in pixels."""
+    """Each square tile is this many pixels wide and high."""
     max_side: Count = 2048
-    """A tiled picture's longer side is at most this many pixels."""
+    """A tiled picture's longer side is resized to at most this many pixels. It must be 1 to 8 times
+    `tile`."""
     always_max_side: bool = True
-    """Enlarges smaller pictures until their longer side is `max_side`."""
+    """Enlarges smaller pictures until their longer side is `max_side`. Otherwise that side is only rounded up
+    to whole tiles."""
     tokens_per_tile: Length = 64
-    """Each tile takes this many tokens."""
+    """Each tile takes this many image tokens in the sequence."""
     thumbnail: bool = True
     """Puts a thumbnail of the whole picture before its tiles."""
     patch: Annotated[int, Field(ge=1, le=512)] = 48
-    """The side of a patch, in pixels."""
+    """With `arrangement: patches`, each square patch is this many pixels wide and high."""
     patch_budget: Annotated[int, Field(ge=1, le=2**14)] = 280
-    """Each picture gets at most this many patches."""
+    """With `arrangement: patches`, each picture gets at most this many patches."""
     always_image: bool = False
-    """A batch without a picture gets a blank tile that has no loss."""
+    """Adds a blank picture without loss to any batch that has no picture."""
 
     @model_validator(mode="after")
     def _keys_suit_the_arrangement(self) -> Self:
@@ -75,6 +81,8 @@ class NanoVLMOptions(FormatOptions):
 
 
 class NanoVLM(Format):
+    """Packs conversations into the left-padded sequences that nanoVLM trains on."""
+
     options_type = NanoVLMOptions
     options: NanoVLMOptions
     source_kinds = ("conversations",)
@@ -99,7 +107,7 @@ class NanoVLM(Format):
         super().__init__(recipe, tokenizer)
         options = self.options
         if tokenizer.usual.end is None:
-            raise RecipeError("tokenizer: it has no end token, which nanoVLM pads with")
+            raise RecipeError("tokenizer: the tokenizer has no end token, which nanoVLM needs for padding")
         self._pad_id = tokenizer.usual.end
         self._is_tiled = options.arrangement == "tiles"
         if self._is_tiled:
@@ -121,13 +129,15 @@ class NanoVLM(Format):
 
         self._blank_sample = (PictureSegment(self._picture_ids(1, 1)), TextSegment((self._pad_id,)))
         reserved = length_of(self._blank_sample) if options.always_image else 0
-        unset = {key: value for key, value in _DEFAULT_LIMITS.items() if getattr(recipe.packing, key) is None}
-        packing = recipe.packing.model_copy(update=unset)
+        default_limits = {
+            key: value for key, value in _DEFAULT_LIMITS.items() if getattr(recipe.packing, key) is None
+        }
+        packing = recipe.packing.model_copy(update=default_limits)
         self.capacity = Capacity.of(packing, _DEFAULT_TOKENS, reserved=reserved)
         self._padded_length = self.capacity.max_tokens + reserved
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
-        """The last segment is the token that separates the sample from the next."""
+        """Returns a conversation's segments, followed by the token that separates it from the next."""
         pieces = self._chat.pieces(sample.turns)
         has_several_pictures = sum(isinstance(piece.value, ImageRef) for piece in pieces) > 1
         parts: list[Piece | Segment] = []
@@ -145,6 +155,7 @@ class NanoVLM(Format):
         return [*tokenised(self._chat, parts), TextSegment((self._pad_id,))]
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the left-padded token tensors, and a list of pictures for each sequence."""
         samples = [[item.segments for item in items] for items in sequences]
         if self.options.always_image and PICTURES not in pixels:
             samples[0].append(self._blank_sample)
@@ -153,16 +164,19 @@ class NanoVLM(Format):
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
+        """Returns a batch that holds one blank picture and no labels."""
         return self._entries([[self._blank_sample]], None, device)
 
     def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
+        """Reads the batch's tokens back for a preview, and undoes the shift of the labels."""
         readbacks = []
         for readback in super().read_sequences(batch, sequences=[]):
             readback.kinds[readback.ids == self._image_id] = TokenKind.PICTURE
-            readbacks.append(replace(readback, loss=np.roll(readback.loss, 1)))  # Its labels are shifted.
+            readbacks.append(replace(readback, loss=np.roll(readback.loss, 1)))  # The labels are shifted.
         return readbacks
 
     def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
+        """Returns each picture's tiles, or its patches without their padding, for a preview."""
         pictures = [picture for sequence in batch["images"] for picture in sequence]
         if self._is_tiled:
             return pictures
@@ -205,10 +219,14 @@ class NanoVLM(Format):
         arrays, sample_lengths, pictures = [], [], []
         for samples in sequences:
             segments = [
-                s for sample in samples for s in sample if isinstance(s, TextSegment | PictureSegment)
+                segment
+                for sample in samples
+                for segment in sample
+                if isinstance(segment, TextSegment | PictureSegment)
             ]
             lengths = [length_of(sample) for sample in samples]
-            labels, separators = np.roll(labels_of(segments), -1), np.cumsum(lengths) - 1
+            labels = np.roll(labels_of(segments), -1)
+            separators = np.cumsum(lengths) - 1
             mask = np.ones_like(labels)
             labels[separators], mask[separators] = IGNORED, 0
             ids = joined([segment.ids for segment in segments])
@@ -229,9 +247,14 @@ class NanoVLM(Format):
     def _picture_tensors(
         self, pictures: Sequence[PictureSegment], rendered: torch.Tensor | None, device: torch.device
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
-        """Gives each picture's tiles, or its patches and their (x, y) padded to the budget. A blank is 0."""
+        """Yields each picture's tiles and None, or its patches and their (x, y) positions.
+
+        Patches and positions are padded to ``patch_budget``. The pixels of a blank picture are zeros.
+        """
         side = self._patches.side
-        sizes = [[render.view.size for render in p.renders] or [Size(side, side)] for p in pictures]
+        sizes = [
+            [render.view.size for render in picture.renders] or [Size(side, side)] for picture in pictures
+        ]
         counts = [sum(width * height for width, height in picture) // side**2 for picture in sizes]
         if rendered is None:
             rendered = torch.zeros(
@@ -241,8 +264,9 @@ class NanoVLM(Format):
             if self._is_tiled:
                 yield patches.view(-1, 3, side, side), None
                 continue
-            order, columns = torch.arange(len(patches), device=device), picture_sizes[0].width // side
-            positions = torch.stack([order % columns, order // columns], dim=1)
+            indexes = torch.arange(len(patches), device=device)
+            columns = picture_sizes[0].width // side
+            positions = torch.stack([indexes % columns, indexes // columns], dim=1)
             padding = (0, 0, 0, self.options.patch_budget - len(patches))
             pad = torch.nn.functional.pad
             yield pad(patches, padding), pad(positions, padding, value=-1)

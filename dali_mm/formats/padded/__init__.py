@@ -1,1 +1,1 @@
-"""``format: padded``"""
+"""``format: padded``: batches with one markup row in each padded sequence."""

@@ -38,33 +38,42 @@ _DEFAULT_SIDE = 336
 
 
 class PaddedOptions(FormatOptions):
+    """The recipe keys of ``format: padded``."""
+
     processor: Any = None
-    """An image processor that makes square pictures, given as its folder, its name or the object itself."""
+    """Pictures are resized and normalised as by this Hugging Face image processor, which must make square
+    pictures. Give its folder, its name or the object itself."""
     size: Side | None = None
-    """Without a `processor`, pictures are resized and cropped to this side as in CLIP, by default 336."""
+    """Without a `processor`, pictures are resized and cropped as in CLIP, to a square of this many pixels on
+    each side. The default is 336."""
     image_tokens: Length = 576
     """The image encoder gives this many tokens for a picture, before `spatial_pooling`."""
     spatial_pooling: Count | None = None
-    """The model's projector pools squares of this many tokens on each side into one."""
+    """The model's projector pools each square block of tokens into one token, and this is the block's side in
+    tokens. By default there is no pooling."""
     max_frames: Count | None = None
-    """A video keeps at most this many frames."""
+    """A video keeps at most this many frames, which are spread evenly. By default it keeps all."""
     max_units: Count = 64
     """A video with more frames than this has its frames pooled in time, into this many groups at most."""
     image_pattern: str = "<image>"
-    """The text around each picture. `{}` stands for the picture's number."""
+    """This text is written for each picture. `<image>` stands for the picture's tokens, and `{}` for its
+    number among the row's pictures and videos, counted from 0."""
     frame_pattern: str = "<frame>"
-    """The text around each video frame. `{}` stands for its number, and `<TIMEIDX>` and `<TIMESTAMP>` for its
-    time."""
+    """This text is written for each video frame. `<frame>` stands for the frame's tokens, `{}` for its number
+    counted from 0, `<TIMEIDX>` for its time in whole seconds, and `<TIMESTAMP>` for its time as HH:MM:SS."""
     padding_side: Literal["left", "right"] = "right"
     """Shorter sequences are padded on this side."""
     compact_id: int | None = None
-    """Adds batch keys in which this one id stands for all tokens of a picture or of a group of frames."""
+    """Adds the batch keys `compact_input_ids` and `compact_labels`, in which one token with this id stands
+    for all tokens of a picture or of a group of frames. It also adds `frame_number` and `tokens_per_unit`."""
     eos_id: int | None = None
-    """The id of the end token. By default it is the tokenizer's."""
+    """This id is used as the end token. By default the tokenizer's end token is used."""
     pad_id: int | None = None
-    """The id of the padding token. By default it is the tokenizer's."""
+    """This id is used for padding. By default the tokenizer's padding token is used, or else the end
+    token."""
     blank_size: Side | None = None
-    """A batch without pictures gets one of zeros, and reports this as the side of its source."""
+    """A batch without pictures gets one picture of zeros, and `batch_image_size` reports this many pixels as
+    its original width and height. The default is the side of the square pictures."""
 
     @model_validator(mode="after")
     def _each_pattern_has_its_placeholder(self) -> Self:
@@ -78,7 +87,10 @@ class PaddedOptions(FormatOptions):
 
 @dataclass(frozen=True, slots=True)
 class _Picture(Segment):
-    """A picture or a frame. One with tokens opens a unit, and one without is pooled into the unit before."""
+    """A picture or a video frame.
+
+    If it has tokens, it starts a unit. If it has none, it is pooled into the preceding unit.
+    """
 
     renders: tuple[Render, ...] = ()
     length: int = 0
@@ -91,9 +103,10 @@ class _Picture(Segment):
 
 
 class Padded(Format):
-    """With ``for_prompts`` it gives neither labels nor an end token.
+    """Puts each markup row into its own sequence, and pads the sequences to the longest.
 
-    With ``control_tokens``, text that spells a control token stands for that token.
+    With ``for_prompts``, batches have neither labels nor an end token. With ``control_tokens``, text that
+    spells a control token stands for that token.
     """
 
     options_type = PaddedOptions
@@ -121,7 +134,7 @@ class Padded(Format):
         self._for_prompts, self._control_tokens = for_prompts, control_tokens
         end_id = tokenizer.usual.end if options.eos_id is None else options.eos_id
         if end_id is None:
-            raise RecipeError("format.eos_id: it must be set, since the tokenizer has no end token")
+            raise RecipeError("format.eos_id: this key must be set, since the tokenizer has no end token")
         self._end_id = end_id
         self._pad_id = next(id_ for id_ in (options.pad_id, tokenizer.usual.pad, end_id) if id_ is not None)
         if options.processor is None:
@@ -136,10 +149,12 @@ class Padded(Format):
         self.capacity = Capacity.of(recipe.packing, _DEFAULT_TOKENS, is_packed=False)
 
     def resume_key(self) -> dict[str, Any]:
+        """Returns the options, with the processor replaced by the picture settings that it gave."""
         settings = self.options.model_dump(exclude={"name", "processor"})
         return settings | {"pictures": self._squares.resume_key()}
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
+        """Returns a row's segments, with each picture and frame inside the text of its pattern."""
         segments: list[Segment] = []
         element_number = 0
         for turn in sample.turns:
@@ -160,24 +175,29 @@ class Padded(Format):
         return segments
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the padded token tensors, the stacked pictures and the entries that describe those."""
         items = [item for (item,) in sequences]
         return self._entries([item.segments for item in items], items, pixels, device)
 
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
+        """Returns a batch with one end token, one picture of zeros and no loss."""
         return self._entries([[TextSegment((self._end_id,))]], (), {}, device)
 
     def plain_pipeline_patches(self) -> Patches:
+        """Returns the patch layout, in which each square picture is a single patch."""
         return self._squares.patches
 
     def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
+        """Reads the batch's tokens back for a preview. An id of -1 is a picture's token."""
         readbacks = super().read_sequences(batch, sequences)
         for readback in readbacks:
             readback.kinds[(readback.ids == _PICTURE_ID) & (readback.samples >= 0)] = TokenKind.PICTURE
         return readbacks
 
     def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
+        """Returns the batch's stacked pictures and frames for a preview."""
         return [batch["images"]]
 
     def _encode(self, text: str) -> tuple[int, ...]:
@@ -186,8 +206,8 @@ class Padded(Format):
         return self.tokenizer.encode(text)
 
     def _frames(self, clip: Clip, scale: float) -> Iterator[Segment]:
-        usual_count = min(len(clip.times), self.options.max_frames or len(clip.times))
-        kept = kept_frames(len(clip.times), max(1, int(usual_count * scale)))
+        full_count = min(len(clip.times), self.options.max_frames or len(clip.times))
+        kept = kept_frames(len(clip.times), max(1, int(full_count * scale)))
         frames_per_unit = math.ceil(len(kept) / self.options.max_units)
         for number, index in enumerate(kept):
             opens_unit = number % frames_per_unit == 0
@@ -196,10 +216,11 @@ class Padded(Format):
                 length=self._unit_tokens if opens_unit else 0,
                 video_frames=len(kept) if number == 0 else None,
             )
-            texts = self._frame_pattern.filled(number, int(clip.times[index]), has_slots=opens_unit)
+            texts = self._frame_pattern.filled(number, int(clip.times[index]), has_tokens=opens_unit)
             yield from self._between(frame, *texts)
 
     def _between(self, picture: _Picture, before: str, after: str) -> list[Segment]:
+        """Returns the picture between the segments of the two texts."""
         first, last = (TextSegment(encode_with_controls(self.tokenizer, text)) for text in (before, after))
         return [first, picture, last]
 
@@ -236,7 +257,9 @@ class Padded(Format):
             "compact_input_ids": compact_ids,
             "compact_labels": compact_labels,
             "frame_number": [[frames for frames, _ in sample] for sample in elements],
-            "tokens_per_unit": [[s.length for s in sample if s.images] for sample in samples],
+            "tokens_per_unit": [
+                [segment.length for segment in sample if segment.images] for sample in samples
+            ],
         }
 
     def _token_tensors(
@@ -246,7 +269,11 @@ class Padded(Format):
         unit_length: int | None,
         device: torch.device,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Returns ids and labels in which each unit is ``unit_id``, ``unit_length`` times if given."""
+        """Returns the padded ids and labels. The labels are None for prompts.
+
+        Each unit is written as ``unit_id``, repeated ``unit_length`` times, or else once for each of its
+        tokens.
+        """
         all_ids, all_labels = [], []
         for sample in samples:
             ids: list[int] = []
@@ -264,14 +291,17 @@ class Padded(Format):
 
     def _padded(self, sequences: Sequence[Sequence[int]], fill: int, device: torch.device) -> torch.Tensor:
         padded = np.full((len(sequences), max(map(len, sequences))), fill, np.int64)
-        for line, values in zip(padded, sequences, strict=True):
-            first = len(line) - len(values) if self.options.padding_side == "left" else 0
-            line[first : first + len(values)] = values
+        for padded_sequence, values in zip(padded, sequences, strict=True):
+            first = len(padded_sequence) - len(values) if self.options.padding_side == "left" else 0
+            padded_sequence[first : first + len(values)] = values
         return torch.from_numpy(padded).to(device)
 
 
 def _elements(item: Item) -> Iterator[tuple[int | None, list[Size]]]:
-    """Gives, for each image or video, the number of frames that it keeps and the stored size of each."""
+    """Yields, for each picture or video, its number of kept frames and their sizes before resizing.
+
+    The number of frames is None for a picture.
+    """
     pictures = (segment for segment in item.segments if isinstance(segment, _Picture))
     for turn in item.sample.turns:
         for part in turn.parts:

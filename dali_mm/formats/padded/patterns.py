@@ -1,4 +1,4 @@
-"""The text that stands around each picture and frame of a markup row, and which frames are kept."""
+"""The text around each picture and frame of a markup row, and the choice of the frames to keep."""
 
 import math
 import time
@@ -9,27 +9,42 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True)
 class Pattern:
+    """The text before and after the tokens of a picture or frame."""
+
     before: str
     after: str
 
     @classmethod
-    def of(cls, text: str, slot: str, *, line_break: bool) -> "Pattern":
-        before, _, after = text.partition(slot)
-        return cls(before, after + "\n" * line_break)
+    def of(cls, text: str, placeholder: str, *, line_break: bool) -> "Pattern":
+        """Splits the text at the placeholder. With ``line_break``, a line break is added at the end."""
+        before, _, after = text.partition(placeholder)
+        if line_break:
+            after += "\n"
+        return cls(before, after)
 
-    def filled(self, number: int, label: int, *, has_slots: bool = True) -> tuple[str, str]:
-        stamp = time.strftime("%H:%M:%S", time.gmtime(label))
+    def filled(self, number: int, seconds: int, *, has_tokens: bool = True) -> tuple[str, str]:
+        """Returns the texts before and after, with ``{}``, ``<TIMEIDX>`` and ``<TIMESTAMP>`` filled in.
+
+        For a frame without tokens of its own, line breaks at the start of the second text are dropped.
+        """
+        timestamp = time.strftime("%H:%M:%S", time.gmtime(seconds))
         before, after = (
-            text.replace("{}", str(number)).replace("<TIMEIDX>", str(label)).replace("<TIMESTAMP>", stamp)
-            for text in (self.before, self.after if has_slots else self.after.lstrip("\n"))
+            text.replace("{}", str(number))
+            .replace("<TIMEIDX>", str(seconds))
+            .replace("<TIMESTAMP>", timestamp)
+            for text in (self.before, self.after if has_tokens else self.after.lstrip("\n"))
         )
         return before, after
 
 
 def kept_frames(count: int, cap: int | None) -> list[int]:
-    """Spread evenly from the first to the last, by a float64 quotient as in the original loader."""
+    """Returns the indexes of at most ``cap`` of ``count`` frames, spread evenly from first to last.
+
+    The spacing is computed in float64, as in the original markup loader.
+    """
     return list(np.linspace(0, count - 1, min(count, cap or count), dtype=int).tolist())
 
 
 def unit_tokens(image_tokens: int, pooling: int | None) -> int:
+    """Returns the number of tokens that one picture has after spatial pooling."""
     return image_tokens if pooling is None else math.ceil(math.isqrt(image_tokens) / pooling) ** 2

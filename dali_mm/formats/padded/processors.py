@@ -13,7 +13,7 @@ from dali_mm.recipe.sections import Side
 from dali_mm.storage.models import locate_model
 
 _FILTERS: dict[int, Filter] = {1: "lanczos", 2: "linear", 3: "cubic"}
-_WHERE = "format.processor: not an image processor that makes squares"
+_ERROR_PREFIX = "format.processor: not an image processor that makes squares"
 
 
 class _Size(ProcessorSettings):
@@ -54,6 +54,7 @@ class _SquareSettings(ProcessorSettings):
         return self
 
     def squares(self) -> Squares:
+        """Returns the equivalent ``Squares``, or raises ``ValueError`` if there is none."""
         is_cropped = self.crop_size is not None if self.do_center_crop is None else self.do_center_crop
         side = _square_side(self.crop_size if is_cropped else self.size)
         if side is None:
@@ -77,12 +78,15 @@ class _SquareSettings(ProcessorSettings):
 
 
 def squares_of(processor: Any, folder: Path) -> Squares:
-    """``processor`` is a processor, its settings as a dict, or the name or folder of a model that has one."""
+    """Returns the resizing, cropping and normalisation that an image processor applies.
+
+    ``processor`` is a processor, its settings as a dict, or the name or folder of a model that has one.
+    """
     if isinstance(processor, str | Path):
         settings = saved_settings(locate_model("format.processor", str(processor), folder), "image")
     else:
         settings = processor.to_dict() if hasattr(processor, "to_dict") else processor
-    return _SquareSettings.parse(settings, _WHERE).squares()
+    return _SquareSettings.parse(settings, _ERROR_PREFIX).squares()
 
 
 def _square_side(size: int | _Size | None) -> int | None:

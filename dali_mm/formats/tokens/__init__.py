@@ -1,1 +1,1 @@
-"""``format: tokens``"""
+"""``format: tokens``: batches of text ids and image codes, as UniDisc trains on."""

@@ -1,4 +1,4 @@
-"""Sequences of text and image codes, stacked or packed, with any raw pictures and videos beside them."""
+"""Stacks or packs sequences of text ids and image codes, with any raw pictures and videos beside them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,10 @@ _PACKING_KEYS = ("packing.max_images", "packing.strategy", "packing.window", "pa
 
 @dataclass(frozen=True, slots=True)
 class _TokenRun(Segment):
-    """Tokens that stay arrays, since stores hold too many to make Python numbers of them."""
+    """A run of tokens, or a raw picture or video with the placeholder ids for its codes.
+
+    The tokens stay in NumPy arrays, because a store holds too many to convert them to Python integers.
+    """
 
     tokens: Tokens | None
     renders: tuple[Render, ...] = ()
@@ -46,6 +49,8 @@ class _TokenRun(Segment):
 
 
 class TokenBatches(Format):
+    """Builds batches of text ids and image codes from sources of kind ``tokens``."""
+
     options_type = TokensOptions
     options: TokensOptions
     source_kinds = ("tokens",)
@@ -78,12 +83,15 @@ class TokenBatches(Format):
             raise RecipeError("as_stored: set it on every source or none, and without pack, image or video")
         if options.pack:
             if recipe.packing.max_tokens is None:
-                raise RecipeError("packing.max_tokens: format.pack needs it, as the length of a sequence")
+                raise RecipeError(
+                    "packing.max_tokens: format.pack needs this key, which sets the length of a sequence"
+                )
             self.uses += _PACKING_KEYS
-        self._length = recipe.packing.max_tokens
+        self._max_tokens = recipe.packing.max_tokens
         given_ids = (options.bos_id, options.eos_id, options.pad_id)
         start, end, pad = (
-            usual if given is None else given for given, usual in zip(given_ids, tokenizer.usual, strict=True)
+            default if given is None else given
+            for given, default in zip(given_ids, tokenizer.usual, strict=True)
         )
         self._start_ids = [] if start is None else [start]
         self._end_ids = [] if end is None else [end]
@@ -99,6 +107,7 @@ class TokenBatches(Format):
         self.capacity = Capacity.of(recipe.packing, MAX_TOKENS, is_packed=options.pack)
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
+        """Returns a sample's runs of tokens, followed by its raw picture or video if it has one."""
         parts = sample.turns[0].parts if sample.turns else ()
         visual = parts[-1] if parts and isinstance(parts[-1], ImageRef | Clip) else None
         runs = [self._tokens(part) for part in parts if part is not visual]
@@ -114,6 +123,7 @@ class TokenBatches(Format):
         return segments
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the token tensors, the fields that pass through, and the stacked raw pixels."""
         items = [item for sequence in sequences for item in sequence]
         batch = self._token_entries(
             [[_token_runs(item) for item in sequence] for sequence in sequences], device
@@ -127,7 +137,10 @@ class TokenBatches(Format):
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
-        """It has one real token, so that attention has something to attend to, and a blank of each field."""
+        """Returns a batch with one padding id and a blank value for each field.
+
+        That one token is unmasked, so that attention has something to attend to.
+        """
         batch = self._token_entries([[[Tokens(np.array([self._pad_id]))]]], device)
         fields = {key: blank(value) for example in examples for key, value in (example.fields or {}).items()}
         batch |= self._field_entries([fields if self._is_as_stored else fields | {"idx": -1}], device)
@@ -136,11 +149,13 @@ class TokenBatches(Format):
         return batch
 
     def plain_pipeline_patches(self) -> Patches | None:
+        """Returns the patch layout of raw pictures, or None if the recipe has none."""
         if self.options.second_view or self.options.video:
             raise RecipeError("format: a plain pipeline gives neither second_view nor video")
         return self.options.image.squares.patches if self.options.image else None
 
     def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
+        """Reads the batch's tokens back for a preview, or returns none if it has no attention mask."""
         if "attention_mask" not in batch:
             return []
         readbacks = []
@@ -152,14 +167,15 @@ class TokenBatches(Format):
         return readbacks
 
     def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
+        """Returns one output's pixels for a preview, without the zeros of samples that have none."""
         items = [item for sequence in sequences for item in sequence]
         return [
             values for values, item in zip(batch[output], items, strict=True) if _has_output(item, output)
         ]
 
     def _with_start_and_end(self, text: str, length: int | None = None) -> list[int]:
-        room = None if length is None else length - len(self._start_ids) - len(self._end_ids)
-        return [*self._start_ids, *self.tokenizer.encode(text)[:room], *self._end_ids]
+        max_text_tokens = None if length is None else length - len(self._start_ids) - len(self._end_ids)
+        return [*self._start_ids, *self.tokenizer.encode(text)[:max_text_tokens], *self._end_ids]
 
     def _tokens(self, part: Part) -> Tokens:
         if isinstance(part, str):
@@ -172,12 +188,13 @@ class TokenBatches(Format):
         if isinstance(part.sample_ids, str):
             if not self._start_ids:
                 raise RecipeError(
-                    "format.bos_id: `documents` needs it, since the tokenizer has no start token"
+                    "format.bos_id: `documents` needs this key, since the tokenizer has no start token"
                 )
             return with_documents(part, self._start_ids[0])
         return part
 
     def _joined_without_padding(self, text: Tokens, codes: Tokens) -> list[Tokens]:
+        """Returns the prefix, the unpadded caption, the image marker, the codes and the end token."""
         caption = text.ids if text.mask is None else text.ids[text.mask]
         if self._end_ids and caption[-1:].tolist() == self._end_ids:
             caption = caption[:-1]
@@ -185,7 +202,7 @@ class TokenBatches(Format):
         return [Tokens(before), codes, *(Tokens(np.array([end])) for end in self._end_ids)]
 
     def _raw_segment(self, visual: ImageRef | Clip, runs: Sequence[Tokens], random: Random) -> _TokenRun:
-        """Returns the renders of a raw picture or video, and ids of -1 for the codes that training makes."""
+        """Returns the segment of a raw picture or video, with ids of -1 for the codes the trainer makes."""
         options = self.options
         if isinstance(visual, ImageRef) and options.image:
             renders = list(options.image.renders([visual], random, "img"))
@@ -196,11 +213,11 @@ class TokenBatches(Format):
         else:
             key = "video" if isinstance(visual, Clip) else "image"
             raise RecipeError(
-                f"format.{key}: a source gives raw pixels, so set it, as in `{key}: {{size: 256}}`"
+                f"format.{key}: a source gives raw pixels, so set this key, as in `{key}: {{size: 256}}`"
             )
         count = options.image_length
         if count is None:
-            count = max(0, (self._length or 0) - sum(len(run.ids) for run in runs))
+            count = max(0, (self._max_tokens or 0) - sum(len(run.ids) for run in runs))
         if any(np.any(run.modality == 1) for run in runs):
             count = 0  # The row already has tokens for its picture.
         return _TokenRun(Tokens(np.full(count, -1), modality=1) if count else None, tuple(renders))
@@ -212,7 +229,7 @@ class TokenBatches(Format):
             return {}
         lengths = [sum(len(run.ids) for sample in samples for run in sample) for samples in sequences]
         arrays = token_arrays(
-            sequences, self._length or max(lengths), self._pad_id, self.options.img_token_shift
+            sequences, self._max_tokens or max(lengths), self._pad_id, self.options.img_token_shift
         )
         tensors = {key: torch.from_numpy(array).to(device) for key, array in arrays.items()}
         if not self.options.ragged:
@@ -233,9 +250,13 @@ class TokenBatches(Format):
             defaults["idx"] = -1
         if not (defaults or any(rows)):
             return {}
-        others = [{key: value for key, value in row.items() if key not in ("label", "idx")} for row in rows]
-        usual = [{key: one_wide(row.get(key, default)) for key, default in defaults.items()} for row in rows]
-        return stacked_fields(others, device) | stacked_fields(usual, device)
+        other_fields = [
+            {key: value for key, value in row.items() if key not in ("label", "idx")} for row in rows
+        ]
+        label_and_idx = [
+            {key: one_wide(row.get(key, default)) for key, default in defaults.items()} for row in rows
+        ]
+        return stacked_fields(other_fields, device) | stacked_fields(label_and_idx, device)
 
     def _stacked_pixels(
         self, key: str, rendered: torch.Tensor | None, has_pixels: Sequence[bool], device: torch.device

@@ -18,37 +18,46 @@ _PREFIX = "You are a highly intelligent multimodal AI with the ability to analyz
 
 
 class Crop(Options):
+    """The recipe keys that say how a raw picture is resized, cropped to a square and flipped."""
+
     size: Side = 256
     """The picture's shorter side is resized to this many pixels, and a square of that side is cut out."""
     crop: Literal["centre", "random"] = "centre"
-    """Where the square lies along the picture's longer side."""
+    """The square is cut from the centre of the picture's longer side, or at a random offset along it."""
     flip: Chance = 0.0
-    """The probability that the square is mirrored from left to right."""
+    """The square is mirrored from left to right with this probability."""
 
     in_evaluation: ClassVar = {"crop": "centre", "flip": 0.0}
 
     @property
     def squares(self) -> Squares:
+        """The settings of the square: bilinear resizing, and values from 0 to 1."""
         return Squares(self.size, "linear", UNIT, self.size)
 
     def renders(self, images: Sequence[ImageRef], random: Random, output: str) -> Iterator[Render]:
-        """All of the images get the same crop and the same flip."""
-        along, is_mirrored = random.random(), random.random() < self.flip
+        """Returns a render for each image. All of the images get the same crop and the same flip."""
+        crop_fraction = random.random()
+        is_mirrored = random.random() < self.flip
 
-        def offset(spare: int) -> int:
-            return int(along * (spare + 1)) if self.crop == "random" else round(spare / 2)
+        def offset(excess: int) -> int:
+            return int(crop_fraction * (excess + 1)) if self.crop == "random" else round(excess / 2)
 
         return (self.squares.render(image, offset, mirrored=is_mirrored, output=output) for image in images)
 
 
 class ClipCrop(Crop):
+    """The recipe keys that say how a window of frames is taken from a raw video and cropped."""
+
     frames: Annotated[int, Field(ge=1, le=4096)] = 16
     """A random window of this many frames is taken from each video."""
     stride: Count = 1
     """The frames of the window lie this many frames apart."""
 
     def window(self, clip: Clip, random: Random) -> list[ImageRef]:
-        """A short video is taken at a smaller stride, and repeats its last frame if that is not enough."""
+        """Returns the frames of a random window of the video.
+
+        A short video is sampled at a smaller stride. If it is still too short, its last frame is repeated.
+        """
         total = len(clip.times)
         stride = max(1, min(self.stride, (total - 1) // max(1, self.frames - 1)))
         first = random.randrange(max(1, total - (self.frames - 1) * stride))
@@ -56,12 +65,15 @@ class ClipCrop(Crop):
 
 
 class TokensOptions(FormatOptions):
+    """The recipe keys of ``format: tokens``."""
+
     img_token_shift: NonNegativeInt = 0
     """This number is added to each of an image's codes."""
     pack: bool = False
-    """Packs several samples into each sequence."""
+    """Packs several samples, without their padding, into each sequence. It needs `packing.max_tokens`."""
     ragged: bool = False
-    """Gives lists of sequences without padding, in place of stacked tensors."""
+    """Returns each token key as a list of tensors, one for each sequence and of its own length, instead of
+    one padded tensor."""
     remove_padding: bool = False
     """Removes the padding between a caption and its image's codes."""
     prefix: str | tuple[int, ...] = _PREFIX
@@ -71,22 +83,23 @@ class TokensOptions(FormatOptions):
     text_length: Annotated[int, Field(ge=3, le=MAX_TOKENS)] = 128
     """Raw text is cut or padded to this many tokens."""
     image_length: Annotated[int, Field(ge=0, le=MAX_TOKENS)] | None = None
-    """The number of tokens that are kept free for the codes of a raw picture or video. By default they fill
-    the sequence up to `max_tokens`, and without that key there are none."""
+    """This many tokens, with the id -1, are reserved for the codes of a raw picture or video. By default they
+    fill the sequence up to `packing.max_tokens`, and without that key none are reserved."""
     labels: bool = False
-    """Gives the batch key `label` even if the recipe has no raw pictures."""
+    """Adds the batch key `label` even if the recipe has no raw pictures or videos."""
     image: Crop | None = None
-    """How raw pictures are cropped. They reach the batch as `img`."""
+    """These keys set how raw pictures are cropped. The batch holds the pictures as `img`."""
     second_view: Crop | None = None
-    """A second crop of each raw picture, which reaches the batch as `cond_img`."""
+    """These keys add a second crop of each raw picture, which the batch holds as `cond_img`."""
     video: ClipCrop | None = None
-    """How raw videos are cropped. They reach the batch as `video`."""
+    """These keys set how raw videos are sampled and cropped. The batch holds the frames as `video`."""
     bos_id: int | None = None
-    """The id of the start token. By default it is the tokenizer's."""
+    """This id is used as the start token. By default the tokenizer's start token is used."""
     eos_id: int | None = None
-    """The id of the end token. By default it is the tokenizer's."""
+    """This id is used as the end token. By default the tokenizer's end token is used."""
     pad_id: int | None = None
-    """The id of the padding token. By default it is the tokenizer's."""
+    """This id is used for padding. By default the tokenizer's padding token is used, or else the end token,
+    or else 0."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

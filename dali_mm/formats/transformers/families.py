@@ -1,4 +1,4 @@
-"""The model families that ``format: transformers`` knows. A family is one file, and one line here."""
+"""The model families of ``format: transformers``. To add one, write its file and list it in ``FAMILIES``."""
 
 import logging
 
@@ -14,24 +14,26 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
 }
+"""The class of each family, by the name that ``format.family`` takes."""
 DEFAULT_FAMILY = "qwen2_vl"
 
 
-def family_name(files: ModelFiles, given: str | None) -> str:
+def family_name(files: ModelFiles, requested: str | None) -> str:
     """Returns the family that the recipe or the model's files name. If both name one, they must agree."""
-    model = files.model_name
-    if (model or "").startswith("qwen3_5") or "linear_attention" in files.layer_types:
+    model_name = files.model_name
+    if (model_name or "").startswith("qwen3_5") or "linear_attention" in files.layer_types:
         raise RecipeError(
-            f"format: {files.location} has linear attention, which leaks between packed samples"
+            f"format: {files.location} has linear attention, which leaks between packed samples, so the "
+            "model is not supported"
         )
-    recognised = next((name for name, family in FAMILIES.items() if model in family.model_names), None)
-    if given and recognised and given != recognised:
-        raise RecipeError(f"format.family: {files.location} is a {recognised}, not a {given}")
-    if name := given or recognised:
+    recognised = next((name for name, family in FAMILIES.items() if model_name in family.model_names), None)
+    if requested and recognised and requested != recognised:
+        raise RecipeError(f"format.family: {files.location} is a {recognised}, not a {requested}")
+    if name := requested or recognised:
         return name
-    if model:
+    if model_name:
         raise RecipeError(
-            f"format: {files.location} is a {model}, which is none of {', '.join(FAMILIES)}; "
+            f"format: {files.location} is a {model_name}, which is none of {', '.join(FAMILIES)}; "
             "set format.family if it reads the same inputs as one of them"
         )
     if files.location:

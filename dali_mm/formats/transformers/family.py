@@ -1,4 +1,4 @@
-"""What ``format: transformers`` asks of a family of models."""
+"""The interface that a model family implements for ``format: transformers``."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,27 +19,30 @@ from dali_mm.text.chat import Piece
 
 
 class Family(ABC):
-    """Owns everything in which models differ: their markers, picture sizes, positions and batch keys.
+    """Handles everything in which models differ: their markers, picture sizes, positions and batch keys.
 
-    The format itself runs the chat template, packs the samples, and makes the labels and their borders.
+    The format itself runs the chat template, packs the samples, and makes the labels and the boundaries
+    between samples.
     """
 
     model_names: ClassVar[tuple[str, ...]]
     """The values of ``model_type`` and ``processor_class`` by which a model's files name this family."""
     media_markers: Mapping[str, str]
-    """What the chat template writes for an ``image`` and for a ``video``."""
+    """The text that the chat template writes for an ``image`` and for a ``video``."""
     structural_tokens: Collection[str]
     """The control tokens that mark turns and media. A user's text may never stand for one of them."""
     default_template: Template
     """The chat template for a model that has none."""
     padding_id: int
+    """The id that pads the shorter sequences of a batch."""
     blank_picture: Segment
     """The smallest picture that the model takes. It has no renders, and its pixels are zeros."""
     patches: Patches
+    """How pictures are cut into patches."""
 
     @abstractmethod
     def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
-        """``options`` are the recipe's keys of the format."""
+        """Reads the model's settings. ``options`` holds the keys of the recipe's ``format`` section."""
 
     @abstractmethod
     def resume_key(self) -> dict[str, Any]:
@@ -47,30 +50,30 @@ class Family(ABC):
 
     @abstractmethod
     def picture(self, image: ImageRef, scale: float) -> Segment:
-        """Lays a picture out, with about ``scale`` of its usual tokens."""
+        """Returns the segment of a picture, with about ``scale`` times its usual number of tokens."""
 
     @abstractmethod
     def video(self, clip: Clip, random: Random, scale: float) -> Iterable[Piece | Segment]:
-        """Lays a video out, with any text that stands between its frames."""
+        """Returns the segments of a video, and any pieces of text that go between its frames."""
 
     @abstractmethod
     def token_entries(self, samples: Sequence[Sequence[Segment]], sequences: int) -> dict[str, Integers]:
-        """Returns ``input_ids``, the positions and any other key with a value for each token.
+        """Returns ``input_ids``, the positions and any other entry that has a value for each token.
 
-        The samples lie end to end, and fill that many sequences of equal length.
+        The samples are concatenated, and together they fill ``sequences`` sequences of equal length.
         """
 
     @abstractmethod
     def pixel_entries(
         self, segments: Sequence[Segment], pixels: Pixels, device: torch.device
     ) -> dict[str, Any]:
-        """Returns the keys of the pictures and videos among the segments."""
+        """Returns the batch entries for the pictures and videos among the segments."""
 
     @abstractmethod
     def read_tokens(
         self, batch: Mapping[str, Any], sequence: int
     ) -> tuple[Integers, Integers, dict[str, Integers]]:
-        """Reads each token's ``TokenKind``, its index in its sample and its positions back for a preview."""
+        """Returns each token's ``TokenKind``, its index in its sample and its positions, for a preview."""
 
     @abstractmethod
     def read_pixels(self, batch: Mapping[str, Any], output: str) -> list[torch.Tensor]:

@@ -33,24 +33,28 @@ _Samples = list[Sequence[Segment]]
 
 
 class TransformersOptions(FormatOptions):
+    """The recipe keys of ``format: transformers``."""
+
     family: Literal[tuple(FAMILIES)] | None = None  # type: ignore[valid-type]
-    """The family of models whose inputs the batch has. By default the model's files tell it, and without
-    those it is `qwen2_vl`."""
+    """Selects the model family whose inputs the batch holds. By default the family is read from the model's
+    files, and without those it is `qwen2_vl`."""
     processor: str | Path | None = None
-    """The folder or Hugging Face name from which `config.json` and the processor's settings are read. By
-    default it is the tokenizer's, also if the tokenizer is given as an object."""
+    """The model's `config.json` and its processor's settings are read from this folder or Hugging Face name.
+    By default they are read from the tokenizer's location, even if the tokenizer is given as an object."""
     tokens_per_second: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """Qwen2.5-VL advances a video's position ids by this many each second. By default it is read from
-    `config.json`."""
+    """Qwen2.5-VL advances a video's position ids on the time axis by this much for each second of video. By
+    default the value is read from `config.json`."""
     always_image: bool = False
-    """A sequence without a picture gets a blank one of 3 tokens and no loss, so that DDP finds a gradient for
-    the vision tower."""
+    """Adds a blank picture of 3 tokens, without loss, to each sequence that has no picture, so that DDP finds
+    a gradient for the vision tower."""
     tokens_in_text: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """The control tokens that a row's text may spell, such as `<|box_start|>`. The spelling of any other
-    control token stays plain text."""
+    """Where a row's text spells one of these control tokens, such as `<|box_start|>`, it is encoded as that
+    token. The spelling of any other control token stays plain text."""
 
 
 class Transformers(Format):
+    """Packs conversations for a model of transformers. A ``Family`` supplies what depends on the model."""
+
     options_type = TransformersOptions
     options: TransformersOptions
     source_kinds = ("conversations",)
@@ -95,10 +99,11 @@ class Transformers(Format):
         )
         reserved = family.blank_picture.length if options.always_image else 0
         self.capacity = Capacity.of(recipe.packing, _DEFAULT_TOKENS, reserved=reserved)
-        # Blank pictures are copied in between the real ones of other sequences.
+        # Inserting blank pictures between the real pictures of other sequences copies the pixels.
         self.computes_with_pixels = options.always_image and self.capacity.sequences > 1
 
     def resume_key(self) -> dict[str, Any]:
+        """Returns the family's settings, the format's options and a hash of the chat template's output."""
         return self._family.resume_key() | {
             "tokens_in_text": self.options.tokens_in_text,
             "family": self._family_name,
@@ -107,6 +112,7 @@ class Transformers(Format):
         }
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
+        """Applies the chat template to a conversation, and returns its text, picture and video segments."""
         parts: list[Piece | Segment] = []
         for index, piece in enumerate(self._chat.pieces(sample.turns)):
             if isinstance(piece.value, ImageRef):
@@ -118,6 +124,7 @@ class Transformers(Format):
         return list(tokenised(self._chat, parts))
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns the keyword arguments of the model's ``forward``."""
         sequence_samples: list[_Samples] = [[item.segments for item in items] for items in sequences]
         if self.options.always_image:
             for samples in sequence_samples:
@@ -128,14 +135,17 @@ class Transformers(Format):
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
-        # The model divides a sum by this number. A mean over no labels would be NaN.
+        """Returns a batch that holds one blank picture and has a loss of 0."""
+        # The model divides its summed loss by num_items_in_batch. A mean over no labels would be NaN.
         return self._entries([[[self._family.blank_picture]]], {}, device) | {"num_items_in_batch": 1}
 
     def plain_pipeline_patches(self) -> Patches:
+        """Returns the family's patch layout. Raises ``RecipeError`` if pictures can differ in size."""
         require_one_size(self.recipe)
         return self._family.patches
 
     def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
+        """Reads the batch's tokens back for a preview."""
         readbacks = []
         for number, items in enumerate(sequences):
             ids = as_array(batch["input_ids"][number])
@@ -147,10 +157,11 @@ class Transformers(Format):
         return readbacks
 
     def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
+        """Reads one output's pixels back for a preview, without any blank pictures."""
         return self._family.read_pixels(batch, output)
 
     def _entries(self, sequences: list[_Samples], pixels: Pixels, device: torch.device) -> dict[str, Any]:
-        """The padding of a shorter sequence is one more sample, which has no labels."""
+        """Returns a batch's entries. A shorter sequence is padded with one more sample without labels."""
         lengths = [sum(map(length_of, samples)) for samples in sequences]
         all_samples: _Samples = []
         for samples, length in zip(sequences, lengths, strict=True):
@@ -159,30 +170,35 @@ class Transformers(Format):
                 all_samples.append([TextSegment((self._family.padding_id,) * (max(lengths) - length))])
         segments = [segment for sample in all_samples for segment in sample]
         sample_lengths = [length_of(sample) for sample in all_samples]
-        borders = np.cumsum([0, *sample_lengths], dtype=np.int32)
+        boundaries = np.cumsum([0, *sample_lengths], dtype=np.int32)
         labels = labels_of(segments)
-        labels[borders[:-1]] = IGNORED  # Otherwise the sample before would be taught to predict this token.
+        # A sample's first token has no label, or the previous sample would be trained to predict it.
+        labels[boundaries[:-1]] = IGNORED
 
         tokens = self._family.token_entries(all_samples, len(sequences))
         arrays = {
             "input_ids": tokens["input_ids"],
             "labels": labels.reshape(len(sequences), -1),
             **tokens,
-            "cu_seq_lens_q": borders,
-            "cu_seq_lens_k": borders.copy(),
+            "cu_seq_lens_q": boundaries,
+            "cu_seq_lens_k": boundaries.copy(),
         }
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         tensors |= self._family.pixel_entries(segments, pixels, device)
         batch: dict[str, Any] = {key: tensor.to(device) for key, tensor in tensors.items()}
         batch["max_length_q"] = batch["max_length_k"] = max(sample_lengths)
-        # With a cache the model does not look for borders, and only a batch entry turns the cache off.
+        # With a KV cache the model ignores sample boundaries, and only a batch entry turns the cache off.
         batch["use_cache"] = False
         return batch
 
 
 def require_packing_support() -> None:
-    """Refuses rather than warns, since a model that lets samples read each other shows a plausible loss."""
-    if torch.__version__ >= "2.6":  # torch's version compares by its numbers.
+    """Raises an error if the installed transformers cannot keep packed samples apart.
+
+    A warning would not be enough, because a model whose samples attend to each other still shows a plausible
+    loss.
+    """
+    if torch.__version__ >= "2.6":  # torch's version object compares numerically, not as a string.
         require_transformers("4.55", "format 'transformers'", "older models cannot take packed sequences")
     else:
         require_transformers(

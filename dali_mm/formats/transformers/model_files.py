@@ -13,7 +13,7 @@ from dali_mm.storage.models import locate_model, read_model_json, read_model_tex
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
-    """A model's saved settings. Each is empty if the model has no such file, or if no model is named."""
+    """A model's saved settings. A field is empty if the model has no such file, or if no model is named."""
 
     location: str = ""
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -40,6 +40,10 @@ class ModelFiles:
 
     @classmethod
     def read(cls, location: str) -> "ModelFiles":
+        """Reads the settings in a model's folder or under its Hugging Face name.
+
+        A model without video settings gets its image settings for videos too.
+        """
         config = read_model_json(location, "config.json")
         image, video = saved_settings(location, "image"), saved_settings(location, "video")
         sections = image, video, config.get("text_config") or {}, config.get("vision_config") or {}
@@ -51,7 +55,7 @@ class ModelFiles:
 
     @property
     def model_name(self) -> str | None:
-        """The type of a vision-language model, or else the class of its processor."""
+        """The ``model_type`` of a vision-language model, or else the class name of its processor."""
         if "vision_config" in self.config:
             name = self.config.get("model_type")
         else:
@@ -60,6 +64,7 @@ class ModelFiles:
 
     @property
     def layer_types(self) -> Any:
+        """The ``layer_types`` of the language model, or an empty tuple if its config lists none."""
         return (self.config.get("text_config") or self.config).get("layer_types") or ()
 
     def chat_template(self) -> str | None:

@@ -15,27 +15,33 @@ from dali_mm.formats.transformers.qwen2_vl import VIDEOS, Qwen2VL, Video, VideoS
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.text.chat import Piece
 
-_NEEDS_RATE = "format.tokens_per_second: Qwen2.5-VL's videos need it; see the model's config.json"
+_MISSING_RATE_MESSAGE = (
+    "format.tokens_per_second: Qwen2.5-VL's videos need this key; see the model's config.json"
+)
 
 
 class Qwen25VL(Qwen2VL):
+    """The Qwen2.5-VL family."""
+
     model_names = ("qwen2_5_vl", "Qwen2_5_VLProcessor")
 
     def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         if self.tokens_per_second is None:
             logging.getLogger("dali_mm").warning(
-                "%s; until it is set, a video will stop the run", _NEEDS_RATE
+                "%s; until it is set, a video will stop the run", _MISSING_RATE_MESSAGE
             )
 
     def video_parts(self, video: Video) -> Iterator[Piece | Segment]:
+        """Yields one segment whose time positions advance by ``tokens_per_second`` for each second."""
         if self.tokens_per_second is None:
-            raise RecipeError(_NEEDS_RATE)
+            raise RecipeError(_MISSING_RATE_MESSAGE)
         # The model computes these in float32, and its rounding decides the positions.
         interval = np.float32(self.tokens_per_second) * np.float32(video.seconds_per_group)
         times = (np.arange(video.grid.frames, dtype=np.float32) * interval).astype(int).tolist()
-        yield VideoSegment(self.markers, video.grid, VIDEOS, video.frames, times=tuple(times), opens=video)
+        yield VideoSegment(self.markers, video.grid, VIDEOS, video.frames, times=tuple(times), video=video)
 
     def video_entries(self, videos: Sequence[Video], patches: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Returns Qwen2-VL's video entries, and the seconds that each video's groups of frames span."""
         seconds = torch.tensor([video.seconds_per_group for video in videos], dtype=torch.float32)
         return super().video_entries(videos, patches) | {"second_per_grid_ts": seconds}

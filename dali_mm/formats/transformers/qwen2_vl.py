@@ -31,8 +31,9 @@ from dali_mm.text.chatml import chatml_template
 from dali_mm.text.tokenizer import CONTROL_TOKENS
 
 VIDEOS = "videos"
+"""The name of the output that holds the patches of video frames."""
 
-_PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+_PAD_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _TOKEN_TYPES = {PICTURES: 1, VIDEOS: 2}
 _DEFAULT_TOKENS_PER_SECOND = 4
 
@@ -41,7 +42,7 @@ _log = logging.getLogger("dali_mm")
 
 @dataclass(frozen=True, slots=True)
 class Video:
-    """The frames that were chosen from a video. Consecutive frames share their patches in groups."""
+    """The frames sampled from a video. Each group of consecutive frames shares one set of patches."""
 
     frames: tuple[Render, ...]
     times: tuple[float, ...]
@@ -51,16 +52,22 @@ class Video:
 
 @dataclass(frozen=True, slots=True)
 class VideoSegment(GridSegment):
-    opens: Video | None = None
-    """A video may take several segments, and its first one describes all of it."""
+    """A grid of tokens for a whole video, or for some of its frames."""
+
+    video: Video | None = None
+    """The whole video if this is its first segment, and None in any later segment."""
 
 
 class Qwen2VL(Family):
+    """The Qwen2-VL family, which is also the base class of the later Qwen families."""
+
     model_names: ClassVar[tuple[str, ...]] = ("qwen2_vl", "Qwen2VLProcessor")
     defaults: ClassVar[Visuals] = Visuals(
         Patches(14), CLIP, ImageOptions(), VideoOptions(), ClipRule(100352, 602112, count_multiple=2)
     )
+    """The settings that apply where neither the recipe nor the model's processor gives a value."""
     max_video_tokens: ClassVar[int] = 128000
+    """The default of the video processor's setting of the same name."""
 
     def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
         if "vision_config" in files.config and not files.image:
@@ -71,40 +78,49 @@ class Qwen2VL(Family):
         self.patches = self.visuals.patches
         self.markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
         self._pad_ids = {
-            PICTURES: tokenizer.add_control(_PADS["image"]),
-            VIDEOS: tokenizer.add_control(_PADS["video"]),
+            PICTURES: tokenizer.add_control(_PAD_TOKENS["image"]),
+            VIDEOS: tokenizer.add_control(_PAD_TOKENS["video"]),
         }
-        self.media_markers = {medium: f"<|vision_start|>{pad}<|vision_end|>" for medium, pad in _PADS.items()}
-        self.structural_tokens = {*CONTROL_TOKENS, *_PADS.values()}
+        self.media_markers = {
+            medium: f"<|vision_start|>{pad}<|vision_end|>" for medium, pad in _PAD_TOKENS.items()
+        }
+        self.structural_tokens = {*CONTROL_TOKENS, *_PAD_TOKENS.values()}
         self.default_template = chatml_template
         self.padding_id = tokenizer.controls.turn_end
         self.blank_picture = GridSegment(self.markers, Grid(1, 1, 1), PICTURES)
         self._pixel_type = pixel_type(recipe.outputs)
 
     def resume_key(self) -> dict[str, Any]:
+        """Returns the picture and video settings that a saved state must agree with."""
         return self.visuals.resume_key() | {"tokens_per_second": self.tokens_per_second}
 
     def picture(self, image: ImageRef, scale: float) -> Segment:
+        """Returns the grid segment of a picture, with about ``scale`` times its usual number of tokens."""
         render = self.visuals.picture(image, scale)
         return GridSegment(self.markers, self.visuals.grid(render), PICTURES, (render,))
 
     def video(self, clip: Clip, random: Random, scale: float) -> Iterator[Piece | Segment]:
+        """Samples a video's frames, groups them, and returns the parts that ``video_parts`` makes."""
         frames, times = self.visuals.frames(clip, random, scale)
-        group = self.patches.frames
-        missing = -len(frames) % group  # The last frame is repeated to fill the last group.
-        renders = [replace(f, output=VIDEOS, is_video_frame=True) for f in frames + frames[-1:] * missing]
+        group_size = self.patches.frames
+        missing = -len(frames) % group_size  # The last frame is repeated to fill the last group.
+        renders = [
+            replace(frame, output=VIDEOS, is_video_frame=True) for frame in frames + frames[-1:] * missing
+        ]
         video = Video(
             frames=tuple(renders),
             times=tuple(times + times[-1:] * missing),
-            grid=self.visuals.grid(renders[0], len(renders) // group),
-            seconds_per_group=group * clip.duration / len(frames),
+            grid=self.visuals.grid(renders[0], len(renders) // group_size),
+            seconds_per_group=group_size * clip.duration / len(frames),
         )
         return self.video_parts(video)
 
     def video_parts(self, video: Video) -> Iterator[Piece | Segment]:
-        yield VideoSegment(self.markers, video.grid, VIDEOS, video.frames, opens=video)
+        """Yields one segment for the whole video. Later families override this method."""
+        yield VideoSegment(self.markers, video.grid, VIDEOS, video.frames, video=video)
 
     def token_entries(self, samples: Sequence[Sequence[Segment]], sequences: int) -> dict[str, Integers]:
+        """Returns ``input_ids``, ``mm_token_type_ids`` and ``position_ids`` [4, sequences, length]."""
         placed = place_segments(samples)
         lengths = [length_of(sample) for sample in samples]
         ids, types = np.zeros((2, sum(lengths)), np.int64)
@@ -116,7 +132,7 @@ class Qwen2VL(Family):
                 types[start + 1 : stop - 1] = _TOKEN_TYPES[segment.output]
             elif isinstance(segment, TextSegment):
                 ids[start:stop] = segment.ids
-        # The model finds the border between two samples where this first row of positions starts again.
+        # The model finds the boundary between two samples where this first row of positions restarts at 0.
         indexes_in_sample = np.concatenate([np.arange(length) for length in lengths])
         positions = np.vstack([indexes_in_sample, rope_positions(placed)])
         return {
@@ -128,26 +144,36 @@ class Qwen2VL(Family):
     def pixel_entries(
         self, segments: Sequence[Segment], pixels: Pixels, device: torch.device
     ) -> dict[str, Any]:
+        """Returns the patches and grid sizes of the pictures and videos among the segments."""
         entries = {}
-        if pictures := [s for s in segments if isinstance(s, GridSegment) and s.output == PICTURES]:
+        pictures = [
+            segment for segment in segments if isinstance(segment, GridSegment) and segment.output == PICTURES
+        ]
+        if pictures:
             entries["pixel_values"] = self._with_blanks(pictures, pixels.get(PICTURES), device)
             entries["image_grid_thw"] = self._patch_grids([picture.grid for picture in pictures])
-        if videos := [s.opens for s in segments if isinstance(s, VideoSegment) and s.opens]:
+        videos = [
+            segment.video for segment in segments if isinstance(segment, VideoSegment) and segment.video
+        ]
+        if videos:
             entries |= self.video_entries(videos, pixels[VIDEOS])
         return entries
 
     def video_entries(self, videos: Sequence[Video], patches: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Returns ``pixel_values_videos`` and ``video_grid_thw``."""
         grids = self._patch_grids([video.grid for video in videos])
         return {"pixel_values_videos": patches, "video_grid_thw": grids}
 
     def read_tokens(
         self, batch: Mapping[str, Any], sequence: int
     ) -> tuple[Integers, Integers, dict[str, Integers]]:
+        """Returns each token's ``TokenKind``, its index in its sample and its positions, for a preview."""
         indexes_in_sample, *axes = as_array(batch["position_ids"][:, sequence])
         kinds = as_array(batch["mm_token_type_ids"][sequence]).copy()  # TokenKind has the same numbers.
         return kinds, indexes_in_sample, dict(zip(("time", "row", "column"), axes, strict=True))
 
     def read_pixels(self, batch: Mapping[str, Any], output: str) -> list[torch.Tensor]:
+        """Reads one output's patches back for a preview, without any blank pictures."""
         if output == VIDEOS:
             return [batch["pixel_values_videos"]]
         pictures = batch["pixel_values"].split(batch["image_grid_thw"].prod(1).tolist())
@@ -159,6 +185,7 @@ class Qwen2VL(Family):
     def _with_blanks(
         self, pictures: Sequence[GridSegment], rendered: torch.Tensor | None, device: torch.device
     ) -> torch.Tensor:
+        """Returns the patches of all pictures in order, with zeros inserted for each blank picture."""
         if rendered is not None and all(picture.renders for picture in pictures):
             return rendered
         patches_per_token = self.patches.merge**2

@@ -11,6 +11,8 @@ from dali_mm.text.chat import Piece
 
 
 class Qwen3VL(Qwen2VL):
+    """The Qwen3-VL family."""
+
     model_names = ("qwen3_vl", "qwen3_vl_moe", "Qwen3VLProcessor")
     defaults = Visuals(
         Patches(16),
@@ -22,9 +24,11 @@ class Qwen3VL(Qwen2VL):
     max_video_tokens = 768
 
     def video_parts(self, video: Video) -> Iterator[Piece | Segment]:
-        group, grid = self.patches.frames, video.grid._replace(frames=1)
-        for first in range(0, len(video.frames), group):
-            seconds = (video.times[first] + video.times[first + group - 1]) / 2
+        """Yields a timestamp as text and then a segment, for each group of frames."""
+        group_size = self.patches.frames
+        grid = video.grid._replace(frames=1)
+        for first in range(0, len(video.frames), group_size):
+            seconds = (video.times[first] + video.times[first + group_size - 1]) / 2
             yield Piece(f"<{seconds:.1f} seconds>", False)
-            frames = video.frames[first : first + group]
-            yield VideoSegment(self.markers, grid, VIDEOS, frames, opens=video if first == 0 else None)
+            frames = video.frames[first : first + group_size]
+            yield VideoSegment(self.markers, grid, VIDEOS, frames, video=video if first == 0 else None)

@@ -16,7 +16,7 @@ _PatchSize = Annotated[int, Field(ge=1, le=256)]
 
 
 def _under_any_name(key: str, edge: str) -> AliasChoices:
-    """Versions of the processors have saved each limit on pixels under three names."""
+    """Returns the three names under which different versions of the processors save a pixel limit."""
     return AliasChoices(key, AliasPath("size", edge), AliasPath("size", key))
 
 
@@ -49,16 +49,22 @@ class _VideoSettings(_PixelLimits):
 
 
 def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_tokens: int) -> Visuals:
-    """The recipe's keys win over the processor's settings, and those win over the family's defaults."""
-    where = f"{files.location}: its processor's settings cannot be used"
-    image, video = _ImageSettings.parse(files.image, where), _VideoSettings.parse(files.video, where)
+    """Returns the picture and video settings of a Qwen-VL model.
 
-    given = recipe.images.model_dump(exclude_unset=True)
+    The recipe's keys override the processor's settings, and those override the family's defaults.
+    """
+    error_prefix = f"{files.location}: its processor's settings cannot be used"
+    image, video = (
+        _ImageSettings.parse(files.image, error_prefix),
+        _VideoSettings.parse(files.video, error_prefix),
+    )
+
+    recipe_keys = recipe.images.model_dump(exclude_unset=True)
     min_pixels = image.min_pixels or defaults.images.min_pixels
     max_pixels = image.max_pixels or defaults.images.max_pixels
     limits = {
-        "min_pixels": min(min_pixels, given.get("max_pixels", min_pixels)),
-        "max_pixels": max(max_pixels, given.get("min_pixels", max_pixels)),
+        "min_pixels": min(min_pixels, recipe_keys.get("max_pixels", min_pixels)),
+        "max_pixels": max(max_pixels, recipe_keys.get("min_pixels", max_pixels)),
     }
     if video.num_frames is None:
         sampling = {"fps": video.fps, "frames": (video.min_frames, video.max_frames)}
@@ -71,8 +77,8 @@ def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_t
         normalisation=Normalisation(
             image.image_mean or defaults.normalisation.mean, image.image_std or defaults.normalisation.std
         ),
-        images=ImageOptions.parse(limits | given, where),
-        videos=VideoOptions.parse(sampling | recipe.videos.model_dump(exclude_unset=True), where),
+        images=ImageOptions.parse(limits | recipe_keys, error_prefix),
+        videos=VideoOptions.parse(sampling | recipe.videos.model_dump(exclude_unset=True), error_prefix),
         rule=replace(
             defaults.rule,
             min_pixels=video.min_pixels or defaults.rule.min_pixels,
