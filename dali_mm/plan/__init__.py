@@ -1,1 +1,1 @@
-"""From Samples to Steps: a pure function of recipe, seed and position."""
+"""Plans which samples go into each step, as a pure function of the recipe, the seed and the position."""

@@ -1,4 +1,4 @@
-"""Colour draws."""
+"""Draws the random colour augmentation of views."""
 
 from random import Random
 
@@ -7,6 +7,7 @@ from dali_mm.recipe.sections import ColourOptions
 
 
 def draw_jitter(options: ColourOptions, random: Random) -> Jitter:
+    """Returns random colour adjustments for a view, in the order in which they are to be applied."""
     adjustments: list[tuple[Adjust, float]] = []
     if random.random() < options.probability:
         for adjust, strength in (
@@ -32,7 +33,7 @@ def draw_jitter(options: ColourOptions, random: Random) -> Jitter:
 
 
 def draw_shared_jitter(options: ColourOptions | None, random: Random) -> Jitter | None:
-    """The one draw for all views of a step, or None if each has its own."""
+    """Returns the jitter that all views of a step share, or None if each view is to draw its own."""
     if options is None:
         return ()
     return draw_jitter(options, random) if random.random() < options.shared else None

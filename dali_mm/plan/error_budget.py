@@ -11,11 +11,12 @@ from dali_mm.recipe.recipe import Recipe
 
 MAX_DAMAGED_IN_SUCCESSION = 5000
 MAX_SKIPPED_IN_SUCCESSION = 100_000
-"""Rows that a rule leaves out, unlike damaged ones, may well lie together in a healthy dataset."""
+"""This limit is higher because a healthy dataset may have long runs of rows that a rule leaves out."""
 
-_LEAST_OUTCOMES, _MOST_OUTCOMES = 100, 1000
-"""Early in a run, a share is taken of as many outcomes as the source has rows, within these bounds."""
+_MIN_OUTCOMES, _MAX_OUTCOMES = 100, 1000
+"""Early in a run, the damaged share is measured against the source's row count, clamped to these bounds."""
 _HALVED_AT = 10_000
+"""A source's counts are halved when it has this many outcomes, so that old outcomes fade."""
 
 
 @dataclass(slots=True)
@@ -46,26 +47,30 @@ class ErrorBudget:
         self._damaged: Counter[str] = Counter()
 
     def add_skip(self, skip: Skip) -> None:
-        """Applies the first rule to anything that was left out."""
+        """Applies the first rule: raises if the skip is due to damage and ``on_error`` is ``raise``."""
         if self._recipe.on_error == "raise" and skip.reason.is_damage:
             raise DataError(str(skip), skip.reason)
 
     def add_usable_sample(self, source: str) -> None:
+        """Records that the source gave a usable sample, which ends its succession of lost samples."""
         self._successions.pop(source, None)
 
     def add_lost_sample(self, skip: Skip) -> None:
-        """Applies the second rule."""
+        """Applies the second rule: raises if the source has no usable row or loses too many samples."""
         if not skip.reason.is_damage and self._recipe.epochs is not None:
             return  # A finite run ends by itself.
         succession = self._successions.setdefault(skip.source, _Succession())
         succession.rows.add(skip.row)
         succession.skipped += 1
-        succession.damaged += skip.reason.is_damage
+        if skip.reason.is_damage:
+            succession.damaged += 1
         if len(succession.rows) == self._rows_by_source[skip.source]:
-            raise DataError(f"no row of source {skip.source!r} is usable. The last: {skip}", skip.reason)
+            raise DataError(
+                f"no row of source {skip.source!r} is usable. The last problem: {skip}", skip.reason
+            )
         if succession.damaged >= MAX_DAMAGED_IN_SUCCESSION or succession.skipped >= MAX_SKIPPED_IN_SUCCESSION:
             raise DataError(
-                f"{succession.skipped} rows in succession were skipped. The last: {skip}", skip.reason
+                f"{succession.skipped} rows in succession were skipped. The last problem: {skip}", skip.reason
             )
 
     def add_step(self, step: FramedStep) -> None:
@@ -93,13 +98,14 @@ class ErrorBudget:
                 self._damaged[source] //= 2
 
     def _add_damage(self, skip: Skip) -> None:
-        source, share = skip.source, self._recipe.error_budget
+        source, max_share = skip.source, self._recipe.error_budget
         self._outcomes[source] += 1
         self._damaged[source] += 1
-        least_outcomes = min(max(self._rows_by_source[source], _LEAST_OUTCOMES), _MOST_OUTCOMES)
-        if self._damaged[source] > share * max(self._outcomes[source], least_outcomes):
+        min_outcomes = min(max(self._rows_by_source[source], _MIN_OUTCOMES), _MAX_OUTCOMES)
+        if self._damaged[source] > max_share * max(self._outcomes[source], min_outcomes):
             raise DataError(
                 f"{self._damaged[source]} of the latest {self._outcomes[source]} samples or views of source "
-                f"{source!r} are damaged, past the error_budget of {share:g}. The last: {skip}",
+                f"{source!r} are damaged, which exceeds the error_budget of {max_share:g}. "
+                f"The last problem: {skip}",
                 skip.reason,
             )

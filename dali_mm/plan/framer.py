@@ -19,14 +19,14 @@ _FILLER_ATTEMPTS = 1000
 
 
 class Framer:
-    """It has no state that changes, so any thread may call it.
+    """Chooses and crops the views of planned steps. It has no mutable state, so any thread may call it.
 
     Args:
         recipe: The run's recipe.
         format_: The run's format.
         rank: The rank, which seeds the jitter that a step's views share.
-        step_to_repeat: For fillers that repeat real samples. It takes a step's number and the number of the
-            attempt, and plans the samples to repeat.
+        step_to_repeat: A function that plans the real samples that a filler repeats, given the step's number
+            and the number of the attempt. It is None if fillers are blank.
     """
 
     def __init__(
@@ -64,10 +64,12 @@ class Framer:
                 return FramedStep(step, candidate.shape, (), lost, repeated)
             cause = str(failures[-1])
         raise DataError(
-            f"fillers: {_FILLER_ATTEMPTS} random rows gave no sample to repeat. The last: {cause}"
+            f"fillers: {_FILLER_ATTEMPTS} random draws gave no usable sample for a filler to repeat. "
+            f"The last problem: {cause}"
         )
 
     def _framed_items(self, step: PlannedStep, faults: Faults) -> tuple[tuple[Item, ...], tuple[Skip, ...]]:
+        """Returns the usable samples with their views, and the samples and views that were lost."""
         random = draws(self._recipe.seed, "colour", self._rank, step.number)
         shared_jitter = draw_shared_jitter(self._recipe.colour, random)
         items, lost = [], []
@@ -81,7 +83,9 @@ class Framer:
                     failure = next((faults[render] for render in item.renders if render in faults), None)
             except DataError as error:
                 failure = error
-            lost += [Skip(item.id.source, item.id.row, bad.reason, str(bad), "view") for bad in bad_frames]
+            lost += [
+                Skip(item.id.source, item.id.row, fault.reason, str(fault), "view") for fault in bad_frames
+            ]
             if failure is None:
                 items.append(item)
             else:
@@ -96,6 +100,7 @@ class Framer:
         faults: Faults,
         bad_frames: list[DataError],
     ) -> Item:
+        """Returns the item with framed views in place of its placeholder. Adds to ``bad_frames``."""
         geometry, dataset = item.sample.geometry, self._datasets.get(item.id.source)
         assert geometry is not None
         planner = ViewPlanner(self._recipe, self._format.view_normalisation, shape, shared_jitter, dataset)

@@ -1,4 +1,4 @@
-"""Has the format lay a sample out, and holds the result to the limits of a sample."""
+"""Lays samples out with the format, and checks them against the limits on a single sample."""
 
 from functools import partial
 
@@ -16,19 +16,19 @@ from dali_mm.util.seeds import draws
 
 
 class ItemBuilder:
-    """It has no state that changes, so any thread may call it."""
+    """Turns samples into items that are ready to pack. It has no mutable state, so any thread may call it."""
 
     def __init__(self, recipe: Recipe, format_: Format) -> None:
         self._recipe, self._format, self._capacity = recipe, format_, format_.capacity
-        named = zip(recipe.source_names, recipe.sources, strict=True)
-        mandatory = {name for name, source in named if source.mandatory}
+        named_sources = zip(recipe.source_names, recipe.sources, strict=True)
+        mandatory = {name for name, source in named_sources if source.mandatory}
         # Without packing, each mandatory source has a sequence in every step, and they share its pixels.
         self._sources_sharing_pixels = set() if self._capacity.is_packed else mandatory
         self._max_turns = Limit.TURNS.most
         self._square = Size(recipe.views.size, recipe.views.size)
 
     def build(self, sample: Sample, id_: SampleId, draw_index: int = 0, step: int = 0) -> WaitingSample:
-        """Lays a sample out that is drawn in that step. Raises ``DataError`` if it cannot be used."""
+        """Lays out a sample that is drawn in ``step``. Raises ``DataError`` if the sample cannot be used."""
         recipe, capacity = self._recipe, self._capacity
         if sample.redraw:
             sample = sample.redraw(draws(recipe.seed, "row", *id_))
@@ -48,7 +48,7 @@ class ItemBuilder:
             raise DataError(excess, Reason.TOO_LONG)
         images = sum([segment.images for segment in item.segments])
         if capacity.max_sample_images is not None and images > capacity.max_sample_images:
-            message = f"it has {images} images; the limit is {capacity.max_sample_images}"
+            message = f"the sample has {images} images; the limit is {capacity.max_sample_images}"
             raise DataError(message, Reason.TOO_MANY_IMAGES)
         if geometry is not None:
             ViewPlanner(recipe, self._format.view_normalisation, Shape(1, self._square), ()).check(
@@ -69,16 +69,22 @@ class ItemBuilder:
         return Item(id_, draw_index, sample, tuple(segments), is_shrunk=scale < 1)
 
     def _excess(self, item: Item, room: int) -> str | None:
-        """Says which limit the item is over, if any. ``room`` is the tokens that its views leave free."""
+        """Returns a message that says which limit the item exceeds, or None if it exceeds none.
+
+        ``room`` is the number of tokens that the sample's views leave free.
+        """
         capacity = self._capacity
         if_shrunk = " even when shrunk" if item.is_shrunk else ""
         if item.tokens > room:
             length = item.tokens + capacity.max_sample_tokens - room
-            return f"it has {length} {capacity.unit}{if_shrunk}; the limit is {capacity.max_sample_tokens}"
+            return (
+                f"the sample has {length} {capacity.unit}{if_shrunk}; "
+                f"the limit is {capacity.max_sample_tokens}"
+            )
         if capacity.max_pixels:
             max_pixels = capacity.max_pixels
             if item.id.source in self._sources_sharing_pixels:
                 max_pixels //= len(self._sources_sharing_pixels)
             if item.pixels > max_pixels:
-                return f"it has {item.pixels} pixels{if_shrunk}; the limit is {max_pixels}"
+                return f"the sample has {item.pixels} pixels{if_shrunk}; the limit is {max_pixels}"
         return None

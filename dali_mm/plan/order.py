@@ -1,4 +1,7 @@
-"""The order of a source's rows, and a rank's share of it. Both are functions, so neither has a state."""
+"""The shuffled order of a source's rows, and each rank's share of that order.
+
+Both are pure functions of an index, so a checkpoint needs no state for them.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,11 +14,18 @@ from numpy.typing import NDArray
 from dali_mm.core.sample import WINDOW_BLOCKS
 from dali_mm.util.seeds import digest, hashed, permute, permute_run
 
-_RUN = 1024
+_PERMUTED_AT_ONCE = 1024
 
 
 class Order:
-    """For each pass over a source: a shuffle of its blocks, then of the rows within each window of blocks."""
+    """The order of a source's rows in each pass over it.
+
+    Each pass shuffles the source's blocks, and then the rows within each window of ``WINDOW_BLOCKS`` blocks.
+
+    Args:
+        blocks: The number of rows in each block.
+        key: The values that seed the shuffles.
+    """
 
     def __init__(self, blocks: Sequence[int], key: tuple[object, ...]) -> None:
         self._key = key
@@ -23,53 +33,67 @@ class Order:
         self._first_rows = [0, *accumulate(blocks)]
         self._shuffled = lru_cache(maxsize=2)(partial(_shuffle_blocks, np.array(blocks, np.int64), key))
 
-    def row(self, pass_: int, place: int) -> int:
+    def row(self, pass_: int, offset: int) -> int:
+        """Returns the row that comes at ``offset`` in the shuffled order of that pass."""
         blocks, starts = self._shuffled(pass_)
-        window = (bisect_right(starts, place) - 1) // WINDOW_BLOCKS
+        window = (bisect_right(starts, offset) - 1) // WINDOW_BLOCKS
         low, high = starts[window * WINDOW_BLOCKS], starts[min((window + 1) * WINDOW_BLOCKS, len(blocks))]
-        place = low + self._permuted(place - low, high - low, (pass_, window))
-        index = bisect_right(starts, place) - 1
-        return self._first_rows[blocks[index]] + place - starts[index]
+        offset = low + self._permuted(offset - low, high - low, (pass_, window))
+        index = bisect_right(starts, offset) - 1
+        return self._first_rows[blocks[index]] + offset - starts[index]
 
-    def _permuted(self, place: int, length: int, window: tuple[int, int]) -> int:
-        """Once places come in a row, many are worked out at a time. That changes no result."""
-        last, first, known = self._recent
-        if last == window and first <= place < first + len(known):
-            return known[place - first]
+    def _permuted(self, offset: int, length: int, window: tuple[int, int]) -> int:
+        """Returns where the shuffle of a window of ``length`` rows sends ``offset``.
+
+        When consecutive offsets are asked for, many are computed at once. That is faster and changes no
+        result.
+        """
+        recent_window, first, permuted = self._recent
+        if recent_window == window and first <= offset < first + len(permuted):
+            return permuted[offset - first]
         key = digest(*self._key, *window)
-        if last == window and place == first + len(known) and length - place >= _RUN // 8:
-            known = permute_run(place, min(place + _RUN, length), length, key)
+        if (
+            recent_window == window
+            and offset == first + len(permuted)
+            and length - offset >= _PERMUTED_AT_ONCE // 8
+        ):
+            permuted = permute_run(offset, min(offset + _PERMUTED_AT_ONCE, length), length, key)
         else:
-            known = [permute(place, length, key)]
-        self._recent = window, place, known
-        return known[0]
+            permuted = [permute(offset, length, key)]
+        self._recent = window, offset, permuted
+        return permuted[0]
 
 
 def _shuffle_blocks(
     sizes: NDArray[np.int64], key: tuple[object, ...], pass_: int
 ) -> tuple[list[int], list[int]]:
-    """Sorts by a hash, in NumPy: the more ranks there are, the sooner each needs the next pass."""
+    """Returns the shuffled blocks of a pass, and the offset at which each starts, followed by the total.
+
+    The blocks are sorted by a hash in NumPy. This must be fast, because the more ranks there are, the sooner
+    each rank needs the next pass.
+    """
     blocks = np.argsort(hashed(np.arange(len(sizes), dtype=np.uint64), digest(*key, pass_)), kind="stable")
     return blocks.tolist(), [0, *np.cumsum(sizes[blocks]).tolist()]
 
 
 def share_length(total: int, rank: int, world_size: int) -> int:
-    """How many of ``total`` rows, dealt out in turn, a rank gets."""
+    """Returns how many rows a rank gets when ``total`` rows are dealt out to the ranks in turn."""
     return (total - rank + world_size - 1) // world_size
 
 
 def share_start(total: int, rank: int, world_size: int) -> int:
-    """How many of them the ranks before it get."""
-    each, extra = divmod(total, world_size)
-    return rank * each + min(rank, extra)
+    """Returns how many rows all lower ranks get when ``total`` rows are dealt out to the ranks in turn."""
+    rows_per_rank, remainder = divmod(total, world_size)
+    return rank * rows_per_rank + min(rank, remainder)
 
 
 def share_index(position: int, rows: int, rank: int, world_size: int) -> int:
-    """The place, in all passes laid end to end, of the row that a rank draws at ``position``.
+    """Returns the index, in all passes laid end to end, of the row that a rank draws at ``position``.
 
-    A rank gets as many rows of each pass as dealing all passes out in turn would give it, so remainders
-    even out and no rank is empty. It gets them in one run, so that it reads only its own blocks.
+    A rank gets as many rows of each pass as it would if all passes were dealt out in turn, so remainders even
+    out and no rank is left without rows. Its rows of a pass are consecutive, so that it reads only its own
+    blocks.
     """
-    pass_, dealt = divmod(position * world_size + rank, rows)
-    nth, seat = divmod(dealt, world_size)
-    return pass_ * rows + share_start(rows, seat, world_size) + nth
+    pass_, offset = divmod(position * world_size + rank, rows)
+    offset_in_share, share = divmod(offset, world_size)
+    return pass_ * rows + share_start(rows, share, world_size) + offset_in_share

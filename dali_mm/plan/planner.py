@@ -1,4 +1,4 @@
-"""Cuts the samples that one rank draws into steps."""
+"""Groups the samples that one rank draws into steps."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ from dali_mm.recipe.recipe import Recipe
 from dali_mm.util.seeds import draws
 from dali_mm.util.threads import Workers
 
-GIVE_UP = 4 * MAX_WAIT
+GIVE_UP_STEPS = 4 * MAX_WAIT
 """The number of steps after which a sample that never fits beside the mandatory sources is skipped."""
 
 
@@ -43,13 +43,16 @@ class Planner:
             name for name, entry in zip(sources, recipe.sources, strict=True) if entry.mandatory
         ]
         if not capacity.is_packed and len(self._mandatory) > capacity.sequences:
-            raise RecipeError(f"packing.rows: {len(self._mandatory)} mandatory sources need a row each")
+            raise RecipeError(
+                f"packing.rows: must be at least {len(self._mandatory)}, because without packing each "
+                "mandatory source needs its own sequence in every batch"
+            )
         self._shapes = self._shapes_of_scenes(sources, format_)
 
     def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[PlannedStep]:
-        """Gives the steps from ``start`` on. A finite run's last one may be empty, and only report skips.
+        """Yields the steps from ``start`` on. A finite run's last step may be empty and only report skips.
 
-        ``fetchers`` read ahead the rows that are slow to read.
+        ``fetchers`` are threads on which rows that are slow to read are read ahead.
         """
         pool = self._pool
         pool.restore(start, fetchers)
@@ -60,11 +63,14 @@ class Planner:
             shape = None
             for sequence in range(self._capacity.sequences):
                 chosen = self._choose(sequence, budget)
-                taken, shape = pool.take(chosen.rows), shape or chosen.shape
+                taken = pool.take(chosen.samples)
+                shape = shape or chosen.shape
                 taken.sort(key=lambda sample: not sample.has_views)
                 items += [sample.item._replace(sequence=sequence) for sample in taken]
-                if budget.pixels is not None:
-                    budget = replace(budget, pixels=budget.pixels - sum(sample.pixels for sample in taken))
+                if budget.pixels_left is not None:
+                    budget = replace(
+                        budget, pixels_left=budget.pixels_left - sum(sample.pixels for sample in taken)
+                    )
                 if not taken and sequence >= len(self._mandatory):
                     break
             yield PlannedStep(number, shape, tuple(items), *pool.end_step(start.end))
@@ -74,9 +80,11 @@ class Planner:
 
         The choice follows from the seed, the rank and the arguments. Any thread may call this.
         """
-        random, streams = draws(self._recipe.seed, "filler", self._rank, number, attempt), self._pool.streams
+        random = draws(self._recipe.seed, "filler", self._rank, number, attempt)
+        streams = self._pool.streams
         samples = []
-        for name in self._mandatory or [random.choice([name for name in streams if streams[name].weight])]:
+        names = self._mandatory or [random.choice([name for name in streams if streams[name].weight])]
+        for name in names:
             source = streams[name].source
             index = random.randrange(len(source))
             id_ = SampleId(name, 0, source.row_at(index))
@@ -89,11 +97,13 @@ class Planner:
         chosen = chosen or pack(samples, self._budget, (), shapes, number)
         if chosen is None:
             raise DataError("the sample does not fit into a step")
-        items = tuple(sample.item for sample in sorted(chosen.rows, key=lambda sample: not sample.has_views))
+        items = tuple(
+            sample.item for sample in sorted(chosen.samples, key=lambda sample: not sample.has_views)
+        )
         return PlannedStep(number, chosen.shape, items, (), Position.start(0))
 
     def drawn_shape(self, step: int) -> Shape | None:
-        """Returns the Shape of all ranks' scenes in that step, or None if the recipe has no scenes."""
+        """Returns the Shape that all ranks draw for that step, or None if the recipe has no scenes."""
         return self._shapes.draw(step) if self._shapes else None
 
     def would_admit(self, source: str, row: int) -> bool:
@@ -105,6 +115,7 @@ class Planner:
         return True
 
     def _shapes_of_scenes(self, sources: Mapping[str, Source], format_: Format) -> Shapes | None:
+        """Returns the Shapes that leave room for a scene's text, or None if the recipe has no scenes."""
         scenes = {name: source.unframed for name, source in sources.items() if source.unframed}
         if not scenes:
             return None
@@ -112,12 +123,13 @@ class Planner:
         for name, sample in scenes.items():
             segments = format_.lay_out(sample, LayoutContext(self._recipe.seed, SampleId(name, 0, 0)))
             text_tokens = max(text_tokens, sum(segment.length for segment in segments))
-        share = self._budget.tokens // max(1, len(scenes.keys() & self._mandatory))
-        room = min(share, self._budget.sample_tokens) - text_tokens
+        tokens_per_scene = self._budget.max_tokens // max(1, len(scenes.keys() & self._mandatory))
+        room = min(tokens_per_scene, self._budget.max_sample_tokens) - text_tokens
         is_fixed = isinstance(self._recipe, EvaluationRecipe)
         return Shapes(self._recipe.views, format_, room, self._recipe.seed, is_fixed=is_fixed)
 
     def _choose(self, sequence: int, budget: Budget) -> Pack:
+        """Returns the samples for one sequence of the current step, chosen by the packing strategy."""
         pool, packing = self._pool, self._recipe.packing
         if not self._capacity.is_packed:
             source = self._mandatory[sequence] if sequence < len(self._mandatory) else None
@@ -137,7 +149,7 @@ class Planner:
 
     def _give_up_on_stuck_samples(self) -> None:
         pool = self._pool
-        while self._mandatory and pool.waiting and pool.step - pool.waiting[0].since >= GIVE_UP:
+        while self._mandatory and pool.waiting and pool.step - pool.waiting[0].since >= GIVE_UP_STEPS:
             id_ = pool.waiting.pop(0).item.id
-            cause = f"in {GIVE_UP} steps it never fitted beside the mandatory sources"
+            cause = f"the sample waited {GIVE_UP_STEPS} steps and never fitted beside the mandatory sources"
             pool.skip(Skip(id_.source, id_.row, Reason.NO_ROOM, cause))

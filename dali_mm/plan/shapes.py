@@ -1,4 +1,4 @@
-"""A step's view count and view size."""
+"""Draws each step's Shape: the number of views that its scenes have, and the size of those views."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -14,57 +14,62 @@ from dali_mm.util.seeds import draws
 
 
 def view_size(width: int, aspect: float, patch: int) -> Size:
+    """Returns the size with that width and height-to-width ratio. The height is rounded down to patches."""
     return Size(width, patch * max(1, math.floor(width * aspect) // patch))
 
 
 class Shapes:
-    """Draws only Shapes whose views fit in ``room`` tokens, by seed and step, so that all ranks agree.
+    """Draws Shapes whose views fit in ``room`` tokens.
 
-    With ``is_fixed``, every step has one Shape from the middle of the recipe's ranges. A scene then gets the
-    same views whichever step and rank it comes in.
+    A draw depends only on the seed and the step, so all ranks agree on it.
+
+    With ``is_fixed``, every step has the same Shape, from the middle of the recipe's ranges. A scene then
+    gets the same views whichever step and rank it comes in.
     """
 
     def __init__(
         self, options: ViewOptions, format_: Format, room: int, seed: int, *, is_fixed: bool = False
     ) -> None:
         self._options, self._format, self._room, self._seed = options, format_, room, seed
-        sizes = _SizesOfOneWidth if options.area is None else _SizesByArea
-        self._sizes = sizes(options, format_.view_patch)
-        least, smallest = options.count[0], self._sizes.smallest
-        if self._most_views(smallest) < least:
+        sizes_type = _SizesOfOneWidth if options.area is None else _SizesByArea
+        self._sizes = sizes_type(options, format_.view_patch)
+        min_views, smallest = options.count[0], self._sizes.smallest
+        if self._max_views(smallest) < min_views:
             unit = format_.capacity.unit
             raise RecipeError(
-                f"views.count: {least} views of {smallest} take "
-                f"{least * format_.view_tokens(smallest)} {unit}, but packing.max_{unit}, or the "
-                f"limit on a sample, leaves a scene {max(room, 0)}"
+                f"views.count: {min_views} views of {smallest} take "
+                f"{min_views * format_.view_tokens(smallest)} {unit}, but packing.max_{unit} or the "
+                f"limit on a sample leaves only {max(room, 0)} for a scene; raise that limit, or use fewer "
+                "or smaller views"
             )
-        self._sizes.keep_only(lambda size: self._most_views(size) >= least)
+        self._sizes.keep_only(lambda size: self._max_views(size) >= min_views)
         self._fixed = None
         if is_fixed:
             size = self._sizes.middle()
-            self._fixed = Shape(min(sum(options.count) // 2, self._most_views(size)), size)
+            self._fixed = Shape(min(sum(options.count) // 2, self._max_views(size)), size)
 
     def draw(self, step: int) -> Shape:
+        """Returns the Shape of that step."""
         if self._fixed:
             return self._fixed
         random = draws(self._seed, "shape", step)
         size = self._sizes.draw(random)
-        return Shape(random.randint(self._options.count[0], self._most_views(size)), size)
+        return Shape(random.randint(self._options.count[0], self._max_views(size)), size)
 
     def smaller(self, shape: Shape) -> list[Shape]:
-        """What to fall back on, in order, when other rows must share the step."""
+        """Returns the Shapes to fall back on, best first, when a scene must make room for other samples."""
         if self._fixed:
             return []
-        least = self._options.count[0]
-        fewer = [Shape(views, shape.size) for views in range(shape.views - 1, least - 1, -1)]
-        return [*fewer, Shape(least, self._sizes.smallest)]
+        min_views = self._options.count[0]
+        fewer = [Shape(views, shape.size) for views in range(shape.views - 1, min_views - 1, -1)]
+        return [*fewer, Shape(min_views, self._sizes.smallest)]
 
-    def _most_views(self, size: Size) -> int:
+    def _max_views(self, size: Size) -> int:
         return min(self._options.count[1], self._room // self._format.view_tokens(size))
 
 
 class _SizesOfOneWidth:
-    """The width is ``views.size``, and the aspect is drawn in hundredths."""
+    """View sizes whose width is ``views.size``. The aspect ratio is drawn in steps of 0.01."""
 
     def __init__(self, options: ViewOptions, patch: int) -> None:
         self._width, self._patch = options.size, patch
@@ -86,17 +91,18 @@ class _SizesOfOneWidth:
 
 
 class _SizesByArea:
-    """Every multiple of the patch within ``views.area`` and ``views.aspect`` is equally likely."""
+    """View sizes in whole patches that lie within ``views.area`` and ``views.aspect``, all equally likely."""
 
     def __init__(self, options: ViewOptions, patch: int) -> None:
         assert options.area is not None
         self._area, self._aspect = options.area, options.aspect
         sides = range(patch, MAX_SIDE + 1, patch)
-        self._heights = {width: heights for width in sides if (heights := self._allowed(width, sides))}
+        allowed = {width: self._allowed_heights(width, sides) for width in sides}
+        self._heights = {width: heights for width, heights in allowed.items() if heights}
         if not self._heights:
             raise RecipeError(
                 f"views.area: no size in multiples of {patch} has {self._area[0]} to {self._area[1]} pixels "
-                f"and a height over width of {self._aspect[0]} to {self._aspect[1]}"
+                f"and a height-to-width ratio of {self._aspect[0]} to {self._aspect[1]}"
             )
         self.smallest = min(
             (Size(width, heights[0]) for width, heights in self._heights.items()), key=math.prod
@@ -113,13 +119,17 @@ class _SizesByArea:
         return Size(width, random.choice(self._heights[width]))
 
     def middle(self) -> Size:
-        """The size nearest to the geometric means of the two ranges, which makes 0.5 to 2 a square."""
-        area, aspect = math.sqrt(math.prod(self._area)), math.sqrt(math.prod(self._aspect))
-        wanted = math.sqrt(area / aspect), math.sqrt(area * aspect)
-        sizes = (Size(width, height) for width, heights in self._heights.items() for height in heights)
-        return min(sizes, key=lambda size: math.dist(size, wanted))
+        """Returns the size nearest to the geometric means of the area range and the aspect range.
 
-    def _allowed(self, width: int, sides: range) -> range:
-        least = max(self._area[0] / width, self._aspect[0] * width)
-        most = min(self._area[1] / width, self._aspect[1] * width)
-        return sides[bisect_left(sides, least - 1e-9) : bisect_right(sides, most + 1e-9)]
+        With geometric means, an aspect range of 0.5 to 2 gives a square.
+        """
+        area, aspect = math.sqrt(math.prod(self._area)), math.sqrt(math.prod(self._aspect))
+        ideal_size = math.sqrt(area / aspect), math.sqrt(area * aspect)
+        sizes = (Size(width, height) for width, heights in self._heights.items() for height in heights)
+        return min(sizes, key=lambda size: math.dist(size, ideal_size))
+
+    def _allowed_heights(self, width: int, sides: range) -> range:
+        """Returns the heights among ``sides`` that give this width an allowed area and aspect ratio."""
+        min_height = max(self._area[0] / width, self._aspect[0] * width)
+        max_height = min(self._area[1] / width, self._aspect[1] * width)
+        return sides[bisect_left(sides, min_height - 1e-9) : bisect_right(sides, max_height + 1e-9)]

@@ -1,21 +1,27 @@
-"""Makes a sample that is too large fit, by giving its pictures and clips less."""
+"""Makes an oversized sample fit by giving its pictures and videos fewer tokens."""
 
 import math
 from collections.abc import Callable
 
 from dali_mm.core.step import Item
 
-_LEAST_SCALE = 1e-6
+_MIN_SCALE = 1e-6
 _HALVINGS = 10
 
 
 def shrink(lay_out: Callable[[float], Item], fits: Callable[[Item], bool]) -> Item:
-    """The item for about the greatest scale that fits, or else the smallest there is."""
-    low, high = _LEAST_SCALE, 1.0
+    """Returns the item at about the largest scale that fits, or at the smallest scale if none fits.
+
+    ``lay_out`` lays the sample out at a scale between 0 and 1. The scale is found by bisecting its logarithm.
+    """
+    low, high = _MIN_SCALE, 1.0
     best = lay_out(low)
-    for _ in range(_HALVINGS if fits(best) else 0):
+    if not fits(best):
+        return best
+    for _ in range(_HALVINGS):
         middle = math.sqrt(low * high)
-        if fits(item := lay_out(middle)):
+        item = lay_out(middle)
+        if fits(item):
             low, best = middle, item
         else:
             high = middle

@@ -1,4 +1,4 @@
-"""One rank's walk through one source."""
+"""Draws one rank's rows from one source."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,10 @@ _VIDEOS_AHEAD = 8
 
 
 class Stream:
-    """Gives its backlog, then its own share. A row's index counts through the shuffled passes end to end."""
+    """The rows that one rank draws from one source: first its backlog, and then its own share of each pass.
+
+    A drawn row is identified by its index in the source's shuffled passes, laid end to end.
+    """
 
     def __init__(
         self,
@@ -42,30 +45,38 @@ class Stream:
     def move_to(
         self, position: int, admitted: int, backlog: Iterable[Span], fetchers: Workers | None = None
     ) -> None:
-        self._fetchers, self._fetching = fetchers, dict[int, Future[Sample]]()
+        """Continues from a saved cursor and backlog. ``fetchers`` are threads that may read rows ahead."""
+        self._fetchers = fetchers
+        self._fetching: dict[int, Future[Sample]] = {}
         self.position = position
-        """Rows drawn from its own share, good or bad."""
+        """The number of rows drawn from the rank's own share, whether or not they were usable."""
         self.admitted = admitted
+        """The number of drawn rows that were usable."""
         self.backlog = deque(backlog)
         self._backlog_rows = sum(span.length for span in self.backlog)
 
     @property
     def rows_left(self) -> int:
-        """Of a finite run."""
+        """The number of rows that are still to be drawn. It is meaningful only in a finite run."""
         return self._backlog_rows + max(0, (self._length or 0) - self.position)
 
     @property
     def has_ended(self) -> bool:
+        """Whether the run is finite and all of this stream's rows have been drawn."""
         return self._length is not None and not self.rows_left
 
     @property
     def due(self) -> float:
-        """When its next row is due, on a clock that all sources share. The earliest is drawn next."""
+        """The time at which the next row is due, on a clock that all sources share.
+
+        The pool draws from the stream that is due first, which interleaves the sources evenly.
+        """
         if self._length is None:
             return (self.admitted + 0.5) / self.weight
         return (self._length - self.rows_left + 0.5) / max(1, self._length)
 
     def next_index(self) -> int:
+        """Advances by one row, and returns that row's index in the shuffled passes."""
         if not self.backlog:
             self.position += 1
             return share_index(self.position - 1, self._rows, self._rank, self._world_size)
@@ -76,20 +87,28 @@ class Stream:
         return share_index(span.start, self._rows, span.rank, span.world_size)
 
     def sample(self, index: int, row: int) -> Sample:
-        """Rows are read ahead if they lie in an object store, or once one has had a video to scan."""
+        """Returns the sample of ``row``, which was drawn at ``index``, and may start reading later rows.
+
+        Rows are read ahead if they are in an object store, or once a row has had a video that needed
+        scanning.
+        """
         if not (self._fetchers and self._rows_ahead):
             sample = self.source.sample(row)
-            if Clip in [type(part) for turn in sample.turns for part in turn.parts]:
-                self._rows_ahead = self._rows_ahead or _VIDEOS_AHEAD * (not self.source.is_indexed)
+            has_video = Clip in [type(part) for turn in sample.turns for part in turn.parts]
+            if has_video and not self._rows_ahead and not self.source.is_indexed:
+                self._rows_ahead = _VIDEOS_AHEAD
             return sample
-        own = self._fetching.pop(index, None)
-        for later in islice(self._upcoming(), self._rows_ahead):
-            if later not in self._fetching:
-                self._fetching[later] = self._fetchers.submit(self.source.sample, self.id_at(later).row)
+        future = self._fetching.pop(index, None)
+        for later_index in islice(self._upcoming(), self._rows_ahead):
+            if later_index not in self._fetching:
+                self._fetching[later_index] = self._fetchers.submit(
+                    self.source.sample, self.id_at(later_index).row
+                )
         threads = self._fetchers.threads
-        return result_of(own, lambda: threads) if own else self.source.sample(row)
+        return result_of(future, lambda: threads) if future else self.source.sample(row)
 
     def _upcoming(self) -> Iterator[int]:
+        """Yields the indexes that ``next_index`` will return next, without advancing."""
         end = self.position + FETCHERS if self._length is None else self._length
         for span in (
             *islice(self.backlog, FETCHERS),
@@ -99,7 +118,8 @@ class Stream:
                 yield share_index(position, self._rows, span.rank, span.world_size)
 
     def id_at(self, index: int) -> SampleId:
-        pass_, place = divmod(index, self._rows)
+        """Returns the id of the sample at that index in the shuffled passes."""
+        pass_, offset = divmod(index, self._rows)
         epoch, copy = divmod(pass_, self._repeat)
-        row = self._order.row(pass_, place) if self._order else place
+        row = self._order.row(pass_, offset) if self._order else offset
         return SampleId(self.name, epoch, self.source.row_at(row), copy)

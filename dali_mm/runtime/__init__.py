@@ -1,1 +1,1 @@
-"""What runs behind the loader: its place in a job, its threads and its accounts."""
+"""The machinery behind a loader: its rank and device, its threads, and its statistics."""

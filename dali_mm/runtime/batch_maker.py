@@ -21,6 +21,7 @@ from dali_mm.util.threads import Workers
 
 
 def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
+    """Returns the renderer that the placement names: the host renderer, or the one with DALI's operators."""
     if placement.render == "host":
         return HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
     return OperatorRenderer(recipe, placement.threads, placement.device.index)
@@ -35,18 +36,18 @@ def collated(format_: Format, step: FramedStep, pixels: Pixels, device: torch.de
 
 
 def _as_html(batch: Batch) -> str:
-    from dali_mm.viz.pages import summary  # It imports matplotlib, which only notebooks need.
+    from dali_mm.viz.pages import summary  # This imports matplotlib, which only notebooks need.
 
     return summary(batch)
 
 
 class BatchMaker:
-    """The engine's output for a ``Loader`` and an ``InferenceProcessor``.
+    """Makes the batches of a ``Loader`` or an ``InferenceProcessor``. It is their engine's ``StepOutput``.
 
     Args:
-        format_: The format, and through it the recipe.
+        format_: The format, which also gives the recipe.
         placement: The device, the renderer and the number of threads.
-        batch_of: Returns a step's batch from its pixels, or None if the step gives no batch.
+        batch_of: A function that returns a step's batch from its pixels, or None if the step gives no batch.
         spare_batches: The number of batches whose buffers are kept for reuse.
     """
 
@@ -59,7 +60,8 @@ class BatchMaker:
     ) -> None:
         self.leaves_depth_encoded = placement.render == "dali"
         self._batch_of = batch_of
-        self._workers, self._rendering = Workers(placement.threads, "worker"), threading.Lock()
+        self._workers = Workers(placement.threads, "worker")
+        self._rendering = threading.Lock()
         # On the default stream, each copy would wait for everything that training has queued.
         self._stream = torch.cuda.Stream(placement.device) if placement.device.type == "cuda" else None
         writes_in_place = self._stream is None and placement.render == "host"
@@ -67,6 +69,10 @@ class BatchMaker:
         self.renderer = open_renderer(format_.recipe, placement, self._workers, spare_batches)
 
     def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Batch | None, Writing]:
+        """Renders and collates a step. Returns the batch, and the work that may still be writing its pixels.
+
+        The batch is None if the step gives none, or if the decoder has already refused a file.
+        """
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             with self._rendering:
                 pixels, writing = self.renderer.render(jobs)
@@ -91,5 +97,6 @@ class BatchMaker:
         result._map(record)
 
     def close(self) -> None:
+        """Stops the worker threads and closes the renderer."""
         self._workers.shutdown()
         self.renderer.close()

@@ -1,4 +1,4 @@
-"""A loader's state in the form that ``torch.distributed.checkpoint`` needs."""
+"""Adapts a loader's state to ``torch.distributed.checkpoint``."""
 
 import json
 from collections.abc import Mapping
@@ -16,22 +16,26 @@ class _Resumable(Protocol):
 
 
 class Checkpointable:
-    """All ranks' states as one string, the same on each.
+    """Saves and loads the loader states of all ranks as one string, which is the same on every rank.
 
-    A checkpoint takes equal keys on different ranks for copies, and keeps one rank's value of each.
+    ``torch.distributed.checkpoint`` assumes that equal keys on different ranks hold copies, and keeps only
+    one rank's value of each. Every rank must therefore hold the states of all ranks.
     """
 
     def __init__(self, loader: _Resumable, group: torch.distributed.ProcessGroup | None) -> None:
         self._loader, self._group = loader, group
 
     def state_dict(self) -> dict[str, str]:
-        """All ranks of the group must call it."""
+        """Gathers and returns the states of all ranks. All ranks of the group must call this."""
         states: list[Any] = [self._loader.state_dict()]
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            own, states = states[0], states * torch.distributed.get_world_size(self._group)
-            torch.distributed.all_gather_object(states, own, self._group)
-        by_rank = {state["rank"]: state for state in states}  # Processes that share a model share a rank.
+            local_state = states[0]
+            states = states * torch.distributed.get_world_size(self._group)
+            torch.distributed.all_gather_object(states, local_state, self._group)
+        # Processes that each hold a part of one model have the same loader rank, which is saved once.
+        by_rank = {state["rank"]: state for state in states}
         return {"states": json.dumps([by_rank[rank] for rank in sorted(by_rank)])}
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
+        """Resumes the loader from the result of ``state_dict``, which may be of another world size."""
         self._loader.load_state_dict(read_states(state_dict["states"], "state"))

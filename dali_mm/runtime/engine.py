@@ -1,4 +1,4 @@
-"""Carries planned steps out. ``Loader``, ``build_pipeline`` and ``InferenceProcessor`` all run on it."""
+"""Runs planned steps on background threads, for ``Loader``, ``build_pipeline`` and ``InferenceProcessor``."""
 
 import atexit
 import os
@@ -29,21 +29,26 @@ class StepOutput(Protocol[_Result]):
     """Makes the result of a step, such as a batch, from the step and the contents of its files."""
 
     leaves_depth_encoded: bool
-    """Whether it can take depth files that are not decoded yet."""
+    """Whether ``make`` accepts depth files that are not decoded yet."""
 
     def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[_Result | None, Writing]:
-        """The result is None if the step gives none, or if the decoder has already refused a file."""
+        """Returns the step's result, and the work that may still be writing its pixels.
+
+        The result is None if the step gives none, or if the decoder has already refused a file.
+        """
 
     def hand_over(self, result: _Result) -> None:
-        """Is called on the consumer's thread, just before the consumer gets the result."""
+        """Prepares the result for the consumer. It runs on the consumer's thread, just before delivery."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the output's threads and memory."""
 
 
 class Engine(Generic[_Result]):
-    """One thread plans steps and starts their reads, and a second makes their results.
+    """Prefetches the results of steps. One thread plans steps and starts their reads, and another renders.
 
-    The threads do not refer to the engine's owner, so an owner that is dropped can be collected and close it.
+    The threads hold no reference to the engine's owner, so an owner that is dropped can be garbage-collected,
+    which closes the engine.
     """
 
     def __init__(
@@ -56,12 +61,10 @@ class Engine(Generic[_Result]):
         threads: int,
         prefetch: int,
     ) -> None:
-        self._recipe, self._framer, self._rows_by_source, self._output = (
-            recipe,
-            framer,
-            rows_by_source,
-            output,
-        )
+        self._recipe = recipe
+        self._framer = framer
+        self._rows_by_source = rows_by_source
+        self._output = output
         self._threads, self._prefetch, self._process = threads, prefetch, os.getpid()
         self._running: (
             tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]], ErrorBudget] | None
@@ -70,12 +73,16 @@ class Engine(Generic[_Result]):
         _engines.add(self)
 
     def next(self, steps: StepSource) -> tuple[FramedStep, _Result | None]:
-        """Returns the next step as it turned out, and its result. Raises ``StopIteration`` after the last.
+        """Returns the next step, without the samples that failed, and its result.
 
         If the engine is not running, it starts on ``steps``. Otherwise it continues with the steps it has.
+        Raises ``StopIteration`` after the last step.
         """
         if os.getpid() != self._process:
-            raise Error("a Loader cannot be used in a forked process; create it there, or use no workers")
+            raise Error(
+                "a Loader cannot be used in a forked process; create the Loader in that process, or use no "
+                "worker processes"
+            )
         if self._running is None:
             self._start(steps)
         assert self._running is not None
@@ -94,15 +101,17 @@ class Engine(Generic[_Result]):
     def stop(self) -> None:
         """Drops what was prefetched, and waits for the threads. The next call of ``next`` starts anew."""
         if self._running is not None:
-            (reader, results, _), self._running = self._running, None
+            reader, results, _ = self._running
+            self._running = None
             results.stop()
             reader.stop()
             for thread in (results.thread, *reader.threads):
                 thread.end()
 
     def close(self) -> None:
+        """Stops the threads and closes the output. It does nothing in a forked process."""
         if os.getpid() != self._process:
-            return  # The threads are the parent's, and destroying its pipelines here would crash.
+            return  # The threads belong to the parent process, and destroying its pipelines would crash.
         if own_thread():
             # The garbage collector has run on one of the threads that closing must wait for.
             threading.Thread(target=self.close).start()

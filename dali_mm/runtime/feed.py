@@ -1,4 +1,4 @@
-"""Feeds a plain pipeline, which renders the steps itself when its iterator asks for them."""
+"""Feeds steps to a plain DALI pipeline, which renders them itself when its iterator asks for them."""
 
 import copy
 import time
@@ -12,6 +12,7 @@ from dali_mm.runtime.engine import Writing
 from dali_mm.runtime.schedule import Schedule
 
 STEPS_KEPT = 64
+"""The pipeline's outputs can be packed into a batch for this many steps after they were fed."""
 _BLANKS_AFTER_FAILURE = 4
 
 
@@ -31,12 +32,19 @@ class _UnrenderedJobs:
 
 
 class Feed:
-    """The pipeline's callback runs on the training thread, so it only takes what has been read ahead."""
+    """Supplies the files of each step to a plain pipeline's callback.
+
+    The callback runs on the training thread, so an engine reads the files ahead and the callback only takes
+    them.
+    """
 
     def __init__(self, schedule: Schedule, start: Position) -> None:
         self.fed: dict[int, list[FramedStep] | BaseException] = {}
-        """What was fed under each number that goes through the graph: an error, or a step after any steps
-        that gave no batch."""
+        """What was fed under each step number that passes through the graph.
+
+        A value is an error, or a list that ends with the step that was fed. Any steps before it in the list
+        gave no batch.
+        """
         self.wait_seconds = 0.0
         self.engine = schedule.engine(_UnrenderedJobs(), prefetch=1)
         self._schedule, self._start, self._number = schedule, start, 0
@@ -54,9 +62,11 @@ class Feed:
                 return self._number, self._next_jobs()
             except StopIteration:
                 raise
-            except Exception as error:  # noqa: BLE001 - raised now, it would lose the batches that DALI holds
+            except Exception as error:  # noqa: BLE001
+                # Raising the error now would lose the batches that DALI has already prefetched.
                 self._failure = self._number, error
-        # Blank steps carry the error to ``pack``. If nobody packs them, it is raised here after all.
+        # Blank steps carry the error to ``RecipePipeline.pack``, which raises it. If the caller does not pack
+        # them, the error is raised here a few steps later.
         failed_at, failure = self._failure
         self.fed[self._number] = failure
         if self._number - failed_at >= _BLANKS_AFTER_FAILURE:
@@ -64,6 +74,7 @@ class Feed:
         return self._number, []
 
     def _next_jobs(self) -> Sequence[Job]:
+        """Returns the jobs of the next step that gives a batch, and records the steps up to it in ``fed``."""
         started, steps = time.perf_counter(), []
         try:
             while True:

@@ -1,4 +1,4 @@
-"""A loader's rank, device, renderer and threads, from its arguments and from torchrun."""
+"""Works out a loader's rank, device, renderer and threads from its arguments and torchrun's variables."""
 
 import ctypes
 import logging
@@ -14,11 +14,13 @@ from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import unknown
 
 _RENDERERS = ("auto", "dali", "host")
-_MOST_DEFAULT_THREADS = 32
+_MAX_DEFAULT_THREADS = 32
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """Where a loader runs: its rank in the job, its device, its renderer and its number of threads."""
+
     rank: int
     world_size: int
     device: torch.device
@@ -36,18 +38,27 @@ class Placement:
         world_size: int | None,
         threads: int | None,
     ) -> Self:
-        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        """Checks a loader's arguments, and fills in those that are None or ``auto``.
+
+        The rank and the world size default to those of the process group, or else to ``RANK`` and
+        ``WORLD_SIZE``. The threads default to this process's share of the host's cores, up to a limit.
+        """
+        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
         if world_size is None:
-            world_size = torch.distributed.get_world_size() if grouped else _variable("WORLD_SIZE", 1)
+            world_size = (
+                torch.distributed.get_world_size() if has_group else _int_from_environment("WORLD_SIZE", 1)
+            )
         if rank is None and world_size == 1:
             rank = 0
         if rank is None:
-            if not grouped and "RANK" not in os.environ:
-                raise RecipeError(f"rank: needed with a world_size of {world_size}, and RANK is not set")
-            rank = torch.distributed.get_rank() if grouped else _variable("RANK", 0)
+            if not has_group and "RANK" not in os.environ:
+                raise RecipeError(
+                    f"rank: needed with a world_size of {world_size}; pass rank or set the RANK variable"
+                )
+            rank = torch.distributed.get_rank() if has_group else _int_from_environment("RANK", 0)
         if threads is None:
-            cores = len(os.sched_getaffinity(0)) // max(1, _variable("LOCAL_WORLD_SIZE", 1))
-            threads = min(max(1, cores), _MOST_DEFAULT_THREADS)
+            cores = len(os.sched_getaffinity(0)) // max(1, _int_from_environment("LOCAL_WORLD_SIZE", 1))
+            threads = min(max(1, cores), _MAX_DEFAULT_THREADS)
         require_whole("world_size", world_size, 1)
         require_whole("rank", rank, 0)
         require_whole("num_threads", threads, 1)
@@ -55,30 +66,39 @@ class Placement:
             raise RecipeError(f"rank: must be below the world_size of {world_size}, not {rank}")
         if render not in _RENDERERS:
             raise RecipeError(f"render: {unknown('renderer', render, _RENDERERS)}")
-        found = _device(device)
+        resolved_device = _device(device)
         if render == "auto":
-            render = "dali" if found.type == "cuda" else "host"
-        if grouped:
-            grouped = (rank, world_size) == (torch.distributed.get_rank(), torch.distributed.get_world_size())
-        return cls(rank, world_size, found, render, threads, grouped and world_size > 1)
+            render = "dali" if resolved_device.type == "cuda" else "host"
+        matches_group = (
+            has_group
+            and rank == torch.distributed.get_rank()
+            and world_size == torch.distributed.get_world_size()
+        )
+        return cls(rank, world_size, resolved_device, render, threads, matches_group and world_size > 1)
 
     def greatest(self, *values: int) -> list[int]:
-        """Of each value, over the process group if there is one. All its ranks must call this."""
+        """Returns the maximum of each value over all ranks, or the values themselves without a process group.
+
+        All ranks of the group must call this.
+        """
         if not self.is_grouped:
             return list(values)
         needs_gpu = "cpu" not in torch.distributed.get_backend_config()
-        device = (self.device if self.device.type == "cuda" else _device("cuda")) if needs_gpu else "cpu"
-        shared = torch.tensor(values, device=device)
-        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
-        return shared.tolist()
+        device: torch.device | str = "cpu"
+        if needs_gpu:
+            device = self.device if self.device.type == "cuda" else _device("cuda")
+        maxima = torch.tensor(values, device=device)
+        torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX)
+        return maxima.tolist()
 
 
 def require_whole(name: str, value: object, least: int) -> None:
+    """Raises a ``RecipeError`` that names the argument unless ``value`` is an integer from ``least`` up."""
     if not isinstance(value, int) or value < least:
         raise RecipeError(f"{name}: must be a whole number from {least} up, not {value!r}")
 
 
-def _variable(name: str, default: int) -> int:
+def _int_from_environment(name: str, default: int) -> int:
     try:
         return int(os.environ.get(name) or default)
     except ValueError:
@@ -86,7 +106,7 @@ def _variable(name: str, default: int) -> int:
 
 
 def why_no_gpu() -> str:
-    """For when torch finds none."""
+    """Explains why no CUDA device is available."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
@@ -104,25 +124,27 @@ def why_no_gpu() -> str:
 @cache
 def _warn_of_the_cpu() -> None:
     logging.getLogger("dali_mm").warning(
-        "batches are made on the CPU, since %s; device='cpu' asks for that", why_no_gpu()
+        "batches are made on the CPU, because %s; pass device='cpu' to silence this warning", why_no_gpu()
     )
 
 
-def _device(wanted: str | torch.device) -> torch.device:
-    if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
-        if wanted == "cpu":
+def _device(requested: str | torch.device) -> torch.device:
+    if requested == "auto":
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
+        if requested == "cpu":
             _warn_of_the_cpu()
-    kind, _, number = str(wanted).partition(":")
+    kind, _, number = str(requested).partition(":")
     if kind not in ("cpu", "cuda") or not (number or "0").isdecimal():
-        raise RecipeError(f"device: {unknown('device', str(wanted), ('auto', 'cpu', 'cuda', 'cuda:0'))}")
+        raise RecipeError(f"device: {unknown('device', str(requested), ('auto', 'cpu', 'cuda', 'cuda:0'))}")
     if kind == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise RecipeError(f"device: {str(wanted)!r} was asked for, but {why_no_gpu()}")
+        raise RecipeError(f"device: {str(requested)!r} was asked for, but {why_no_gpu()}")
     count = torch.cuda.device_count()
     # A launcher that shows each process only its own GPU still numbers LOCAL_RANK across the host.
-    index = int(number) if number else _variable("LOCAL_RANK", torch.cuda.current_device()) % count
+    index = (
+        int(number) if number else _int_from_environment("LOCAL_RANK", torch.cuda.current_device()) % count
+    )
     if index >= count:
-        raise RecipeError(f"device: there is no {str(wanted)!r}; torch finds {count} CUDA devices")
+        raise RecipeError(f"device: there is no {str(requested)!r}; torch finds {count} CUDA devices")
     return torch.device("cuda", index)

@@ -1,4 +1,4 @@
-"""Reads each step's files on pools of threads, and frames the step again around those that are bad."""
+"""Reads each step's files on thread pools, and frames the step again if some of the files are bad."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ from dali_mm.util.prefetcher import Prefetcher
 from dali_mm.util.threads import FETCHERS, Thread, Workers, result_of
 
 StepSource = Callable[[Workers], Iterator[PlannedStep]]
-"""Starts a run of steps. It is given threads on which it may read rows ahead."""
+"""A function that returns an iterator of planned steps, given threads on which it may read rows ahead."""
 
 _FILES_AHEAD = 128
 """Planning runs ahead by this many files or samples, but by no fewer than 2 steps and no more than 32."""
@@ -23,7 +23,7 @@ _ReadResults = list[Job | tuple[Render, DataError]]
 
 @dataclass(slots=True)
 class StepFiles:
-    """A step, as it is framed around the faults that are known so far, and the state of its files."""
+    """A step, framed to avoid the faults that are known so far, and the progress of reading its files."""
 
     step: FramedStep
     reading: list[Future[_ReadResults]] = field(default_factory=list)
@@ -32,11 +32,15 @@ class StepFiles:
 
     @property
     def jobs(self) -> list[Job]:
+        """The job of each of the step's renders, in order. All files must have been read."""
         return [self.read[render] for render in self.step.renders]
 
 
 class Reader:
-    """``steps`` gives each step once it is planned and framed, and the reading of its files has begun."""
+    """Plans and frames steps ahead on one thread, and reads their files on thread pools.
+
+    The iterator ``steps`` yields each step once the reading of its files has begun.
+    """
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class Reader:
 
     @property
     def threads(self) -> list[Thread]:
+        """The planning thread and all reading threads."""
         return [self.steps.thread, *self._local.threads, *self._remote.threads]
 
     def stop(self) -> None:
@@ -81,7 +86,7 @@ class Reader:
             self.frame_again(files)
 
     def frame_again(self, files: StepFiles) -> None:
-        """Frames the step around its faults, and starts reading the files that it then lacks."""
+        """Frames the step again to avoid its faults, and starts reading the files that it now lacks."""
         files.step = self._framer.frame(files.step.planned, files.faults)
         self._start_reading(files)
 
@@ -94,7 +99,8 @@ class Reader:
         if not files.step.renders:
             return
         local_groups = []
-        # Each sample's files are grouped apart, so that a damaged video costs only those that use that part.
+        # Each sample's files are grouped separately, so that damage in a video loses only the samples that
+        # use the damaged part.
         for item in files.step.shown:
             unread = [render for render in item.renders if not files.read or render not in files.read]
             for group in reading_groups(unread):
@@ -108,6 +114,7 @@ class Reader:
             files.reading.append(self._local.submit(self._read, local_groups[first :: self._thread_count]))
 
     def _read(self, groups: Sequence[Sequence[Render]]) -> _ReadResults:
+        """Returns a job for each render that could be read, and the render with its error for each other."""
         results: _ReadResults = []
         for group in groups:
             try:
@@ -116,12 +123,16 @@ class Reader:
                 if len(group) > 1 and not group[0].image.timestamp:
                     # One crop of a frame may have valid depth while another has none.
                     results += self._read([[render] for render in group])
-                else:  # A new error has no traceback, which would keep the file's bytes in memory.
+                else:  # The error is copied because its traceback would keep the file's bytes in memory.
                     results += [(render, DataError(str(error), error.reason)) for render in group]
         return results
 
 
 def _prefetch_weight(files: StepFiles) -> int:
-    """Samples count too, because Python's collector would repeatedly traverse thousands of them."""
+    """Returns how much a step counts towards ``_FILES_AHEAD``.
+
+    Samples count as well as files, because Python's garbage collector would repeatedly traverse thousands of
+    prefetched samples.
+    """
     size = max(len(files.step.renders), len(files.step.items))
     return min(max(size, _FILES_AHEAD // 32), _FILES_AHEAD // 2)

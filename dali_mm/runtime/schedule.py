@@ -1,4 +1,4 @@
-"""A recipe opened for one rank: its steps, with fillers that keep ranks in step, and its saved states."""
+"""Opens a recipe for one rank, and gives that rank's steps, fillers and saved states."""
 
 import logging
 from collections.abc import Iterator
@@ -37,8 +37,13 @@ _log = logging.getLogger("dali_mm")
 
 
 class Schedule:
+    """A recipe opened for one rank, with its sources, tokenizer, format and planner.
+
+    Its steps include the fillers that give all ranks the same number of batches. With ``has_length``, even an
+    endless run on one rank gives a batch for every step.
+    """
+
     def __init__(self, recipe: Recipe, placement: Placement, *, has_length: bool = False) -> None:
-        """With ``has_length``, even an endless run on one rank gives a batch for every step."""
         self._is_counted = has_length or recipe.epochs is not None or placement.world_size > 1
         self.recipe, self.placement = recipe, placement
         self.sources = sources = open_sources(recipe)
@@ -55,10 +60,12 @@ class Schedule:
         self._counter = BatchCounter(recipe, sources, self.format, placement, self._run.resume_key)
         self._end: int | None = None
         if recipe.epochs is not None and placement.is_grouped:
-            self.end(self.start)  # Now, since nowhere else are all ranks sure to be at the same line.
+            # Counting is a collective operation, and this is the only point that all ranks are sure to reach
+            # together.
+            self.end(self.start)
 
     def end(self, position: Position) -> int:
-        """How many batches a finite run has in all."""
+        """Returns the total number of batches of a finite run, counting them first if necessary."""
         if position.end is not None:
             return position.end
         if self._end is None:
@@ -66,17 +73,26 @@ class Schedule:
         return self._end
 
     def save(self, position: Position) -> dict[str, Any]:
+        """Returns the position as a state for a checkpoint."""
         return self._run.save(position)
 
     def load(self, states: States) -> Position:
-        position, old = self._run.load(states)
-        if not old or self.recipe.epochs is None:
+        """Returns this rank's position from saved states.
+
+        If the world size of a finite run has changed, the batches are counted again. All ranks of a process
+        group must then call this together.
+        """
+        position, old_positions = self._run.load(states)
+        if not old_positions or self.recipe.epochs is None:
             return position
-        start_of = partial(reshard, old, self._run.rows, world_size=self.placement.world_size)
+        start_of = partial(reshard, old_positions, self._run.rows, world_size=self.placement.world_size)
         return replace(position, end=self._counter.end(start_of))
 
     def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[PlannedStep]:
-        """Any census happens in this call. The steps can then be drawn on another thread."""
+        """Returns an iterator of the steps from ``start`` on, including fillers.
+
+        Any counting of batches happens in this call, so the iterator can then be used on another thread.
+        """
         has_peers = self.placement.world_size > 1
         end = self.end(start) if self.recipe.epochs is not None and has_peers else None
         return self._steps(start, end, fetchers)
@@ -95,33 +111,39 @@ class Schedule:
             return collated(self.format, step, pixels, device)
         if not step.gives_batch:
             return None
-        shape, side = self.planner.drawn_shape(step.planned.number), self.recipe.views.size
+        shape = self.planner.drawn_shape(step.planned.number)
+        side = self.recipe.views.size
         if shape is None and "scene_qa" in contents(self.recipe):
             shape = Shape(1, Size(side, side))
         return Batch(self.format.blank_filler(shape, device, self._examples), is_filler=True)
 
     @cached_property
     def _examples(self) -> list[Sample]:
-        found = []
+        """The first readable sample of each source, from which a format can model its blank filler."""
+        examples = []
         for source in self.sources.values():
             for row in range(min(len(source), _EXAMPLE_TRIES)):
                 with suppress(DataError):
                     sample = source.sample(source.row_at(row))
-                    found.append(sample.redraw(Random(0)) if sample.redraw else sample)
+                    examples.append(sample.redraw(Random(0)) if sample.redraw else sample)
                     break
-        return found
+        return examples
 
     def _steps(self, position: Position, end: int | None, fetchers: Workers | None) -> Iterator[PlannedStep]:
-        # Alone and endless, a rank can pass over a step that loses all its samples: nobody is counting.
         for step in self.planner.steps(position, fetchers):
             if step.items:
                 self._check_count(step, end)
-            yield replace(step, needs_batch=self._is_counted if step.items else step.number < (end or 0))
+                # If batches are not counted, a step that loses all its samples needs no filler.
+                needs_batch = self._is_counted
+            else:
+                needs_batch = step.number < (end or 0)
+            yield replace(step, needs_batch=needs_batch)
             position = step.after
         for number in range(position.step, end or 0):
             yield PlannedStep(number, None, (), (), replace(position, step=number + 1), needs_batch=True)
 
     def _check_count(self, step: PlannedStep, shared_end: int | None) -> None:
+        """Handles a step past the counted end: warns on a single rank, and raises if there are several."""
         end = self._end if step.after.end is None else step.after.end
         if end is None or step.number < end:
             return
@@ -130,7 +152,7 @@ class Schedule:
             self._end = None
             if step.number == end:
                 _log.warning(
-                    "files have changed since they were counted: there are more than %d batches", end
+                    "the files have changed since they were counted, so the run has more than %d batches", end
                 )
         else:
             raise DataError(

@@ -1,4 +1,8 @@
-"""Which of the waiting rows make the next step. The aims, in order: budget, mandatory sources, age, fill."""
+"""Chooses which of the waiting samples make up the next sequence.
+
+The aims, in order of priority, are to stay within the budget, to include each mandatory source, to use old
+samples first, and to fill the sequence.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,59 +14,67 @@ from dali_mm.geometry.camera import Size
 from dali_mm.plan.packing.subset_sums import fill
 
 MAX_WAIT = 64
-"""Steps within which a row is used, unless mandatory sources leave it no room."""
+"""A sample is used within this many steps, unless the mandatory sources leave no room for it."""
 
 _SLACK = 0.002
-"""The part of the budget that may stay empty so that older rows go first."""
+"""The fraction of a sequence that may stay empty so that older samples can go first."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class WaitingSample:
-    """An item before its views are framed. ``tokens`` leaves them out; ``shape`` is the one it insists on."""
+    """A sample that is laid out and waits to be packed. Its views are not framed yet."""
 
     item: Item
     since: int
+    """The step in which the sample was drawn."""
     tokens: int
+    """The sample's length without its views."""
     has_views: bool
     shape: Shape | None
+    """The Shape that the sample's fixed views require. It is None for a scene, or if there are no views."""
     images: int = 0
     pixels: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Pack:
+    """The samples chosen for one sequence, with their total length and the Shape of their views, if any."""
+
     shape: Shape | None
-    rows: tuple[WaitingSample, ...]
+    samples: tuple[WaitingSample, ...]
     tokens: int
 
     @classmethod
-    def of(cls, rows: Sequence[WaitingSample]) -> "Pack":
-        """Of rows without views."""
-        return cls(None, tuple(rows), sum(row.tokens for row in rows))
+    def of(cls, samples: Sequence[WaitingSample]) -> "Pack":
+        """Returns the pack of samples that have no views."""
+        return cls(None, tuple(samples), sum(sample.tokens for sample in samples))
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    tokens: int
-    sample_tokens: int
-    view_tokens: Callable[[Size], int]
-    images: int | None = None
-    pixels: int | None = None
-    """What is left of the step's."""
+    """The limits that the samples of one sequence must stay within."""
 
-    def cost(self, row: WaitingSample, shape: Shape | None) -> int:
-        """The row's length in a step of this Shape, or more than the budget if it cannot be in one."""
-        if self.pixels is not None and row.pixels > self.pixels:
-            return self.tokens + 1
-        if not row.has_views:
-            return row.tokens
-        if shape is None or row.shape not in (None, shape):
-            return self.tokens + 1
-        tokens = row.tokens + shape.views * self.view_tokens(shape.size)
-        return tokens if tokens <= self.sample_tokens else self.tokens + 1
+    max_tokens: int
+    max_sample_tokens: int
+    view_tokens: Callable[[Size], int]
+    max_images: int | None = None
+    pixels_left: int | None = None
+    """The pixels that are left of the limit for the whole batch."""
+
+    def cost(self, sample: WaitingSample, shape: Shape | None) -> int:
+        """Returns the sample's length in a step of this Shape, or more than the budget if it cannot fit."""
+        if self.pixels_left is not None and sample.pixels > self.pixels_left:
+            return self.max_tokens + 1
+        if not sample.has_views:
+            return sample.tokens
+        if shape is None or sample.shape not in (None, shape):
+            return self.max_tokens + 1
+        tokens = sample.tokens + shape.views * self.view_tokens(shape.size)
+        return tokens if tokens <= self.max_sample_tokens else self.max_tokens + 1
 
     def is_full(self, tokens: int) -> bool:
-        return tokens >= self.tokens - int(self.tokens * _SLACK)
+        """Returns whether a sequence of that length is so nearly full that no fuller one need be sought."""
+        return tokens >= self.max_tokens - int(self.max_tokens * _SLACK)
 
 
 def pack(
@@ -72,54 +84,73 @@ def pack(
     shapes: Sequence[Shape],
     step: int,
 ) -> Pack | None:
-    """None if no step can hold a row of each mandatory source.
+    """Returns the samples of the next sequence, or None if it cannot hold one of each mandatory source.
 
-    ``waiting`` is oldest first, and holds a row of each mandatory source. ``shapes`` is the Shape drawn for
-    the step and then its smaller fallbacks.
+    Args:
+        waiting: The samples to choose from, oldest first. They include a sample of each mandatory source.
+        budget: The limits of the sequence.
+        mandatory: The names of the sources that must each have a sample in the sequence.
+        shapes: The Shape that was drawn for the step, followed by the smaller ones to fall back on.
+        step: The number of the step, which gives the age of each sample.
     """
 
     @cache
     def cheapest(shape: Shape | None) -> list[WaitingSample]:
-        """Of each mandatory source. Holding only these back leaves the most choice to the search."""
-        rows = ([row for row in waiting if row.item.id.source == source] for source in mandatory)
-        return [min(own, key=lambda row: budget.cost(row, shape)) for own in rows]
+        """Returns the shortest sample of each mandatory source, which leaves the most room for the search."""
+        by_source = (
+            [sample for sample in waiting if sample.item.id.source == source] for source in mandatory
+        )
+        return [min(candidates, key=lambda sample: budget.cost(sample, shape)) for candidates in by_source]
 
-    def room_beside(rows: Sequence[WaitingSample], shape: Shape | None) -> int:
-        return budget.tokens - sum(budget.cost(row, shape) for row in rows)
+    def room_beside(samples: Sequence[WaitingSample], shape: Shape | None) -> int:
+        return budget.max_tokens - sum(budget.cost(sample, shape) for sample in samples)
 
-    for anchor, shape in _openings(waiting, shapes, step):
-        rows = [anchor, *(row for row in cheapest(shape) if row.item.id.source != anchor.item.id.source)]
-        image_room = None if budget.images is None else budget.images - sum(row.images for row in rows)
-        pixel_room = math.inf if budget.pixels is None else budget.pixels - sum(row.pixels for row in rows)
-        if min(room := room_beside(rows, shape), image_room or 0, pixel_room) < 0:
+    for anchor, shape in _anchors_and_shapes(waiting, shapes, step):
+        samples = [
+            anchor,
+            *(sample for sample in cheapest(shape) if sample.item.id.source != anchor.item.id.source),
+        ]
+        image_room = budget.max_images
+        if image_room is not None:
+            image_room -= sum(sample.images for sample in samples)
+        pixel_room = math.inf
+        if budget.pixels_left is not None:
+            pixel_room = budget.pixels_left - sum(sample.pixels for sample in samples)
+        room = room_beside(samples, shape)
+        if min(room, image_room or 0, pixel_room) < 0:
             continue
-        rest = [row for row in waiting if row not in rows]
+        others = [sample for sample in waiting if sample not in samples]
         if shapes and shape not in shapes and room_beside(cheapest(shapes[-1]), shapes[-1]) >= 0:
-            # Scenes wait for a step of their own, or a few rows with views would set every scene's Shape.
-            rest = [row for row in rest if row.shape or not row.has_views]
-        rest.sort(key=lambda row: row.shape is None)  # Rows that fit any step are kept for filling gaps.
-        costs = [budget.cost(row, shape) for row in rest]
-        for index in fill(costs, room, int(budget.tokens * _SLACK), [row.images for row in rest], image_room):
-            if rest[index].pixels <= pixel_room:
-                rows.append(rest[index])
-                pixel_room -= rest[index].pixels
-        tokens = budget.tokens - room_beside(rows, shape)
-        return Pack(shape if any(row.has_views for row in rows) else None, tuple(rows), tokens)
+            # Scenes wait for a step with a drawn Shape. Otherwise a few samples with fixed views would
+            # decide the Shape of every scene.
+            others = [sample for sample in others if sample.shape or not sample.has_views]
+        # Samples that fit a step of any Shape go last, so that they are kept for filling gaps.
+        others.sort(key=lambda sample: sample.shape is None)
+        costs = [budget.cost(sample, shape) for sample in others]
+        images = [sample.images for sample in others]
+        for index in fill(costs, room, int(budget.max_tokens * _SLACK), images, image_room):
+            if others[index].pixels <= pixel_room:
+                samples.append(others[index])
+                pixel_room -= others[index].pixels
+        tokens = budget.max_tokens - room_beside(samples, shape)
+        return Pack(shape if any(sample.has_views for sample in samples) else None, tuple(samples), tokens)
     return None
 
 
-def _openings(
+def _anchors_and_shapes(
     waiting: Sequence[WaitingSample], shapes: Sequence[Shape], step: int
 ) -> Iterator[tuple[WaitingSample, Shape | None]]:
-    """A row to build the step around, and a Shape, best first.
+    """Yields pairs of a sample to build the sequence around and a Shape, best first.
 
-    A smaller Shape than the drawn one costs the agreement between ranks. It is used when nothing else works,
-    or when some row would pass ``MAX_WAIT`` unless the oldest leaves in every step from now on.
+    A Shape that is smaller than the drawn one makes this rank's Shape differ from that of the other ranks. It
+    is therefore used only when nothing else works, or when some sample would wait longer than ``MAX_WAIT``
+    unless the oldest sample leaves in every step from now on.
     """
-    urgent = any(step - row.since + place >= MAX_WAIT - 1 for place, row in enumerate(waiting))
-    wanted = dict.fromkeys(row.shape or shapes[0] for row in waiting if row.has_views)
-    for fallbacks in (shapes,) if urgent else ((), shapes):
+    is_urgent = any(step - sample.since + index >= MAX_WAIT - 1 for index, sample in enumerate(waiting))
+    wanted_shapes = dict.fromkeys(sample.shape or shapes[0] for sample in waiting if sample.has_views)
+    fallbacks_by_round = (shapes,) if is_urgent else ((), shapes)
+    for fallbacks in fallbacks_by_round:
         for anchor in waiting:
-            own = [anchor.shape or shapes[0]] if anchor.has_views else []
-            candidates = own if anchor.shape else [*own, *wanted, *fallbacks]
+            anchor_shapes = [anchor.shape or shapes[0]] if anchor.has_views else []
+            candidates = anchor_shapes if anchor.shape else [*anchor_shapes, *wanted_shapes, *fallbacks]
             yield from ((anchor, shape) for shape in candidates or (None,))

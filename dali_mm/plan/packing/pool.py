@@ -1,4 +1,4 @@
-"""The rows that a rank has drawn by weight, and that wait for a step."""
+"""The samples that a rank has drawn from its sources and that wait to be packed."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -15,15 +15,17 @@ from dali_mm.util.threads import Workers, go_on
 
 
 def source_weights(recipe: Recipe, sources: Mapping[str, Source]) -> list[float]:
-    """Each source's claim on the samples."""
-    rows = [len(source) for source in sources.values()]
-    pairs = list(zip(recipe.sources, rows, strict=True))
+    """Returns each source's weight. A source's share of the samples is proportional to its weight."""
+    row_counts = [len(source) for source in sources.values()]
+    pairs = list(zip(recipe.sources, row_counts, strict=True))
     if recipe.epochs is not None:
         return [source.repeat * count for source, count in pairs]
-    return [count / sum(rows) if source.weight == "size" else source.weight for source, count in pairs]
+    return [count / sum(row_counts) if source.weight == "size" else source.weight for source, count in pairs]
 
 
 class Pool:
+    """Draws one rank's samples from the sources by weight, and holds them until a step takes them."""
+
     def __init__(
         self, recipe: Recipe, sources: Mapping[str, Source], items: ItemBuilder, rank: int, world_size: int
     ) -> None:
@@ -37,58 +39,70 @@ class Pool:
         }
         self.step = 0
         self.waiting: list[WaitingSample] = []
-        """Oldest first."""
+        """The samples that wait for a step, oldest first."""
         self.bags: list[int] = []
-        """If the waiting rows are already packed: the length of each run of them that makes a packed row."""
+        """If the waiting samples are already packed, the number of samples in each of their sequences."""
         self._skips: list[Skip] = []
 
     def running(self) -> list[Stream]:
+        """Returns the streams that have a weight above 0 and rows left to draw."""
         return [stream for stream in self.streams.values() if stream.weight and not stream.has_ended]
 
-    def ends_within(self, rows: int) -> bool:
-        """Whether a finite run has no more than these left, waiting or not yet drawn."""
-        return self._is_finite and len(self.waiting) + sum(s.rows_left for s in self.streams.values()) <= rows
+    def ends_within(self, samples: int) -> bool:
+        """Returns whether the run is finite and has at most that many samples left, waiting or undrawn."""
+        return (
+            self._is_finite
+            and len(self.waiting) + sum(stream.rows_left for stream in self.streams.values()) <= samples
+        )
 
     def draw(self, source: str | None = None) -> WaitingSample | None:
-        """The next usable row of that source, or of the one that is due. None at the end."""
+        """Adds the next usable sample to the pool and returns it, or returns None if there is none left.
+
+        The sample comes from ``source`` if one is named, and otherwise from the source that is due first.
+        """
         while streams := [self.streams[source]] if source else self.running():
             stream = min(streams, key=lambda stream: stream.due) if len(streams) > 1 else streams[0]
             while not stream.has_ended:
-                if row := self._admit(stream, stream.next_index(), self.step):
+                if sample := self._admit(stream, stream.next_index(), self.step):
                     stream.admitted += 1
-                    for reason, message in row.item.sample.left_out:
-                        self.skip(Skip(stream.name, row.item.id.row, reason, message, "listing"))
-                    return row
+                    for reason, message in sample.item.sample.left_out:
+                        self.skip(Skip(stream.name, sample.item.id.row, reason, message, "listing"))
+                    return sample
             if source:
                 break
         return None
 
-    def take(self, rows: Collection[WaitingSample]) -> list[WaitingSample]:
-        """Removes them, and gives them oldest first."""
-        chosen = set(rows)
-        taken = [row for row in self.waiting if row in chosen]
-        self.waiting = [row for row in self.waiting if row not in chosen]
+    def take(self, samples: Collection[WaitingSample]) -> list[WaitingSample]:
+        """Removes the samples from the pool, and returns them oldest first."""
+        chosen = set(samples)
+        taken = [sample for sample in self.waiting if sample in chosen]
+        self.waiting = [sample for sample in self.waiting if sample not in chosen]
         return taken
 
     def skip(self, skip: Skip) -> None:
+        """Records a skip in the current step. Raises if it is damage and ``on_error`` is ``raise``."""
         self._error_budget.add_skip(skip)
         self._skips.append(skip)
 
     def end_step(self, end: int | None) -> tuple[tuple[Skip, ...], Position]:
-        """What was skipped in it, and the position after it."""
+        """Advances to the next step. Returns the finished step's skips and the position after it."""
         self.step += 1
         skips, self._skips = tuple(self._skips), []
         names, streams = list(self.streams), self.streams.values()
         return skips, Position(
             step=self.step,
             cursors=tuple((stream.position, stream.admitted) for stream in streams),
-            waiting=tuple((names.index(r.item.id.source), r.item.draw_index, r.since) for r in self.waiting),
+            waiting=tuple(
+                (names.index(sample.item.id.source), sample.item.draw_index, sample.since)
+                for sample in self.waiting
+            ),
             backlog=tuple(span for stream in streams for span in stream.backlog),
             end=end,
             bags=tuple(self.bags),
         )
 
     def restore(self, start: Position, fetchers: Workers | None) -> None:
+        """Moves to a saved position, and reads the samples that were waiting there again."""
         streams = list(self.streams.values())
         self.step, self.waiting, self._skips = start.step, [], []
         self._error_budget = self._new_error_budget()
@@ -99,16 +113,17 @@ class Pool:
         self.bags = list(start.bags) if sum(start.bags) == len(self.waiting) else []
 
     def _admit(self, stream: Stream, index: int, since: int) -> WaitingSample | None:
+        """Lays out the row at ``index`` and adds it to the pool, or records a skip and returns None."""
         go_on()
         id_ = stream.id_at(index)
         try:
-            row = self._items.build(stream.sample(index, id_.row), id_, index, since)
+            sample = self._items.build(stream.sample(index, id_.row), id_, index, since)
         except DataError as error:
             skip = Skip(stream.name, id_.row, error.reason, str(error))
         else:
             self._error_budget.add_usable_sample(stream.name)
-            self.waiting.append(row)
-            return row
+            self.waiting.append(sample)
+            return sample
         self.skip(skip)
         self._error_budget.add_lost_sample(skip)
         return None

@@ -1,4 +1,4 @@
-"""Ways to choose the samples of one packed row from the pool, drawing more as they need them."""
+"""Strategies that choose the samples of one sequence from the pool, and draw more samples as needed."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,97 +8,113 @@ from dali_mm.core.step import Shape
 from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, pack
 from dali_mm.plan.packing.knapsack import balanced_bags, fewest_bags
 from dali_mm.plan.packing.pool import Pool
-from dali_mm.plan.packing.subset_sums import EXACT_ROWS
+from dali_mm.plan.packing.subset_sums import SEARCHED_SAMPLES
 
-LOOKAHEAD_ROWS = 48
-"""Rows that may always be left waiting. The oldest leaves in each step, so none reaches ``MAX_WAIT``."""
+LOOKAHEAD_SAMPLES = 48
+"""This many samples may always wait. The oldest leaves in each step, so none waits for ``MAX_WAIT`` steps."""
 LOOKAHEAD_STEPS = 20
-"""More may wait while each source's rows would be used up in this many steps, at its rate so far."""
+"""More samples may wait if each source, at its rate so far, would use up its own within this many steps."""
 
-_LEAST_DRAW = 4
-_MOST_WAITING = 512
-_DOUBT_STEPS = 8
-"""Steps in which a source is taken to have given nothing, so that its first few do not set its rate."""
-_NOTHING = Pack(None, (), 0)
+_MIN_DRAWS = 4
+_MAX_WAITING = 512
+_PRIOR_STEPS = 8
+"""A source's rate is computed as if this many empty steps came first, so its first steps count for less."""
+_EMPTY_PACK = Pack(None, (), 0)
 
 
 def tight(pool: Pool, budget: Budget, mandatory: Sequence[str], shapes: Sequence[Shape]) -> Pack:
-    """Packs, and draws further samples for as long as they may give a fuller row."""
-    if budget.images is not None and pool.ends_within(MAX_WAIT):
+    """Returns a tightly packed sequence, drawing more samples for as long as they may make it fuller."""
+    if budget.max_images is not None and pool.ends_within(MAX_WAIT):
         while pool.draw():
             pass
-    present = {row.item.id.source for row in pool.waiting}
+    waiting_sources = {sample.item.id.source for sample in pool.waiting}
     for name in mandatory:
-        if name not in present:
+        if name not in waiting_sources:
             pool.draw(name)
     while True:
         chosen = pack(pool.waiting, budget, mandatory, shapes, pool.step)
-        if chosen is None and mandatory and len(pool.waiting) < _MOST_WAITING:
-            for name in [*mandatory] * _LEAST_DRAW:
+        if chosen is None and mandatory and len(pool.waiting) < _MAX_WAITING:
+            for name in [*mandatory] * _MIN_DRAWS:
                 pool.draw(name)
             continue
-        chosen = chosen or pack(pool.waiting, budget, (), shapes, pool.step) or _NOTHING
-        if not _looks_further(pool, budget, chosen):
+        chosen = chosen or pack(pool.waiting, budget, (), shapes, pool.step) or _EMPTY_PACK
+        if not _should_draw_more(pool, budget, chosen):
             break
-        _draw_beside(pool, budget, chosen, chosen.shape or next(iter(shapes), None))
-    if budget.images is None or budget.pixels is not None or pool.running() or not pool.waiting:
+        _draw_more(pool, budget, chosen, chosen.shape or next(iter(shapes), None))
+    if budget.max_images is None or budget.pixels_left is not None or pool.running() or not pool.waiting:
         return chosen
-    # With two limits and no row to come, the fullest row now can cost one more row later.
-    bags = fewest_bags(*_costs(pool), budget.tokens, budget.images)
+    # With limits on both tokens and images and no samples left to draw, taking the fullest sequence now can
+    # cost an extra sequence later. So all remaining samples are packed, and the bag with the oldest is taken.
+    bags = fewest_bags(*_costs(pool), budget.max_tokens, budget.max_images)
     return Pack.of([pool.waiting[index] for index in next(bag for bag in bags if 0 in bag)])
 
 
 def single(pool: Pool, budget: Budget, source: str | None) -> Pack:
-    """The oldest sample, of that source if one is named, that the step has pixels left for."""
+    """Returns a sequence of one sample: the oldest that fits the pixels left in the batch.
+
+    If ``source`` is named, the sample is of that source. The result is empty if no such sample is found.
+    """
     while True:
-        for row in pool.waiting:
-            if source in (None, row.item.id.source) and budget.cost(row, None) <= budget.tokens:
-                return Pack.of([row])
-        if sum(source in (None, row.item.id.source) for row in pool.waiting) >= LOOKAHEAD_ROWS:
-            return _NOTHING
+        for sample in pool.waiting:
+            if source in (None, sample.item.id.source) and budget.cost(sample, None) <= budget.max_tokens:
+                return Pack.of([sample])
+        if sum(source in (None, sample.item.id.source) for sample in pool.waiting) >= LOOKAHEAD_SAMPLES:
+            return _EMPTY_PACK
         if not pool.draw(source):
-            return _NOTHING
+            return _EMPTY_PACK
 
 
 def balanced(pool: Pool, budget: Budget, window: int, spare_bags: int, random: Random) -> Pack:
-    """The next bag of a window of ``window`` rows' worth of tokens. Nothing carries over to the next."""
+    """Returns the next sequence of nanoVLM's balanced packing.
+
+    It draws enough tokens for ``window`` sequences, packs all of those samples, and shuffles the sequences.
+    No sample carries over from one window to the next.
+    """
     if not pool.bags:
-        tokens = sum(row.tokens for row in pool.waiting)
-        while tokens < window * budget.tokens and (row := pool.draw()):
-            tokens += row.tokens
-        bags = balanced_bags(*_costs(pool), budget.tokens, budget.images, spare_bags)
+        tokens = sum(sample.tokens for sample in pool.waiting)
+        while tokens < window * budget.max_tokens and (sample := pool.draw()):
+            tokens += sample.tokens
+        bags = balanced_bags(*_costs(pool), budget.max_tokens, budget.max_images, spare_bags)
         random.shuffle(bags)
-        pool.waiting, pool.bags = [pool.waiting[index] for bag in bags for index in bag], list(map(len, bags))
-    return Pack.of(pool.waiting[: pool.bags.pop(0)]) if pool.bags else _NOTHING
+        pool.waiting = [pool.waiting[index] for bag in bags for index in bag]
+        pool.bags = list(map(len, bags))
+    return Pack.of(pool.waiting[: pool.bags.pop(0)]) if pool.bags else _EMPTY_PACK
 
 
 def _costs(pool: Pool) -> tuple[list[int], list[int]]:
-    return [row.tokens for row in pool.waiting], [row.images for row in pool.waiting]
+    """Returns the number of tokens and the number of images of each waiting sample."""
+    return [sample.tokens for sample in pool.waiting], [sample.images for sample in pool.waiting]
 
 
-def _looks_further(pool: Pool, budget: Budget, chosen: Pack) -> bool:
+def _should_draw_more(pool: Pool, budget: Budget, chosen: Pack) -> bool:
+    """Returns whether drawing more samples is allowed and may give a fuller sequence than ``chosen``."""
     running = pool.running()
     if budget.is_full(chosen.tokens) or not running:
         return False
-    taken = set(chosen.rows)
-    left = [row for row in pool.waiting if row not in taken]
-    if len(left) >= EXACT_ROWS and not any(row.has_views for row in left):
-        return False  # The search would not reach further rows.
-    counts = Counter(row.item.id.source for row in left)
+    taken = set(chosen.samples)
+    remaining = [sample for sample in pool.waiting if sample not in taken]
+    if len(remaining) >= SEARCHED_SAMPLES and not any(sample.has_views for sample in remaining):
+        return False  # The subset search would not reach any further samples.
+    counts = Counter(sample.item.id.source for sample in remaining)
     if all(stream.source.unframed and counts[stream.name] for stream in running):
-        return False  # One scene costs what another does.
-    if sum(pool.step - row.since <= MAX_WAIT for row in left) < LOOKAHEAD_ROWS:
+        return False  # All scenes of a source have the same length, so more of them would not help.
+    if sum(pool.step - sample.since <= MAX_WAIT for sample in remaining) < LOOKAHEAD_SAMPLES:
         return True
-    if len(left) >= _MOST_WAITING or pool.step - left[0].since >= MAX_WAIT // 2:
+    if len(remaining) >= _MAX_WAITING or pool.step - remaining[0].since >= MAX_WAIT // 2:
         return False
     return all(
-        counts[name] * (pool.step + _DOUBT_STEPS) <= LOOKAHEAD_STEPS * (stream.admitted - counts[name])
+        counts[name] * (pool.step + _PRIOR_STEPS) <= LOOKAHEAD_STEPS * (stream.admitted - counts[name])
         for name, stream in pool.streams.items()
     )
 
 
-def _draw_beside(pool: Pool, budget: Budget, chosen: Pack, shape: Shape | None) -> None:
-    """Enough to fill its gap, and to make up for its rows, so that a full pool is searched seldom."""
-    tokens, rows = budget.tokens - chosen.tokens, max(_LEAST_DRAW, min(len(chosen.rows), LOOKAHEAD_ROWS // 4))
-    while (tokens > 0 or rows > 0) and (row := pool.draw()):
-        tokens, rows = tokens - budget.cost(row, row.shape or shape), rows - 1
+def _draw_more(pool: Pool, budget: Budget, chosen: Pack, shape: Shape | None) -> None:
+    """Draws enough samples to fill the gap in ``chosen`` and to replace some of the samples that it takes.
+
+    Drawing several at once means that a full pool is searched less often.
+    """
+    tokens_needed = budget.max_tokens - chosen.tokens
+    samples_needed = max(_MIN_DRAWS, min(len(chosen.samples), LOOKAHEAD_SAMPLES // 4))
+    while (tokens_needed > 0 or samples_needed > 0) and (sample := pool.draw()):
+        tokens_needed -= budget.cost(sample, sample.shape or shape)
+        samples_needed -= 1
