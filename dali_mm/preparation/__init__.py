@@ -1,1 +1,1 @@
-"""What ``dali-mm prepare`` does: from a recipe's raw files to shards."""
+"""Implements ``dali-mm prepare``, which packs the raw files of a recipe into tar shards."""

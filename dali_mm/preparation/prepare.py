@@ -1,4 +1,4 @@
-"""From a recipe to a folder of shards for each source, and a recipe that reads them."""
+"""Turns a recipe into a folder of shards for each source, and a new recipe that reads those shards."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from rich.markup import escape
 
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, RecipeError
-from dali_mm.preparation.shards import ShardWriter, Written
+from dali_mm.preparation.shards import ShardWriter, WriteStats
 from dali_mm.recipe.files import RECIPE_NAME, read_recipe_file, recipe_file_at
 from dali_mm.recipe.options import as_location, is_url
 from dali_mm.recipe.recipe import Recipe
@@ -48,41 +48,59 @@ _HEADING = "# Written by `dali-mm prepare`.\n"
 
 @dataclass(frozen=True, slots=True)
 class Preparation:
+    """The settings of one ``dali-mm prepare`` command, which writes to the folder or URL ``out``."""
+
     out: Location
     max_side: int | None = None
     depth: Literal["keep", "tiff"] = "keep"
     shard_bytes: int = 1 << 29
     threads: int | None = None
 
-    def run(self, recipe_file: Path) -> list[Written]:
-        """This rank's share of the shards that are still missing. Token sources stay where they are."""
-        recipe, target = Recipe.load(recipe_file), inside(self.out, RECIPE_NAME)
+    def run(self, recipe_file: Path) -> list[WriteStats]:
+        """Writes this rank's share of the missing shards, and returns the statistics of each source.
+
+        Token sources are not copied. The new recipe reads them from their original location.
+        """
+        recipe = Recipe.load(recipe_file)
+        target = inside(self.out, RECIPE_NAME)
         if kind_of(target) and read_blob(Blob(str(target)), 0, len(_HEADING)) != _HEADING.encode():
-            raise RecipeError(f"{target} is in the way; name a new or empty folder")
+            raise RecipeError(
+                f"{target} exists and was not written by `dali-mm prepare`; choose a new or empty folder"
+            )
         options = dict(zip(recipe.source_names, source_options(recipe), strict=True))
-        folders = _folder_names([n for n, one in options.items() if KINDS[one.kind].content != "tokens"])
+        folders = _folder_names(
+            [name for name, source in options.items() if KINDS[source.kind].content != "tokens"]
+        )
         if not folders:
             raise RecipeError(
-                "sources: all are token sources, which are read as they lie; their rows may be in tars"
+                "sources: there is nothing to prepare, because all are token sources, which are read in "
+                "place; their rows may be stored in WebDataset tars"
             )
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
-        whole = tuple(map(_with_all_rows, recipe.sources, options.values()))
-        schedule = Schedule(recipe.model_copy(update={"sources": whole}), placement)
+        entries = tuple(map(_with_all_rows, recipe.sources, options.values()))
+        schedule = Schedule(recipe.model_copy(update={"sources": entries}), placement)
         with Workers(placement.threads, "worker") as workers:
-            writers = {n: ShardWriter(schedule, n, workers, self.max_side, self.depth) for n in folders}
-            places = {name: inside(self.out, folder) for name, folder in folders.items()}
-            manifests = {n: self._manifest(schedule, options[n], writers[n], places[n]) for n in folders}
+            writers = {
+                name: ShardWriter(schedule, name, workers, self.max_side, self.depth) for name in folders
+            }
+            locations = {name: inside(self.out, folder) for name, folder in folders.items()}
+            manifests = {
+                name: self._manifest(schedule, options[name], writers[name], locations[name])
+                for name in folders
+            }
             with whole_file(target) as file:
                 file.write(self._recipe_text(recipe_file, recipe, options, folders).encode())
             for name in folders:
-                _write_shards(writers[name], places[name], manifests[name], placement)
-        return [writer.written for writer in writers.values()]
+                _write_shards(writers[name], locations[name], manifests[name], placement)
+        return [writer.stats for writer in writers.values()]
 
     def _manifest(
         self, schedule: Schedule, options: SourceOptions, writer: ShardWriter, folder: Location
     ) -> Manifest:
-        source, names = schedule.sources[writer.written.name], stamps_in(folder) if kind_of(folder) else {}
-        wanted = partial(
+        """Writes the manifest of a new folder, or returns the existing one if its settings still match."""
+        source = schedule.sources[writer.stats.name]
+        existing_files = stamps_in(folder) if kind_of(folder) else {}
+        new_manifest = partial(
             Manifest,
             version=PREPARED_VERSION,
             kind=options.kind,
@@ -93,80 +111,104 @@ class Preparation:
             max_side=self.max_side,
             depth=self.depth,
         )
-        if not names:
-            manifest = wanted(rows_per_shard=max(1, int(self.shard_bytes / writer.bytes_per_row())))
+        if not existing_files:
+            manifest = new_manifest(rows_per_shard=max(1, int(self.shard_bytes / writer.bytes_per_row())))
             with whole_file(inside(folder, MANIFEST)) as file:
                 file.write(manifest.model_dump_json().encode())
             return manifest
         if not kind_of(inside(folder, MANIFEST)):
-            raise RecipeError(f"{folder} holds files that were not prepared; name a new or empty folder")
-        found = Manifest.read(folder)
-        if changed := [
-            key for key, value in wanted(rows_per_shard=found.rows_per_shard) if value != dict(found)[key]
-        ]:
-            words = {"fingerprint": "rows", "blocks": "rows", "origin": "raw files (moved, or changed)"}
-            what = ", ".join(dict.fromkeys(words.get(key, key) for key in changed))
-            raise RecipeError(f"{folder} was begun with other {what}; name a new folder, or remove that one")
-        return found
+            raise RecipeError(f"{folder} holds files that were not prepared; choose a new or empty folder")
+        existing = Manifest.read(folder)
+        expected = new_manifest(rows_per_shard=existing.rows_per_shard)
+        changed = [key for key, value in expected if value != dict(existing)[key]]
+        if changed:
+            descriptions = {
+                "fingerprint": "rows",
+                "blocks": "rows",
+                "origin": "raw files (moved, or changed)",
+            }
+            differences = ", ".join(dict.fromkeys(descriptions.get(key, key) for key in changed))
+            raise RecipeError(
+                f"{folder} was prepared earlier with different {differences}; "
+                "remove it, or choose a new folder"
+            )
+        return existing
 
     def _recipe_text(
         self, file: Path, recipe: Recipe, options: dict[str, SourceOptions], folders: dict[str, str]
     ) -> str:
-        def anchored(value: Any) -> Any:
-            is_here = isinstance(value, str) and os.path.exists(recipe.folder / os.path.expanduser(value))
-            return str(recipe.folder / os.path.expanduser(value)) if is_here else value
+        """Returns the YAML of the recipe that reads the shards.
 
-        def from_recipe(path: str) -> str:
-            place = as_location(path)
-            return str(recipe.folder / place.expanduser()) if isinstance(place, Path) else place
+        Other local paths are resolved against the original recipe's folder, so that they work from ``out``.
+        """
 
-        given, sources = read_recipe_file(recipe_file_at(file)), []
-        for section, key in ((given, "tokenizer"), (given.get("format"), "processor")):
+        def resolve_if_local(value: Any) -> Any:
+            is_local = isinstance(value, str) and os.path.exists(recipe.folder / os.path.expanduser(value))
+            return str(recipe.folder / os.path.expanduser(value)) if is_local else value
+
+        def resolve_path(path: str) -> str:
+            location = as_location(path)
+            return str(recipe.folder / location.expanduser()) if isinstance(location, Path) else location
+
+        document = read_recipe_file(recipe_file_at(file))
+        sources = []
+        for section, key in ((document, "tokenizer"), (document.get("format"), "processor")):
             if isinstance(section, dict) and section.get(key, "bytes") != "bytes":
-                section[key] = anchored(section[key])
-        for entry, (name, checked) in zip(given["sources"], options.items(), strict=True):
+                section[key] = resolve_if_local(section[key])
+        for entry, (name, parsed) in zip(document["sources"], options.items(), strict=True):
             if name in folders:
                 path = folders[name] if isinstance(self.out, Path) else inside(self.out, folders[name])
-                own = {key: value for key, value in entry.items() if key not in MEDIA_LOCATION_KEYS} | {
-                    "path": path
-                }
-                if isinstance(checked, GeometryOptions) and checked.scenes is not None:
-                    del own["scenes"]  # The shards hold no other scenes.
+                new_entry = {key: value for key, value in entry.items() if key not in MEDIA_LOCATION_KEYS}
+                new_entry["path"] = path
+                if isinstance(parsed, GeometryOptions) and parsed.scenes is not None:
+                    del new_entry["scenes"]  # The shards hold no other scenes.
             else:
-                own = dict(entry)
-                for key, value in checked:
+                new_entry = dict(entry)
+                for key, value in parsed:
                     if key in entry and isinstance(value, Path):
-                        own[key] = from_recipe(entry[key])
+                        new_entry[key] = resolve_path(entry[key])
                     elif key in ("path", "texts") and names_files(value, Paths(recipe.folder, "sources")):
-                        own[key] = value if is_url(value) else [from_recipe(path) for path in value]
-            sources.append(own | {"name": name})
-        return _HEADING + yaml.safe_dump(given | {"sources": sources}, sort_keys=False)
+                        new_entry[key] = value if is_url(value) else [resolve_path(path) for path in value]
+            sources.append(new_entry | {"name": name})
+        return _HEADING + yaml.safe_dump(document | {"sources": sources}, sort_keys=False)
 
 
-def _with_all_rows(entry: SourceEntry, checked: SourceOptions) -> SourceEntry:
-    """Rows keep their numbers in the shards, so ``limit`` and ``holdout`` apply when those are loaded."""
+def _with_all_rows(entry: SourceEntry, options: SourceOptions) -> SourceEntry:
+    """Returns the source entry without ``limit`` and ``holdout``.
+
+    Rows keep their numbers in the shards, so both keys are applied when the shards are loaded.
+    """
     changes = {"limit": None, "subset": "first"}
-    if checked.holdout is not None:
+    if options.holdout is not None:
         changes["holdout"] = None
     return entry.model_copy(update=changes)
 
 
 def _origin(options: SourceOptions, recipe: Recipe) -> str:
-    """Stricter than a fingerprint, which is the same for other files of the same names."""
-    named, stamps = Paths(recipe.folder, "sources").expanded("path", options.path), []
-    files = named
+    """Returns a digest of the locations of the raw data, and of the stamps of its row files.
+
+    The digest is stricter than a fingerprint, which can be the same for different files with the same names.
+    """
+    data_paths = Paths(recipe.folder, "sources").expanded("path", options.path)
+    stamps = []
+    files = data_paths
     if isinstance(options, RowOptions) and options.split is not None:
         with suppress(RecipeError):  # Folders of scenes have no files of rows.
-            files = rows_of_split(named, options.split, "sources")
+            files = rows_of_split(data_paths, options.split, "sources")
     with suppress(DataError):
-        stamps = [stamp_of(file)[:2] for place in files for file in row_files(place)]
-    places = [*named, *(value for key, value in options if key in MEDIA_LOCATION_KEYS)]
-    full = [os.path.realpath(recipe.folder / one) if isinstance(one, Path) else one for one in places]
-    return f"{digest(full, stamps):016x}"
+        stamps = [stamp_of(file)[:2] for location in files for file in row_files(location)]
+    locations = [*data_paths, *(value for key, value in options if key in MEDIA_LOCATION_KEYS)]
+    resolved = [
+        os.path.realpath(recipe.folder / path) if isinstance(path, Path) else path for path in locations
+    ]
+    return f"{digest(resolved, stamps):016x}"
 
 
 def _folder_names(names: list[str]) -> dict[str, str]:
-    """A source's name can be any text, and must not lead out of the folder."""
+    """Returns a distinct, safe folder name for each source name.
+
+    A source's name can be any text, and must not lead out of the output folder.
+    """
     folders: dict[str, str] = {}
     for name in names:
         folder = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[:80]
@@ -177,7 +219,8 @@ def _folder_names(names: list[str]) -> dict[str, str]:
 
 
 def _write_shards(writer: ShardWriter, folder: Location, manifest: Manifest, placement: Placement) -> None:
-    shards, stamps = range(placement.rank, manifest.shards, placement.world_size), stamps_in(folder)
+    shards = range(placement.rank, manifest.shards, placement.world_size)
+    stamps = stamps_in(folder)
 
     def is_done(shard: int) -> bool:
         with suppress(DataError, KeyError):
@@ -187,10 +230,10 @@ def _write_shards(writer: ShardWriter, folder: Location, manifest: Manifest, pla
 
     with progress_bar(shown=os.environ.get("LOCAL_RANK", "0") == "0") as progress:
         total = sum(len(manifest.rows_of(shard)) for shard in shards)
-        bar = progress.add_task(escape(f"Preparing {writer.written.name}"), total=total)
+        bar = progress.add_task(escape(f"Preparing {writer.stats.name}"), total=total)
         for shard in shards:
             if is_done(shard):
-                writer.written.shards_kept += 1
+                writer.stats.shards_kept += 1
                 progress.advance(bar, len(manifest.rows_of(shard)))
             else:
                 writer.write(folder, manifest, shard, partial(progress.advance, bar))

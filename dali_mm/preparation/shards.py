@@ -1,4 +1,4 @@
-"""Writes one source's shards."""
+"""Writes the shards of one source."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,13 +19,17 @@ from dali_mm.storage.locations import Location, inside
 from dali_mm.storage.writing import whole_file
 from dali_mm.util.threads import Workers
 
-_ROWS_WEIGHED = 16
-_BYTES_OF_A_ROW = 1024
+_ROWS_MEASURED = 16
+_ROW_OVERHEAD_BYTES = 1024
 
 
 @dataclass(slots=True)
-class Written:
-    """What this rank did for a source. Tokens are by the recipe's format, and without views."""
+class WriteStats:
+    """Counts what this rank wrote for one source, and lists the damage that it met.
+
+    ``tokens`` is counted with the recipe's format and excludes the tokens of views. ``shards_kept`` counts
+    the shards that were already complete.
+    """
 
     name: str
     shards: int = 0
@@ -37,13 +41,15 @@ class Written:
     problems: list[Skip] = field(default_factory=list)
 
 
-class _Row(NamedTuple):
+class _ConvertedRow(NamedTuple):
     sample: Sample
     frames: list[Frame]
     tokens: int | None
 
 
 class ShardWriter:
+    """Converts the rows of one source on worker threads, and writes them as tars with indexes."""
+
     def __init__(
         self,
         schedule: Schedule,
@@ -52,64 +58,75 @@ class ShardWriter:
         max_side: int | None,
         depth: Literal["keep", "tiff"],
     ) -> None:
-        self.written = Written(name)
+        self.stats = WriteStats(name)
         self._source: Source = schedule.sources[name]
         self._items, self._workers = schedule.planner.items, workers
         self._conversion = partial(Conversion, max_side, depth, schedule.recipe.accept_truncated)
 
     def bytes_per_row(self) -> float:
-        """By a few rows, and one frame of each. Every rank finds the same."""
-        rows = range(0, len(self._source), -(-len(self._source) // _ROWS_WEIGHED))
-        weights, problems = list(self._workers.in_order(self._weigh, rows)), self.written.problems
-        if weights.count(None) == len(rows) == len({one.row for one in problems}):
-            last = max(problems, key=lambda one: one.row)
+        """Estimates the stored size of a row from a few evenly spaced rows, and one frame of each scene.
+
+        Every rank gets the same estimate. Raises ``DataError`` if all of those rows are damaged.
+        """
+        rows = range(0, len(self._source), -(-len(self._source) // _ROWS_MEASURED))
+        sizes = list(self._workers.in_order(self._media_bytes, rows))
+        problems = self.stats.problems
+        if sizes.count(None) == len(rows) == len({skip.row for skip in problems}):
+            last = max(problems, key=lambda skip: skip.row)
             raise DataError(
                 f"all {len(rows)} rows that were tried are damaged. The last: {last}", last.reason
             )
         problems.clear()
-        return _BYTES_OF_A_ROW + sum(filter(None, weights)) / len(rows)
+        return _ROW_OVERHEAD_BYTES + sum(filter(None, sizes)) / len(rows)
 
     def write(
         self, folder: Location, manifest: Manifest, shard: int, advance: Callable[[float], None]
     ) -> None:
-        """The tar appears whole, and then its index. A shard counts once it has both."""
-        (tar_name, index_name), rows = shard_names(shard), manifest.rows_of(shard)
+        """Writes one shard, and calls ``advance`` with the progress made, in rows.
+
+        The tar is written atomically, and then its index. A shard counts as complete once it has both.
+        """
+        tar_name, index_name = shard_names(shard)
+        rows = manifest.rows_of(shard)
         with whole_file(inside(folder, tar_name)) as file:
-            tar, read = TarWriter(file), zip(rows, self._workers.in_order(self._row, rows), strict=True)
-            records = [self._record(tar, number, row, advance) for number, row in read]
+            tar = TarWriter(file)
+            converted_rows = zip(rows, self._workers.in_order(self._convert_row, rows), strict=True)
+            records = [self._write_row(tar, number, row, advance) for number, row in converted_rows]
             size = tar.finish()
         with whole_file(inside(folder, index_name)) as file:
             file.write(index_bytes(records, size, manifest, shard))
-        self.written.shards += 1
-        self.written.rows += len(rows)
-        self.written.bytes += size
+        self.stats.shards += 1
+        self.stats.rows += len(rows)
+        self.stats.bytes += size
 
     @cached_property
     def _scene_names(self) -> Sequence[str] | None:
         return self._source.scene_names()
 
-    def _record(
-        self, tar: TarWriter, number: int, row: _Row | DataError, advance: Callable[[float], None]
+    def _write_row(
+        self, tar: TarWriter, number: int, row: _ConvertedRow | DataError, advance: Callable[[float], None]
     ) -> bytes:
+        """Adds a row's files to the tar, and returns the row's record for the index."""
         if isinstance(row, DataError):
             advance(1)
             return error_record(row, self._scene_names[number] if self._scene_names else "")
-        read: Iterator[Frame | DataError] | Sequence[Frame] = row.frames
-        scene, frames = row.sample.geometry, list[Frame | DataError]()
-        if isinstance(scene, Scene):  # A scene may not fit in memory, so its frames go through one by one.
-            read = self._workers.in_order(
-                partial(self._frame, number, scene.frames), range(len(scene.frames))
+        converted: Iterator[Frame | DataError] | Sequence[Frame] = row.frames
+        scene = row.sample.geometry
+        frames: list[Frame | DataError] = []
+        if isinstance(scene, Scene):  # A scene may not fit in memory, so its frames are streamed.
+            converted = self._workers.in_order(
+                partial(self._convert_frame, number, scene.frames), range(len(scene.frames))
             )
-        for place, frame in enumerate(read):
-            frames.append(tar.frame(f"{number:09}-{place:06}", frame) if isinstance(frame, Frame) else frame)
+        for index, frame in enumerate(converted):
+            frames.append(tar.frame(f"{number:09}-{index:06}", frame) if isinstance(frame, Frame) else frame)
             advance(1 / len(scene.frames if scene else frames))
-        advance(not frames)
-        self.written.frames += len(frames)
-        self.written.tokens += row.tokens or 0
+        advance(0 if frames else 1)
+        self.stats.frames += len(frames)
+        self.stats.tokens += row.tokens or 0
         return sample_record(tar.sample(f"{number:09}", row.sample), frames, row.tokens)
 
-    def _row(self, number: int) -> _Row | DataError:
-        conversion = self._conversion(partial(self._tell, number))
+    def _convert_row(self, number: int) -> _ConvertedRow | DataError:
+        conversion = self._conversion(partial(self._report, number))
 
         def converted(part: Part) -> Part:
             if isinstance(part, Clip):
@@ -119,40 +136,47 @@ class ShardWriter:
         try:
             sample = self._source.sample(number)
             turns = tuple(replace(turn, parts=tuple(map(converted, turn.parts))) for turn in sample.turns)
-            part = sample.geometry
-            frames = [] if part is None or isinstance(part, Scene) else [*map(conversion.frame, part.frames)]
+            geometry = sample.geometry
+            frames: list[Frame] = []
+            if geometry is not None and not isinstance(geometry, Scene):
+                frames = [conversion.frame(frame) for frame in geometry.frames]
         except DataError as error:
-            return self._tell(number, error)
+            return self._report(number, error)
         for reason, message in sample.left_out:
-            self._tell(number, DataError(message, reason))
-        sample, tokens = replace(sample, turns=turns), None
-        with suppress(DataError):  # Another recipe may have room for it.
-            tokens = self._items.build(sample, SampleId(self.written.name, 0, number)).item.tokens
-        return _Row(sample, frames, tokens)
+            self._report(number, DataError(message, reason))
+        sample = replace(sample, turns=turns)
+        tokens = None
+        with suppress(DataError):  # A sample that this recipe refuses may still fit another recipe.
+            tokens = self._items.build(sample, SampleId(self.stats.name, 0, number)).item.tokens
+        return _ConvertedRow(sample, frames, tokens)
 
-    def _frame(self, number: int, frames: Frames, place: int) -> Frame | DataError:
+    def _convert_frame(self, number: int, frames: Frames, index: int) -> Frame | DataError:
         try:
-            return self._conversion(partial(self._tell, number)).frame(frames[place])
+            return self._conversion(partial(self._report, number)).frame(frames[index])
         except DataError as error:
-            return self._tell(number, error)
+            return self._report(number, error)
 
-    def _tell(self, number: int, error: DataError) -> DataError:
+    def _report(self, number: int, error: DataError) -> DataError:
+        """Records the error if it is damage, and returns a copy of it without the traceback."""
         if error.reason.is_damage:
-            self.written.problems.append(Skip(self.written.name, number, error.reason, str(error)))
+            self.stats.problems.append(Skip(self.stats.name, number, error.reason, str(error)))
         return DataError(str(error), error.reason)
 
-    def _weigh(self, number: int) -> int | None:
-        if isinstance(row := self._row(number), DataError):
+    def _media_bytes(self, number: int) -> int | None:
+        """Returns the estimated bytes of a row's media, or None if the row cannot be used."""
+        if isinstance(row := self._convert_row(number), DataError):
             return None
         frames, copies = row.frames, 1
         if isinstance(scene := row.sample.geometry, Scene):
-            middle, copies = self._frame(number, scene.frames, len(scene.frames) // 2), len(scene.frames)
+            middle = self._convert_frame(number, scene.frames, len(scene.frames) // 2)
+            copies = len(scene.frames)
             frames = [middle] if isinstance(middle, Frame) else []
         blobs = {ref.blob for frame in frames for ref in (frame.colour, frame.depth) if ref}
         for part in (part for turn in row.sample.turns for part in turn.parts):
             if isinstance(part, ImageRef):
                 blobs.add(part.blob)
-            for index in range(len(part.times)) if isinstance(part, Clip) else ():
-                with suppress(DataError):
-                    blobs.add(part.frame(index).blob)  # type: ignore[union-attr]
+            elif isinstance(part, Clip):
+                for index in range(len(part.times)):
+                    with suppress(DataError):
+                        blobs.add(part.frame(index).blob)
         return copies * sum(len(blob.data or b"") for blob in blobs)

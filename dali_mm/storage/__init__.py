@@ -1,1 +1,1 @@
-"""From a path to bytes."""
+"""Reads and writes bytes on local disks and in object stores."""

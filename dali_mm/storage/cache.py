@@ -1,4 +1,7 @@
-"""Indexes on disk. They are disposable: losing one, or the folder, costs only the time to build it again."""
+"""An on-disk cache of indexes.
+
+The cache is disposable: losing an index, or the whole folder, costs only the time to build it again.
+"""
 
 import os
 import shutil
@@ -16,16 +19,20 @@ INDEX_VERSION = 1
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("DALI_MM_CACHE"):
-        return Path(chosen)
+    """Returns ``$DALI_MM_CACHE``, or else ``dali-mm`` in the user's cache folder."""
+    if folder := os.environ.get("DALI_MM_CACHE"):
+        return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dali-mm"
 
 
 def file_stamp(file: str | Path | os.DirEntry[str]) -> tuple[int, ...]:
-    """Changes whenever the file does, even if its modification time is set back."""
+    """Returns the size, modification time and status change time of a file, or () if ``stat`` fails.
+
+    The stamp changes whenever the file does, even if its modification time is set back.
+    """
     try:
         status = os.stat(file)
-    except OSError:  # Reading it will name the cause.
+    except OSError:  # The later read of the file reports the cause.
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -33,14 +40,16 @@ def file_stamp(file: str | Path | os.DirEntry[str]) -> tuple[int, ...]:
 def cached_array(
     owner: Path | str, stamp: object, dtype: DTypeLike, build: Callable[[], Iterable[NDArray[Any]]]
 ) -> NDArray[Any]:
-    """The flat array whose pieces ``build`` yields, mapped from disk and built once for each ``stamp``.
+    """Returns the flat array whose pieces ``build`` yields, memory-mapped from the cache.
 
-    An index is its values, then their count as a uint64, which tells a whole file from one cut short.
+    The array is built once for each ``stamp``, and replaces what ``owner`` had cached for other stamps. If
+    the cache cannot be used, the array is built in memory. The cached file holds the values and then their
+    count as a uint64, which reveals a truncated file.
     """
     folder = _folder_of(owner)
     path = folder / f"{digest(stamp):016x}.index"
     try:
-        if not _is_whole(path, dtype):
+        if not _is_complete(path, dtype):
             _write(path, (piece.astype(dtype, copy=False) for piece in build()))
             for stale in set(folder.iterdir()) - {path}:
                 stale.unlink(missing_ok=True)
@@ -50,6 +59,7 @@ def cached_array(
 
 
 def forget(owner: Path | str) -> None:
+    """Removes everything that is cached for ``owner``."""
     shutil.rmtree(_folder_of(owner), ignore_errors=True)
 
 
@@ -57,7 +67,7 @@ def _folder_of(owner: Path | str) -> Path:
     return cache_folder() / f"index-v{INDEX_VERSION}" / f"{digest(str(owner)):016x}"
 
 
-def _is_whole(path: Path, dtype: DTypeLike) -> bool:
+def _is_complete(path: Path, dtype: DTypeLike) -> bool:
     try:
         with path.open("rb") as file:
             length = file.seek(-8, os.SEEK_END)

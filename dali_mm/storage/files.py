@@ -1,4 +1,4 @@
-"""Reading files, with errors that name them."""
+"""Reads local and remote files, and raises errors that name the file."""
 
 import codecs
 import errno
@@ -27,18 +27,19 @@ _T = TypeVar("_T")
 
 Contents = bytes | memoryview
 
-_MAY_PASS = {
+_TRANSIENT_ERRNOS = {
     *(errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.ESHUTDOWN, errno.EAGAIN),
     *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
 }
-"""A network file system that is away, and a machine that is short of something."""
+"""The errors of an unreachable network file system, and of a machine short of descriptors or memory."""
 _LOCAL_READ_AHEAD = 1 << 14
-_NEAR = 4096
-"""Members of a tar that lie this close are read together."""
+_MAX_GAP_BYTES = 4096
+"""Members of a tar that are at most this many bytes apart are fetched in one read."""
 
 
 @contextmanager
 def open_blob(blob: Blob) -> Iterator[BinaryIO]:
+    """Opens a blob as a seekable binary file, whether it is in memory, in a tar, at a URL or on disk."""
     if blob.data is not None:
         yield io.BytesIO(blob.data)
     elif blob.extent is not None:
@@ -46,7 +47,7 @@ def open_blob(blob: Blob) -> Iterator[BinaryIO]:
     elif is_url(blob.name):
         yield open_remote(blob.name)
     else:
-        descriptor, size = _locally(blob.name, lambda: _open_local(blob.name))
+        descriptor, size = _with_local_retries(blob.name, lambda: _open_local(blob.name))
         try:
             yield open_ranges(blob.name, size, partial(_read_open, blob.name, descriptor), _LOCAL_READ_AHEAD)
         finally:
@@ -54,6 +55,7 @@ def open_blob(blob: Blob) -> Iterator[BinaryIO]:
 
 
 def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
+    """Returns up to ``length`` bytes of a blob from offset ``start``. A negative length reads to the end."""
     if blob.data is not None:
         return blob.data[start : None if length < 0 else start + length]
     if blob.extent is not None:
@@ -63,21 +65,26 @@ def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
         return read_blob(Blob(blob.extent.file), blob.extent.start + start, length) if length > 0 else b""
     if is_url(blob.name):
         return read_range(blob.name, start, None if length < 0 else start + length)
-    return _locally(blob.name, lambda: _read_local(blob.name, start, length))
+    return _with_local_retries(blob.name, lambda: _read_local(blob.name, start, length))
 
 
 def read_together(blobs: Sequence[Blob]) -> list[Contents]:
-    """Each one whole. Neighbours in a tar take one read, and share its memory."""
+    """Returns the full contents of each blob, checked against its CRC if it has one.
+
+    If all blobs are neighbours in one tar, they take a single read and share its buffer.
+    """
     extents = [blob.extent for blob in blobs if blob.extent]
     if len(extents) < len(blobs) or not all(
-        a.file == b.file and 0 <= b.start - a.start - a.length <= _NEAR for a, b in pairwise(extents)
+        left.file == right.file and 0 <= right.start - left.start - left.length <= _MAX_GAP_BYTES
+        for left, right in pairwise(extents)
     ):
         return [read_blob(blob) for blob in blobs]
-    file, first = extents[0].file, extents[0].start
-    data = memoryview(read_blob(Blob(file), first, extents[-1].start + extents[-1].length - first))
+    file, first_byte = extents[0].file, extents[0].start
+    data = memoryview(read_blob(Blob(file), first_byte, extents[-1].start + extents[-1].length - first_byte))
     pieces: list[Contents] = []
     for blob, (_, start, length, crc) in zip(blobs, extents, strict=True):
-        pieces.append(piece := data[start - first : start - first + length])
+        piece = data[start - first_byte : start - first_byte + length]
+        pieces.append(piece)
         if len(piece) < length or (crc is not None and crc != deflate.crc32(piece)):
             cause = "is cut short" if len(piece) < length else "fails its CRC"
             raise DataError(f"{file}: {blob.name}, at byte {start}, {cause}", Reason.BAD_FILE)
@@ -85,24 +92,28 @@ def read_together(blobs: Sequence[Blob]) -> list[Contents]:
 
 
 def is_remote(blob: Blob) -> bool:
+    """Returns whether reading the blob needs a request to a URL."""
     return blob.data is None and is_url(blob.extent.file if blob.extent else blob.name)
 
 
 def local_status(name: str) -> os.stat_result | None:
+    """Returns ``os.stat`` of a local path, or None if the path is missing or cannot be read."""
     try:
-        return _locally(name, lambda: os.stat(name))
+        return _with_local_retries(name, lambda: os.stat(name))
     except DataError:
         return None
 
 
-def _locally(name: str, call: Callable[[], _T]) -> _T:
+def _with_local_retries(name: str, call: Callable[[], _T]) -> _T:
+    """Returns ``call()``, retrying transient OS errors and raising the others as ``DataError``."""
+
     def attempt(_: int) -> _T:
         try:
             return call()
         except FileNotFoundError:
             raise DataError(f"{name}: no such file", Reason.MISSING_FILE) from None
         except (OSError, ValueError) as error:
-            if getattr(error, "errno", None) in _MAY_PASS:
+            if getattr(error, "errno", None) in _TRANSIENT_ERRNOS:
                 raise TransientError(f"{name}: {error}") from error
             raise DataError(f"{name}: cannot be read: {error}", Reason.BAD_FILE) from None
 
@@ -110,7 +121,10 @@ def _locally(name: str, call: Callable[[], _T]) -> _T:
 
 
 def _open_local(name: str) -> tuple[int, int]:
-    """Its descriptor and size. A pipe would block, and a device might never end."""
+    """Opens a regular file and returns its descriptor and size.
+
+    Other kinds of file are refused, because a pipe would block and a device might never end.
+    """
     descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
         os.close(descriptor)
@@ -130,14 +144,15 @@ def _read_local(name: str, start: int, length: int) -> bytes:
 
 def _read_open(name: str, descriptor: int, start: int, length: int) -> bytes:
     Limit.FILE_BYTES.check(length, name, "bytes")
-    return _locally(name, lambda: _read_all(descriptor, start, length))
+    return _with_local_retries(name, lambda: _read_all(descriptor, start, length))
 
 
 def _read_all(descriptor: int, start: int, length: int) -> bytes:
     pieces = []
     while length > 0 and (piece := os.pread(descriptor, length, start)):
         pieces.append(piece)
-        start, length = start + len(piece), length - len(piece)
+        start += len(piece)
+        length -= len(piece)
     return b"".join(pieces)
 
 
@@ -147,14 +162,17 @@ def read_text(path: str | Path) -> str:
 
 
 def is_utf16(head: bytes) -> bool:
+    """Returns whether the first bytes of a file are a UTF-16 byte order mark."""
     return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def list_folder(folder: Path) -> list[os.DirEntry[str]]:
-    """Entries by name, without hidden ones such as the ``._`` twins that macOS leaves."""
+    """Returns a folder's entries sorted by name, without hidden ones such as macOS's ``._`` files."""
 
-    def listed() -> list[os.DirEntry[str]]:
+    def visible_entries() -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
-            return sorted((e for e in entries if not e.name.startswith(".")), key=lambda e: e.name)
+            return sorted(
+                (entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name
+            )
 
-    return _locally(str(folder), listed)
+    return _with_local_retries(str(folder), visible_entries)

@@ -1,4 +1,4 @@
-"""The small files of a model's folder, on disk or on the Hugging Face hub."""
+"""Reads the small files of a model, from a local folder or the Hugging Face Hub."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,10 @@ from dali_mm.util.parsing import parse_json
 
 
 def locate_model(key: str, name: str, folder: Path) -> str:
-    """The folder that ``name`` is below ``folder``, or else ``name`` itself, for the hub."""
+    """Returns the local folder that ``name`` names relative to ``folder``, or else ``name`` as a Hub id.
+
+    A name that can only be a path must exist, or a ``RecipeError`` names the recipe key ``key``.
+    """
     local = folder / os.path.expanduser(name)
     if os.path.isdir(local):
         return str(local)
@@ -19,24 +22,25 @@ def locate_model(key: str, name: str, folder: Path) -> str:
     return name
 
 
-def read_model_text(place: str, name: str) -> str | None:
-    path = os.path.join(place, name) if os.path.isdir(place) else _download(place, name)
+def read_model_text(model: str, name: str) -> str | None:
+    """Returns the text of the file ``name`` of a model folder or Hub id, or None if there is no such file."""
+    path = os.path.join(model, name) if os.path.isdir(model) else _download(model, name)
     try:
         return read_text(path) if path and os.path.exists(path) else None
     except DataError as error:
         raise RecipeError(str(error)) from None
 
 
-def read_model_json(place: str, name: str) -> dict[str, Any]:
-    """Empty if the model has no such file."""
-    text = read_model_text(place, name)
+def read_model_json(model: str, name: str) -> dict[str, Any]:
+    """Returns the JSON object in a model's file ``name``, or an empty dict if there is no such file."""
+    text = read_model_text(model, name)
     try:
-        found = {} if text is None else parse_json(text, f"{place}/{name}")
+        parsed = {} if text is None else parse_json(text, f"{model}/{name}")
     except DataError as error:
         raise RecipeError(str(error)) from None
-    if not isinstance(found, dict):
-        raise RecipeError(f"{place}/{name}: it holds no JSON object")
-    return found
+    if not isinstance(parsed, dict):
+        raise RecipeError(f"{model}/{name}: the file must hold a JSON object")
+    return parsed
 
 
 def _download(model: str, name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A file object over a function that reads ranges of bytes."""
+"""A seekable file object on top of a function that reads byte ranges."""
 
 import io
 from collections.abc import Callable
@@ -7,14 +7,17 @@ from typing import Any, BinaryIO, cast
 from dali_mm.errors import StorageError
 
 
-def open_ranges(name: str, size: int, read: Callable[[int, int], bytes], ahead: int = 1 << 18) -> BinaryIO:
-    """A file whose bytes ``read`` gives, by their start and length."""
-    return cast(BinaryIO, io.BufferedReader(_Ranges(name, size, read), ahead))
+def open_ranges(
+    name: str, size: int, read: Callable[[int, int], bytes], buffer_size: int = 1 << 18
+) -> BinaryIO:
+    """Returns a buffered, read-only file of ``size`` bytes whose data comes from ``read(start, length)``."""
+    return cast(BinaryIO, io.BufferedReader(_RangeReader(name, size, read), buffer_size))
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
-        self._name, self._size, self._read, self._at = name, size, read, 0
+        self._name, self._size, self._read = name, size, read
+        self._offset = 0
 
     def readable(self) -> bool:
         return True
@@ -23,23 +26,23 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, (0, self._at, self._size)[whence] + offset)
-        return self._at
+        self._offset = max(0, (0, self._offset, self._size)[whence] + offset)
+        return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
+        data = self._read_up_to(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
     def readall(self) -> bytes:
-        return self._take(self._size)
+        return self._read_up_to(self._size)
 
-    def _take(self, most: int) -> bytes:
-        stop = min(self._at + most, self._size)
-        if stop <= self._at:
+    def _read_up_to(self, max_bytes: int) -> bytes:
+        stop = min(self._offset + max_bytes, self._size)
+        if stop <= self._offset:
             return b""
-        data = self._read(self._at, stop - self._at)
-        if len(data) != stop - self._at:
+        data = self._read(self._offset, stop - self._offset)
+        if len(data) != stop - self._offset:
             raise StorageError(f"{self._name}: the file has changed or been cut short while it was read")
-        self._at = stop
+        self._offset = stop
         return data

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, here or in an object store."""
+"""Writes files atomically, on disk or in an object store."""
 
 import glob
 import os
@@ -14,15 +14,19 @@ from dali_mm.storage.remote import upload
 
 
 @contextmanager
-def whole_file(place: Path | str) -> Iterator[BinaryIO]:
-    """Several may write one file at once. What a killed writer left is hidden, and the next removes it."""
-    if is_url(place):
+def whole_file(location: Path | str) -> Iterator[BinaryIO]:
+    """Yields a binary file whose contents appear at ``location`` only if the block succeeds.
+
+    Several processes may write the same file at once. A writer that is killed leaves a hidden temporary file,
+    which the next writer removes.
+    """
+    if is_url(location):
         with tempfile.NamedTemporaryFile() as staged:
             yield cast(BinaryIO, staged)
             staged.flush()
-            upload(staged.name, str(place))
+            upload(staged.name, str(location))
         return
-    path = Path(place)
+    path = Path(location)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -33,13 +37,13 @@ def whole_file(place: Path | str) -> Iterator[BinaryIO]:
         try:
             os.replace(partial, path)
         except FileNotFoundError:
-            if not path.exists():  # Else another writer finished first, and tidied up.
+            if not path.exists():  # If it exists, another writer finished first and removed our file.
                 raise
     except OSError as error:
         error.filename = error.filename or str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
-    for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(OSError):
-            left.unlink()
+            leftover.unlink()

@@ -25,7 +25,7 @@ from tests.support.videos import write_video
 
 
 def prepare(folder, recipe, **options):
-    """The new recipe's file."""
+    """Prepares the recipe and returns the path of the new recipe file."""
     Preparation(folder / "out", **{"shard_bytes": 30_000} | options).run(save_recipe(folder, recipe))
     return folder / "out/recipe.yaml"
 
@@ -40,9 +40,9 @@ def test_batches_are_those_of_the_raw_files_which_are_no_longer_needed(tmp_path,
     expected, stats = load(recipe, **renderer)
     prepare(tmp_path, recipe, depth=depth)
     shutil.rmtree(tmp_path / "raw")
-    batches, found = load((tmp_path / "out").rename(tmp_path / "moved"), **renderer)
+    batches, prepared_stats = load((tmp_path / "out").rename(tmp_path / "moved"), **renderer)
     assert_identical(batches, expected)
-    assert (found["samples"], found["skipped"]) == (stats["samples"], {})
+    assert (prepared_stats["samples"], prepared_stats["skipped"]) == (stats["samples"], {})
     assert len(list((tmp_path / "moved/scans").glob("*.tar"))) == 3
 
 
@@ -75,11 +75,11 @@ def test_a_view_without_depth_is_still_found_out(tmp_path, renderer):
     recipe = once(
         "scenes", write_scene(scene, frames=[4], depth=depth), epochs=20, views={"size": 14, "count": 2}
     )
-    (expected, stats), (batches, found) = (
-        load(one, **renderer) for one in (recipe, prepare(tmp_path, recipe, depth="tiff"))
+    (expected, stats), (batches, prepared_stats) = (
+        load(variant, **renderer) for variant in (recipe, prepare(tmp_path, recipe, depth="tiff"))
     )
     assert_identical(batches, expected)
-    assert found["skipped"] == stats["skipped"] != {}
+    assert prepared_stats["skipped"] == stats["skipped"] != {}
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -101,27 +101,27 @@ def test_videos_and_lists_of_frames(tmp_path, cached):
         prepare(tmp_path / name, recipe)
     shutil.rmtree(raw)
     for name, (batches, stats) in expected.items():
-        found, found_stats = load(tmp_path / name / "out")
-        assert_identical(found, batches)
-        assert (found_stats["skipped"], stats["samples"]) == (stats["skipped"], 3 - (name == "chat"))
+        prepared_batches, prepared_stats = load(tmp_path / name / "out")
+        assert_identical(prepared_batches, batches)
+        assert (prepared_stats["skipped"], stats["samples"]) == (stats["skipped"], 2 if name == "chat" else 3)
 
 
 def test_a_largest_side_shrinks_the_files_and_keeps_views_and_cameras(tmp_path, renderer):
     v, u = np.indices((96, 128))
-    waves = 128 + 100 * np.sin(np.stack([u / 9, v / 7, (u + v) / 11], -1))  # A pixel's shift is 7 levels.
+    waves = 128 + 100 * np.sin(np.stack([u / 9, v / 7, (u + v) / 11], -1))  # One pixel of shift: 7 levels.
     picture = Image.fromarray(waves.astype(np.uint8)).resize((256, 192), Image.BICUBIC)
     scene = write_scene(tmp_path / "raw", colour=picture, depth=(1000 + 4 * u + 2 * v).astype(np.uint16))
     recipe = once("scenes", scene, views={"size": 42, "count": 3, "aspect": 0.7})
     (raw,), _ = load(recipe, **renderer)
     (small,), _ = load(prepare(tmp_path, recipe, max_side=64), **renderer)
     with tarfile.open(next((tmp_path / "out/data").glob("*.tar"))) as tar:
-        sizes = {Image.open(tar.extractfile(one)).size for one in tar if one.name.endswith(".png")}
-        facts = json.load(tar.extractfile("000000000-000000.json"))
+        sizes = {Image.open(tar.extractfile(member)).size for member in tar if member.name.endswith(".png")}
+        metadata = json.load(tar.extractfile("000000000-000000.json"))
     assert sizes == {(64, 48)}
-    assert facts["depth_intrinsics"][0] == pytest.approx([0.9 * 64, 0, 31.5])
+    assert metadata["depth_intrinsics"][0] == pytest.approx([0.9 * 64, 0, 31.5])
     assert torch.equal(small.packed_intrinsics, raw.packed_intrinsics)
     assert np.abs(view_levels(small) - view_levels(raw)).mean() < 0.5
-    assert (small.packed_depths - raw.packed_depths).abs().max() < 0.0121  # Two raw pixels each way.
+    assert (small.packed_depths - raw.packed_depths).abs().max() < 0.0121  # Two raw pixels on each axis.
 
 
 def test_damage_is_named_and_then_skipped_as_it_was(tmp_path):
@@ -130,11 +130,11 @@ def test_damage_is_named_and_then_skipped_as_it_was(tmp_path):
     spoil(tmp_path / "scenes/room1/depth/3.png", lambda data: data[:-30])
     (tmp_path / "7-0.jpg").unlink()
     written = Preparation(tmp_path / "out", depth="tiff").run(save_recipe(tmp_path, recipe))
-    named = {problem.message.partition(":")[0] for one in written for problem in one.problems}
+    named = {problem.message.partition(":")[0] for source in written for problem in source.problems}
     assert {os.path.basename(name) for name in named} == {"4-0.jpg", "3.png", "chat.jsonl"}
-    (expected, stats), (batches, found) = load(tmp_path / "recipe.yaml"), load(tmp_path / "out")
+    (expected, stats), (batches, prepared_stats) = load(tmp_path / "recipe.yaml"), load(tmp_path / "out")
     assert_identical(batches, expected)
-    assert found["problems"] == stats["problems"]
+    assert prepared_stats["problems"] == stats["problems"]
 
 
 def test_planning_opens_no_media_and_a_frame_is_one_read_of_many_in_flight(tmp_path, far):
@@ -154,7 +154,7 @@ def test_shards_are_written_to_an_object_store_and_read_there(tmp_path, bucket):
     recipe, (store, url) = write_mix(tmp_path, epochs=1), bucket
     for kept in (0, 1):
         written = Preparation(f"{url}/out", shard_bytes=10**6).run(save_recipe(tmp_path, recipe))
-        assert [one.shards_kept for one in written] == [kept] * 3
+        assert [source.shards_kept for source in written] == [kept] * 3
     assert_identical(load(yaml.safe_load(store.cat(f"{url}/out/recipe.yaml")))[0], load(recipe)[0])
 
 
@@ -168,7 +168,7 @@ def test_ranks_share_the_work_and_write_the_same_bytes(tmp_path, monkeypatch):
         Loader(tmp_path / "both")
     monkeypatch.setenv("RANK", "0")
     first = Preparation(tmp_path / "both", shard_bytes=9000).run(recipe)
-    assert [a.rows + b.rows for a, b in zip(first, second, strict=True)] == [one.rows for one in alone]
+    assert [a.rows + b.rows for a, b in zip(first, second, strict=True)] == [source.rows for source in alone]
     assert contents(tmp_path / "both") == contents(tmp_path / "alone")
 
 
@@ -207,9 +207,9 @@ def test_damage_to_a_shard_is_named_and_can_be_mended(tmp_path):
     spoil(tar, lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:])
     with pytest.raises(DataError, match=r"shard-000000\.tar: .*0\.jpg, at byte 512, fails its CRC"):
         load(prepared)
-    for path, words in ((tar, "it has .* bytes, not"), (tar.with_suffix(".index"), "the index is damaged")):
+    for path, message in ((tar, "it has .* bytes, not"), (tar.with_suffix(".index"), "the index is damaged")):
         spoil(path, lambda data: data[:-1])
-        with pytest.raises(DataError, match=f"{path.name}: {words}"):
+        with pytest.raises(DataError, match=f"{path.name}: {message}"):
             load(prepared)
         assert_identical(load(prepare(tmp_path, recipe))[0], load(recipe)[0])
 
@@ -217,9 +217,9 @@ def test_damage_to_a_shard_is_named_and_can_be_mended(tmp_path):
 def test_what_would_mix_two_preparations_or_lose_a_file_is_refused(tmp_path):
     recipe = once("scenes", write_scene(tmp_path / "raw"))
     prepared = prepare(tmp_path, recipe)
-    with pytest.raises(RecipeError, match="begun with other max_side"):
+    with pytest.raises(RecipeError, match="prepared earlier with different max_side"):
         prepare(tmp_path, recipe, max_side=32)
-    with pytest.raises(RecipeError, match=r"recipe\.yaml is in the way"):
+    with pytest.raises(RecipeError, match=r"recipe\.yaml exists and was not written by"):
         Preparation(tmp_path).run(tmp_path / "recipe.yaml")
     with pytest.raises(RecipeError, match=r"depth_scale: .* was prepared with None"):
         load(once("scenes", prepared.parent / "data", {"depth_scale": 5000}))
@@ -256,7 +256,7 @@ def test_it_does_not_go_on_from_other_files_of_the_same_names(tmp_path):
     for name in ("first", "second"):
         write_scene(tmp_path / name / "room")
     prepare(tmp_path, once("scenes", tmp_path / "first"))
-    with pytest.raises(RecipeError, match="begun with other raw files"):
+    with pytest.raises(RecipeError, match="prepared earlier with different raw files"):
         prepare(tmp_path, once("scenes", tmp_path / "second"))
 
 
@@ -264,7 +264,7 @@ def test_it_does_not_go_on_after_an_edit_that_keeps_the_size(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [llava("?" * 3000, f"row {row}") for row in range(200)])
     prepare(tmp_path, once("conversations", rows), shard_bytes=10**7)
     spoil(rows, lambda data: data.replace(b"row 100", b"ROW 100"))
-    with pytest.raises(RecipeError, match="begun with other raw files"):
+    with pytest.raises(RecipeError, match="prepared earlier with different raw files"):
         prepare(tmp_path, once("conversations", rows))
 
 

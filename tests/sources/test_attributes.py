@@ -11,9 +11,10 @@ IMAGE = {"image": {"size": 8}}
 def write_files(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode()) if isinstance(content, str) else content.save(
-            folder / name
-        )
+        if isinstance(content, str):
+            (folder / name).write_bytes(content.encode())
+        else:
+            content.save(folder / name)
     return folder
 
 
@@ -27,28 +28,27 @@ def birds(folder, line_end="\n", **changes):
         "attributes/image_attribute_labels.txt": "".join(f"1 {n} 1 4 0 1.5\n" for n in range(8, 0, -1))
         + "2 3 1 3 2\n",
     } | changes
-    texts = {
-        name: "\ufeff" * (line_end != "\n") + text.replace("\n", line_end) for name, text in files.items()
-    }
+    bom = "" if line_end == "\n" else "\ufeff"
+    texts = {name: bom + text.replace("\n", line_end) for name, text in files.items()}
     return write_files(folder / "CUB", {f"images/a/{n}.jpg": photo((20, 12), n) for n in (1, 2, 3)} | texts)
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_cub_has_the_official_split_and_its_classes(tmp_path, line_end):
     folder = birds(tmp_path, line_end)
-    train, test, all_ = (
+    train, test, unidisc = (
         load(token_recipe(folder, IMAGE, source, "cub"))[0][0]
         for source in ({}, {"split": "test"}, {"split_rule": "unidisc"})
     )
     assert (train.class_name, train.label.tolist()) == (["001.Auk", "002.Tern"], [[0], [1]])
     assert train.input_ids[:, :9].tolist() == [[8, 7, 6, 5, 4, 3, 2, 1, 0], [0] * 9]
-    assert (test.text, len(all_.samples)) == (["has::3"], 3)
+    assert (test.text, len(unidisc.samples)) == (["has::3"], 3)
 
 
 def test_shuffled_attributes_differ_by_epoch_and_resume(tmp_path):
     recipe = token_recipe(birds(tmp_path), IMAGE, {"shuffle_attributes": True, "limit": 1}, "cub", epochs=6)
     (batch,), _ = load(recipe)
-    assert len({tuple(row) for row in batch.input_ids.tolist()}) == 6
+    assert len({tuple(sequence) for sequence in batch.input_ids.tolist()}) == 6
     assert batch.input_ids[:, :8].sort().values.tolist() == [list(range(1, 9))] * 6
     assert len(set(batch.text)) == 1
     assert_resumes(recipe | {"packing": {"rows": 2}}, 3)

@@ -62,12 +62,12 @@ def test_rows_may_span_the_scanners_chunks(tmp_path, monkeypatch, rows, chunk):
 @pytest.mark.parametrize(
     "bad", [b'{"cut": "sho', b"[1, 2]", b"[1, ", b"{", b"\xff\xfa", b"7", b"[" * 5000, b"\0\0\0"]
 )
-@pytest.mark.parametrize("place", [0, 1, 3])
-def test_a_damaged_line_costs_only_itself(tmp_path, bad, place):
+@pytest.mark.parametrize("index", [0, 1, 3])
+def test_a_damaged_line_costs_only_itself(tmp_path, bad, index):
     lines = [line.encode() for line in LINES]
-    (tmp_path / "rows.jsonl").write_bytes(b"\n".join([*lines[:place], bad, *lines[place:]]))
+    (tmp_path / "rows.jsonl").write_bytes(b"\n".join([*lines[:index], bad, *lines[index:]]))
     rows = rows_of(tmp_path / "rows.jsonl")
-    assert "rows.jsonl" in rows.pop(place)
+    assert "rows.jsonl" in rows.pop(index)
     assert rows == ROWS
 
 
@@ -130,8 +130,10 @@ def test_a_million_rows_are_indexed_not_loaded_and_a_stale_index_is_noticed(tmp_
 def test_a_damaged_parquet_footer_raises_only_our_own_error(tmp_path):
     whole = write_rows(tmp_path / "rows.parquet", ROWS, row_group_size=2, store_schema=False).read_bytes()
     refused = 0
-    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
-        (tmp_path / "rows.parquet").write_bytes(whole[:at] + bytes([whole[at] ^ 0x81]) + whole[at + 1 :])
+    for offset in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        (tmp_path / "rows.parquet").write_bytes(
+            whole[:offset] + bytes([whole[offset] ^ 0x81]) + whole[offset + 1 :]
+        )
         try:
             assert len(rows_of(tmp_path / "rows.parquet")) == 3
         except DataError:

@@ -1,4 +1,4 @@
-"""WebDataset tars that others wrote."""
+"""Tests of WebDataset tars that other tools wrote."""
 
 import io
 import json
@@ -16,13 +16,11 @@ from tests.support.files import llava, photo, write_rows
 PICTURES = [as_bytes(photo((64, 48), number), "JPEG") for number in range(12)]
 
 
-def write_tar(path, members, **how):
-    with tarfile.open(path, "w", **how) as tar:
-        for name, data in members:
-            header, data = (
-                tarfile.TarInfo(name),
-                data if isinstance(data, bytes) else json.dumps(data).encode(),
-            )
+def write_tar(path, members, **options):
+    with tarfile.open(path, "w", **options) as tar:
+        for name, content in members:
+            header = tarfile.TarInfo(name)
+            data = content if isinstance(content, bytes) else json.dumps(content).encode()
             header.size = len(data)
             tar.addfile(header, io.BytesIO(data))
     return path
@@ -74,7 +72,7 @@ def test_rows_of_a_store_are_read_ahead_and_once(tmp_path, far):
 
 
 @pytest.mark.parametrize(
-    ("damage", "words"),
+    ("damage", "message"),
     [
         (lambda data: data[:2000], "tar"),
         (lambda data: data[: data.index(b"00002.jpg")], "cut short"),
@@ -83,9 +81,9 @@ def test_rows_of_a_store_are_read_ahead_and_once(tmp_path, far):
         (lambda data: b"<html>" * 200, "not a whole, uncompressed tar"),
     ],
 )
-def test_a_damaged_tar_does_not_pass_for_a_shorter_one(tmp_path, damage, words):
+def test_a_damaged_tar_does_not_pass_for_a_shorter_one(tmp_path, damage, message):
     spoil(tar := write_tar(tmp_path / "rows.tar", captions(range(4))), damage)
-    with pytest.raises(DataError, match=f"rows.tar: .*{words}"):
+    with pytest.raises(DataError, match=f"rows.tar: .*{message}"):
         load(once("conversations", tar))
 
 
@@ -93,10 +91,10 @@ def test_a_row_has_the_members_that_its_json_names_and_no_others(tmp_path):
     for number in range(3):
         (tmp_path / f"{number}.jpg").write_bytes(PICTURES[number])
 
-    def rows(one, other):
-        parts = [{"type": "image_url", "image_url": {"url": name}} for name in (other, one)]
+    def rows(first, second):
+        parts = [{"type": "image_url", "image_url": {"url": name}} for name in (second, first)]
         turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": "!"}]
-        return [llava("?", "!", image=one), {"messages": turns}]
+        return [llava("?", "!", image=first), {"messages": turns}]
 
     single, parted = rows("a.jpg", "")[0], rows("b.0.jpg", "b.1.jpg")[1]
     members = [("a.jpg", PICTURES[0]), ("a.mask.png", PICTURES[2]), ("a.json", single)]
@@ -107,23 +105,26 @@ def test_a_row_has_the_members_that_its_json_names_and_no_others(tmp_path):
         ("c.json", rows("old/x.jpg", "old/y.jpg")[1]),
     ]
     loose = write_rows(tmp_path / "rows.jsonl", [*rows("0.jpg", "1.jpg"), rows("1.jpg", "0.jpg")[1]])
-    found, _ = load(once("conversations", write_tar(tmp_path / "rows.tar", members), on_error="raise"))
-    assert_identical(found, load(once("conversations", loose))[0])
+    batches, _ = load(once("conversations", write_tar(tmp_path / "rows.tar", members), on_error="raise"))
+    assert_identical(batches, load(once("conversations", loose))[0])
 
 
 @pytest.mark.parametrize(
-    ("members", "words"),
+    ("members", "message"),
     [
         (
             [("a.0.jpg", PICTURES[0]), ("a.json", llava("?", "!", image=["a.0.jpg", "a.1.jpg"]))],
             "names 2 images",
         ),
-        (captions([0, 0]), "00000.jpg is there twice"),
-        (sorted(captions([0, 1]), key=lambda member: member[0][-3:]), "apart from its row.*--sort=name"),
+        (captions([0, 0]), "00000.jpg appears twice in the tar"),
+        (
+            sorted(captions([0, 1]), key=lambda member: member[0][-3:]),
+            "not next to the other files of its row.*--sort=name",
+        ),
     ],
 )
-def test_members_that_make_no_row_are_named(tmp_path, members, words):
-    with pytest.raises(DataError, match=words):
+def test_members_that_make_no_row_are_named(tmp_path, members, message):
+    with pytest.raises(DataError, match=message):
         load(once("conversations", write_tar(tmp_path / "rows.tar", members), on_error="raise"))
 
 

@@ -18,7 +18,7 @@ from tests.support.videos import by_opencv, frame_number, write_video
 
 
 def paired(folder, rows=6):
-    """Row n has n + 1 words, and three codes of n."""
+    """Writes a store in which row n has n + 1 words and three image codes of value n."""
     mask = torch.arange(rows + 3) < torch.arange(rows)[:, None] + 3
     text = torch.tensor(
         [[1, *[50] * (row + 1), 2, *[0] * (rows - row)] for row in range(rows)], dtype=torch.int32
@@ -93,15 +93,15 @@ def edit_meta(folder, **entry):
         ),
         (
             lambda f: (f / "img_input_ids.memmap").write_bytes(b"ab"),
-            "field 'img_input_ids'.* 2 bytes, where .* 36",
+            "field 'img_input_ids'.* 2 bytes, but shape .* needs 36",
         ),
         (lambda f: (f / "meta.json").write_text("{"), r"meta\.json: not valid JSON"),
         (lambda f: (f / "meta.json").unlink(), r"meta\.json: no such file"),
         (
             lambda f: edit_meta(f, dtype="torch.object"),
-            r"meta\.json: field 'img_input_ids' is no plain array",
+            r"meta\.json: field 'img_input_ids' is not a plain array",
         ),
-        (lambda f: edit_meta(f, shape=[3, 6]), "one number of rows.*'img_input_ids': 3"),
+        (lambda f: edit_meta(f, shape=[3, 6]), "the same number of rows.*'img_input_ids': 3"),
         (lambda f: edit_meta(f, dtype="torch.float16"), "field 'img_input_ids' must hold .*whole numbers"),
     ],
 )
@@ -184,18 +184,20 @@ def test_packing_cuts_nothing_and_numbers_the_samples(tmp_path):
         "sources": sources
     }
     batches, _ = load(recipe)
-    found = []
+    samples = []
     for tokens, numbers, mask, modality in (
-        row
-        for b in batches
-        for row in zip(b.input_ids, b.sample_ids, b.attention_mask, b.modality, strict=True)
+        sequence
+        for batch in batches
+        for sequence in zip(
+            batch.input_ids, batch.sample_ids, batch.attention_mask, batch.modality, strict=True
+        )
     ):
         assert torch.equal(mask, numbers >= 0)
         assert torch.equal(mask, modality >= 0)
         assert numbers[mask].tolist() == sorted(numbers[mask].tolist())
-        found += [tokens[numbers == number].tolist() for number in range(numbers.max() + 1)]
-    expected = [[1, *[50] * (row + 1), 2, *[100 + row] * 3] for row in range(20)]
-    assert sorted(found) == sorted([*expected, [1] + [60] * 9, [1] + [62] * 10])
+        samples += [tokens[numbers == number].tolist() for number in range(numbers.max() + 1)]
+    expected = [[1, *[50] * (n + 1), 2, *[100 + n] * 3] for n in range(20)]
+    assert sorted(samples) == sorted([*expected, [1] + [60] * 9, [1] + [62] * 10])
     assert_resumes(recipe | {"epochs": None}, 5)
 
 
@@ -211,7 +213,7 @@ def test_subsets_repeats_ragged_rows_and_a_transform(tmp_path):
     batch = only_batch(
         store, {"ragged": True, "remove_padding": True, "prefix": [], "image_marker": [9]}, {"limit": 2}
     )
-    assert [row.tolist() for row in batch.input_ids] == [
+    assert [sequence.tolist() for sequence in batch.input_ids] == [
         [1, 50, 9, 100, 100, 100, 2],
         [1, 50, 50, 9, 101, 101, 101, 2],
     ]
@@ -237,7 +239,7 @@ def test_unpaired_rows():
     assert batch.input_ids.tolist() == [[10, 100], [11, 101], [12, 102], [13, 100], [14, 101]]
     batches, _ = load(token_recipe(images, source={"texts": texts}, kind="unpaired", epochs=40))
     assert len(ids(batches)) == 120
-    assert len({tuple(row) for batch in batches for row in batch.input_ids.tolist()}) == 15
+    assert len({tuple(sequence) for batch in batches for sequence in batch.input_ids.tolist()}) == 15
 
 
 @pytest.mark.parametrize("size", [(90, 61), (40, 133), (20, 23)])
@@ -246,16 +248,16 @@ def test_a_centre_crop_and_a_second_view_are_torchvisions(renderer, size):
     batch = only_batch(
         [{"img": image}], {"image": {"size": 32}, "second_view": {"size": 14, "flip": 1}}, renderer=renderer
     )
-    for found, side in ((batch.img[0], 32), (batch.cond_img[0].flip(2), 14)):
-        assert 255 * (found - functional.center_crop(by_torchvision(image, side), side)).abs().mean() < 1
+    for crop, side in ((batch.img[0], 32), (batch.cond_img[0].flip(2), 14)):
+        assert 255 * (crop - functional.center_crop(by_torchvision(image, side), side)).abs().mean() < 1
 
 
-def crop_of(found, whole):
-    """The offset and the flip under which a square is part of the whole."""
-    side = found.shape[-1]
+def crop_of(crop, whole):
+    """Returns the left offset and the flip with which the square ``crop`` matches a part of ``whole``."""
+    side = crop.shape[-1]
     errors = {
         (left, flipped): 255
-        * ((found.flip(-1) if flipped else found) - whole[..., left : left + side]).abs().mean()
+        * ((crop.flip(-1) if flipped else crop) - whole[..., left : left + side]).abs().mean()
         for left in range(whole.shape[-1] - side + 1)
         for flipped in (False, True)
     }
@@ -268,7 +270,7 @@ def test_random_crops_and_flips(renderer):
     batch = only_batch(
         [{"img": image}], {"image": {"size": 16, "crop": "random", "flip": 0.5}}, epochs=60, renderer=renderer
     )
-    assert len({crop_of(found, by_torchvision(image, 16)) for found in batch.img}) == 8
+    assert len({crop_of(crop, by_torchvision(image, 16)) for crop in batch.img}) == 8
 
 
 def test_a_clip_is_a_random_window_with_one_crop_and_flip(tmp_path, renderer):
@@ -289,8 +291,9 @@ def test_a_clip_is_a_random_window_with_one_crop_and_flip(tmp_path, renderer):
     for clip in batch.video[::2]:
         first = min(
             range(21),
-            key=lambda at: min(
-                (one - frames[at : at + 10 : 3, ..., 1:33]).abs().mean() for one in (clip, clip.flip(-1))
+            key=lambda start: min(
+                (candidate - frames[start : start + 10 : 3, ..., 1:33]).abs().mean()
+                for candidate in (clip, clip.flip(-1))
             ),
         )
         drawn.add((first, *crop_of(clip, frames[first : first + 10 : 3])))
@@ -319,7 +322,8 @@ def test_raw_pixels_without_a_size_are_refused():
 @pytest.mark.parametrize("format_", [{}, {"pack": True}])
 def test_rows_as_stored_mix_with_nothing_else(format_):
     recipe = token_recipe([{"input_ids": [1]}], format_, {"as_stored": True}, packing={"max_tokens": 8})
-    recipe["sources"] += [{"kind": "dummy"}] * (not format_)
+    if not format_:
+        recipe["sources"].append({"kind": "dummy"})
     with pytest.raises(RecipeError, match="as_stored: set it on every source or none"):
         load(recipe)
 

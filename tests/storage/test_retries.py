@@ -1,4 +1,4 @@
-"""Stores and disks that fail or hang say nothing about the data."""
+"""Failures and hangs of object stores and disks are retried, and never count as bad data."""
 
 import errno
 import os
@@ -31,7 +31,10 @@ def recipe(rows, root=None):
 
 @contextmanager
 def serving(folder, status_of):
-    """On loopback, with ranges. A status other than None is sent instead of the file."""
+    """Serves a folder on loopback, with range requests, and yields its URL.
+
+    If ``status_of(path)`` returns a status, that error is sent instead of the file.
+    """
 
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
@@ -47,7 +50,7 @@ def serving(folder, status_of):
             self.wfile.write(data)
             return None
 
-        def log_message(self, *words):
+        def log_message(self, *arguments):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
@@ -94,11 +97,11 @@ def test_pauses_grow_and_an_outage_ends_with_the_cause_and_can_be_resumed(rows, 
     pauses, go_on = [], retries.go_on
     monkeypatch.setattr(retries, "go_on", lambda seconds: pauses.append(seconds) or go_on(seconds))
 
-    def away(path):
+    def unreachable(path):
         if path.endswith("/7.jpg"):
             raise ConnectionError("no route")
 
-    far.before, batches = staticmethod(away), []
+    far.before, batches = staticmethod(unreachable), []
     with Loader(recipe(rows, f"far://{rows.parent}"), device="cpu") as loader:
         with pytest.raises(StorageError, match=r"7\.jpg: ConnectionError: no route \(tried \d+ times"):
             batches.extend(loader)
@@ -107,23 +110,25 @@ def test_pauses_grow_and_an_outage_ends_with_the_cause_and_can_be_resumed(rows, 
         assert_identical(batches + list(loader), load(recipe(rows))[0])
 
 
-@pytest.mark.parametrize("passing", [0, 1], ids=["in planning", "in reading"])
-@pytest.mark.parametrize("place", ["store", "disk"])
-def test_a_read_that_never_returns_raises_with_the_name(rows, far, monkeypatch, place, passing):
+@pytest.mark.parametrize("good_reads", [0, 1], ids=["in planning", "in reading"])
+@pytest.mark.parametrize("storage", ["store", "disk"])
+def test_a_read_that_never_returns_raises_with_the_name(rows, far, monkeypatch, storage, good_reads):
     monkeypatch.setenv("DALI_MM_MAX_READ_SECONDS", "0.5")
     released, seen, open_ = threading.Event(), [], os.open
 
     def hang(path):
         if str(path).endswith("/7.jpg"):
             seen.append(path)
-            released.wait(None if len(seen) > passing else 0)
+            released.wait(None if len(seen) > good_reads else 0)
 
     far.before = staticmethod(hang)
-    if place == "disk":
-        monkeypatch.setattr(os, "open", lambda path, *how, **more: hang(path) or open_(path, *how, **more))
+    if storage == "disk":
+        monkeypatch.setattr(
+            os, "open", lambda path, *args, **kwargs: hang(path) or open_(path, *args, **kwargs)
+        )
     try:
         with pytest.raises(StorageError, match=r"7\.jpg: reading it has not returned"):
-            load(recipe(rows, f"far://{rows.parent}" if place == "store" else None))
+            load(recipe(rows, f"far://{rows.parent}" if storage == "store" else None))
     finally:
         released.set()
 

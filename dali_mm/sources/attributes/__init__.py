@@ -1,1 +1,1 @@
-"""Datasets of pictures with attributes."""
+"""Sources for image datasets that are labelled with attributes."""

@@ -1,4 +1,4 @@
-"""``kind: vggface``: VGGFace2's faces, with MAAD-Face's attributes."""
+"""The source ``kind: vggface``, which reads the faces of VGGFace2 with the attributes of MAAD-Face."""
 
 import re
 from collections.abc import Iterator
@@ -31,93 +31,108 @@ _VALUE = re.compile(r"[-+]?[01](\.0*)?")
 
 
 class FaceOptions(SourceOptions):
+    """The recipe keys of a source of ``kind: vggface``."""
+
     split: Literal["train", "test"] = "train"
-    """Which part."""
+    """The split of the dataset to read, which is a folder under `data/`."""
     min_side: Count | None = 196
-    """A smaller face is left out. The list of the others is cached."""
+    """Images whose shorter side has fewer pixels than this are left out, and `null` keeps all. The list of
+    the remaining images is cached."""
     gender: bool = False
-    """Adds a 48th token for it."""
+    """Adds a token for the gender, from `meta/identity_meta.csv`, before the 47 attribute tokens."""
 
 
 class Faces(Source):
+    """A source with one sample per line of ``MAAD_Face.csv`` whose face is in the split and large enough."""
+
     def __init__(self, options: FaceOptions, paths: Paths) -> None:
         folder = paths.existing("path", options.path)
-        self._options, self._table, self._pictures = (
-            options,
-            folder / "MAAD_Face.csv",
-            folder / "data" / options.split,
-        )
-        with open_blob(Blob(str(self._table))) as file:
-            self._columns = Columns(self._table, file.readline(), ("Filename", "Identity"))
+        self._options = options
+        self._csv_path = folder / "MAAD_Face.csv"
+        self._image_folder = folder / "data" / options.split
+        with open_blob(Blob(str(self._csv_path))) as file:
+            self._columns = Columns(self._csv_path, file.readline(), ("Filename", "Identity"))
         if (count := len(self._columns.others)) != _ATTRIBUTES:
-            raise DataError(f"{self._table}: it has {count} attributes, not {_ATTRIBUTES}", Reason.BAD_FILE)
-        entries = [entry for entry in list_folder(self._pictures) if entry.is_dir()]
-        # With None, so that a row without an identity is counted as a bad row.
+            raise DataError(
+                f"{self._csv_path}: it has {count} attributes, not {_ATTRIBUTES}", Reason.BAD_FILE
+            )
+        entries = [entry for entry in list_folder(self._image_folder) if entry.is_dir()]
+        # None is included, so that a row without an identity is kept and later counted as a bad row.
         self._identities = {None, *(_identity(entry.name) for entry in entries)}
         self._genders = _genders(folder / "meta/identity_meta.csv") if options.gender else {}
-        stamp = (file_stamp(self._table), [(entry.name, file_stamp(entry)) for entry in entries])
-        self._starts = cached_array(f"{self._pictures} from {options.min_side}", stamp, np.int64, self._scan)
+        stamp = (file_stamp(self._csv_path), [(entry.name, file_stamp(entry)) for entry in entries])
+        self._starts = cached_array(
+            f"{self._image_folder} from {options.min_side}", stamp, np.int64, self._scan
+        )
         self.blocks = [len(self._starts)]
         if not len(self):
-            raise DataError(f"{self._table}: no row has a picture in {self._pictures} that is large enough")
+            raise DataError(
+                f"{self._csv_path}: no row has a picture in {self._image_folder} that is large enough"
+            )
         self.fingerprint = f"{digest(stamp[0][0], self._starts[:: max(1, len(self) // 1000)].tobytes()):016x}"
 
     def sample(self, row: int) -> Sample:
-        with open_blob(Blob(str(self._table))) as file:
+        """Returns a row's attribute tokens followed by its image."""
+        with open_blob(Blob(str(self._csv_path))) as file:
             file.seek(int(self._starts[row]))
             (name, identity), cells = self._columns.split(file.readline())
         if _identity(identity) is None or not all(map(_VALUE.fullmatch, cells)):
-            raise DataError(f"{self._table}: {name} needs an identity, and attributes that are -1, 0 or 1")
-        values, first = np.array(cells, float).astype(np.int64), 2 + self._options.gender
-        ids, mask = np.where(values == 1, np.arange(first, first + _ATTRIBUTES), values + 1), None
+            raise DataError(f"{self._csv_path}: {name} needs an identity, and attributes that are -1, 0 or 1")
+        values = np.array(cells, float).astype(np.int64)
+        first_id = 3 if self._options.gender else 2
+        ids = np.where(values == 1, np.arange(first_id, first_id + _ATTRIBUTES), values + 1)
+        mask = None
         if self._options.gender:
             gender = self._genders.get(_identity(identity))
             ids = np.r_[_FEMALE if gender == "f" else 0, ids]
             mask = np.r_[gender is not None, np.ones(_ATTRIBUTES, bool)]
-        image = probe(Blob(locate(name, [self._pictures])), upright=True)
+        image = probe(Blob(locate(name, [self._image_folder])), upright=True)
         return Sample((Turn(None, (Tokens(ids, mask), image)),), fields={"idx": row})
 
     def _scan(self) -> Iterator[NDArray[np.int64]]:
-        """Where each line of this split starts, but for pictures known to be too small."""
-        size = self._table.stat().st_size
+        """Yields the byte offsets of the CSV lines of this split, except for images known to be too small."""
+        size = self._csv_path.stat().st_size
         with (
-            open_blob(Blob(str(self._table))) as file,
+            open_blob(Blob(str(self._csv_path))) as file,
             Workers(FETCHERS, "fetcher") as pool,
             progress_bar(shown=size > _CHUNK_BYTES) as progress,
         ):
-            task, at = progress.add_task("Sizing faces", total=size), len(file.readline())
+            task = progress.add_task("Reading the sizes of face images", total=size)
+            offset = len(file.readline())
             while lines := file.readlines(_CHUNK_BYTES):
-                names = {}
+                names_by_offset = {}
                 for line in lines:
                     (name, identity), _ = self._columns.split(line)
                     if name and _identity(identity) in self._identities:
-                        names[at] = name
-                    at += len(line)
+                        names_by_offset[offset] = name
+                    offset += len(line)
                 kept = (
-                    pool.map(self._may_be_large, names.values()) if self._options.min_side else names.values()
+                    pool.map(self._may_be_large, names_by_offset.values())
+                    if self._options.min_side
+                    else names_by_offset.values()
                 )
-                yield np.array(list(compress(names, kept)), np.int64)
-                progress.update(task, completed=at)
+                yield np.array(list(compress(names_by_offset, kept)), np.int64)
+                progress.update(task, completed=offset)
 
     def _may_be_large(self, name: str) -> bool:
         try:
-            return min(probe(Blob(locate(name, [self._pictures]))).size) >= (self._options.min_side or 0)
+            return min(probe(Blob(locate(name, [self._image_folder]))).size) >= (self._options.min_side or 0)
         except DataError:
-            return True  # It stays, to be named and counted when it is drawn.
+            return True  # The row is kept, so that its error is reported and counted when it is drawn.
 
 
 def _identity(text: str) -> int | None:
-    """From ``n000002`` or ``2``."""
+    """Returns the number in an identity such as ``n000002`` or ``2``, or None if there is none."""
     digits = re.search(r"\d{1,18}", text)
     return int(digits[0]) if digits else None
 
 
 def _genders(path: Path) -> dict[int | None, str]:
-    """Malformed lines are passed over."""
+    """Returns the gender, ``f`` or ``m``, of each identity. Malformed lines are skipped."""
     header, *lines = read_text(path).encode().splitlines() or [b""]
     columns = Columns(path, header, ("Class_ID", "Gender"))
     pairs = (columns.split(line)[0] for line in lines)
-    found = {_identity(name): gender.lower() for name, gender in pairs if gender.lower() in ("f", "m")}
-    if not found:
+    genders = {_identity(name): gender.lower() for name, gender in pairs if gender.lower() in ("f", "m")}
+    if not genders:
         raise DataError(f"{path}: no line has the gender f or m", Reason.BAD_FILE)
-    return found
+    return genders

@@ -1,1 +1,1 @@
-"""A source that ``dali-mm prepare`` has written: tar shards, and an index that planning reads."""
+"""Reads what ``dali-mm prepare`` writes: tar shards, and the indexes that planning reads."""

@@ -1,4 +1,7 @@
-"""Posed frames as records of one length, so that a few of a scene's thousands are read without the rest."""
+"""Stores posed frames as fixed-length records.
+
+A few frames of a scene can then be read without parsing its thousands of others.
+"""
 
 import json
 import os
@@ -23,79 +26,111 @@ _FIELDS = [
     ("depth_scale", "<f8"),
     ("sizes", "<u4", 10),  # Width and height of those cameras, then of the colour and the depth file
     ("extents", "<u8", 6),  # Start, length and CRC-32 of those files
-    ("witness", "<u4", 3),  # With a side of 0 for none
+    ("witness", "<u4", 3),  # Top, left and side of a square of valid depth. A side of 0 means none.
     ("setup", "<u4"),
 ]
 
 
 def frames_record(frames: Sequence[Frame | DataError], poses: Floats) -> tuple[dict[str, Any], bytes]:
-    """What the frames share, and their table. Their blobs have extents, and their depth no masks."""
-    good = {place: frame for place, frame in enumerate(frames) if isinstance(frame, Frame)}
-    paths = {p: [one.blob.name for one in (f.colour, f.depth or f.colour)] for p, f in good.items()}
+    """Returns the JSON values that the frames share, and the bytes of a table with one record per frame.
+
+    The blobs of the frames must have extents, and their depth must have no masks.
+    """
+    usable = {index: frame for index, frame in enumerate(frames) if isinstance(frame, Frame)}
+    paths = {
+        index: [ref.blob.name for ref in (frame.colour, frame.depth or frame.colour)]
+        for index, frame in usable.items()
+    }
     stem = os.path.commonprefix([path for pair in paths.values() for path in pair])  # noqa: RUF071
-    names = {p: json.dumps([good[p].name, *(one[len(stem) :] for one in pair)]) for p, pair in paths.items()}
+    names = {
+        index: json.dumps([usable[index].name, *(path[len(stem) :] for path in pair)])
+        for index, pair in paths.items()
+    }
     width = max(map(len, names.values()), default=1)
-    table, setups = np.zeros(len(frames), [*_FIELDS, ("names", f"S{width}")]), dict[str, int]()
+    table = np.zeros(len(frames), [*_FIELDS, ("names", f"S{width}")])
+    setups: dict[str, int] = {}
     table["pose"] = poses.reshape(-1, 16)
-    for place, frame in good.items():
-        cameras, depth = (frame.camera, frame.colour_camera, frame.depth_camera), frame.depth
+    for index, frame in usable.items():
+        cameras = (frame.camera, frame.colour_camera, frame.depth_camera)
+        depth = frame.depth
         files = frame.colour, depth or frame.colour
-        table[place] = (
+        table[index] = (
             frame.pose,
-            [value for one in cameras for value in (one.fx, one.fy, one.cx, one.cy)],
+            [value for camera in cameras for value in (camera.fx, camera.fy, camera.cx, camera.cy)],
             depth.coding.scale if depth else 0,
-            [side for one in (*cameras, *files) for side in one.size],
-            [number for one in files if one.blob.extent for number in one.blob.extent[1:]],
-            (depth and depth.witness) or 0,
+            [side for camera_or_file in (*cameras, *files) for side in camera_or_file.size],
+            [number for ref in files if ref.blob.extent for number in ref.blob.extent[1:]],
+            depth.witness if depth and depth.witness else 0,
             setups.setdefault(json.dumps(_setup(frame)), len(setups)),
-            names[place],
+            names[index],
         )
-    errors = {p: (one.reason, str(one)) for p, one in enumerate(frames) if isinstance(one, DataError)}
+    errors = {
+        index: (error.reason, str(error))
+        for index, error in enumerate(frames)
+        if isinstance(error, DataError)
+    }
     shared = {"stem": stem, "width": width, "setups": [*map(json.loads, setups)], "errors": errors}
     return shared, table.tobytes()
 
 
 def _setup(frame: Frame) -> list[Any]:
+    """Returns the settings of a frame that many frames share, and that are therefore stored only once."""
     depth = frame.depth
     coding = depth and (depth.coding.invalid, depth.coding.far, depth.coding.percentile, depth.coding.form)
     return [frame.colour.upright, astuple(frame.convention), coding, bool(depth and depth.rays)]
 
 
 class PreparedFrames:
+    """The frames of a prepared scene, each built from its record on demand."""
+
     def __init__(self, tar: str, shared: dict[str, Any], table: NDArray[np.uint8]) -> None:
         self._tar, self._stem = tar, str(shared["stem"])
         self._table = table.view([*_FIELDS, ("names", f"S{int(shared['width'])}")])
         self._setups = [_read_setup(*setup) for setup in shared["setups"]]
-        self._errors = {int(p): (str(text), Reason(why)) for p, (why, text) in shared["errors"].items()}
+        self._errors = {
+            int(index): (str(message), Reason(reason))
+            for index, (reason, message) in shared["errors"].items()
+        }
         if not (len(self) and (abs(self._table["pose"]) < LARGEST_IN_POSE).all()):
             raise ValueError("it has no frames, or a pose that is not finite")
 
     @property
     def poses(self) -> Floats:
+        """The camera-to-world matrices of all frames, with shape [frames, 4, 4]."""
         return self._table["pose"].reshape(-1, 4, 4)
 
     def __len__(self) -> int:
+        """Returns the number of frames, including the damaged ones."""
         return len(self._table)
 
-    def __getitem__(self, place: int) -> Frame:
-        if place in self._errors:
-            raise DataError(*self._errors[place])
-        record = self._table[place].item()
+    def __getitem__(self, index: int) -> Frame:
+        """Returns a frame, or raises ``DataError`` if it was unusable or its record is damaged."""
+        if index in self._errors:
+            raise DataError(*self._errors[index])
+        record = self._table[index].item()
         try:
             return self._frame(*record)
         except (ValueError, TypeError, IndexError) as error:
             raise DataError(f"{self._tar}: its index is damaged: {error}", Reason.BAD_FILE) from None
 
-    def _frame(self, pose: Any, k: Any, scale: float, *rest: Any) -> Frame:
-        (sides, extents, witness), (setup, names) = (one.tolist() for one in rest[:3]), rest[3:]
+    def _frame(self, pose: Any, intrinsics: Any, scale: float, *rest: Any) -> Frame:
+        sides, extents, witness = (array.tolist() for array in rest[:3])
+        setup, names = rest[3:]
         upright, convention, coding, has_rays = self._setups[setup]
         name, colour_name, depth_name = json.loads(names)
-        k, sizes = k.tolist(), [*map(Size, sides[::2], sides[1::2])]
-        if not (all(sides) and all(-1e9 <= value <= 1e9 for value in k) and min(k[::4] + k[1::4]) > 0):
-            raise ValueError("a camera is absurd")
+        intrinsics = intrinsics.tolist()
+        sizes = [*map(Size, sides[::2], sides[1::2])]
+        if not (
+            all(sides)
+            and all(-1e9 <= value <= 1e9 for value in intrinsics)
+            and min(intrinsics[::4] + intrinsics[1::4]) > 0
+        ):
+            raise ValueError("a camera has an invalid size or invalid intrinsics")
         if coding is not None and not is_depth_scale(scale):
-            raise ValueError("a scale of depth is absurd")
-        camera, colour_camera, depth_camera = map(Camera, k[::4], k[1::4], k[2::4], k[3::4], sizes)
+            raise ValueError("a depth scale is out of range")
+        camera, colour_camera, depth_camera = map(
+            Camera, intrinsics[::4], intrinsics[1::4], intrinsics[2::4], intrinsics[3::4], sizes
+        )
         colour = ImageRef(
             Blob(self._stem + colour_name, None, Extent(self._tar, *extents[:3])), sizes[3], upright
         )
@@ -114,14 +149,16 @@ class PreparedFrames:
 
 
 def _read_setup(
-    upright: bool, stated: list[Any], coding: list[Any] | None, has_rays: bool
+    upright: bool, stored_convention: list[Any], coding: list[Any] | None, has_rays: bool
 ) -> tuple[bool, Convention, DepthCoding | None, bool]:
-    values: list[Any] = [tuple(value) if isinstance(value, list) else value for value in stated]
+    values: list[Any] = [tuple(value) if isinstance(value, list) else value for value in stored_convention]
     convention = Convention(*values)
     if convention.intrinsics_size:
         convention = replace(convention, intrinsics_size=Size(*convention.intrinsics_size))
     if coding is None:
         return bool(upright), convention, None, False
     invalid, far, percentile, form = coding
-    found = DepthCoding(convention.depth_scale, tuple(map(float, invalid)), float(far), percentile, form)
-    return bool(upright), convention, found, has_rays
+    depth_coding = DepthCoding(
+        convention.depth_scale, tuple(map(float, invalid)), float(far), percentile, form
+    )
+    return bool(upright), convention, depth_coding, has_rays

@@ -1,8 +1,8 @@
-"""The index of a shard, and all of a folder's as one array in the cache.
+"""Writes and checks the index of a shard, and caches all indexes of a folder as one array.
 
-An index is each row's record, the end of each as a uint64, the tar's size as a uint64, and the CRC-32 of all
-that after the shard's number and the manifest's origin, so that it passes for no other. Numbers are
-little-endian.
+An index holds the record of each row, the end offset of each record as a uint64, the tar's size as a uint64,
+and a CRC-32 of all that. The CRC is seeded with the shard's number and the manifest's origin, so that an
+index cannot be mistaken for that of another shard. Numbers are little-endian.
 """
 
 import struct
@@ -27,37 +27,47 @@ _READS_IN_FLIGHT = 16
 
 
 def index_crc(body: bytes | memoryview, manifest: Manifest, shard: int) -> int:
+    """Returns the CRC-32 of an index's body, seeded with the shard's number and the manifest's origin."""
     return int(deflate.crc32(body, deflate.crc32(f"{shard} {manifest.origin}".encode(errors="replace"))))
 
 
 def index_bytes(records: Sequence[bytes], tar_size: int, manifest: Manifest, shard: int) -> bytes:
+    """Returns the contents of a shard's index file."""
     body = b"".join([*records, np.array([*accumulate(map(len, records)), tar_size], "<u8").tobytes()])
     return body + struct.pack("<I", index_crc(body, manifest, shard))
 
 
 def checked_index(folder: Location, manifest: Manifest, shard: int, tar_size: int) -> bytes:
-    """Raises unless it is whole, and its tar has the size that it was written with."""
+    """Returns the contents of a shard's index file, after checking them.
+
+    Raises ``DataError`` if the index is damaged, or if it was written for a tar of another size than
+    ``tar_size``.
+    """
     tar, name = (inside(folder, name) for name in shard_names(shard))
     data = read_blob(Blob(str(name)))
     size, crc = _TRAILER.unpack(data[-_TRAILER.size :].rjust(_TRAILER.size))
-    again = "run `dali-mm prepare` again to mend it"
-    least = 8 * len(manifest.rows_of(shard)) + _TRAILER.size
-    if len(data) < least or crc != index_crc(memoryview(data)[:-4], manifest, shard):
-        raise DataError(f"{name}: the index is damaged, or another shard's; {again}", Reason.BAD_FILE)
+    remedy = "run `dali-mm prepare` again to repair it"
+    min_bytes = 8 * len(manifest.rows_of(shard)) + _TRAILER.size
+    if len(data) < min_bytes or crc != index_crc(memoryview(data)[:-4], manifest, shard):
+        raise DataError(f"{name}: the index is damaged, or another shard's; {remedy}", Reason.BAD_FILE)
     if size != tar_size:
-        raise DataError(f"{tar}: it has {tar_size} bytes, not {size}; {again}", Reason.BAD_FILE)
+        raise DataError(f"{tar}: it has {tar_size} bytes, not {size}; {remedy}", Reason.BAD_FILE)
     return data
 
 
 class Index:
+    """The records of all rows of a prepared folder, memory-mapped from the cache."""
+
     def __init__(self, folder: Location, manifest: Manifest) -> None:
         Limit.INDEX_ENTRIES.check(manifest.rows, folder, "rows")
-        self._manifest, stamps, names = manifest, stamps_in(folder), []
+        self._manifest = manifest
+        stamps = stamps_in(folder)
+        names = []
         for shard in range(manifest.shards):
             names.append(shard_names(shard))
-            if absent := [name for name in names[-1] if name not in stamps]:
+            if missing := [name for name in names[-1] if name not in stamps]:
                 raise DataError(
-                    f"{folder}: `dali-mm prepare` has not finished: {absent[0]} is missing; run it again",
+                    f"{folder}: `dali-mm prepare` has not finished: {missing[0]} is missing; run it again",
                     Reason.MISSING_FILE,
                 )
 
@@ -74,8 +84,8 @@ class Index:
         self._bytes = cached_array(folder, stamp, np.uint8, pieces)
 
     def record(self, row: int) -> tuple[int, NDArray[np.uint8]]:
-        """With the number of its shard."""
-        shard, place = divmod(row, self._manifest.rows_per_shard)
-        own = self._bytes[self._bounds[shard] : self._bounds[shard + 1] - _TRAILER.size]
-        ends = own[len(own) - 8 * len(self._manifest.rows_of(shard)) :].view("<u8")
-        return shard, own[ends[place - 1] if place else 0 : ends[place]]
+        """Returns the number of the shard that holds a row, and the bytes of the row's record."""
+        shard, row_in_shard = divmod(row, self._manifest.rows_per_shard)
+        body = self._bytes[self._bounds[shard] : self._bounds[shard + 1] - _TRAILER.size]
+        ends = body[len(body) - 8 * len(self._manifest.rows_of(shard)) :].view("<u8")
+        return shard, body[ends[row_in_shard - 1] if row_in_shard else 0 : ends[row_in_shard]]

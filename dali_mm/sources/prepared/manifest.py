@@ -1,4 +1,7 @@
-"""What a prepared folder is to hold. It is written before the shards, so ranks need not meet afterwards."""
+"""The manifest, which describes what a prepared folder holds once it is complete.
+
+The manifest is written before the shards, so ranks need not synchronise after writing theirs.
+"""
 
 from typing import Any, Literal
 
@@ -12,24 +15,35 @@ from dali_mm.sources.number_files import read_json
 from dali_mm.storage.locations import Location, inside, kind_of
 
 PREPARED_VERSION = 1
+"""The version of the shard format that is written and read."""
 MANIFEST = "prepared.json"
+"""The file name of the manifest in a prepared folder."""
 
 MEDIA_LOCATION_KEYS = {"media_root", "object_store", "buckets"}
-"""Keys that say where the raw media lie, which shards no longer need."""
+"""The recipe keys that locate the raw media files. A prepared source does not need them."""
 
 
 class Manifest(Options):
+    """The contents of ``prepared.json``."""
+
     version: int
+    """The version of the shard format."""
     kind: str
+    """The kind of the raw source."""
     settings: dict[str, Any]
-    """The source's own keys, which have been applied to the rows."""
+    """The recipe keys of the raw source that have already been applied to the rows."""
     fingerprint: str
+    """The fingerprint of the raw source."""
     origin: str
-    """A digest of where the raw files lay, and of when those of rows had last changed."""
+    """A digest of the locations of the raw data, and of the sizes and versions of its row files."""
     blocks: tuple[NonNegativeInt, ...]
+    """The lengths of the raw source's blocks, which are the runs of rows that are cheap to read together."""
     rows_per_shard: PositiveInt
+    """The number of rows in every shard but the last."""
     max_side: PositiveInt | None
+    """The longest side, in pixels, to which images and depth maps were shrunk, or None if they were not."""
     depth: Literal["keep", "tiff"]
+    """With `tiff`, depth maps were converted to TIFF. With `keep`, they kept their format where possible."""
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:
@@ -39,37 +53,45 @@ class Manifest(Options):
 
     @property
     def rows(self) -> int:
+        """The number of rows in all shards."""
         return sum(self.blocks)
 
     @property
     def shards(self) -> int:
+        """The number of shards."""
         return -(-self.rows // self.rows_per_shard)
 
     def rows_of(self, shard: int) -> range:
+        """Returns the numbers of the rows in a shard."""
         return range(shard * self.rows_per_shard, min((shard + 1) * self.rows_per_shard, self.rows))
 
     @classmethod
     def read(cls, folder: Location) -> Self:
+        """Reads a folder's manifest. Raises ``DataError`` if it is damaged or of another format version."""
         path = inside(folder, MANIFEST)
-        found = read_json(path)
-        version = found.get("version") if isinstance(found, dict) else None
+        parsed = read_json(path)
+        version = parsed.get("version") if isinstance(parsed, dict) else None
         if version != PREPARED_VERSION:
             raise DataError(
                 f"{path}: its format version is {version!r:.20}; this dali-mm reads {PREPARED_VERSION}",
                 Reason.UNSUPPORTED,
             )
         try:
-            return cls.parse(found, str(path))
+            return cls.parse(parsed, str(path))
         except RecipeError as error:
             raise DataError(str(error), Reason.BAD_FILE) from None
 
 
 def is_prepared(path: Location) -> bool:
+    """Returns whether ``path`` is a folder that has a manifest."""
     return kind_of(path) == "directory" and kind_of(inside(path, MANIFEST)) == "file"
 
 
 def settings_of(options: SourceOptions) -> dict[str, Any]:
-    """The keys that preparing applies. Two are left out when unset, since older manifests lack them."""
+    """Returns the keys of a source that are applied while preparing, with their JSON values.
+
+    ``split`` and ``transform`` are left out when they are unset, because older manifests lack them.
+    """
     applied_when_loading = {"dataset", "scenes"} - (options.model_extra or {}).keys()
     common = SourceOptions.model_fields.keys() - (options.model_extra or {}).keys()
     settings = options.model_dump(mode="json", exclude=common | MEDIA_LOCATION_KEYS | applied_when_loading)
@@ -80,5 +102,5 @@ def settings_of(options: SourceOptions) -> dict[str, Any]:
 
 
 def shard_names(shard: int) -> tuple[str, str]:
-    """Of its tar and of its index."""
+    """Returns the file names of a shard's tar and of its index."""
     return f"shard-{shard:06}.tar", f"shard-{shard:06}.index"

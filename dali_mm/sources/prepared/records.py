@@ -1,4 +1,8 @@
-"""A row in the index: a length as a uint64, its Sample in that much JSON, then any table of frames."""
+"""Encodes and decodes the record of one row in a shard's index.
+
+A record is a length as a uint64, then the row's ``Sample`` as that many bytes of JSON, and then the table of
+posed frames if the row has any.
+"""
 
 import json
 from collections.abc import Sequence
@@ -17,7 +21,11 @@ from dali_mm.util.parsing import parse_json
 
 
 def error_record(error: DataError, scene: str = "") -> bytes:
-    """A damaged row keeps the name of its scene, so that a holdout chooses as it does from the raw files."""
+    """Returns the record of a row that could not be prepared.
+
+    The record keeps the name of the row's scene, so that a holdout chooses the same rows as it does from the
+    raw files.
+    """
     entry: dict[str, Any] = {"error": [error.reason, str(error)]}
     if scene:
         entry["scene"] = scene
@@ -25,12 +33,15 @@ def error_record(error: DataError, scene: str = "") -> bytes:
 
 
 def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: int | None) -> bytes:
-    """All blobs have their extents. ``frames`` stand for those of its geometry."""
+    """Returns the record of a sample whose blobs all have extents in the tar.
+
+    ``frames`` are stored instead of the frames of the sample's geometry.
+    """
     files: dict[Blob, int] = {}
 
     def image(ref: ImageRef) -> list[Any]:
         number = files.setdefault(ref.blob, len(files))
-        return [number, *ref.size, ref.upright, [*map(_mark_entry, ref.annotations)], ref.timestamp]
+        return [number, *ref.size, ref.upright, [*map(_annotation_entry, ref.annotations)], ref.timestamp]
 
     def clip_frame(clip: Clip, index: int) -> object:
         try:
@@ -38,35 +49,42 @@ def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: i
         except DataError as error:
             return {"error": [error.reason, str(error)]}
 
-    def described(part: Part) -> object:
+    def part_entry(part: Part) -> object:
         match part:
             case ImageRef():
                 return {"image": image(part)}
             case Clip(name, size, times, duration):
-                own = [clip_frame(part, index) for index in range(len(times))]
-                return {"clip": [name, size, times.tolist(), float(duration), own, [*part.key_frames]]}
+                frame_entries = [clip_frame(part, index) for index in range(len(times))]
+                return {
+                    "clip": [name, size, times.tolist(), float(duration), frame_entries, [*part.key_frames]]
+                }
             case Scene():
                 return {"scene": [part.name, part.frames_without_depth, part.distortion]}
             case Views():
                 return {"views": []}
         return part
 
-    turns = [[turn.role, [*map(described, turn.parts)], turn.loss, turn.listed] for turn in sample.turns]
+    turns = [[turn.role, [*map(part_entry, turn.parts)], turn.loss, turn.listed] for turn in sample.turns]
     entry: dict[str, Any] = {"tokens": tokens, "turns": turns, "left_out": sample.left_out}
     entry["files"] = [[blob.name, *blob.extent[1:]] for blob in files if blob.extent]
     if (geometry := sample.geometry) is None:
         return _record(entry)
     poses = (
-        geometry.frames.poses if isinstance(geometry, Scene) else np.array([f.pose for f in geometry.frames])
+        geometry.frames.poses
+        if isinstance(geometry, Scene)
+        else np.array([frame.pose for frame in geometry.frames])
     )
     entry["frames"], table = frames_record(frames, poses)
     return _record(entry, table)
 
 
-def _mark_entry(mark: Annotation) -> list[Any]:
-    """A mark without a label has the three values that every release can read."""
-    entry = [mark.kind, mark.colour, mark.at]
-    return [*entry, mark.label, mark.has_plate] if mark.label else entry
+def _annotation_entry(annotation: Annotation) -> list[Any]:
+    """Returns an annotation as a JSON list.
+
+    An annotation without a label is stored as three values, which every release can read.
+    """
+    entry = [annotation.kind, annotation.colour, annotation.at]
+    return [*entry, annotation.label, annotation.has_plate] if annotation.label else entry
 
 
 def _record(entry: object, table: bytes = b"") -> bytes:
@@ -75,6 +93,10 @@ def _record(entry: object, table: bytes = b"") -> bytes:
 
 
 def read_record(tar: str, record: NDArray[np.uint8]) -> Sample:
+    """Returns the sample in a record, whose blobs point into ``tar``.
+
+    Raises ``DataError`` if the record is damaged, or if the row could not be prepared.
+    """
     try:
         end = _end_of_json(record)
         return _sample(tar, json.loads(record[8:end].tobytes()), record[end:])
@@ -83,6 +105,7 @@ def read_record(tar: str, record: NDArray[np.uint8]) -> Sample:
 
 
 def scene_of_record(tar: str, record: NDArray[np.uint8]) -> str:
+    """Returns the name of the scene that a record's row belongs to, or an empty string if it is unknown."""
     try:
         geometry = read_record(tar, record).geometry
     except DataError:
@@ -105,31 +128,42 @@ def _sample(tar: str, entry: dict[str, Any], table: NDArray[np.uint8]) -> Sample
 
     def image(values: Any) -> ImageRef:
         _raise_if_error(values)
-        number, width, height, upright, marks, moment = values
-        own = tuple(Annotation(kind, colour, tuple(at), *label) for kind, colour, at, *label in marks)
+        number, width, height, upright, annotation_entries, timestamp = values
+        annotations = tuple(
+            Annotation(kind, colour, tuple(at), *label) for kind, colour, at, *label in annotation_entries
+        )
         return ImageRef(
-            blobs[number], Size(int(width), int(height)), upright, own, moment and FrameTimestamp(*moment)
+            blobs[number],
+            Size(int(width), int(height)),
+            upright,
+            annotations,
+            timestamp and FrameTimestamp(*timestamp),
         )
 
-    def part(described: Any) -> Part:
-        match described:
+    def part(stored_part: Any) -> Part:
+        match stored_part:
             case str():
-                return described
+                return stored_part
             case {"image": values}:
                 return image(values)
-            case {"clip": [name, size, times, duration, own, keys]}:
+            case {"clip": [name, size, times, duration, frame_entries, key_frames]}:
                 return Clip(
-                    name, Size(*size), np.array(times, float), duration, lambda i: image(own[i]), keys
+                    name,
+                    Size(*size),
+                    np.array(times, float),
+                    duration,
+                    lambda i: image(frame_entries[i]),
+                    key_frames,
                 )
-            case {"scene": facts}:
-                return Scene(PreparedFrames(tar, entry["frames"], table), *facts)
+            case {"scene": scene_fields}:
+                return Scene(PreparedFrames(tar, entry["frames"], table), *scene_fields)
             case {"views": _}:
                 frames = PreparedFrames(tar, entry["frames"], table)
-                return Views(tuple(frames[place] for place in range(len(frames))))
-        raise ValueError("a part is of no known kind")
+                return Views(tuple(frames[index] for index in range(len(frames))))
+        raise ValueError("a part of a turn has an unknown type")
 
     turns = tuple(Turn(role, tuple(map(part, parts)), *rest) for role, parts, *rest in entry["turns"])
-    return Sample(turns, tuple((Reason(why), str(text)) for why, text in entry["left_out"]))
+    return Sample(turns, tuple((Reason(reason), str(message)) for reason, message in entry["left_out"]))
 
 
 def _raise_if_error(entry: Any) -> None:

@@ -1,4 +1,4 @@
-"""A prepared folder in the place of the source that it was made from."""
+"""The source that reads a prepared folder instead of the raw files that it was made from."""
 
 from functools import lru_cache, partial
 
@@ -15,17 +15,20 @@ from dali_mm.storage.locations import Location, inside
 
 
 class Prepared(Source):
-    """Without resizing, it has the rows, the order and the fingerprint of the raw source."""
+    """A source that reads prepared shards.
+
+    Unless its images were resized, it has the same rows, order and fingerprint as the raw source.
+    """
 
     is_indexed = True
 
     def __init__(self, options: SourceOptions, folder: Location, where: str) -> None:
         manifest = Manifest.read(folder)
-        then = manifest.settings | {"kind": manifest.kind}
+        prepared_settings = manifest.settings | {"kind": manifest.kind}
         for key, value in ({"kind": options.kind} | settings_of(options)).items():
-            if key in options.model_fields_set and value != then.get(key):
+            if key in options.model_fields_set and value != prepared_settings.get(key):
                 raise RecipeError(
-                    f"{where}.{key}: {folder} was prepared with {then.get(key)!r}; "
+                    f"{where}.{key}: {folder} was prepared with {prepared_settings.get(key)!r}; "
                     f"for {value!r}, prepare the raw files again"
                 )
         self.blocks = manifest.blocks
@@ -38,9 +41,11 @@ class Prepared(Source):
         self._read = lru_cache(OPEN_SCENES if self.unframed else 0)(partial(_read, index, tars))
 
     def sample(self, row: int) -> Sample:
+        """Returns a row's sample from the index, without opening the tar."""
         return self._read(row)
 
     def scene_names(self) -> list[str] | None:
+        """Returns the scene name of each row, or None if this kind of source has no scenes."""
         return read_scene_names(self, self._scene_of) if self._has_scenes else None
 
     def _scene_of(self, row: int) -> str:

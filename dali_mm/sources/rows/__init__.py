@@ -1,1 +1,1 @@
-"""Rows by number from JSON, JSONL and Parquet files, which are indexed and never loaded whole."""
+"""Random access to the rows of JSON, JSONL, Parquet, Arrow and tar files, without loading them whole."""

@@ -1,4 +1,4 @@
-"""Arrow files, as ``datasets`` saves them. They are mapped, so any row is as cheap to read as any other."""
+"""Reads Arrow files, as the Hugging Face ``datasets`` library saves them."""
 
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,19 @@ from dali_mm.sources.rows.parquet_file import import_arrow, row_of
 
 
 class ArrowFile:
+    """A memory-mapped Arrow file, in which every row is equally cheap to read."""
+
     def __init__(self, path: Path) -> None:
-        self.path, arrow = path, import_arrow(path)
+        self.path = path
+        arrow = import_arrow(path)
         try:
             mapped = arrow.memory_map(str(path))
-            open_ = arrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else arrow.ipc.open_stream
-            self._table = open_(mapped).read_all()
+            open_reader = arrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else arrow.ipc.open_stream
+            self._table = open_reader(mapped).read_all()
         except (OSError, ValueError, arrow.ArrowException) as error:
             raise DataError(f"{path}: not a readable Arrow file: {error}", Reason.BAD_FILE) from None
         self.blocks = [len(self._table)]
 
     def row(self, number: int) -> Any:
+        """Returns the row with this number as a dict."""
         return row_of(self._table, number)

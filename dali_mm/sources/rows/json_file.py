@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, read through an index of the byte at which each row starts."""
+"""Reads JSON Lines and JSON arrays through an index of the byte offset at which each row starts."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -22,41 +22,52 @@ _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 
 
 class JsonFile:
+    """A file of JSON Lines, of one JSON array, or of consecutive JSON objects. The contents decide which."""
+
     def __init__(self, path: Location) -> None:
         self.path = path
         self._blob = Blob(str(path))
-        size, *_ = stamp = stamp_of(path)
+        stamp = stamp_of(path)
+        size = stamp[0]
         with open_blob(self._blob) as file:
-            head, _, tail = file.read(_END_BYTES), file.seek(max(0, size - _END_BYTES)), file.read()
+            head = file.read(_END_BYTES)
+            file.seek(max(0, size - _END_BYTES))
+            tail = file.read()
         if is_utf16(head):
             raise DataError(f"{path}: the file is UTF-16; save it as UTF-8")
-        self._first_byte = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-        # Lines are split by line, so that a damaged one costs only itself. The rest is split by brackets.
-        first = (head[self._first_byte :].lstrip().splitlines() or [b""])[0].rstrip()
-        last = (tail.rstrip().splitlines() or [b""])[-1]
-        self._is_lines = _is_whole_row(last) or not (first.startswith(b"[") or first == b"{")
-        self._is_array = not self._is_lines and first.startswith(b"[")
+        self._first_byte = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        # JSON Lines are split at line ends, so that a damaged line loses only its own row.
+        # Other files are split by matching brackets.
+        first_line = (head[self._first_byte :].lstrip().splitlines() or [b""])[0].rstrip()
+        last_line = (tail.rstrip().splitlines() or [b""])[-1]
+        self._is_lines = _is_whole_row(last_line) or not (first_line.startswith(b"[") or first_line == b"{")
+        self._is_array = not self._is_lines and first_line.startswith(b"[")
         self._starts = row_starts(path, stamp, self._scan)
         self.blocks: Sequence[int] = [len(self._starts) - 1]
 
     def row(self, number: int) -> Any:
+        """Reads and parses the row with this number."""
         start, end = self._starts[number : number + 2].tolist()
         Limit.ROW_BYTES.check(end - start, "the row", "bytes")
         return parse_json(read_blob(self._blob, start, end - start).rstrip().removesuffix(b","), "the row")
 
     def _scan(self) -> Iterator[NDArray[np.int64]]:
-        """Each row's start, and last the end of the last row."""
-        state, found = np.zeros(4, np.int64), np.empty(_CHUNK_BYTES, np.int64)
+        """Yields the start offset of each row, in chunks, followed by the end offset of the last row."""
+        state = np.zeros(4, np.int64)
+        offsets = np.empty(_CHUNK_BYTES, np.int64)
         with open_blob(self._blob) as file:
-            offset, rows = file.seek(self._first_byte), 0
+            offset = file.seek(self._first_byte)
+            rows = 0
             while chunk := file.read(_CHUNK_BYTES):
                 data = np.frombuffer(chunk, np.uint8)
                 if self._is_lines:
-                    count = _find_lines(data, state, found)
+                    count = _find_lines(data, state, offsets)
                 else:
-                    count = _find_values(data, int(self._is_array), state, found)
-                Limit.INDEX_ENTRIES.check((rows := rows + count) - self._is_array, self.path, "rows or more")
-                yield found[:count] + offset
+                    count = _find_values(data, int(self._is_array), state, offsets)
+                rows += count
+                # In an array, one of the offsets is that of the closing bracket.
+                Limit.INDEX_ENTRIES.check(rows - 1 if self._is_array else rows, self.path, "rows or more")
+                yield offsets[:count] + offset
                 offset += len(chunk)
         depth, in_string, _, closed = state.tolist()
         if not self._is_lines and (depth or in_string or closed > 1):
@@ -73,14 +84,18 @@ def _is_whole_row(line: bytes) -> bool:
 
 
 @kernel
-def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], found: NDArray[np.int64]) -> int:
-    """Writes where each line that is not blank begins. ``state`` carries over to the next chunk."""
+def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], offsets: NDArray[np.int64]) -> int:
+    """Writes the offset of each non-blank line into ``offsets``, and returns how many there are.
+
+    ``state[0]`` is 1 while a line is open, and carries over to the next chunk.
+    """
     count, in_line = 0, state[0]
-    for at in range(len(data)):
-        if data[at] == _NEWLINE or data[at] == _RETURN:
+    for offset in range(len(data)):
+        if data[offset] == _NEWLINE or data[offset] == _RETURN:
             in_line = 0
-        elif not in_line and data[at] != _SPACE and data[at] != _TAB:
-            found[count], in_line = at, 1
+        elif not in_line and data[offset] != _SPACE and data[offset] != _TAB:
+            offsets[count] = offset
+            in_line = 1
             count += 1
     state[0] = in_line
     return count
@@ -88,19 +103,27 @@ def _find_lines(data: NDArray[np.uint8], state: NDArray[np.int64], found: NDArra
 
 @kernel
 def _find_values(
-    data: NDArray[np.uint8], level: int, state: NDArray[np.int64], found: NDArray[np.int64]
+    data: NDArray[np.uint8], level: int, state: NDArray[np.int64], offsets: NDArray[np.int64]
 ) -> int:
-    """Writes where each value inside ``level`` brackets begins, and where the array around them closes.
+    """Writes the offset of each value at bracket depth ``level`` into ``offsets``, and returns the count.
 
-    ``state`` holds the depth, 1 inside a string and 2 after a backslash there, whether a value is open, and
-    1 once the array has closed or 2 if more follows it.
+    The offset of the bracket that closes the enclosing array is written too.
+
+    ``state`` carries four numbers over to the next chunk. The first is the bracket depth. The second is 1
+    inside a string and 2 after a backslash in a string. The third is 1 while a value is open. The fourth is 1
+    once the array has closed, and 2 if anything follows it.
     """
     count = 0
     depth, in_string, in_value, closed = state[0], state[1], state[2], state[3]
-    for at in range(len(data)):
-        byte = data[at]
+    for offset in range(len(data)):
+        byte = data[offset]
         if in_string:
-            in_string = 1 if in_string == 2 else 2 if byte == _BACKSLASH else 0 if byte == _QUOTE else 1
+            if in_string == 2:
+                in_string = 1
+            elif byte == _BACKSLASH:
+                in_string = 2
+            elif byte == _QUOTE:
+                in_string = 0
         elif byte <= _SPACE:
             continue
         elif closed:
@@ -110,15 +133,18 @@ def _find_values(
             if depth == level:
                 in_value = 0
             elif depth < level:
-                found[count], closed = at, 1
+                offsets[count] = offset
+                closed = 1
                 count += 1
         elif depth == level and byte == _COMMA:
             in_value = 0
         else:
             if depth == level and not in_value:
-                found[count], in_value = at, 1
+                offsets[count] = offset
+                in_value = 1
                 count += 1
             in_string = 1 if byte == _QUOTE else 0
-            depth += byte in (_OPEN_LIST, _OPEN_OBJECT)
+            if byte in (_OPEN_LIST, _OPEN_OBJECT):
+                depth += 1
     state[0], state[1], state[2], state[3] = depth, in_string, in_value, closed
     return count

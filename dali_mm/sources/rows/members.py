@@ -1,4 +1,4 @@
-"""A row from a tar's members, each known by its name after the first dot."""
+"""Builds a row from the members of a WebDataset sample, each keyed by its name after the first dot."""
 
 from typing import Any
 
@@ -12,67 +12,93 @@ _SUFFIXES = {
     "image": ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "gif", "avif", "ppm", "img", "image"),
     "video": ("mp4", "mkv", "webm", "mov", "avi"),
 }
-_MEDIA = {suffix: medium for medium, own in _SUFFIXES.items() for suffix in own}
-_TURNS = {"conversations", "conversation", "messages", "texts"}
-_LISTS = {"image", "images", "video", "videos"}
+_MEDIUM_BY_SUFFIX = {suffix: medium for medium, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_TURN_KEYS = {"conversations", "conversation", "messages", "texts"}
+_FILE_KEYS = {"image", "images", "video", "videos"}
 
 
 def is_used(member: str) -> bool:
+    """Returns whether a member with this suffix is read: JSON, text, a class label, an image or a video."""
     return member in ("json", "txt", "cls") or _medium(member) is not None
 
 
 def row_of_members(files: dict[str, Blob]) -> dict[str, Any]:
-    """Its JSON's fields, with the members in the place of the media that it names."""
-    found = parse_json(files["json"].data or b"", files["json"].name) if "json" in files else {}
-    row = dict(found) if isinstance(found, dict) else {"conversations": found}
+    """Returns the fields of the JSON member, with each media name replaced by the matching member.
+
+    A ``txt`` member becomes ``text`` and a ``cls`` member becomes ``label``. If the JSON names no image or no
+    video, the members of that medium become ``image`` or ``video``. A row with a caption and no turns also
+    gets ``messages``, in which the caption is the answer.
+    """
+    parsed = parse_json(files["json"].data or b"", files["json"].name) if "json" in files else {}
+    row = dict(parsed) if isinstance(parsed, dict) else {"conversations": parsed}
     if "txt" in files:
         row["text"] = decode_text(files["txt"].data or b"", files["txt"].name, Reason.BAD_ROW).strip()
     if "cls" in files:
         try:
             row["label"] = int(decode_text(files["cls"].data or b"", files["cls"].name, Reason.BAD_ROW))
         except ValueError as error:
-            raise DataError(f"its .cls file must hold a number: {error}") from None
-    places = [place for key in row if key in _TURNS | _LISTS for place in _naming(row, key, key in _LISTS)]
+            raise DataError(f"the row's .cls file must hold a number: {error}") from None
+    references = [
+        reference
+        for key in row
+        if key in _TURN_KEYS | _FILE_KEYS
+        for reference in _file_references(row, key, key in _FILE_KEYS)
+    ]
     for medium in _SUFFIXES:
-        if not (members := sorted((name for name in files if _medium(name) == medium), key=by_numbers)):
+        members = sorted((name for name in files if _medium(name) == medium), key=by_numbers)
+        if not members:
             continue
-        own = [(holder, key) for holder, key, told in places if told == medium]
-        chosen = _matched([holder[key] for holder, key in own], members, medium)
-        for holder, key in own:
-            holder[key] = files[chosen[holder[key]]]
-        if not own:
+        slots = [(container, key) for container, key, named_medium in references if named_medium == medium]
+        member_by_name = _match_members([container[key] for container, key in slots], members, medium)
+        for container, key in slots:
+            container[key] = files[member_by_name[container[key]]]
+        if not slots:
             row[medium] = [files[name] for name in members] if len(members) > 1 else files[members[0]]
     caption = row.get("text", row.get("caption"))
-    if isinstance(caption, str) and not row.keys() & _TURNS:
+    if isinstance(caption, str) and not row.keys() & _TURN_KEYS:
         row["text"] = caption
         row["messages"] = [{"role": "user", "content": ""}, {"role": "assistant", "content": caption}]
     return row
 
 
 def _medium(name: str) -> str | None:
-    return _MEDIA.get(name.lower().rpartition(".")[2])
+    return _MEDIUM_BY_SUFFIX.get(name.lower().rpartition(".")[2])
 
 
-def _naming(holder: Any, key: Any, is_file: bool, medium: str = "image") -> list[tuple[Any, Any, str]]:
-    """Where ``holder[key]`` names a file, however deep, and its medium."""
-    value, medium = holder[key], "video" if str(key).startswith("video") else medium
+def _file_references(
+    container: Any, key: Any, is_file: bool, medium: str = "image"
+) -> list[tuple[Any, Any, str]]:
+    """Returns (container, key, medium) for each file name in ``container[key]``, at any depth."""
+    value = container[key]
+    if str(key).startswith("video"):
+        medium = "video"
     if isinstance(value, str):
         is_named = is_file and value and not value.startswith("data:")
-        return [(holder, key, _medium(value) or medium)] if is_named else []
+        return [(container, key, _medium(value) or medium)] if is_named else []
     if isinstance(value, dict):
-        return [place for inner in value for place in _naming(value, inner, inner in MEDIA_KEYS, medium)]
-    inners = range(len(value)) if isinstance(value, list) else ()
-    return [place for inner in inners for place in _naming(value, inner, is_file, medium)]
+        return [
+            reference
+            for child in value
+            for reference in _file_references(value, child, child in MEDIA_KEYS, medium)
+        ]
+    indices = range(len(value)) if isinstance(value, list) else ()
+    return [reference for child in indices for reference in _file_references(value, child, is_file, medium)]
 
 
-def _matched(named: list[str], members: list[str], medium: str) -> dict[str, str]:
-    """By name. Writers often keep the names that files had before, and then the order tells."""
-    names = list(dict.fromkeys(named))
-    ends = [name.lower().rpartition("/")[2] for name in names]
-    by_name = [end if end in members else end.partition(".")[2] for end in ends]
+def _match_members(mentions: list[str], members: list[str], medium: str) -> dict[str, str]:
+    """Maps each file name in the JSON to a member, by name if possible and otherwise by order.
+
+    Tar writers often leave the original file names in the JSON, and then only the order can match them.
+    """
+    names = list(dict.fromkeys(mentions))
+    base_names = [name.lower().rpartition("/")[2] for name in names]
+    by_name = [base if base in members else base.partition(".")[2] for base in base_names]
     if len(set(by_name) & set(members)) == len(names):
         return dict(zip(names, by_name, strict=True))
-    if len(members) not in (len(names), len(named)):
-        cause = f"its JSON names {len(names)} {medium}s, {', '.join(names):.200}, but it has {len(members)}"
+    if len(members) not in (len(names), len(mentions)):
+        cause = (
+            f"the row's JSON names {len(names)} {medium}s ({', '.join(names):.200}), "
+            f"but the tar has {len(members)} for this row"
+        )
         raise DataError(cause, Reason.MISSING_FILE)
-    return dict(zip(names if len(members) == len(names) else named, members, strict=True))
+    return dict(zip(names if len(members) == len(names) else mentions, members, strict=True))

@@ -1,4 +1,4 @@
-"""Parquet files, read a row group at a time."""
+"""Reads Parquet files one row group at a time."""
 
 import inspect
 import threading
@@ -17,17 +17,21 @@ from dali_mm.util.limits import Limit
 
 
 class RowGroups:
-    """The row groups of a table's shuffling window, kept so that each is read about once an epoch."""
+    """An LRU cache of the row groups in a shuffle window, so that each is read about once per epoch."""
 
     def __init__(self) -> None:
-        self._read, self._lock = lru_cache(maxsize=WINDOW_BLOCKS)(_read_group), threading.Lock()
+        self._read = lru_cache(maxsize=WINDOW_BLOCKS)(_read_group)
+        self._lock = threading.Lock()
 
     def get(self, path: Location, group: int) -> Any:
-        with self._lock:  # Else rows that are read at once would each fetch their group.
+        """Returns a row group as an Arrow table, or the error message if it cannot be read."""
+        with self._lock:  # Without the lock, threads that need the same group would each fetch it.
             return self._read(path, group)
 
 
 class ParquetFile:
+    """A Parquet file, whose ``blocks`` are the numbers of rows in its row groups."""
+
     def __init__(self, path: Location, groups: RowGroups) -> None:
         self.path = path
         self._groups = groups
@@ -39,12 +43,15 @@ class ParquetFile:
                 metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)
             ]
             if min(self.blocks, default=0) < 0 or sum(self.blocks) != metadata.num_rows:
-                raise ValueError("its counts of rows disagree")
+                raise ValueError(
+                    "the row counts of its row groups are negative or do not add up to its total"
+                )
         except (OSError, ValueError, arrow.ArrowException) as error:
             raise DataError(f"{path}: not a readable Parquet file: {error}", Reason.BAD_FILE) from None
         self._starts = [0, *accumulate(self.blocks)]
 
     def row(self, number: int) -> Any:
+        """Returns the row with this number as a dict, reading its row group unless that is cached."""
         group = bisect_right(self._starts, number) - 1
         table = self._groups.get(self.path, group)
         if isinstance(table, str):
@@ -53,9 +60,13 @@ class ParquetFile:
 
 
 def row_of(table: Any, number: int) -> Any:
-    """Of an Arrow table, whose offsets nothing has checked yet if it was mapped from a file."""
+    """Returns one row of an Arrow table as a dict.
+
+    The row is validated first, because nothing has checked the offsets of a memory-mapped table.
+    """
     try:
-        (row := table.slice(number, 1)).validate(full=True)
+        row = table.slice(number, 1)
+        row.validate(full=True)
         Limit.ROW_BYTES.check(row.nbytes, "the row", "bytes")
         return row.to_pylist()[0]
     except (ValueError, LookupError, OverflowError, TypeError, NotImplementedError) as error:
@@ -63,7 +74,7 @@ def row_of(table: Any, number: int) -> Any:
 
 
 def _read_group(path: Location, group: int) -> Any:
-    """The group's table, or why it cannot be read, so that the failure is remembered too."""
+    """Returns a row group as an Arrow table, or the error message, so that a failure is cached too."""
     arrow = import_arrow(path)
     can_verify = "page_checksum_verification" in inspect.signature(arrow.parquet.ParquetFile).parameters
     options = {"page_checksum_verification": True} if can_verify else {}  # PyArrow has it from version 15.
@@ -78,6 +89,7 @@ def _read_group(path: Location, group: int) -> Any:
 
 
 def import_arrow(path: Location) -> Any:
+    """Imports and returns PyArrow. If it is missing, raises a ``RecipeError`` that names ``path``."""
     try:
         import pyarrow.parquet
     except ImportError:

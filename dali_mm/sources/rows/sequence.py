@@ -1,4 +1,4 @@
-"""Rows that are already an object: a list, a Hugging Face dataset, or what a registered source opens."""
+"""Reads rows from a Python object: a list, a Hugging Face dataset, or what a registered source opens."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,21 +10,26 @@ from dali_mm.sources.rows.parquet_file import row_of
 
 
 class SequenceTable:
+    """Presents any object that has a length and can be indexed as a table of rows."""
+
     def __init__(self, name: str, rows: Any) -> None:
         self._name = name
         self.blocks = [len(rows)]
         self.fingerprint = str(getattr(rows, "fingerprint", None) or getattr(rows, "_fingerprint", ""))
-        # As Arrow, a dataset gives an image's bytes and does not decode them. A user's transform is kept.
+        # In Arrow format, a dataset returns the bytes of an image without decoding them.
+        # A dataset with a user's transform keeps its format, so that the transform still runs.
         self._is_arrow = hasattr(rows, "with_format") and rows.format["type"] != "custom"
         self._rows = rows.with_format("arrow") if self._is_arrow else rows
         if not len(self):
             raise DataError(f"{name}: holds no rows")
 
     def __len__(self) -> int:
+        """Returns the number of rows."""
         return self.blocks[0]
 
     @contextmanager
     def row(self, number: int) -> Iterator[Mapping[str, Any]]:
+        """Yields the row without its null fields. A ``DataError`` in the block gains the table's name."""
         try:
             row = self._rows[number]
             yield present_fields(row_of(row, 0) if self._is_arrow else row)

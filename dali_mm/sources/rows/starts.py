@@ -1,4 +1,4 @@
-"""Where each row of a file starts."""
+"""The index of the byte offsets at which the rows of a file start."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +15,11 @@ _CACHE_FROM_BYTES = 1 << 22
 def row_starts(
     path: Location, stamp: tuple[Any, ...], scan: Callable[[], Iterable[NDArray[np.int64]]]
 ) -> NDArray[np.int64]:
-    """What ``scan`` yields. It is cached if the file is large and its stamp tells more than its size."""
+    """Returns the offsets that ``scan`` yields, as one array.
+
+    The array is cached on disk if the file is large and its stamp holds more than its size, since the size
+    alone cannot show that the file has changed.
+    """
     if stamp[0] < _CACHE_FROM_BYTES or len(stamp) == 1:
         return np.concatenate(list(scan()))
     return cached_array(path, stamp, np.int64, scan)

@@ -1,4 +1,4 @@
-"""One file of rows, or a folder of them, as one table."""
+"""Presents row files, or folders of them, as one table."""
 
 import os
 import re
@@ -36,26 +36,36 @@ _CACHE_FILE = re.compile(r"cache-\w+\.arrow")
 
 
 class RowFile(Protocol):
-    @property
-    def path(self) -> Location: ...
+    """One file whose rows can be read by number."""
 
     @property
-    def blocks(self) -> Sequence[int]: ...
+    def path(self) -> Location:
+        """The location of the file."""
 
-    def row(self, number: int) -> Any: ...
+    @property
+    def blocks(self) -> Sequence[int]:
+        """The lengths of the runs of rows that are cheap to read together."""
+
+    def row(self, number: int) -> Any:
+        """Returns the row with this number in the file."""
 
 
 class Rows(Protocol):
-    @property
-    def blocks(self) -> Sequence[int]: ...
+    """A table whose rows can be read by number."""
 
     @property
-    def fingerprint(self) -> str: ...
+    def blocks(self) -> Sequence[int]:
+        """The lengths of the runs of rows that are cheap to read together."""
 
-    def __len__(self) -> int: ...
+    @property
+    def fingerprint(self) -> str:
+        """A string that changes with the rows, but not with their location. It may be empty."""
+
+    def __len__(self) -> int:
+        """Returns the number of rows."""
 
     def row(self, number: int) -> AbstractContextManager[Mapping[str, Any]]:
-        """The row without its null fields. A ``DataError`` inside the block gains the name of its file."""
+        """Yields the row without its null fields. A ``DataError`` in the block gains the file's name."""
 
 
 class RowSource(Source):
@@ -84,16 +94,17 @@ class _TransformedRows:
 
 def transformed(rows: Rows, options: RowOptions, paths: Paths) -> Rows:
     """Returns the rows as the source's ``transform`` gives them."""
-    return (
-        rows
-        if options.transform is None
-        else _TransformedRows(rows, Transform(options.transform, paths.where))
-    )
+    if options.transform is None:
+        return rows
+    return _TransformedRows(rows, Transform(options.transform, paths.where))
 
 
 class Table:
+    """The rows of several files or folders, numbered consecutively."""
+
     def __init__(self, *paths: Location, row_groups: RowGroups | None = None) -> None:
-        groups, files = row_groups or RowGroups(), [file for path in paths for file in row_files(path)]
+        groups = row_groups or RowGroups()
+        files = [file for path in paths for file in row_files(path)]
         with Workers(_OPENED_AT_ONCE, "fetcher") as workers:
             self._files = list(workers.in_order(partial(_open_file, groups=groups), files))
             digests = list(workers.in_order(file_digest, files))
@@ -101,35 +112,40 @@ class Table:
         Limit.INDEX_ENTRIES.check(self._starts[-1], paths[0], "rows")
         if not len(self):
             raise DataError(f"{paths[0]}: holds no rows")
-        self.blocks: Sequence[int] = [len(self)]  # Any line of JSON is as cheap to read as any other.
+        self.blocks: Sequence[int] = [len(self)]  # Outside Parquet, all rows are equally cheap to read.
         self.has_row_groups = any(isinstance(file, ParquetFile) for file in self._files)
         if self.has_row_groups:
             self.blocks = [block for file in self._files for block in file.blocks if block]
         self.fingerprint = f"{digest(len(self), *digests):016x}"
 
     def __len__(self) -> int:
+        """Returns the number of rows in all files."""
         return self._starts[-1]
 
     @contextmanager
     def row(self, number: int) -> Iterator[Mapping[str, Any]]:
+        """Yields the row without its null fields. A ``DataError`` in the block gains the file's name."""
         index = bisect_right(self._starts, number) - 1
         file = self._files[index]
         try:
             yield present_fields(file.row(number - self._starts[index]))
         except DataError as error:
-            place = f", row {number - self._starts[index]} of this file" if index else ""
-            raise DataError(f"{file.path}{place}: {error}", error.reason) from error.__cause__
+            row_in_file = f", row {number - self._starts[index]} of this file" if index else ""
+            raise DataError(f"{file.path}{row_in_file}: {error}", error.reason) from error.__cause__
 
 
 def open_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
-    """What a recipe gives as rows: files or folders, here or at a URL, or the rows themselves."""
+    """Opens a recipe value as a table: local or remote files and folders, or the rows themselves."""
     if names_files(path, paths):
         return Table(*paths.expanded(key, path), row_groups=paths.row_groups)
     return SequenceTable(f"{paths.where}.{key}", path)
 
 
 def names_files(path: Any, paths: Paths) -> bool:
-    """A list of strings may also be rows of text. It names files if every entry looks like a path."""
+    """Returns whether a recipe value names files, as opposed to holding the rows themselves.
+
+    A list of strings may also be rows of text, so it names files only if every entry looks like a path.
+    """
     if isinstance(path, list | tuple):
         return bool(path) and all(_looks_like_a_path(entry, paths) for entry in path)
     return isinstance(path, Location | Several)
@@ -141,28 +157,35 @@ def _looks_like_a_path(entry: object, paths: Paths) -> bool:
     if entry.lower().endswith(_SUFFIXES) or is_url(entry):
         return True
     if "/" in entry and not re.search(r"[\s<]", entry):
-        return True  # Also if nothing is there, so that a mistyped path is reported and not trained on.
+        return True  # Even if it does not exist, so that a mistyped path is reported and not trained on.
     return bool(entry) and "\0" not in entry and any(map(os.path.isdir, paths.matches(Path(entry))))
 
 
 def row_files(path: Location) -> list[Location]:
-    """A folder's files of one format alone, since those of later formats usually only describe them."""
+    """Returns the row files in a folder, or ``[path]`` if the path is not a folder.
+
+    Only the files of one format are returned, because those of formats later in ``_SUFFIXES`` are usually
+    metadata about them.
+    """
     if kind_of(path) != "directory":
         return [path]
     names = names_in(path)
     if any(map(_SHARD_INDEX.fullmatch, names)):
         raise DataError(f"{path}: holds prepared shards, but not their prepared.json", Reason.MISSING_FILE)
-    if found := of_one_format(names):
-        return [inside(path, name) for name in found]
+    if row_names := of_one_format(names):
+        return [inside(path, name) for name in row_names]
     raise DataError(f"{path}: holds no .tar, .parquet, .arrow, .jsonl or .json file")
 
 
 def of_one_format(names: Sequence[str]) -> list[str]:
-    """The files of rows among the names that have the first format of which there are any."""
+    """Returns the names of the row files in the first format of ``_SUFFIXES`` that occurs in ``names``."""
     for suffix in _SUFFIXES:
-        # What ``datasets`` caches beside its files repeats their rows.
-        if found := [n for n in names if n.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(n)]:
-            return found
+        # The cache files that ``datasets`` writes beside its data repeat the same rows.
+        matches = [
+            name for name in names if name.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(name)
+        ]
+        if matches:
+            return matches
     return []
 
 
@@ -178,7 +201,8 @@ def _open_file(path: Location, groups: RowGroups) -> RowFile:
 
 
 def file_digest(path: Location) -> int:
-    """A digest of a file's size and both its ends, which is quick for any size."""
-    blob, size = Blob(str(path)), stamp_of(path)[0]
+    """Returns a digest of a file's size and of its first and last bytes, which is fast for any size."""
+    blob = Blob(str(path))
+    size = stamp_of(path)[0]
     starts = (0, max(0, size - _SAMPLED_BYTES)) if size else ()
-    return digest(size, *(read_blob(blob, at, min(size, _SAMPLED_BYTES)) for at in starts))
+    return digest(size, *(read_blob(blob, start, min(size, _SAMPLED_BYTES)) for start in starts))

@@ -1,4 +1,7 @@
-"""WebDataset tars. Neighbouring members whose names agree up to the first dot are a row, and one read."""
+"""Reads WebDataset tars.
+
+Consecutive members whose names agree up to the first dot form one row, which is fetched in one read.
+"""
 
 import io
 import tarfile
@@ -17,69 +20,86 @@ from dali_mm.storage.files import open_blob, read_blob
 from dali_mm.storage.locations import Location, stamp_of
 from dali_mm.util.limits import Limit
 
-_MOST_PADDING = 1 << 20
+_MAX_PADDING_BYTES = 1 << 20
 
 
 class TarFile:
-    """Nothing is ever extracted, no link is followed, and a pickled member is never opened."""
+    """An uncompressed WebDataset tar whose rows can be read by number.
+
+    Nothing is extracted to disk, no link is followed, and a pickled member is never opened.
+    """
 
     def __init__(self, path: Location) -> None:
         self.path = path
-        # A copy, since each mapping holds a descriptor and a dataset has thousands of tars.
+        # The index is copied, because each memory map holds a descriptor and there may be thousands of tars.
         self._starts = row_starts(path, stamp_of(path), self._scan).copy()
         self.blocks: Sequence[int] = [len(self._starts) - 1]
 
     def row(self, number: int) -> Any:
+        """Reads the members of the row with this number, and returns them as a dict of fields."""
         start, end = self._starts[number : number + 2].tolist()
         Limit.ROW_BYTES.check(end - start, "the row", "bytes")
-        data, files = read_blob(Blob(str(self.path)), start, end - start), {}
+        data = read_blob(Blob(str(self.path)), start, end - start)
+        files: dict[str, Blob] = {}
         for member in _members(self.path, io.BytesIO(data)):
-            if not is_used(suffix := _split(member.name)[1].lower()):
+            suffix = _split(member.name)[1].lower()
+            if not is_used(suffix):
                 continue
             if not member.isreg():
                 raise DataError(
                     f"{member.name} is a link; write the tar with `-h --hard-dereference`", Reason.UNSUPPORTED
                 )
-            if suffix in files or member.offset_data + member.size > len(data):
-                raise DataError(
-                    f"{member.name} is {'there twice' if suffix in files else 'cut short'}", Reason.BAD_FILE
-                )
-            own = data[member.offset_data : member.offset_data + member.size]
-            files[suffix] = Blob(f"{self.path}/{member.name}", own)
+            if suffix in files:
+                raise DataError(f"{member.name} appears twice in the tar", Reason.BAD_FILE)
+            if member.offset_data + member.size > len(data):
+                raise DataError(f"{member.name} is cut short", Reason.BAD_FILE)
+            contents = data[member.offset_data : member.offset_data + member.size]
+            files[suffix] = Blob(f"{self.path}/{member.name}", contents)
         return row_of_members(files)
 
     def _scan(self) -> Iterator[NDArray[np.int64]]:
-        """Each row's start, and last the end of the last row."""
-        starts, end, seen = [], 0, dict[str, set[str]]()
+        """Yields the start offset of each row, followed by the end offset of the last row."""
+        starts, end = [], 0
+        suffixes_by_key: dict[str, set[str]] = {}
         with open_blob(Blob(str(self.path))) as file:
             for key, run in groupby(_members(self.path, file), lambda member: _split(member.name)[0]):
                 members = list(run)
-                suffixes = {own for one in members if is_used(own := _split(one.name)[1].lower())}
-                if suffixes and seen.get(key) and not suffixes & seen[key]:
-                    cause = f"{members[0].name} lies apart from its row; write the tar with `--sort=name`"
+                suffixes = set(filter(is_used, (_split(member.name)[1].lower() for member in members)))
+                if suffixes and suffixes_by_key.get(key) and not suffixes & suffixes_by_key[key]:
+                    cause = (
+                        f"{members[0].name} is not next to the other files of its row; "
+                        "write the tar with `--sort=name`"
+                    )
                     raise DataError(f"{self.path}: {cause}", Reason.BAD_FILE)
-                seen[key] = suffixes
+                suffixes_by_key[key] = suffixes
                 starts.append(members[0].offset)
                 Limit.INDEX_ENTRIES.check(len(starts), self.path, "rows")
                 end = members[-1].offset_data + members[-1].size + -members[-1].size % tarfile.BLOCKSIZE
-            # Python's reader takes a damaged or missing header for the end.
-            stopped = max(end, file.tell() - tarfile.BLOCKSIZE)
-            file.seek(stopped)
-            rest = file.read(_MOST_PADDING)
+            # tarfile treats a damaged or missing header as the end of the tar, so check what follows.
+            stop_offset = max(end, file.tell() - tarfile.BLOCKSIZE)
+            file.seek(stop_offset)
+            rest = file.read(_MAX_PADDING_BYTES)
             if rest.strip(b"\0") or len(rest) < 2 * tarfile.BLOCKSIZE:
-                cause = "damaged" if any(rest[:1024]) else "followed by another" if any(rest) else "cut short"
-                raise DataError(f"{self.path}: the tar is {cause} at byte {stopped}", Reason.BAD_FILE)
+                if any(rest[:1024]):
+                    cause = "damaged"
+                elif any(rest):
+                    cause = "followed by another"
+                else:
+                    cause = "cut short"
+                raise DataError(f"{self.path}: the tar is {cause} at byte {stop_offset}", Reason.BAD_FILE)
         yield np.array([*starts, end], np.int64)
 
 
 def _members(path: Location, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
+    """Yields the headers of the files and links in a tar, without hidden ones or those with no suffix."""
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
-            before = -1
+            previous_offset = -1
             while member := tar.next():
-                if member.offset <= before or member.size < 0:
+                if member.offset <= previous_offset or member.size < 0:
                     raise tarfile.ReadError("a member's size is negative")
-                before, tar.members = member.offset, []  # type: ignore[attr-defined]
+                previous_offset = member.offset
+                tar.members = []  # type: ignore[attr-defined]
                 is_file = (member.isreg() and not member.issparse()) or member.islnk() or member.issym()
                 if is_file and all(_split(member.name)):
                     yield member
@@ -88,7 +108,8 @@ def _members(path: Location, file: BinaryIO) -> Iterator[tarfile.TarInfo]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The key, which a hidden file lacks, and the rest."""
+    """Splits a member's name into its row's key and its suffix. The key of a hidden file is empty."""
     folder, _, base = name.rpartition("/")
     stem, _, rest = base.partition(".")
-    return stem and f"{folder}/{stem}", rest
+    key = f"{folder}/{stem}" if stem else ""
+    return key, rest

@@ -1,1 +1,1 @@
-"""Token stores and the rows that are mixed with them."""
+"""Sources for the format ``tokens``: token stores, and the raw rows that are mixed with them."""

@@ -1,4 +1,4 @@
-"""A row's ids, masks and modalities, in each of the forms in which they are stored."""
+"""Reads a row's token ids, masks and modalities from any of the forms in which they are stored."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from dali_mm.errors import DataError
 
 
 def whole_numbers(row: Mapping[str, Any], key: str) -> NDArray[Any]:
+    """Returns a field as a flat integer array. Raises ``DataError`` if it is empty or of another type."""
     values = numbers(row, key)
     if values.dtype.kind not in "iu" or not values.size:
         raise DataError(f"field {key!r} must hold one or more whole numbers, not {row[key]!r:.60}")
@@ -18,6 +19,7 @@ def whole_numbers(row: Mapping[str, Any], key: str) -> NDArray[Any]:
 
 
 def numbers(row: Mapping[str, Any], key: str) -> NDArray[Any]:
+    """Returns a field as a flat numeric or boolean array. Raises ``DataError`` if it holds anything else."""
     try:
         values = np.asarray(row[key])
     except (ValueError, OverflowError):
@@ -28,7 +30,11 @@ def numbers(row: Mapping[str, Any], key: str) -> NDArray[Any]:
 
 
 def per_token(row: Mapping[str, Any], key: str, count: int) -> NDArray[Any] | None:
-    """One value for each token: as stored, from one for all, or from eight in a byte, highest bit first."""
+    """Returns one value of a field for each of ``count`` tokens, or None if the row lacks the field.
+
+    The field may hold one value per token, a single value for all tokens, or bits packed eight to a byte with
+    the highest bit first.
+    """
     if key not in row:
         return None
     values = numbers(row, key)
@@ -42,7 +48,10 @@ def per_token(row: Mapping[str, Any], key: str, count: int) -> NDArray[Any] | No
 
 
 def read_tokens(row: Mapping[str, Any], prefix: str = "") -> Tokens:
-    """``input_ids`` and ``attention_mask`` after the prefix; without one, also modality and sample ids."""
+    """Returns the tokens in a row's fields ``<prefix>input_ids`` and ``<prefix>attention_mask``.
+
+    Without a prefix, the row is a complete sequence, and ``modality`` and ``sample_ids`` are read too.
+    """
     ids = whole_numbers(row, f"{prefix}input_ids")
     mask = per_token(row, f"{prefix}attention_mask", len(ids))
     mask = None if mask is None else mask.astype(bool, copy=False)
@@ -51,7 +60,7 @@ def read_tokens(row: Mapping[str, Any], prefix: str = "") -> Tokens:
     modality = per_token(row, "modality", len(ids))
     if modality is not None and not -1 <= modality.min() <= modality.max() <= 1:
         raise DataError("field 'modality' must hold 0 for text, 1 for an image, or -1")
-    # Beside a raw image, stored sample ids go on over its slots.
+    # In a row with a raw image, the stored sample ids also cover the image's slots, so they are cut.
     sample_ids = whole_numbers(row, "sample_ids")[: len(ids)] if "sample_ids" in row else None
     if sample_ids is not None and len(sample_ids) < len(ids):
         raise DataError(f"field 'sample_ids' has {len(sample_ids)} values for {len(ids)} tokens")

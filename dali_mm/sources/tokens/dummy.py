@@ -1,4 +1,4 @@
-"""``kind: dummy``: rows of ones that cost nothing to read, for timing a model."""
+"""The source ``kind: dummy``, whose rows are all ones and cost nothing to read, for timing a model."""
 
 import numpy as np
 
@@ -10,19 +10,23 @@ from dali_mm.sources.paths import Paths
 
 
 class DummyOptions(SourceOptions):
+    """The recipe keys of a source of ``kind: dummy``."""
+
     path: Data = None
-    """Not used."""
+    """A dummy source reads no files, so this key is ignored."""
     rows: Count = 10_000
-    """How many there are."""
+    """The number of rows in the source."""
     text_length: Length = 128
-    """Of each."""
+    """The number of text tokens in each row."""
     image_length: Length = 256
-    """Likewise."""
+    """The number of image codes in each row."""
     dataset_idx: int = 0
-    """Passes through to the batch."""
+    """The value that every sample of this source has in the batch's `dataset_idx`."""
 
 
 class Dummy(Source):
+    """A source whose samples are text tokens followed by image codes, all with the id 1."""
+
     fingerprint = "dummy"
 
     def __init__(self, options: DummyOptions, paths: Paths) -> None:
@@ -31,4 +35,5 @@ class Dummy(Source):
         self._dataset, self.blocks = options.dataset_idx, [options.rows]
 
     def sample(self, row: int) -> Sample:
+        """Returns the same tokens for every row, with the row's number as ``idx``."""
         return Sample(self._turns, fields={"idx": row, "dataset_idx": self._dataset})

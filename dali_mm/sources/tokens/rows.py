@@ -1,4 +1,7 @@
-"""``kind: tokens``: a token store, or rows of ids, image codes, raw text, raw images or captioned clips."""
+"""The source ``kind: tokens``.
+
+It reads a token store, or rows of token ids, image codes, raw text, raw images or captioned clips.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -20,25 +23,40 @@ from dali_mm.sources.tokens.store import META, Store
 
 _TEXT_KEYS = ("content", "text", "caption")
 _IMAGE_KEYS = ("img", "image")
-_READ = {"input_ids", "attention_mask", "modality", "sample_ids", "idx", "img_label", "label", "video"}
-_READ |= {"txt_input_ids", "txt_attention_mask", "img_input_ids", *_TEXT_KEYS, *_IMAGE_KEYS}
+_CONSUMED_KEYS = {
+    "input_ids",
+    "attention_mask",
+    "modality",
+    "sample_ids",
+    "idx",
+    "img_label",
+    "label",
+    "video",
+}
+_CONSUMED_KEYS |= {"txt_input_ids", "txt_attention_mask", "img_input_ids", *_TEXT_KEYS, *_IMAGE_KEYS}
 _LISTED_FRAME_RATE = 25.0
 
 
 class TokenOptions(RowOptions):
+    """The recipe keys of a source of ``kind: tokens``."""
+
     media_root: PathOrUrl | None = None
-    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
+    """The folder or URL that media paths in the rows are relative to. By default they are looked up beside
+    the row files, and then beside the recipe."""
     as_stored: bool = False
-    """The fields as they are, neither joined nor shifted. On all sources or none."""
+    """Passes the fields of each row to the batch as they are stored, without joining text and image codes or
+    shifting ids. Set it on every source or on none."""
     documents: bool = False
-    """Each start token opens a sample, and those under 10 tokens get the id -1."""
+    """Splits `input_ids` into documents. Each start token begins a new sample, and documents of fewer than
+    10 tokens get the sample id -1."""
     keywords: tuple[str, ...] = ()
-    """The text must have one of them."""
+    """Keeps only the rows whose raw text contains at least one of these strings, ignoring case."""
     where: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
-    """Fields must equal these."""
+    """Keeps only the rows whose fields equal all of these values, as in `where: {celeb: true}`."""
 
 
 def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
+    """Opens ``path`` as a token store if it is a TensorDict memmap folder, and otherwise as plain rows."""
     folder = paths.existing(key, path) if isinstance(path, Path) else None
     if folder and ((folder / META).exists() or any(folder.glob("*.memmap"))):
         return Store(folder)
@@ -46,6 +64,8 @@ def open_token_rows(path: Any, paths: Paths, key: str = "path") -> Rows:
 
 
 class TokenRows(RowSource):
+    """A source of tokenised or raw rows. Each row's fields decide how it is read."""
+
     def __init__(self, options: TokenOptions, paths: Paths, table: Rows | None = None) -> None:
         self._stored = table or open_token_rows(options.path, paths)
         super().__init__(self._stored, options, paths)
@@ -55,16 +75,17 @@ class TokenRows(RowSource):
         self._is_store = isinstance(self._stored, Store)
 
     def sample(self, row: int) -> Sample:
+        """Returns a row's sample. Raises ``DataError`` if the row is unusable or filtered out."""
         # The transform is applied here, because the fields that it adds pass through to the batch.
         with self._stored.row(row) as fields:
-            stored = fields.keys()
+            stored_keys = fields.keys()
             if self._transform:
                 fields = self._transform(fields, row)
             self._filter(fields)
             if self._options.as_stored:
                 return Sample((), fields=_as_stored(fields))
             return Sample(
-                (Turn(None, self._parts(fields)),), fields=self._passed_through(fields, row, stored)
+                (Turn(None, self._parts(fields)),), fields=self._passed_through(fields, row, stored_keys)
             )
 
     def _filter(self, row: Mapping[str, Any]) -> None:
@@ -76,10 +97,10 @@ class TokenRows(RowSource):
         if self._options.keywords:
             text = (_raw_text(row) or "").casefold()
             if not any(word.casefold() in text for word in self._options.keywords):
-                raise DataError("its text has none of the keywords", Reason.FILTERED)
+                raise DataError("the row's text has none of the keywords", Reason.FILTERED)
 
     def _parts(self, row: Mapping[str, Any]) -> tuple[Part, ...]:
-        """Text, ready or raw, and then an image's codes, a raw image or a clip."""
+        """Returns the row's token ids or raw text, followed by its image codes, raw image or clip."""
         parts: list[Part] = []
         if "input_ids" in row:
             tokens = read_tokens(row)
@@ -100,12 +121,22 @@ class TokenRows(RowSource):
             )
         return tuple(parts)
 
-    def _passed_through(self, row: Mapping[str, Any], number: int, stored: Collection[str]) -> dict[str, Any]:
-        """A store of ready sequences keeps its other fields; any row, its label and what a transform adds."""
+    def _passed_through(
+        self, row: Mapping[str, Any], number: int, stored_keys: Collection[str]
+    ) -> dict[str, Any]:
+        """Returns the fields that are copied to the batch.
+
+        Every row keeps its label and the fields that a transform adds. A store of complete sequences also
+        keeps its other fields, and a row that is not from a store gets ``idx``.
+        """
         keeps_all = self._is_store and "input_ids" in row
         kept = {}
         if keeps_all or self._options.transform:
-            kept = {key: row[key] for key in row if (keeps_all or key not in stored) and key not in _READ}
+            kept = {
+                key: row[key]
+                for key in row
+                if (keeps_all or key not in stored_keys) and key not in _CONSUMED_KEYS
+            }
         if "label" in row or "img_label" in row:
             kept["label"] = row["label" if "label" in row else "img_label"]
         if not self._is_store:
@@ -116,7 +147,7 @@ class TokenRows(RowSource):
 def _flat(value: Any) -> list[Any]:
     try:
         return list(np.ravel(value).tolist())
-    except ValueError:  # Ragged.
+    except ValueError:  # The value is a ragged list.
         return [value]
 
 

@@ -1,4 +1,4 @@
-"""TensorDict's memmap folders, read with NumPy and JSON alone, mapped read-only."""
+"""Reads TensorDict's memmap folders with only NumPy and JSON. The files are mapped read-only."""
 
 import logging
 import math
@@ -17,29 +17,36 @@ from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
 
 META = "meta.json"
+"""The file in which TensorDict lists the fields of a store."""
 _SAMPLED_BYTES = 1 << 12
-_MOST_DEPTH = 8
+_MAX_DEPTH = 8
 
 _log = logging.getLogger("dali_mm")
 
 
 class Store:
+    """A TensorDict memmap folder as a table of rows."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._fields = dict(_open_fields(folder, ""))
         counts = {name: len(values) for name, values in self._fields.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
-            cause = f"its fields must have one number of rows, above 0, not {counts}"
+            cause = f"all fields must have the same number of rows, at least 1, but they have {counts}"
             raise DataError(f"{folder / META}: {cause}", Reason.BAD_FILE)
         self.blocks = [max(counts.values())]
         Limit.INDEX_ENTRIES.check(len(self), folder, "rows")
-        self.fingerprint = f"{digest(*(_ends(*field) for field in sorted(self._fields.items()))):016x}"
+        self.fingerprint = (
+            f"{digest(*(_fingerprint_parts(*field) for field in sorted(self._fields.items()))):016x}"
+        )
 
     def __len__(self) -> int:
+        """Returns the number of rows."""
         return self.blocks[0]
 
     @contextmanager
     def row(self, number: int) -> Iterator[Mapping[str, Any]]:
+        """Yields the row's fields by name. A ``DataError`` in the block gains the folder's name."""
         try:
             yield {name: values[number] for name, values in self._fields.items()}
         except DataError as error:
@@ -47,23 +54,26 @@ class Store:
 
 
 def _open_fields(folder: Path, prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:
-    """A sub-folder's fields are named ``outer.inner``. What is no tensor is passed over, being a pickle."""
+    """Yields the name and the array of each field. The fields of a subfolder are named ``outer.inner``.
+
+    Entries that are not tensors are skipped, because TensorDict stores them as pickles.
+    """
     if not isinstance(entries := read_json(folder / META), dict):
         raise DataError(f"{folder / META}: not a JSON object", Reason.BAD_FILE)
     for name, entry in entries.items():
         if not isinstance(entry, dict) or not entry.keys() & {"type", "dtype", "shape"}:
             continue
-        if "/" in name or name == ".." or prefix.count(".") > _MOST_DEPTH:
+        if "/" in name or name == ".." or prefix.count(".") > _MAX_DEPTH:
             raise DataError(f"{folder / META}: field {name!r} lies outside the store", Reason.BAD_FILE)
         if entry.get("type") == "TensorDict":
             yield from _open_fields(folder / name, f"{prefix}{name}.")
         elif entry.get("dtype") == "torch.bfloat16":
             _log.warning("%s: field %r is left out, since NumPy has no bfloat16", folder / META, name)
         elif "type" not in entry:
-            yield prefix + name, _map(folder, name, entry)
+            yield prefix + name, _map_field(folder, name, entry)
 
 
-def _map(folder: Path, name: str, entry: Mapping[str, Any]) -> NDArray[Any]:
+def _map_field(folder: Path, name: str, entry: Mapping[str, Any]) -> NDArray[Any]:
     try:
         dtype, shape = np.dtype(str(entry["dtype"]).removeprefix("torch.")), tuple(entry["shape"])
         if entry.get("is_nested") or dtype.kind not in "biuf" or min(shape) < 0:
@@ -71,18 +81,20 @@ def _map(folder: Path, name: str, entry: Mapping[str, Any]) -> NDArray[Any]:
         if not math.prod(map(operator.index, shape)):
             return np.empty(shape, dtype)
     except (KeyError, TypeError, ValueError, SyntaxError, OverflowError):
-        cause = f"field {name!r} is no plain array of numbers with a row axis: {entry!r:.200}"
+        cause = f"field {name!r} is not a plain array of numbers with a row axis: {entry!r:.200}"
         raise DataError(f"{folder / META}: {cause}", Reason.BAD_FILE) from None
-    path, expected = folder / f"{name}.memmap", math.prod(shape) * dtype.itemsize
+    path = folder / f"{name}.memmap"
+    expected = math.prod(shape) * dtype.itemsize
     try:
         if (size := path.stat().st_size) != expected:
-            raise ValueError(f"it has {size} bytes, where {list(shape)} of {dtype} take {expected}")
+            raise ValueError(f"it has {size} bytes, but shape {list(shape)} of {dtype} needs {expected}")
         return np.asarray(np.memmap(path, dtype, "r", shape=shape))
     except (OSError, ValueError, TypeError) as error:
         raise DataError(f"{path}: field {name!r} cannot be read: {error}", Reason.BAD_FILE) from None
 
 
-def _ends(name: str, values: NDArray[Any]) -> tuple[object, ...]:
+def _fingerprint_parts(name: str, values: NDArray[Any]) -> tuple[object, ...]:
+    """Returns a field's name, shape, dtype, and first and last bytes, for the fingerprint."""
     flat = values.reshape(-1).view(np.uint8)
     return (
         name,

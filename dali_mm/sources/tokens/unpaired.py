@@ -1,4 +1,4 @@
-"""``kind: unpaired``: each row joins an image of one source to an unrelated text of another."""
+"""The source ``kind: unpaired``, whose rows join an image of one dataset to an unrelated text of another."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,17 +18,24 @@ from dali_mm.sources.tokens.rows import TokenOptions, TokenRows, open_token_rows
 
 
 class UnpairedOptions(SourceOptions):
+    """The recipe keys of a source of ``kind: unpaired``."""
+
     texts: Data
-    """Rows of text, to go with the images or codes at `path`."""
+    """The rows of text that are paired with the images or image codes at `path`."""
     media_root: PathOrUrl | None = None
-    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
+    """The folder or URL that media paths in the rows are relative to. By default they are looked up beside
+    the row files, and then beside the recipe."""
     pairing: Literal["random", "ordered"] = "random"
-    """How a text is chosen."""
+    """With `random`, each sample is a random image and a random text, and an epoch is as long as the
+    smaller dataset. With `ordered`, image n gets text n, and the smaller dataset repeats. Evaluation always
+    uses `ordered`."""
 
     in_evaluation: ClassVar = {"pairing": "ordered"}
 
 
 class Unpaired(Source):
+    """A source that pairs the images of one source with the texts of another, at random or in order."""
+
     def __init__(self, images: Source, texts: Source, is_random: bool) -> None:
         self._images, self._texts, self._is_random = images, texts, is_random
         sizes = len(images), len(texts)
@@ -39,15 +46,17 @@ class Unpaired(Source):
 
     @classmethod
     def open(cls, options: UnpairedOptions, paths: Paths) -> "Unpaired":
+        """Opens the images at ``path`` and the texts at ``texts`` as token sources, and pairs them."""
+
         def open_tokens(key: str, given: Any) -> Source:
             parts = [given]
             if names_files(given, paths):
                 parts = grouped(paths.expanded(key, given), files_of_a_folder)
-            usual = TokenOptions(kind="tokens", path=".", media_root=options.media_root)
+            defaults = TokenOptions(kind="tokens", path=".", media_root=options.media_root)
             return joined(
                 [
                     TokenRows(
-                        usual.model_copy(update={"path": part}), paths, open_token_rows(part, paths, key)
+                        defaults.model_copy(update={"path": part}), paths, open_token_rows(part, paths, key)
                     )
                     for part in parts
                 ]
@@ -57,21 +66,27 @@ class Unpaired(Source):
         return cls(images, texts, options.pairing == "random")
 
     def with_parts(self, part_of: Callable[[Source], Source]) -> "Unpaired":
-        """Pairs a part of the images with a part of the texts. Leaving out pairs would hold nothing out."""
+        """Returns a source that pairs ``part_of`` the images with ``part_of`` the texts.
+
+        A holdout must split both sides, because leaving out only pairs would hold out no image and no text.
+        """
         return Unpaired(part_of(self._images), part_of(self._texts), self._is_random)
 
     def sample(self, row: int) -> Sample:
-        return Sample((), redraw=self._drawn) if self._is_random else self._pair(row, row)
+        """Returns the pair with this number, or with random pairing a sample that is redrawn each epoch."""
+        return Sample((), redraw=self._random_pair) if self._is_random else self._pair(row, row)
 
-    def _drawn(self, random: Random) -> Sample:
+    def _random_pair(self, random: Random) -> Sample:
         return self._pair(random.randrange(len(self._images)), random.randrange(len(self._texts)))
 
-    def _pair(self, image_place: int, text_place: int) -> Sample:
-        image = self._images.sample(self._images.row_at(image_place % len(self._images)))
-        caption = self._texts.sample(self._texts.row_at(text_place % len(self._texts)))
+    def _pair(self, image_index: int, text_index: int) -> Sample:
+        image = self._images.sample(self._images.row_at(image_index % len(self._images)))
+        caption = self._texts.sample(self._texts.row_at(text_index % len(self._texts)))
         picture, text = image.turns[0].parts[-1], caption.turns[0].parts[0]
         if _is_text(picture) or not _is_text(text):
-            raise DataError("`path` must give an image or its codes, and `texts` a text")
+            raise DataError(
+                "each row of `path` must hold an image or image codes, and each row of `texts` a text"
+            )
         return replace(image, turns=(Turn(None, (text, picture)),))
 
 
