@@ -1,4 +1,4 @@
-"""The ``dali-mm`` command. Each subcommand is one file, and imports the loader only when it runs."""
+"""The ``dali-mm`` command. Each subcommand has its own module, and imports the loader only when it runs."""
 
 import logging
 import sys
@@ -34,7 +34,10 @@ for command in (demo, init, check, stats, preview, run, prepare, doctor):
 def _import_first(
     modules: Annotated[
         list[str] | None,
-        typer.Option("--import", help="A module of yours that registers sources, by name or as a .py file."),
+        typer.Option(
+            "--import",
+            help="Import a module that registers your own sources. Give its name or its .py file.",
+        ),
     ] = None,
 ) -> None:
     for name in modules or ():
@@ -48,12 +51,15 @@ def _import_first(
 
 
 def main() -> None:
-    """Exits with 2 for a wrong recipe or argument, and with 1 for bad data or a failed write."""
-    errors = Console(stderr=True)
-    handler = RichHandler(console=errors, show_time=False, show_path=False)
-    logging.getLogger("dali_mm").addHandler(handler if errors.is_terminal else logging.StreamHandler())
+    """Runs the command line, and prints dali-mm's errors and OS errors without a traceback.
+
+    The exit status is 2 for a wrong recipe or argument, and 1 for bad data or a failed write.
+    """
+    stderr = Console(stderr=True)
+    handler = RichHandler(console=stderr, show_time=False, show_path=False)
+    logging.getLogger("dali_mm").addHandler(handler if stderr.is_terminal else logging.StreamHandler())
     try:
         app()
     except (Error, OSError) as error:
-        errors.print(f"error: {error}", style="red", markup=False, highlight=False, soft_wrap=True)
+        stderr.print(f"error: {error}", style="red", markup=False, highlight=False, soft_wrap=True)
         sys.exit(2 if isinstance(error, RecipeError) else 1)

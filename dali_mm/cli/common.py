@@ -1,4 +1,4 @@
-"""What the commands share: arguments, and ways to print."""
+"""Arguments and printing helpers that the subcommands share."""
 
 import json
 import math
@@ -8,22 +8,37 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-RecipePath = Annotated[Path, typer.Argument(help="A recipe in YAML or JSON.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="By default, as many as there are cores.")]
+RecipePath = Annotated[Path, typer.Argument(help="The recipe, as a YAML or JSON file.")]
+"""The type of a command's recipe argument."""
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as one JSON object instead of text.")]
+"""The type of a command's ``--json`` flag."""
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, help="The number of worker threads. The default depends on the CPU cores."),
+]
+"""The type of a command's ``--threads`` option."""
 
 
 def plain_console() -> Console:
-    """Names and rows are data, in which brackets mean nothing, and a path must stay on one line."""
+    """Returns a console that prints text literally, without markup, highlighting or added line breaks.
+
+    Brackets in names and rows are data rather than Rich markup, and a path must stay on one line.
+    """
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: object) -> str:
-    """Data must not steer the terminal, nor fail to encode."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in str(text))
+    """Returns the text with its unprintable characters escaped.
+
+    This keeps a dataset's text from sending control codes to the terminal, or from failing to encode.
+    """
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in str(text)
+    )
 
 
 def print_json(report: Any) -> None:
+    """Prints a report as JSON on one line. Infinities and NaNs become ``null``."""
     typer.echo(json.dumps(_finite(report), default=str))
 
 

@@ -1,4 +1,4 @@
-"""``dali-mm demo``"""
+"""The ``dali-mm demo`` command, which generates a small dataset and loads it."""
 
 from importlib.resources import files
 from itertools import islice
@@ -13,11 +13,14 @@ from dali_mm.util.progress import progress_bar
 
 _SCENES, _FRAMES = 3, 24
 _CPU_OPERATOR_STEPS = 4
+"""The most batches that are timed when DALI's operators run on the CPU, where they are slow."""
 
 
 def demo(
-    out: Annotated[Path, typer.Option("--out", "-o", help="Where the dataset goes.")] = Path("dali-mm-demo"),
-    steps: Annotated[int, typer.Option(min=1, help="Batches to time.")] = 30,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write the dataset to.")] = Path(
+        "dali-mm-demo"
+    ),
+    steps: Annotated[int, typer.Option(min=1, help="The number of batches to time.")] = 30,
 ) -> None:
     """Render a small dataset, load it with each renderer, and save a picture of one batch."""
     from dali_mm.demo.dataset import write_dataset
@@ -34,9 +37,11 @@ def demo(
         recipe = write_dataset(out, _SCENES, _FRAMES, lambda: progress.advance(task))
     typer.echo(f"Wrote {_SCENES} rooms of {_FRAMES} frames, conversations about them, and {recipe}")
     (out / "pipelines").mkdir(exist_ok=True)
-    for ready in (files("dali_mm.demo") / "pipelines").iterdir():
-        (out / "pipelines" / ready.name).write_text(ready.read_text().replace("../dali-mm-demo/", "../"))
-    typer.echo(f"A ready recipe for each trainer is in {out / 'pipelines'}")
+    for bundled_recipe in (files("dali_mm.demo") / "pipelines").iterdir():
+        (out / "pipelines" / bundled_recipe.name).write_text(
+            bundled_recipe.read_text().replace("../dali-mm-demo/", "../")
+        )
+    typer.echo(f"A ready-made recipe for each trainer is in {out / 'pipelines'}")
 
     typer.echo("Loading one batch (the first run on a machine compiles the kernels)")
     with Loader(recipe) as loader:
@@ -52,4 +57,4 @@ def demo(
             f"{stats['tokens_per_second']:,.0f} tokens/s, fill {stats['fill']:.1%}"
             + (" (this renderer is meant for a GPU)" if is_slow else "")
         )
-    typer.echo(f"A picture of one batch: {out / 'batch.png'}")
+    typer.echo(f"A picture of one batch is in {out / 'batch.png'}")

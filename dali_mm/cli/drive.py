@@ -13,23 +13,27 @@ if TYPE_CHECKING:
 
 
 def drive(loader: "Loader", steps: int | None, title: str) -> dict[str, Any]:
-    """The loader's stats, with rates that leave out the first batch, which pays for starting up."""
-    started = first_at = time.perf_counter()
-    first = before = loader.stats()
+    """Reads up to ``steps`` batches, or all if it is None, and returns the loader's stats with throughput.
+
+    The rates leave out the first batch, which includes the start-up time, unless it is the only batch.
+    """
+    start_time = first_batch_time = time.perf_counter()
+    stats_after_first = stats_at_start = loader.stats()
     with progress_bar() as progress:
         task = progress.add_task(escape(title), total=steps)
         for index, _ in enumerate(islice(loader, steps)):
             if index == 0:
-                first, first_at = loader.stats(), time.perf_counter()
+                stats_after_first, first_batch_time = loader.stats(), time.perf_counter()
             progress.advance(task)
-        ended = time.perf_counter()
+        end_time = time.perf_counter()
     stats = loader.stats()
-    base, seconds = (
-        (first, ended - first_at) if stats["batches"] > first["batches"] else (before, ended - started)
-    )
-    frames = sum(stats[key] - base[key] for key in ("views", "pictures"))
+    if stats["batches"] > stats_after_first["batches"]:
+        baseline, seconds = stats_after_first, end_time - first_batch_time
+    else:
+        baseline, seconds = stats_at_start, end_time - start_time
+    frames = sum(stats[key] - baseline[key] for key in ("views", "pictures"))
     return stats | {
-        "first_batch_seconds": first_at - started,
+        "first_batch_seconds": first_batch_time - start_time,
         "frames_per_second": frames / seconds,
-        "tokens_per_second": (stats["tokens"] - base["tokens"]) / seconds,
+        "tokens_per_second": (stats["tokens"] - baseline["tokens"]) / seconds,
     }

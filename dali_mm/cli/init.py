@@ -1,4 +1,4 @@
-"""``dali-mm init``"""
+"""The ``dali-mm init`` command, which writes a first recipe for a dataset."""
 
 import logging
 import os
@@ -15,40 +15,47 @@ from dali_mm.util.progress import progress_bar
 
 def init(
     path: Annotated[Path, typer.Argument(help="A scene, a folder of scenes, or a file or folder of rows.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The recipe to write.")] = Path("recipe.yaml"),
-    force: Annotated[bool, typer.Option("--force", help="Write over a file that is there.")] = False,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The recipe file to write.")] = Path("recipe.yaml"),
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the recipe file if it exists.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Look at a folder or file, say what is there, and write a commented recipe for it.
+    """Inspect a folder or file, report the data in it, and write a commented recipe for that data.
 
-    Exits with 1 if it finds nothing, or if the recipe needs editing before it can be used.
+    The exit status is 1 if no data is found, or if the recipe needs editing before it can be used.
     """
     if out.exists() and not force:
-        raise RecipeError(f"--out: {out} is there already; name another file, or give --force")
+        raise RecipeError(f"--out: {out} already exists; name another file, or pass --force to overwrite it")
     from dali_mm.inspection.survey import recipe_text, survey
 
-    # It opens each source many times, and reports itself.
+    # Silence warnings: the survey opens each source many times, and reports the problems itself.
     logging.getLogger("dali_mm").setLevel(logging.ERROR)
     with progress_bar() as progress:
-        task = progress.add_task("Looking", total=None)
-        sources = survey(path.expanduser())
+        task = progress.add_task("Inspecting", total=None)
+        proposals = survey(path.expanduser())
         progress.remove_task(task)
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(recipe_text(sources, Path(os.path.abspath(out)).parent), "utf-8")
-    is_ready = all(found.is_ready for found in sources if found.format == sources[0].format)
+    out.write_text(recipe_text(proposals, Path(os.path.abspath(out)).parent), "utf-8")
+    is_ready = all(proposal.is_ready for proposal in proposals if proposal.format == proposals[0].format)
     if as_json:
         entries = [
-            {"source": f.source, "format": f.format, "summary": f.summary, "doubts": f.doubts}
-            for f in sources
+            {
+                "source": proposal.source,
+                "format": proposal.format,
+                "summary": proposal.summary,
+                "doubts": proposal.doubts,
+            }
+            for proposal in proposals
         ]
         print_json({"recipe": out, "is_ready": is_ready, "sources": entries})
     else:
         console = plain_console()
-        for found in sources:
-            aside = "" if found.format == sources[0].format else " (for another format, so left as a comment)"
-            console.print(printable(f"{found.source['path']}: {found.summary}{aside}"))
-            for doubt in found.doubts:
+        for proposal in proposals:
+            note = (
+                "" if proposal.format == proposals[0].format else " (commented out: it needs another format)"
+            )
+            console.print(printable(f"{proposal.source['path']}: {proposal.summary}{note}"))
+            for doubt in proposal.doubts:
                 console.print(f"  {printable(doubt)}", style="yellow")
-        first = "" if is_ready else "edit it, then "
-        console.print(f"Wrote {out}. Next: {first}dali-mm check {shlex.quote(str(out))}")
+        edit_hint = "" if is_ready else "edit it, then "
+        console.print(f"Wrote {out}. Next: {edit_hint}dali-mm check {shlex.quote(str(out))}")
     raise typer.Exit(0 if is_ready else 1)

@@ -1,4 +1,4 @@
-"""``dali-mm prepare``"""
+"""The ``dali-mm prepare`` command, which converts a recipe's data into shards."""
 
 from dataclasses import asdict
 from enum import Enum
@@ -9,24 +9,32 @@ import typer
 
 from dali_mm.cli.common import AsJson, RecipePath, Threads, plain_console, print_json, printable
 
-_LISTED = 20
+_MAX_LISTED = 20
 
 
 class DepthStorage(str, Enum):
+    """The values of ``--depth``: keep each depth file's format, or convert it to TIFF."""
+
     KEEP = "keep"
     TIFF = "tiff"
 
 
 def prepare(
     recipe: RecipePath,
-    out: Annotated[str, typer.Argument(help="A new folder or a URL; or one that was begun, to go on.")],
+    out: Annotated[
+        str, typer.Argument(help="The output folder or URL. Name an unfinished one to resume it.")
+    ],
     max_side: Annotated[
-        int | None, typer.Option(min=16, help="Shrink images and depth to this longest side. K follows.")
+        int | None,
+        typer.Option(
+            min=16, help="Shrink images and depth to this longest side in pixels, and scale intrinsics."
+        ),
     ] = None,
     depth: Annotated[
-        DepthStorage, typer.Option(help="tiff is lossless Deflate, which a GPU decodes.")
+        DepthStorage,
+        typer.Option(help="How to store depth. tiff is lossless Deflate TIFF, which a GPU decodes."),
     ] = DepthStorage.KEEP,
-    shard_mb: Annotated[float, typer.Option(min=0.001, help="About how large a shard is.")] = 512,
+    shard_mb: Annotated[float, typer.Option(min=0.001, help="The approximate size of a shard, in MB.")] = 512,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
@@ -36,24 +44,27 @@ def prepare(
     from dali_mm.recipe.options import as_location
     from dali_mm.storage.locations import inside
 
-    place = as_location(out)
-    place = place.expanduser() if isinstance(place, Path) else place
-    sources = Preparation(place, max_side, depth.value, int(shard_mb * 1e6), threads).run(recipe)
-    problems = {one.name: sorted(set(map(str, one.problems))) for one in sources}
+    location = as_location(out)
+    location = location.expanduser() if isinstance(location, Path) else location
+    sources = Preparation(location, max_side, depth.value, int(shard_mb * 1e6), threads).run(recipe)
+    problems = {source.name: sorted(set(map(str, source.problems))) for source in sources}
     if as_json:
-        reports = [asdict(one) | {"problems": problems[one.name]} for one in sources]
-        print_json({"recipe": inside(place, RECIPE_NAME), "sources": reports})
+        reports = [asdict(source) | {"problems": problems[source.name]} for source in sources]
+        print_json({"recipe": inside(location, RECIPE_NAME), "sources": reports})
         return
     console = plain_console()
-    for one in sources:
-        console.print(
-            f"{printable(one.name)}: {one.shards} new shards ({one.bytes / 1e6:,.0f} MB, {one.rows:,} rows, "
-            f"{one.frames:,} posed frames)"
-            + f"; {one.shards_kept} were there, and were not read again"
-            * bool(one.shards_kept)
+    for source in sources:
+        summary = (
+            f"{printable(source.name)}: {source.shards} new shards "
+            f"({source.bytes / 1e6:,.0f} MB, {source.rows:,} rows, {source.frames:,} posed frames)"
         )
-        if own := problems[one.name]:
-            console.print(f"  {len(own)} rows or files are damaged, and will be skipped as the raw ones are:")
-        for problem in own[:_LISTED]:
+        if source.shards_kept:
+            summary += f"; {source.shards_kept} already existed and were not read again"
+        console.print(summary)
+        if source_problems := problems[source.name]:
+            console.print(
+                f"  {len(source_problems)} damaged rows or files will be skipped as the raw ones are:"
+            )
+        for problem in source_problems[:_MAX_LISTED]:
             console.print(f"  {printable(problem)}")
-    console.print(f"The recipe that reads them: {inside(place, RECIPE_NAME)}")
+    console.print(f"The recipe that reads the shards is {inside(location, RECIPE_NAME)}")

@@ -1,1 +1,1 @@
-"""Looks at data and recipes without training on them, for ``init``, ``check`` and ``stats``."""
+"""Inspects data, recipes and the machine for the ``init``, ``check``, ``stats`` and ``doctor`` commands."""

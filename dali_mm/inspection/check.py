@@ -25,91 +25,112 @@ from dali_mm.util.progress import progress_bar
 from dali_mm.util.threads import Workers, result_of
 
 MAX_REPROJECTED_ROWS = 200
-"""Of a source whose rows name their own views. Such rows run to millions, over few scenes."""
+"""The most rows that are reprojected in a source whose rows name their own views.
 
-_FRAMES_A_TASK = 8
+Such a source can have millions of rows that cover only a few scenes.
+"""
+
+_FRAMES_PER_TASK = 8
 
 
 @dataclass(slots=True)
 class SourceReport:
+    """The results of checking one source."""
+
     name: str
     rows: int
     rows_read: int = 0
     rows_usable: int = 0
     files_read: int = 0
     distortion: float = 0.0
+    """The largest difference, in pixels, between a lens and the pinhole camera that replaces it."""
     strays: Sequence[Path] = ()
+    """Folders that look like data, but that the source does not read."""
     findings: list[Skip] = field(default_factory=list)
     verdicts: list[tuple[int, str, Verdict]] = field(default_factory=list)
-    """With each one's row and scene."""
+    """The row, the scene's name and the verdict of each reprojection."""
 
     @property
     def is_sound(self) -> bool:
+        """Whether the source has a usable row, no damaged data and no scene whose views do not fit."""
         is_misread = any(verdict.kind in ("fault", "inconsistent") for _, _, verdict in self.verdicts)
-        return self.rows_usable > 0 and not is_misread and not any(f.reason.is_damage for f in self.findings)
+        is_damaged = any(finding.reason.is_damage for finding in self.findings)
+        return self.rows_usable > 0 and not is_misread and not is_damaged
 
 
 _Outcome = tuple[int, list[DataError]] | tuple[str, Verdict]
-"""How many files were read and what was wrong with them, or a scene's name and verdict."""
+"""A task's result: the number of files read and their errors, or a scene's name and its verdict."""
 
 
 def check_sources(
     recipe: Recipe, sample: int | None = None, threads: int | None = None
 ) -> list[SourceReport]:
-    """With ``sample``, only that many rows of each source and frames of each scene, evenly spread."""
+    """Checks every source of a recipe, and returns a report for each.
+
+    With ``sample``, only that many evenly spaced rows of each source and frames of each scene are read.
+    """
     checker = _Checker(recipe, sample, threads)
     return [checker.source(name) for name in checker.schedule.sources]
 
 
 class _Checker:
     def __init__(self, recipe: Recipe, sample: int | None, threads: int | None) -> None:
-        self.schedule, self._sample = opened(recipe, threads), sample
-        self._own = threading.local()
+        self.schedule = opened(recipe, threads)
+        self._sample_size = sample
+        self._thread_local = threading.local()
 
     def source(self, name: str) -> SourceReport:
+        """Checks one source on a pool of threads, and returns its report."""
         source, threads = self.schedule.sources[name], self.schedule.placement.threads
-        report, places = SourceReport(name, len(source)), _spread(len(source), self._sample)
+        report = SourceReport(name, len(source))
+        indexes = _evenly_spaced(len(source), self._sample_size)
         report.strays = source.strays
-        reprojected = {places[index] for index in _spread(len(places), MAX_REPROJECTED_ROWS)}
+        reprojected = {indexes[position] for position in _evenly_spaced(len(indexes), MAX_REPROJECTED_ROWS)}
         running: deque[tuple[int, float, Future[_Outcome]]] = deque()
         with progress_bar() as progress, Workers(threads, "worker") as pool:
-            bar = progress.add_task(escape(f"Checking {name}"), total=len(places))
+            bar = progress.add_task(escape(f"Checking {name}"), total=len(indexes))
 
-            def wait_until(left: int) -> None:
-                while len(running) > left:
+            def wait_until(max_running: int) -> None:
+                while len(running) > max_running:
                     row, share, future = running.popleft()
                     _record(report, row, result_of(future, lambda: pool.threads))
                     progress.advance(bar, share)
 
-            for place in places:
-                row = source.row_at(place)
-                tasks = list(self._tasks(report, row, place in reprojected))
-                progress.advance(bar, not tasks)
+            for index in indexes:
+                row = source.row_at(index)
+                tasks = list(self._tasks(report, row, index in reprojected))
+                progress.advance(bar, 0 if tasks else 1)
                 for task in tasks:
                     running.append((row, 1 / len(tasks), pool.submit(task)))
                     wait_until(4 * threads)
             wait_until(0)
-            progress.update(bar, completed=len(places))
+            progress.update(bar, completed=len(indexes))
         report.findings = sorted(dict.fromkeys(report.findings), key=lambda finding: finding.row)
         return report
 
     def _tasks(self, report: SourceReport, row: int, reprojects: bool) -> Iterator[Callable[[], _Outcome]]:
+        """Reads one row into the report, and yields the tasks that read its files and reproject its views."""
         report.rows_read += 1
         try:
             sample = self.schedule.sources[report.name].sample(row)
             report.findings += [Skip(report.name, row, *cause, "listing") for cause in sample.left_out]
-            part = sample.geometry
-            if isinstance(part, Scene):
-                report.distortion = max(report.distortion, part.distortion)
-                if bare := part.frames_without_depth:
-                    cause = f"{part.name}: {bare} of {len(part.frames)} frames have no depth, so false masks"
+            geometry = sample.geometry
+            if isinstance(geometry, Scene):
+                report.distortion = max(report.distortion, geometry.distortion)
+                if without_depth := geometry.frames_without_depth:
+                    cause = (
+                        f"{geometry.name}: {without_depth} of {len(geometry.frames)} frames have no depth, "
+                        "so their masks are all false"
+                    )
                     report.findings.append(Skip(report.name, row, Reason.NO_DEPTH, cause, "listing"))
-            if part is not None:
-                if reprojects or isinstance(part, Scene):
-                    yield partial(_verdict, part)
-                places = _spread(len(part.frames), self._sample if isinstance(part, Scene) else None)
-                for start in range(0, len(places), _FRAMES_A_TASK):
-                    yield partial(self._read_frames, part, places[start : start + _FRAMES_A_TASK])
+            if geometry is not None:
+                if reprojects or isinstance(geometry, Scene):
+                    yield partial(_verdict, geometry)
+                indexes = _evenly_spaced(
+                    len(geometry.frames), self._sample_size if isinstance(geometry, Scene) else None
+                )
+                for start in range(0, len(indexes), _FRAMES_PER_TASK):
+                    yield partial(self._read_frames, geometry, indexes[start : start + _FRAMES_PER_TASK])
             item = self.schedule.planner.items.build(sample, SampleId(report.name, 0, row)).item
         except DataError as error:
             report.findings.append(Skip(report.name, row, error.reason, str(error)))
@@ -119,27 +140,28 @@ class _Checker:
                 yield partial(self._read_pictures, group)
 
     def _read_pictures(self, group: Sequence[Render]) -> tuple[int, list[DataError]]:
-        if not hasattr(self._own, "decoder"):
-            self._own.decoder = Decoder()
+        if not hasattr(self._thread_local, "decoder"):
+            self._thread_local.decoder = Decoder()
         try:
             jobs = read_jobs(group, self.schedule.recipe.accept_truncated)
         except DataError as error:
             return 1, [error.with_traceback(None)]
-        return 1, list(self._own.decoder.refusals(jobs).values())
+        return 1, list(self._thread_local.decoder.refusals(jobs).values())
 
-    def _read_frames(self, part: Scene | Views, places: Sequence[int]) -> _Outcome:
-        count, errors = 0, []
-        for place in places:
+    def _read_frames(self, geometry: Scene | Views, indexes: Sequence[int]) -> _Outcome:
+        files_read, errors = 0, []
+        for index in indexes:
             try:
-                frame = part.frames[place]
-                count, size = count + 1 + bool(frame.depth), frame.colour.size
+                frame = geometry.frames[index]
+                files_read += 2 if frame.depth else 1
+                size = frame.colour.size
                 errors += self._read_pictures(
                     [Render(frame.colour, ViewMap.whole(size, size), "cubic", UNIT)]
                 )[1]
                 _read_whole_depth(frame)
             except DataError as error:
                 errors.append(error.with_traceback(None))
-        return count, errors
+        return files_read, errors
 
 
 def _read_whole_depth(frame: Frame) -> None:
@@ -147,8 +169,9 @@ def _read_whole_depth(frame: Frame) -> None:
         read_depth(frame.depth, ViewMap.whole(frame.depth.size, frame.depth.size))
 
 
-def _verdict(part: Scene | Views) -> _Outcome:
-    return part.name if isinstance(part, Scene) else part.frames[0].colour.blob.name, diagnose(part)
+def _verdict(geometry: Scene | Views) -> _Outcome:
+    name = geometry.name if isinstance(geometry, Scene) else geometry.frames[0].colour.blob.name
+    return name, diagnose(geometry)
 
 
 def _record(report: SourceReport, row: int, outcome: _Outcome) -> None:
@@ -160,7 +183,7 @@ def _record(report: SourceReport, row: int, outcome: _Outcome) -> None:
             report.findings += [Skip(report.name, row, error.reason, str(error)) for error in errors]
 
 
-def _spread(count: int, most: int | None) -> Sequence[int]:
-    if most is None or count <= most:
+def _evenly_spaced(count: int, max_count: int | None) -> Sequence[int]:
+    if max_count is None or count <= max_count:
         return range(count)
-    return list(np.linspace(0, count - 1, most).astype(int).tolist())
+    return list(np.linspace(0, count - 1, max_count).astype(int).tolist())

@@ -1,4 +1,7 @@
-"""Finds rows for ``init``: their kind by their keys, and their media by trying the folders around them."""
+"""Finds datasets of rows for ``dali-mm init``.
+
+The kind of source is guessed from the rows' keys, and the media root by trying the nearby folders.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_mm.errors import DataError, Reason
-from dali_mm.inspection.found import Found, counted, open_source
+from dali_mm.inspection.proposal import Proposal, counted, open_source
 from dali_mm.sources.conversations import ROLES, speaker_of
 from dali_mm.sources.placeholders import IMAGE
 from dali_mm.sources.rows.table import Table
@@ -17,40 +20,48 @@ from dali_mm.storage.files import list_folder
 
 _TRIED_ROWS = 24
 _TRIED_ROOTS = 200
-_MOST_FILES = 16
+_MAX_FILES = 16
 _LIKE_A_PLACEHOLDER = re.compile(r"(?i)[<\[]\|?/?(?:img|image|pic(?:ture)?|photo)[\w -]{0,12}\|?[>\]]")
-_PIXELS = {"image": {"size": 256}, "image_length": 256}
+_IMAGE_OPTIONS = {"image": {"size": 256}, "image_length": 256}
 _FORMATS: dict[str, dict[str, Any]] = {"markup": {"name": "padded"}, "tokens": {"name": "tokens"}}
 
 
-def rows_in(folder: Path, depth: int = 2) -> Iterator[Found]:
-    """Shards are one source. A file of JSON is one by itself, unless there are many."""
+def rows_in(folder: Path, depth: int = 2) -> Iterator[Proposal]:
+    """Yields a proposal for each dataset of rows in a folder, and in subfolders down to ``depth`` levels.
+
+    A folder of shards is one source. Each JSON or JSONL file is a source of its own, unless the folder has so
+    many that they count as shards.
+    """
     entries = list_folder(folder)
     names = {entry.name.lower() for entry in entries}
     if META in names and any(name.endswith(".memmap") for name in names):
         source = {"kind": "tokens", "path": folder}
-        yield Found(
+        yield Proposal(
             source, f"a token store of {counted(len(open_source(source)), 'row')}", _FORMATS["tokens"]
         )
         return
     if {"images.txt", "image_class_labels.txt", "train_test_split.txt"} <= names:
-        yield Found({"kind": "cub", "path": folder}, "CUB-200", _FORMATS["tokens"] | _PIXELS)
+        yield Proposal({"kind": "cub", "path": folder}, "CUB-200", _FORMATS["tokens"] | _IMAGE_OPTIONS)
         return
     files = [Path(entry.path) for entry in entries if entry.name.lower().endswith((".json", ".jsonl"))]
-    is_sharded = len(files) > _MOST_FILES or any(name.endswith((".parquet", ".arrow")) for name in names)
+    is_sharded = len(files) > _MAX_FILES or any(name.endswith((".parquet", ".arrow")) for name in names)
     for path in [folder] if is_sharded else files:
         with suppress(DataError):
             yield rows_at(path)
-    for entry in islice((entry for entry in entries if depth and entry.is_dir()), _MOST_FILES):
-        yield from rows_in(Path(entry.path), depth - 1)
+    if depth:
+        for entry in islice((entry for entry in entries if entry.is_dir()), _MAX_FILES):
+            yield from rows_in(Path(entry.path), depth - 1)
 
 
-def rows_at(path: Path) -> Found:
-    """Raises ``DataError`` if they are of no known kind."""
+def rows_at(path: Path) -> Proposal:
+    """Returns a proposal for the rows in one file or one folder of shards.
+
+    Raises ``DataError`` if no row can be read, or if the rows are of no known kind.
+    """
     table, rows, errors = Table(path), [], []
-    for number in _tried(len(table)):
+    for index in _rows_to_try(len(table)):
         try:
-            with table.row(number) as row:
+            with table.row(index) as row:
                 rows.append(row)
         except DataError as error:
             errors.append(error)
@@ -61,18 +72,20 @@ def rows_at(path: Path) -> Found:
         raise DataError(
             f"{path}: rows with the keys {', '.join(map(str, rows[0])):.200} are of no known kind"
         )
-    found = Found({"kind": kind, "path": path}, f"{counted(len(table), 'row')} of kind {kind}")
-    found.format = _FORMATS.get(kind, found.format)
+    proposal = Proposal({"kind": kind, "path": path}, f"{counted(len(table), 'row')} of kind {kind}")
+    proposal.format = _FORMATS.get(kind, proposal.format)
     keys = {key for row in rows for key in row}
     if kind == "tokens" and keys & {"img", "image", "video"}:
-        found.format = found.format | (_PIXELS if "video" not in keys else {"video": {"size": 256}})
+        proposal.format = proposal.format | (
+            _IMAGE_OPTIONS if "video" not in keys else {"video": {"size": 256}}
+        )
     if kind == "conversations":
-        _find_dialect(found, rows)
+        _find_dialect(proposal, rows)
     if kind == "markup":
-        found.source["bad_element"] = "skip_row"
-        found.comments["bad_element"] = "Or `drop`, to keep a row without its bad image."
-    _find_media(found, path if path.is_dir() else path.parent)
-    return found
+        proposal.source["bad_element"] = "skip_row"
+        proposal.comments["bad_element"] = "Use `drop` to keep a row and leave out only its bad image."
+    _find_media(proposal, path if path.is_dir() else path.parent)
+    return proposal
 
 
 def _kind(row: Mapping[str, Any]) -> str | None:
@@ -84,39 +97,57 @@ def _kind(row: Mapping[str, Any]) -> str | None:
         return "scenes"
     if "<img_start>" in str(row.get("text")):
         return "markup"
-    return (
-        "tokens" if row.keys() & {"input_ids", "img_input_ids", "txt_input_ids", "caption", "text"} else None
-    )
+    if row.keys() & {"input_ids", "img_input_ids", "txt_input_ids", "caption", "text"}:
+        return "tokens"
+    return None
 
 
-def _find_dialect(found: Found, rows: Sequence[Mapping[str, Any]]) -> None:
+def _find_dialect(proposal: Proposal, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Adds the keys that the conversations need for audio, custom role names and image placeholders."""
     if any(row.get("audio") or row.get("audios") for row in rows):
-        found.source["ignore_audio"] = True
-        found.doubts.append("its audio is not read")
-    talks = [row.get("messages") or row.get("conversation") or row.get("conversations") for row in rows]
-    turns = [turn for talk in talks if isinstance(talk, list) for turn in talk if isinstance(turn, dict)]
-    names = [
+        proposal.source["ignore_audio"] = True
+        proposal.doubts.append("its rows have audio, which is ignored")
+    conversations = [
+        row.get("messages") or row.get("conversation") or row.get("conversations") for row in rows
+    ]
+    turns = [
+        turn
+        for conversation in conversations
+        if isinstance(conversation, list)
+        for turn in conversation
+        if isinstance(turn, dict)
+    ]
+    speakers = [
         name
         for name in dict.fromkeys(str(speaker_of(turn)) for turn in turns)
         if ROLES.get(name.lower()) != "system"
     ]
-    if len(names) == 2 and not {name.lower() for name in names} <= ROLES.keys():
-        found.source["roles"] = dict(zip(names, ("user", "assistant"), strict=True))
-        found.doubts.append(f"{names[0]!r} is taken for the user, since it speaks first")
+    if len(speakers) == 2 and not {name.lower() for name in speakers} <= ROLES.keys():
+        proposal.source["roles"] = dict(zip(speakers, ("user", "assistant"), strict=True))
+        proposal.doubts.append(f"{speakers[0]!r} is assumed to be the user, because it speaks first")
     texts = [str(value) for turn in turns for value in turn.values()]
     spellings = sorted(
-        {one for text in texts for one in _LIKE_A_PLACEHOLDER.findall(IMAGE.spellings.sub("", text))}
+        {
+            spelling
+            for text in texts
+            for spelling in _LIKE_A_PLACEHOLDER.findall(IMAGE.spellings.sub("", text))
+        }
     )
     if len(spellings) == 1:
-        found.source["image_placeholder"] = spellings[0]
+        proposal.source["image_placeholder"] = spellings[0]
     elif spellings:
-        found.doubts.append(f"{', '.join(spellings[:4])} will stay text, since `image_placeholder` takes one")
+        proposal.doubts.append(
+            f"{', '.join(spellings[:4])} look like image placeholders but will stay plain text, "
+            "because `image_placeholder` accepts only one"
+        )
 
 
-def _find_media(found: Found, beside: Path) -> None:
+def _find_media(proposal: Proposal, rows_folder: Path) -> None:
+    """Sets ``media_root`` if a nearby folder leaves fewer files missing, and notes any unusable rows."""
+
     def errors(keys: dict[str, Any]) -> list[DataError]:
-        source, raised = open_source(found.source | keys), []
-        for row in _tried(len(source)):
+        source, raised = open_source(proposal.source | keys), []
+        for row in _rows_to_try(len(source)):
             try:
                 source.sample(row)
             except DataError as error:
@@ -126,33 +157,35 @@ def _find_media(found: Found, beside: Path) -> None:
     def missing(raised: list[DataError]) -> int:
         return sum(error.reason is Reason.MISSING_FILE for error in raised)
 
-    best = errors({"media_root": beside})
-    tried = len(_tried(len(open_source(found.source))))
-    for root in islice(_roots(beside), _TRIED_ROOTS):
-        if not missing(best):
+    best_errors = errors({"media_root": rows_folder})
+    tried = len(_rows_to_try(len(open_source(proposal.source))))
+    for root in islice(_candidate_roots(rows_folder), _TRIED_ROOTS):
+        if not missing(best_errors):
             break
-        if missing(raised := errors({"media_root": root})) < missing(best):
-            best, found.source["media_root"] = raised, root
-            found.comments["media_root"] = "Where the paths in its rows start."
-    if best:
-        found.doubts.append(
-            f"{len(best)} of {tried} rows that were tried cannot be used; the first: {best[0]}"
+        if missing(raised := errors({"media_root": root})) < missing(best_errors):
+            best_errors, proposal.source["media_root"] = raised, root
+            proposal.comments["media_root"] = "The folder that the media paths in the rows are relative to."
+    if best_errors:
+        proposal.doubts.append(
+            f"{len(best_errors)} of {tried} rows that were tried cannot be used; "
+            f"the first error is: {best_errors[0]}"
         )
-        found.is_ready = len(best) < tried
+        proposal.is_ready = len(best_errors) < tried
 
 
-def _roots(beside: Path) -> Iterator[Path]:
-    """Nearer ones first."""
-    level = [beside, beside.parent]
-    yield from (beside.parent, beside.parent.parent)
+def _candidate_roots(rows_folder: Path) -> Iterator[Path]:
+    """Yields the folders that could be the media root, nearest first."""
+    level = [rows_folder, rows_folder.parent]
+    yield from (rows_folder.parent, rows_folder.parent.parent)
     for _ in range(2):
-        below: list[Path] = []
+        subfolders: list[Path] = []
         for folder in level:
             with suppress(DataError):
-                below += [Path(entry.path) for entry in list_folder(folder) if entry.is_dir()]
-        yield from below
-        level = below[:_MOST_FILES]
+                subfolders += [Path(entry.path) for entry in list_folder(folder) if entry.is_dir()]
+        yield from subfolders
+        level = subfolders[:_MAX_FILES]
 
 
-def _tried(rows: int) -> range:
-    return range(0, rows, -(-rows // _TRIED_ROWS))
+def _rows_to_try(row_count: int) -> range:
+    """Returns at most ``_TRIED_ROWS`` evenly spaced row indexes."""
+    return range(0, row_count, -(-row_count // _TRIED_ROWS))

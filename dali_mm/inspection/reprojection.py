@@ -1,4 +1,4 @@
-"""Moves the depth of some views into others, under any reading of their files, and measures the misfit."""
+"""Reprojects depth between pairs of views under any convention, and measures how well the views fit."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,138 +16,180 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth import read_depth
 
 Changes = Mapping[str, Any]
-"""Recipe keys: fields of a ``Convention``, and ``intrinsics``."""
+"""Recipe keys to override: the fields of a ``Convention``, and ``intrinsics``."""
 
-_POINTS = 1200
+_POINTS_PER_VIEW = 1200
 _ALL_PAIRS_UP_TO = 6
 _ANCHORS = 6
-_TURNS = np.radians([4, 15])
+_ROTATION_ANGLES = np.radians([4, 15])
 _GAPS = np.unique(np.round(np.geomspace(1, 120, 24)).astype(int))
-_FLOATING = 0.04
+_CONFLICT_MARGIN = 0.04
 _EXACT, _UNRELATED = 0.001, 0.1
-"""The relative errors at which a point's agreement is 1 and 0. Between them it falls with the logarithm."""
+"""The relative depth errors at which a point's agreement is 1 and 0.
+
+Between the two, agreement falls linearly with the logarithm of the error.
+"""
 
 
 class Fit(NamedTuple):
+    """How well the points of each view match the depth of the view that they are projected into."""
+
     agreement: float
-    """From 0 to 1, the mean over all points. One that misses the other view has none."""
+    """The mean agreement of all points, from 0 to 1. A point that misses the other view scores 0."""
     overlap: float
-    """The share of the points that land on depth."""
+    """The fraction of the points that land on valid depth in the other view."""
     conflict: float
-    """The share of those that float where the other view sees through them. No occlusion explains that."""
+    """The fraction of the landed points that lie in front of the surface that the other view sees.
+
+    Occlusion cannot explain such points, because the other view sees through them.
+    """
     error: float
-    """Their median error as a share of their depth, hidden points included."""
+    """The median depth error of the landed points, as a fraction of depth. Occluded points are included."""
     error_metres: float
+    """The median depth error of the landed points, in metres."""
     clashes: tuple[tuple[str, str], ...] = ()
-    """The pairs of frames that overlap well and conflict badly."""
+    """The names of the pairs of frames that overlap well but conflict badly."""
 
     @property
     def closeness(self) -> float:
-        """The mean agreement of the points that land."""
+        """The mean agreement of only those points that land on valid depth."""
         return self.agreement / (self.overlap or 1)
 
 
-class _Shot(NamedTuple):
+class _DepthView(NamedTuple):
     frame: Frame
     lengths: NDArray[np.float32]
-    """Metres by the frame's convention, along rays if that is how they are stored."""
+    """The depth map in metres by the frame's convention. Depth stored as ray lengths stays that way."""
 
 
 class Reprojection:
-    def __init__(self, part: Scene | Views) -> None:
-        wanted = _pairs(part)
-        shots = {place: _shot(part, place) for place in sorted({p for pair in wanted for p in pair})}
-        self._shots = [shot for shot in shots.values() if shot]
-        places = [place for place, shot in shots.items() if shot]
-        pairs = [(places.index(a), places.index(b)) for a, b in wanted if shots[a] and shots[b]]
+    """Points sampled from pairs of a scene's views, which can be reprojected under different conventions.
+
+    ``pairs`` is the number of usable pairs. If it is 0, no other attribute or method may be used.
+    """
+
+    def __init__(self, geometry: Scene | Views) -> None:
+        """Chooses the pairs of views, reads their depth, and samples points with a fixed seed."""
+        wanted = _choose_pairs(geometry)
+        views = {
+            frame_index: _read_view(geometry, frame_index)
+            for frame_index in sorted({frame_index for pair in wanted for frame_index in pair})
+        }
+        self._views = [view for view in views.values() if view]
+        frame_indexes = [frame_index for frame_index, view in views.items() if view]
+        pairs = [(frame_indexes.index(a), frame_indexes.index(b)) for a, b in wanted if views[a] and views[b]]
         self.pairs = len(pairs)
         if not pairs:
             return
-        self.frame = self._shots[0].frame
+        self.frame = self._views[0].frame
         self._sources, self._targets = np.array(pairs + [pair[::-1] for pair in pairs]).T
-        self._lengths = np.concatenate([shot.lengths.ravel() for shot in self._shots])
-        self._starts = np.cumsum([0] + [shot.lengths.size for shot in self._shots])
-        self._sizes = np.array([shot.frame.depth_camera.size for shot in self._shots])
-        self._part, self._places = part, places
-        self._stated = np.array([_stated(shot.frame) for shot in self._shots])
+        self._lengths = np.concatenate([view.lengths.ravel() for view in self._views])
+        self._starts = np.cumsum([0] + [view.lengths.size for view in self._views])
+        self._sizes = np.array([view.frame.depth_camera.size for view in self._views])
+        self._geometry = geometry
+        self._indexes = frame_indexes
+        self._stated = np.array([_stated(view.frame) for view in self._views])
         random = np.random.default_rng(0)
-        chosen = np.array([random.choice(np.flatnonzero(shot.lengths), _POINTS) for shot in self._shots])
-        self._own_lengths = self._lengths[chosen + self._starts[:-1, None]]
+        chosen = np.array(
+            [random.choice(np.flatnonzero(view.lengths), _POINTS_PER_VIEW) for view in self._views]
+        )
+        self._point_lengths = self._lengths[chosen + self._starts[:-1, None]]
         self._rows, self._columns = np.divmod(chosen, self._sizes[:, :1])
 
     @property
     def median_depth(self) -> float:
-        return float(np.median(self._own_lengths))
+        """The median depth of the sampled points, in metres by the recipe's convention."""
+        return float(np.median(self._point_lengths))
 
     def fit(self, changes: Changes, *, is_still: bool = False, shift: int = 0) -> Fit:
-        """With ``is_still``, as if the camera had never moved. With ``shift``, by later frames' poses."""
-        own = {key: value for key, value in changes.items() if key != "intrinsics"}
-        conventions = [replace(shot.frame.convention, **own) for shot in self._shots]
-        poses = conventions[0].poses(self._shifted(shift) if shift else self._stated)
-        moves = np.linalg.solve(poses[self._targets], poses[self._targets if is_still else self._sources])
-        ks = np.array([_k(s.frame, c.intrinsics_size) for s, c in zip(self._shots, conventions, strict=True)])
-        ks[:] = changes.get("intrinsics", ks)
-        gain, is_ray = (
-            self.frame.convention.depth_scale / conventions[0].depth_scale,
-            conventions[0].depth_kind == "ray",
-        )
+        """Returns how well the views fit when ``changes`` override the recipe's keys.
 
-        rays = _rays(ks, self._columns, self._rows)
-        points = rays * (gain * self._own_lengths / _norms(rays, is_ray))[:, None]
-        x, y, z = (moves[:, :3, :3] @ points[self._sources] + moves[:, :3, 3:]).transpose(1, 0, 2)
-        fx, fy, cx, cy = ks[self._targets].T[..., None]
+        With ``is_still``, the camera is treated as if it had never moved. With ``shift``, each frame takes
+        the pose of the frame that many positions later.
+        """
+        convention_changes = {key: value for key, value in changes.items() if key != "intrinsics"}
+        conventions = [replace(view.frame.convention, **convention_changes) for view in self._views]
+        poses = conventions[0].poses(self._shifted(shift) if shift else self._stated)
+        relative_poses = np.linalg.solve(
+            poses[self._targets], poses[self._targets if is_still else self._sources]
+        )
+        intrinsics = np.array(
+            [
+                _intrinsics(view.frame, convention.intrinsics_size)
+                for view, convention in zip(self._views, conventions, strict=True)
+            ]
+        )
+        intrinsics[:] = changes.get("intrinsics", intrinsics)
+        gain = self.frame.convention.depth_scale / conventions[0].depth_scale
+        is_ray = conventions[0].depth_kind == "ray"
+
+        rays = _rays(intrinsics, self._columns, self._rows)
+        points = rays * (gain * self._point_lengths / _norms(rays, is_ray))[:, None]
+        x, y, z = (relative_poses[:, :3, :3] @ points[self._sources] + relative_poses[:, :3, 3:]).transpose(
+            1, 0, 2
+        )
+        fx, fy, cx, cy = intrinsics[self._targets].T[..., None]
         width, height = self._sizes[self._targets].T[..., None]
         with np.errstate(all="ignore"):
             u, v = np.rint(fx * x / z + cx), np.rint(fy * y / z + cy)
             inside = (z > 0) & (u >= 0) & (u < width) & (v >= 0) & (v < height)
-            at = np.where(inside, v * width + u, 0).astype(np.intp) + self._starts[self._targets, None]
-            there = gain * self._lengths[at] * inside / _norms(_rays(ks[self._targets], u, v), is_ray)
-            landed = there > 0
-            errors = np.where(landed, np.abs(z - there), np.inf)
-            shares = np.where(landed, errors / there, np.inf)
-            agreements = np.clip(np.log(shares / _UNRELATED) / np.log(_EXACT / _UNRELATED), 0, 1)
+            offsets = np.where(inside, v * width + u, 0).astype(np.intp) + self._starts[self._targets, None]
+            target_depth = (
+                gain
+                * self._lengths[offsets]
+                * inside
+                / _norms(_rays(intrinsics[self._targets], u, v), is_ray)
+            )
+            landed = target_depth > 0
+            errors = np.where(landed, np.abs(z - target_depth), np.inf)
+            relative_errors = np.where(landed, errors / target_depth, np.inf)
+            agreements = np.clip(np.log(relative_errors / _UNRELATED) / np.log(_EXACT / _UNRELATED), 0, 1)
         if not landed.any():
             return Fit(0, 0, 0, np.inf, np.inf)
-        floating = landed & (z < (1 - _FLOATING) * there)
-        by_pair = [mask.reshape(2, self.pairs, -1).mean(axis=(0, 2)) for mask in (landed, floating)]
-        clashing = np.flatnonzero((by_pair[0] > 0.25) & (by_pair[1] > 0.3 * by_pair[0]))
+        conflicting = landed & (z < (1 - _CONFLICT_MARGIN) * target_depth)
+        overlaps, conflicts = [
+            mask.reshape(2, self.pairs, -1).mean(axis=(0, 2)) for mask in (landed, conflicting)
+        ]
+        clashing = np.flatnonzero((overlaps > 0.25) & (conflicts > 0.3 * overlaps))
         clashes = tuple(
-            (self._shots[self._sources[n]].frame.name, self._shots[self._targets[n]].frame.name)
-            for n in clashing
+            (self._views[self._sources[pair]].frame.name, self._views[self._targets[pair]].frame.name)
+            for pair in clashing
         )
-        error, metres = (float(np.median(values[landed])) for values in (shares, errors))
+        error, metres = (float(np.median(values[landed])) for values in (relative_errors, errors))
         return Fit(
             float(agreements.mean()),
             float(landed.mean()),
-            float(floating.sum() / landed.sum()),
+            float(conflicting.sum() / landed.sum()),
             error,
             metres,
             clashes,
         )
 
     def _shifted(self, shift: int) -> Floats:
+        """Returns, for each view, the stated pose of the frame ``shift`` positions later, if readable."""
         stated = self._stated.copy()
-        for index, place in enumerate(self._places):
+        for index, frame_index in enumerate(self._indexes):
             with suppress(DataError):
-                stated[index] = _stated(
-                    self._part.frames[min(max(place + shift, 0), len(self._part.frames) - 1)]
-                )
+                neighbour = min(max(frame_index + shift, 0), len(self._geometry.frames) - 1)
+                stated[index] = _stated(self._geometry.frames[neighbour])
         return stated
 
 
 def _stated(frame: Frame) -> Floats:
+    """Returns the frame's pose as its file states it, before the convention is applied."""
     return frame.convention.stated(pose_matrix(frame.pose))
 
 
-def _k(frame: Frame, described: Any) -> tuple[float, float, float, float]:
+def _intrinsics(frame: Frame, intrinsics_size: Any) -> tuple[float, float, float, float]:
+    """Returns fx, fy, cx and cy for the depth map, if the stated intrinsics are for ``intrinsics_size``."""
     stated = frame.depth_camera.resized(frame.convention.intrinsics_size or frame.depth_camera.size)
-    camera = replace(stated, size=described or stated.size).resized(frame.depth_camera.size)
+    camera = replace(stated, size=intrinsics_size or stated.size).resized(frame.depth_camera.size)
     return camera.fx, camera.fy, camera.cx, camera.cy
 
 
-def _rays(ks: Floats, u: NDArray[Any], v: NDArray[Any]) -> Floats:
-    """[views, 3, points]"""
-    fx, fy, cx, cy = ks.T[..., None]
+def _rays(intrinsics: Floats, u: NDArray[Any], v: NDArray[Any]) -> Floats:
+    """Returns the rays through the pixels (u, v), scaled to z = 1, as [views, 3, points]."""
+    fx, fy, cx, cy = intrinsics.T[..., None]
     return np.stack([(u - cx) / fx, (v - cy) / fy, np.ones(u.shape)], axis=1)
 
 
@@ -155,36 +197,43 @@ def _norms(rays: Floats, is_ray: bool) -> Any:
     return np.linalg.norm(rays, axis=1) if is_ray else 1
 
 
-def _shot(part: Scene | Views, place: int) -> _Shot | None:
+def _read_view(geometry: Scene | Views, frame_index: int) -> _DepthView | None:
+    """Returns a frame with its depth map, or None if it has no depth or cannot be read."""
     with suppress(DataError):
-        frame = part.frames[place]
+        frame = geometry.frames[frame_index]
         if frame.depth is not None:
             coding, size = frame.depth.coding, frame.depth.size
             raw = replace(frame.depth, rays=None, coding=replace(coding, far=np.inf))
             lengths = read_depth(raw, ViewMap.whole(size, size)).astype(np.float32) / np.float32(coding.scale)
-            # Under a wrong unit everything may lie beyond the far limit, and is needed to tell so.
+            # With a wrong unit, nearly all depth may lie beyond the far limit. It is then kept, because it
+            # is needed to detect the wrong unit.
             near = np.where(lengths < coding.far, lengths, np.float32(0))
-            return _Shot(
+            return _DepthView(
                 frame, near if np.count_nonzero(near) > 0.05 * np.count_nonzero(lengths) else lengths
             )
     return None
 
 
-def _pairs(part: Scene | Views) -> list[tuple[int, int]]:
-    """Chosen by order and by the angle between cameras, which every reading of the poses leaves the same."""
-    count = len(part.frames)
-    if isinstance(part, Views) or count <= _ALL_PAIRS_UP_TO:
+def _choose_pairs(geometry: Scene | Views) -> list[tuple[int, int]]:
+    """Returns the pairs of frame indexes to reproject.
+
+    The choice uses only the order of the frames and the angles between the cameras, which are the same under
+    every pose convention.
+    """
+    count = len(geometry.frames)
+    if isinstance(geometry, Views) or count <= _ALL_PAIRS_UP_TO:
         return [(a, b) for a, b in combinations(range(count), 2) if b - a < _ALL_PAIRS_UP_TO][: 4 * _ANCHORS]
-    poses = part.frames.poses
+    poses = geometry.frames.poses
     rotations = poses[:, :3, :3] / np.linalg.norm(poses[:, :3, :3], axis=1, keepdims=True)
     pairs = set()
     for anchor in np.linspace(0, count - 1, _ANCHORS).astype(int).tolist():
         angles = np.arccos(np.clip(((rotations * rotations[anchor]).sum(axis=(1, 2)) - 1) / 2, -1, 1))
         near = np.column_stack([anchor + _GAPS, anchor - _GAPS]).ravel()
         near = near[(near >= 0) & (near < count)]
-        # The nearest in order that has turned enough to show a fault, or else the one that has turned most.
-        for turn in _TURNS:
-            pairs.add((anchor, int(near[np.argmax(np.minimum(angles[near], turn))])))
-        # Frames in no order overlap those that look the same way.
-        pairs.add((anchor, int(np.argmin(np.where(angles > _TURNS[0], angles, np.inf)))))
+        # Take the closest frame in order that has rotated enough to reveal a fault, or else the one that
+        # has rotated most.
+        for min_angle in _ROTATION_ANGLES:
+            pairs.add((anchor, int(near[np.argmax(np.minimum(angles[near], min_angle))])))
+        # If the frames are unordered, the ones that overlap are those that face the same way.
+        pairs.add((anchor, int(np.argmin(np.where(angles > _ROTATION_ANGLES[0], angles, np.inf)))))
     return sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]})

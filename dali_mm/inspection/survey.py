@@ -1,4 +1,4 @@
-"""From a path to a commented recipe."""
+"""Finds the sources at a path, and writes a commented recipe for them."""
 
 import json
 import os
@@ -11,65 +11,75 @@ import yaml
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.inspection.find_rows import rows_at, rows_in
 from dali_mm.inspection.find_scenes import described_scenes, known_scenes
-from dali_mm.inspection.found import Found
+from dali_mm.inspection.proposal import Proposal
 
 _FORMAT_COMMENTS = {
-    "g2vlm": "Or transformers or nanovlm for conversations, and views for scenes.",
-    "padded": "Give `processor` or `size` for your model's pictures.",
-    "tokens": "Give `img_token_shift`, and `pack: true` with packing.max_tokens.",
+    "g2vlm": "Other formats are transformers and nanovlm for conversations, and views for scenes.",
+    "padded": "Set `processor` or `size` to match your model's image input.",
+    "tokens": "Set `img_token_shift`. To pack samples, set `pack: true` and packing.max_tokens.",
 }
 
 
-def survey(path: Path) -> list[Found]:
-    """The sources at a path. Raises if there is none."""
+def survey(path: Path) -> list[Proposal]:
+    """Returns a proposal for each source that is found at a path.
+
+    Raises ``RecipeError`` if the path does not exist, and ``DataError`` if it holds no source.
+    """
     if not path.exists():
         raise RecipeError(f"{path}: no such file or folder")
     path = Path(os.path.abspath(path))
     scenes = known_scenes(path)
     if not path.is_dir():
         return [scenes or rows_at(path)]
-    rows = list(rows_in(path))
-    if any(found.source["kind"] == "scenes" for found in rows):
-        scenes = None  # Rows that name scenes say more than their folders do.
-    elif not (scenes.is_ready if scenes else rows):
+    row_sources = list(rows_in(path))
+    if any(proposal.source["kind"] == "scenes" for proposal in row_sources):
+        scenes = None  # Rows that name scenes carry more information than the scene folders alone.
+    elif (scenes and not scenes.is_ready) or (not scenes and not row_sources):
         guessed = described_scenes(path)
-        scenes = guessed if guessed and (guessed.is_ready or not scenes) else scenes
-    if not (scenes or rows):
+        if guessed and (guessed.is_ready or not scenes):
+            scenes = guessed
+    if not (scenes or row_sources):
         raise DataError(
             f"{path}: found no rows of a known kind, and no numbered images with poses; "
-            "a source's `layout` can describe any folder"
+            "to read another folder structure, describe it in a source's `layout`"
         )
-    return [scenes, *rows] if scenes else rows
+    return [scenes, *row_sources] if scenes else row_sources
 
 
-def recipe_text(sources: Sequence[Found], folder: Path) -> str:
-    """Sources that the first one's format cannot take are left in as comments."""
-    format_, kinds = sources[0].format, {found.source["kind"] for found in sources}
+def recipe_text(proposals: Sequence[Proposal], folder: Path) -> str:
+    """Returns the YAML of a commented recipe that will be saved in ``folder``.
+
+    The recipe uses the first source's format. Sources that need another format are commented out.
+    """
+    format_ = proposals[0].format
+    kinds = {proposal.source["kind"] for proposal in proposals}
     name = format_["name"]
     lines = [
-        "# Next: `dali-mm check` on this file, then `dali-mm preview` and `dali-mm run`.",
+        "# Next, run `dali-mm check` on this file, then `dali-mm preview` and `dali-mm run`.",
         "seed: 0",
-        "tokenizer: bytes  # Needs no download. To train, name your model's, or its folder.",
-        f"format: {flow(name if len(format_) == 1 else format_)}  # {_FORMAT_COMMENTS[name]}",
-        "epochs: null  # Endless. A number gives each row exactly that often.",
-        "on_error: skip  # Or raise.",
+        "tokenizer: bytes  # Needs no download. To train, name your model's tokenizer or its folder.",
+        f"format: {inline_yaml(name if len(format_) == 1 else format_)}  # {_FORMAT_COMMENTS[name]}",
+        "epochs: null  # The run is endless. Set a number to read each row exactly that many times.",
+        "on_error: skip  # Use raise to stop at the first bad row.",
     ]
     if name == "g2vlm":
-        lines += ["# packing: {max_tokens: 36864}  # The default. The format views has max_images instead."]
-        lines += ["views: {size: 518, count: [2, 24], aspect: [0.5, 1.2]}"] * bool(
-            kinds & {"scenes", "scene_qa"}
-        )
-        lines += ["images: {min_pixels: 3136, max_pixels: 1003520}"] * (kinds != {"scenes"})
+        lines += ["# packing: {max_tokens: 36864}  # The default. Format views uses max_images instead."]
+        if kinds & {"scenes", "scene_qa"}:
+            lines += ["views: {size: 518, count: [2, 24], aspect: [0.5, 1.2]}"]
+        if kinds != {"scenes"}:
+            lines += ["images: {min_pixels: 3136, max_pixels: 1003520}"]
     lines += ["sources:"]
-    for found in sources:
-        is_taken = found.format == format_
-        lines += [f"  # For `format: {flow(found.format)}`:"] * (not is_taken)
-        lines += [f"  {'' if is_taken else '# '}{line}" for line in _source_lines(found, folder)]
+    for proposal in proposals:
+        prefix = "  "
+        if proposal.format != format_:
+            lines += [f"  # For `format: {inline_yaml(proposal.format)}`:"]
+            prefix = "  # "
+        lines += [prefix + line for line in _source_lines(proposal, folder)]
     return "\n".join(lines) + "\n"
 
 
-def flow(value: Any) -> str:
-    """As YAML on one line."""
+def inline_yaml(value: Any) -> str:
+    """Returns a value as YAML on one line."""
     plain = json.loads(json.dumps(value, default=str))
     if isinstance(plain, str) and not plain.isprintable():
         return json.dumps(plain)
@@ -77,11 +87,11 @@ def flow(value: Any) -> str:
     return text.strip()[1:-1]
 
 
-def _source_lines(found: Found, folder: Path) -> Iterator[str]:
-    for remark in (found.summary, *found.doubts):
+def _source_lines(proposal: Proposal, folder: Path) -> Iterator[str]:
+    for remark in (proposal.summary, *proposal.doubts):
         yield f"# {_one_line(remark[:1].upper() + remark[1:])}"
-    for index, (key, value) in enumerate(found.source.items()):
-        comment = f"  # {_one_line(found.comments[key])}" if key in found.comments else ""
+    for index, (key, value) in enumerate(proposal.source.items()):
+        comment = f"  # {_one_line(proposal.comments[key])}" if key in proposal.comments else ""
         if (
             isinstance(value, Path)
             and value.is_relative_to(folder)
@@ -90,9 +100,9 @@ def _source_lines(found: Found, folder: Path) -> Iterator[str]:
             value = value.relative_to(folder)
         if isinstance(value, dict):
             yield f"  {key}:{comment}"
-            yield from (f"    {flow(name)}: {flow(entry)}" for name, entry in value.items())
+            yield from (f"    {inline_yaml(name)}: {inline_yaml(entry)}" for name, entry in value.items())
         else:
-            yield f"{' ' if index else '-'} {key}: {flow(value)}{comment}"
+            yield f"{' ' if index else '-'} {key}: {inline_yaml(value)}{comment}"
 
 
 def _one_line(text: str) -> str:

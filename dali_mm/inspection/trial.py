@@ -1,4 +1,4 @@
-"""Takes one step of a recipe through each stage alone, under both renderers, and compares them."""
+"""Runs one step of a recipe through each stage separately, with both renderers, and compares their pixels."""
 
 import time
 from collections.abc import Callable
@@ -16,38 +16,49 @@ from dali_mm.render.jobs import read_jobs, reading_groups, rendered
 from dali_mm.runtime.batch_maker import open_renderer
 from dali_mm.util.threads import Workers
 
-MOST = {"colour_levels": 1.0, "picture_levels": 1.0, "depth": 0.0, "masks": 0.0, "points_mm_per_m": 0.1}
-"""By how much the renderers may differ."""
+TOLERANCES = {"colour_levels": 1.0, "picture_levels": 1.0, "depth": 0.0, "masks": 0.0, "points_mm_per_m": 0.1}
+"""The largest allowed difference between the two renderers, for each measure in ``differences``."""
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """The differences between the two renderers on one step, and the time that each stage took."""
+
     differences: dict[str, float]
     milliseconds: dict[str, float]
-    """For each image, by the clock, on one thread."""
+    """The wall-clock milliseconds per image of each stage, on one thread."""
 
     @property
     def agree(self) -> bool:
-        return all(found <= MOST[name] for name, found in self.differences.items())
+        """Whether every difference is within its tolerance."""
+        return all(difference <= TOLERANCES[name] for name, difference in self.differences.items())
 
 
 def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
-    """The step must have views and pictures. The operators run on ``device``, and the kernels on the CPU."""
-    schedule, seconds = opened(recipe, 1), {}
+    """Renders the recipe's first step with both renderers, and returns their differences and timings.
+
+    The step must have both views and pictures. DALI's operators run on ``device``, and the host's kernels run
+    on the CPU.
+    """
+    schedule = opened(recipe, 1)
+    seconds: dict[str, float] = {}
 
     def timed(stage: str, work: Callable[[], _T]) -> _T:
-        work()  # Once to compile, and to warm caches.
-        started, result = time.perf_counter(), work()
+        work()  # An untimed first run compiles the kernels and warms the caches.
+        started = time.perf_counter()
+        result = work()
         seconds[stage] = time.perf_counter() - started
         return result
 
     step = timed("plan", lambda: schedule.framer.frame(next(schedule.steps(schedule.start)), {}))
-    read = timed(
-        "read", lambda: {job.render: job for g in reading_groups(step.renders) for job in read_jobs(g)}
+    jobs_by_render = timed(
+        "read",
+        lambda: {job.render: job for group in reading_groups(step.renders) for job in read_jobs(group)},
     )
-    jobs, pixels = [read[render] for render in step.renders], []
+    jobs = [jobs_by_render[render] for render in step.renders]
+    pixels = []
     with Workers(1, "worker") as workers:
         for placement in (schedule.placement, replace(schedule.placement, render="dali", device=device)):
             renderer = open_renderer(recipe, placement, workers, 1)
@@ -55,10 +66,18 @@ def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
             pixels.append(timed(stage, partial(rendered, renderer, jobs)))
             renderer.close()
     timed("collate", lambda: schedule.batch(step, pixels[0]))
-    return Trial(differences(*pixels), {stage: 1000 * own / len(jobs) for stage, own in seconds.items()})
+    return Trial(
+        differences(*pixels), {stage: 1000 * duration / len(jobs) for stage, duration in seconds.items()}
+    )
 
 
 def differences(host: Pixels, other: Pixels) -> dict[str, float]:
+    """Returns how far two renderings of a step differ.
+
+    Colour and pictures are compared by their mean difference in 8-bit levels. Depth and masks are compared by
+    their largest difference, and points by their largest difference in millimetres per metre of depth.
+    """
+
     def error_in(name: str) -> torch.Tensor:
         return (host[name].float() - other[name].cpu().float()).abs()
 

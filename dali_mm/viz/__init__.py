@@ -1,6 +1,7 @@
-"""Pictures of a batch that a ``Loader`` made, drawn from its own tensors.
+"""Visual checks of a batch from a ``Loader``, drawn from the batch's own tensors.
 
-The checks give panels, which display themselves in Jupyter. ``page`` joins them all.
+Each check returns a panel, which displays itself in Jupyter. ``page`` joins all the panels into one HTML
+page, and ``save_ply`` exports point clouds.
 """
 
 from dali_mm.viz.clouds import cloud, save_ply

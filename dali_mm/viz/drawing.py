@@ -1,4 +1,4 @@
-"""Small images from arrays and from charts."""
+"""Makes small images from arrays and from Matplotlib charts."""
 
 from typing import Any
 
@@ -10,24 +10,30 @@ from numpy.typing import NDArray
 from PIL import Image
 
 TILE_HEIGHT = 200
-MISSING = (40, 40, 40)
+"""The height of a thumbnail in pixels."""
+MISSING_COLOUR = (40, 40, 40)
+"""The RGB colour of pixels that have no value."""
 
 
-def small(pixels: NDArray[np.uint8] | Image.Image, height: int = TILE_HEIGHT) -> Image.Image:
+def thumbnail(pixels: NDArray[np.uint8] | Image.Image, height: int = TILE_HEIGHT) -> Image.Image:
+    """Returns the image resized to ``height`` pixels, or less if its width would exceed three times that."""
     image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
     scale = min(height / image.height, 3 * height / image.width)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
 
 
-def coloured(shares: NDArray[Any], known: NDArray[np.bool_], palette: str = "turbo") -> NDArray[np.uint8]:
-    """``shares`` from 0 to 1."""
-    colours = colormaps[palette](np.clip(np.nan_to_num(shares), 0, 1), bytes=True)[..., :3]
-    return np.where(known[..., None], colours, np.array(MISSING, np.uint8))
+def coloured(values: NDArray[Any], is_valid: NDArray[np.bool_], palette: str = "turbo") -> NDArray[np.uint8]:
+    """Returns an RGB image of values from 0 to 1 in a colour map. Invalid pixels get ``MISSING_COLOUR``."""
+    colours = colormaps[palette](np.clip(np.nan_to_num(values), 0, 1), bytes=True)[..., :3]
+    return np.where(is_valid[..., None], colours, np.array(MISSING_COLOUR, np.uint8))
 
 
 def chart(width: int, height: int) -> tuple[Figure, Any]:
-    """In pixels. Without pyplot, which would need a display and keep the figure."""
+    """Returns a new figure of the given size in pixels, and its axes.
+
+    This avoids pyplot, which would need a display and would keep the figure alive.
+    """
     figure = Figure(figsize=(width / 100, height / 100), dpi=100, layout="constrained")
     axes = figure.subplots()
     axes.tick_params(labelsize=8)
@@ -35,7 +41,8 @@ def chart(width: int, height: int) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def drawn(figure: Figure) -> Image.Image:
+def figure_image(figure: Figure) -> Image.Image:
+    """Returns a figure rendered as an RGB image."""
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -1,4 +1,4 @@
-"""Each source frame with its crop, beside what the batch made of it."""
+"""Shows each source image with its crop, beside the version of it that is in the batch."""
 
 import io
 from dataclasses import replace
@@ -13,73 +13,90 @@ from dali_mm.core.batch import Batch
 from dali_mm.core.render import Render
 from dali_mm.errors import DataError
 from dali_mm.render.jobs import read_jobs
-from dali_mm.viz.drawing import MISSING, TILE_HEIGHT, coloured, small
-from dali_mm.viz.panel import Group, Panel, Tile, first
+from dali_mm.viz.drawing import MISSING_COLOUR, TILE_HEIGHT, coloured, thumbnail
+from dali_mm.viz.panel import Group, Panel, Tile, limit_groups
 from dali_mm.viz.pixels import View, label, origin_of, pictures_of, scenes_of
 
-_EDGE = 0.04
-"""A step in depth, as a share of it, that counts as an edge."""
+_EDGE_THRESHOLD = 0.04
+"""The relative jump in depth above which a pixel counts as an edge."""
 
 
 def views(batch: Batch, most: int = 48) -> Panel:
-    """For each view: its source with the crop, its colour, depth and mask, and depth's edges on colour."""
+    """Returns a panel with five images for each of the first ``most`` views.
+
+    They are the source image with the crop marked, the view's colour, its depth, its mask, and the depth
+    edges drawn over the colour.
+    """
     groups: list[Group] = []
     for sample, scene in scenes_of(batch):
-        known = np.concatenate([view.depth[view.mask][::16] for view in scene])
-        near, far = np.percentile(known, (1, 99)).tolist() if len(known) else (0, 1)
+        valid_depths = np.concatenate([view.depth[view.mask][::16] for view in scene])
+        near, far = np.percentile(valid_depths, (1, 99)).tolist() if len(valid_depths) else (0, 1)
         for view in scene[: max(0, most - len(groups))]:
             groups.append(Group(f"{label(sample)}: {view.render.name}", _view_tiles(view, near, far)))
     count = sum(render.geometry is not None for render in origin_of(batch).step.renders)
-    note = "Depth's edges should follow the outlines in the colour. If not, the two are not registered."
-    return Panel("Views", note, first(groups, most, count))
+    note = "Depth edges should follow the outlines in the colour image. If not, the two are misaligned."
+    return Panel("Views", note, limit_groups(groups, most, count))
 
 
 def pictures(batch: Batch, most: int = 48) -> Panel:
-    """Each picture and video frame beside its source, rebuilt from the batch's patches."""
+    """Returns a panel that shows each picture and video frame beside its source image.
+
+    The pictures are rebuilt from the batch's patches. At most ``most`` are shown.
+    """
     groups = []
-    for sample, own in groupby(islice(pictures_of(batch), most), lambda picture: picture[0]):
+    for sample, sample_pictures in groupby(islice(pictures_of(batch), most), lambda picture: picture[0]):
         pairs = (
-            (_source(render), Tile(f"in the batch: {render.view.size}", small(pixels)))
-            for _, render, pixels in own
+            (_source_tile(render), Tile(f"in the batch: {render.view.size}", thumbnail(pixels)))
+            for _, render, pixels in sample_pictures
         )
         groups.append(Group(label(sample), [tile for pair in pairs for tile in pair]))
     count = sum(render.patches is not None for render in origin_of(batch).step.renders)
     return Panel(
-        "Pictures", "Rebuilt from the batch's patches, beside their sources.", first(groups, most, count)
+        "Pictures",
+        "Each picture is rebuilt from the batch's patches and shown beside its source.",
+        limit_groups(groups, most, count),
     )
 
 
 def _view_tiles(view: View, near: float, far: float) -> list[Tile]:
-    known = view.depth[view.mask]
-    span = f"{known.min():.2f} to {known.max():.2f}" if len(known) else "none"
+    valid_depths = view.depth[view.mask]
+    depth_range = f"{valid_depths.min():.2f} to {valid_depths.max():.2f}" if len(valid_depths) else "none"
     jitter = ", ".join(f"{adjust.name.lower()} {value:.2f}" for adjust, value in view.render.jitter)
     return [
-        _source(view.render),
+        _source_tile(view.render),
         Tile(
-            f"view: {view.render.view.turned_size}, f = {view.k[0, 0]:.1f}; {jitter or 'no jitter'}",
-            small(view.colour),
+            f"view: {view.render.view.turned_size}, f = {view.intrinsics[0, 0]:.1f}; {jitter or 'no jitter'}",
+            thumbnail(view.colour),
         ),
-        Tile(f"depth: {span}", small(coloured((view.depth - near) / max(far - near, 1e-9), view.mask))),
-        Tile(f"mask: {view.mask.mean():.1%} true", small(view.mask.astype(np.uint8) * 200 + MISSING[0])),
-        Tile("depth's edges on colour", small(_with_edges(view))),
+        Tile(
+            f"depth: {depth_range}",
+            thumbnail(coloured((view.depth - near) / max(far - near, 1e-9), view.mask)),
+        ),
+        Tile(
+            f"mask: {view.mask.mean():.1%} true",
+            thumbnail(view.mask.astype(np.uint8) * 200 + MISSING_COLOUR[0]),
+        ),
+        Tile("depth's edges on colour", thumbnail(_with_edges(view))),
     ]
 
 
 def _with_edges(view: View) -> NDArray[np.uint8]:
-    around = np.ones((5, 5), np.uint8)
-    nearest = cv2.erode(np.where(view.mask, view.depth, 1e30).astype(np.float32), around)
-    edges = cv2.dilate(view.depth.astype(np.float32), around) > (1 + _EDGE) * nearest
+    kernel = np.ones((5, 5), np.uint8)
+    nearest = cv2.erode(np.where(view.mask, view.depth, 1e30).astype(np.float32), kernel)
+    edges = cv2.dilate(view.depth.astype(np.float32), kernel) > (1 + _EDGE_THRESHOLD) * nearest
     return np.where(edges[..., None], np.array((255, 0, 255), np.uint8), view.colour)
 
 
-def _source(render: Render) -> Tile:
+def _source_tile(render: Render) -> Tile:
+    """Returns the source image with its crop outlined, or a blank tile with the error if it is unreadable."""
     caption = f"source: {render.image.size}, {render.image.blob.name.rpartition('/')[2]}"
     try:
         (job,) = read_jobs([replace(render, geometry=None)], accept_truncated=True)
     except DataError as error:
-        return Tile(str(error), Image.new("RGB", (TILE_HEIGHT, TILE_HEIGHT), MISSING))
+        return Tile(str(error), Image.new("RGB", (TILE_HEIGHT, TILE_HEIGHT), MISSING_COLOUR))
     with Image.open(io.BytesIO(job.encoded.tobytes())) as file:
-        image, view = small(file.convert("RGB")), render.view
+        image = thumbnail(file.convert("RGB"))
+    view = render.view
     scale = np.tile(np.divide(image.size, render.image.size), 2)
     box = np.rint(scale * (view.left, view.top, view.right, view.bottom)) - (0, 0, 1, 1)
     if box[2] >= box[0] and box[3] >= box[1]:

@@ -1,4 +1,4 @@
-"""All pictures of a batch on one page, and the few with which a batch displays itself."""
+"""Builds the full HTML page of a batch, and the short summary that a batch shows in Jupyter."""
 
 from html import escape
 from typing import Any
@@ -12,35 +12,40 @@ from dali_mm.viz.panel import styled
 from dali_mm.viz.sequence import attention, rope, strip, text
 from dali_mm.viz.warps import warp
 
-_NOTHING_ELSE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def page(batch: Batch, title: str = "A batch") -> str:
-    """A whole HTML document, which has no script and fetches nothing."""
+    """Returns a complete HTML document with all the visual checks that apply to the batch.
+
+    The document contains no script and fetches nothing.
+    """
     panels = (draw(batch) for draw in (warp, cloud, strip, rope, attention, views, pictures, text))
     body = "".join(panel.html() for panel in panels if panel.groups)
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
-        f'<meta http-equiv="Content-Security-Policy" content="{_NOTHING_ELSE}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_POLICY}">'
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-        f"{styled(f'<h1>{escape(title)}</h1>{_keys(batch)}{body}')}</html>"
+        f"{styled(f'<h1>{escape(title)}</h1>{_key_table(batch)}{body}')}</html>"
     )
 
 
 def summary(batch: Batch) -> str:
+    """Returns the HTML that a batch shows in Jupyter: its keys and a few sequences, views and pictures."""
     panels = (strip(batch, 2), views(batch, 3), pictures(batch, 4))
-    return styled(_keys(batch) + "".join(panel.html() for panel in panels if panel.groups))
+    return styled(_key_table(batch) + "".join(panel.html() for panel in panels if panel.groups))
 
 
-def _keys(batch: Batch) -> str:
-    rows = "".join(
-        f"<tr><td>{escape(str(k))}</td><td>{escape(_shape(v))}</td></tr>" for k, v in batch.items()
+def _key_table(batch: Batch) -> str:
+    table_rows = "".join(
+        f"<tr><td>{escape(str(key))}</td><td>{escape(_describe(value))}</td></tr>"
+        for key, value in batch.items()
     )
     heading = f"Samples: {len(batch.samples)}; keys: {len(batch)}"
-    return f"<details><summary>{heading}</summary><table>{rows}</table></details>"
+    return f"<details><summary>{heading}</summary><table>{table_rows}</table></details>"
 
 
-def _shape(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
     return f"a list of {len(value)}" if isinstance(value, list) else f"{value!r:.80}"

@@ -1,4 +1,4 @@
-"""Captioned pictures under a title, as HTML that needs nothing else. All text is escaped here."""
+"""Lays out captioned images and text as self-contained HTML. All of a panel's text is escaped here."""
 
 import base64
 import io
@@ -30,18 +30,24 @@ STYLE = """
 
 
 class Tile(NamedTuple):
+    """An image with its caption."""
+
     caption: str
     image: Image.Image
     is_drawing: bool = False
-    """Whether it has lines and letters, which JPEG would smear."""
+    """Whether the image has lines and letters. JPEG would smear those, so such an image is saved as PNG."""
 
 
 class Run(NamedTuple):
+    """A piece of text and the CSS classes that style it."""
+
     text: str
     styles: tuple[str, ...] = ()
 
 
 class Group(NamedTuple):
+    """The images or the text that appear under one heading, such as those of one sample."""
+
     heading: str
     tiles: Sequence[Tile] = ()
     runs: Sequence[Run] = ()
@@ -49,43 +55,52 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Panel:
+    """The result of one visual check: a title, a note on how to read it, and groups of images or text."""
+
     title: str
     note: str
     groups: Sequence[Group]
 
     def html(self) -> str:
-        groups = "".join(map(_group, self.groups)) or "<p>This batch has none.</p>"
+        """Returns the panel as an HTML section, without the style sheet."""
+        groups = "".join(map(_group_html, self.groups)) or "<p>This batch has nothing to show here.</p>"
         return f"<section><h2>{escape(self.title)}</h2><p>{escape(self.note)}</p>{groups}</section>"
 
     def _repr_html_(self) -> str:
+        """Returns the panel with its style sheet, for Jupyter to display."""
         return styled(self.html())
 
     def __repr__(self) -> str:
+        """Returns a short description that gives only the title."""
         return f"Panel({self.title!r})"
 
 
 def styled(html: str) -> str:
-    """The further classes keep Jupyter from reading text between dollar signs as a formula."""
+    """Returns the HTML wrapped in a container, together with the style sheet.
+
+    The two ``*_ignore`` classes keep Jupyter from reading text between dollar signs as a formula.
+    """
     return f'<style>{STYLE}</style><div class="dali-mm tex2jax_ignore mathjax_ignore">{html}</div>'
 
 
-def first(groups: Sequence[Group], most: int, of: int) -> list[Group]:
-    """Says so where some are not shown."""
-    return [*groups[:most], *[Group(f"{of - most} more are not shown")] * (of > most)]
+def limit_groups(groups: Sequence[Group], most: int, total: int) -> list[Group]:
+    """Returns the first ``most`` groups, followed by a note if some of the ``total`` are not shown."""
+    shown = list(groups[:most])
+    if total > most:
+        shown.append(Group(f"{total - most} more are not shown"))
+    return shown
 
 
-def _group(group: Group) -> str:
-    tiles = "".join(map(_figure, group.tiles))
+def _group_html(group: Group) -> str:
+    tiles = "".join(map(_tile_html, group.tiles))
     runs = "".join(f'<span class="{" ".join(run.styles)}">{escape(run.text)}</span>' for run in group.runs)
     parts = (f"<h3>{escape(group.heading)}</h3>", f'<div class="row">{tiles}</div>', f"<pre>{runs}</pre>")
     return "".join(part for part, content in zip(parts, group, strict=True) if content)
 
 
-def _figure(tile: Tile) -> str:
-    file, kind = io.BytesIO(), "png" if tile.is_drawing else "jpeg"
-    tile.image.save(file, kind, quality=85)
-    source, caption = (
-        f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}",
-        escape(tile.caption),
-    )
+def _tile_html(tile: Tile) -> str:
+    file, image_format = io.BytesIO(), "png" if tile.is_drawing else "jpeg"
+    tile.image.save(file, image_format, quality=85)
+    source = f"data:image/{image_format};base64,{base64.b64encode(file.getvalue()).decode()}"
+    caption = escape(tile.caption)
     return f'<figure><img src="{source}" alt="{caption}"><figcaption>{caption}</figcaption></figure>'

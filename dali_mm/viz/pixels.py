@@ -1,4 +1,4 @@
-"""Turns the views and pictures that a format reads back from its batch into images."""
+"""Converts the views and pictures in a batch's tensors back into images."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,27 +19,35 @@ from dali_mm.geometry.camera import Floats
 
 @dataclass(frozen=True, slots=True, eq=False)
 class View:
+    """One view of a batch as NumPy arrays, with 8-bit RGB colour and a 4 x 4 camera-to-world pose."""
+
     render: Render
     colour: NDArray[np.uint8]
     depth: NDArray[np.float32]
     mask: NDArray[np.bool_]
     points: NDArray[np.float32]
-    k: Floats
+    intrinsics: Floats
     pose: Floats
 
 
 def origin_of(batch: Batch) -> Origin:
+    """Returns the step and the format that the batch was made from. Raises ``Error`` if it has none."""
     origin: Origin | None = getattr(batch, "_origin", None)
     if origin is None:
-        raise Error("only a batch with samples, as a Loader gave it or as `.to()` moved it, can be drawn")
+        raise Error(
+            "this batch cannot be drawn: it must have samples, and be as a Loader gave it or as `.to()` "
+            "moved it, not unpickled or rebuilt from a dict"
+        )
     return origin
 
 
 def label(sample: SampleId) -> str:
+    """Returns a heading that names the sample's source and row."""
     return f"{sample.source}, row {sample.row}"
 
 
 def scenes_of(batch: Batch) -> Iterator[tuple[SampleId, list[View]]]:
+    """Yields the ID and the views of each sample in the batch that has views."""
     origin = origin_of(batch)
     readbacks = iter(origin.format.read_views(batch))
     for item in origin.step.shown:
@@ -49,24 +57,26 @@ def scenes_of(batch: Batch) -> Iterator[tuple[SampleId, list[View]]]:
 
 
 def scene_count(batch: Batch) -> int:
+    """Returns the number of samples in the batch that have geometry."""
     return sum(item.sample.geometry is not None for item in origin_of(batch).step.shown)
 
 
 def pictures_of(batch: Batch) -> Iterator[tuple[SampleId, Render, NDArray[np.uint8]]]:
-    """Gives each picture and video frame in the order of the samples, rebuilt from the batch's patches."""
+    """Yields each picture and video frame in the order of the samples, rebuilt from the batch's patches."""
     origin = origin_of(batch)
     values = {}
     for output in {render.output for render in origin.step.renders if render.patches}:
         if parts := origin.format.read_pixels(batch, origin.step.sequences, output):
             values[output] = (
-                parts[0].flatten() if len(parts) == 1 else torch.cat([p.flatten() for p in parts])
+                parts[0].flatten() if len(parts) == 1 else torch.cat([part.flatten() for part in parts])
             )
     starts, counts = dict.fromkeys(values, 0), dict.fromkeys(values, 0)
     for item in origin.step.shown:
         for render in item.renders:
             if render.patches is None or render.output not in values:
                 continue
-            start, frame = starts[render.output], counts[render.output] % render.together
+            start = starts[render.output]
+            frame = counts[render.output] % render.together
             stop = start + 3 * render.patches.frames * render.view.size.width * render.view.size.height
             yield item.id, render, _from_patches(values[render.output][start:stop], render, frame)
             counts[render.output] += 1
@@ -82,16 +92,17 @@ def _from_patches(values: torch.Tensor, render: Render, frame: int) -> NDArray[n
         values = values.reshape(*blocks, side, side, 3).movedim(-1, 4)
     patches = values.reshape(*blocks, 3, render.patches.frames, side, side)[..., frame, :, :]
     pixels = as_array(patches.permute(0, 2, 5, 1, 3, 6, 4).reshape(height, width, 3))
-    return _levels(pixels, render.normalisation)
+    return _to_uint8(pixels, render.normalisation)
 
 
 def _view(render: Render, readback: ViewReadback) -> View:
-    colour, depth, mask, points, k, pose = map(as_array, readback)
-    levels = _levels(colour.transpose(1, 2, 0), render.normalisation)
-    return View(render, levels, depth, mask, points, k.astype(float), pose.astype(float))
+    colour, depth, mask, points, intrinsics, pose = map(as_array, readback)
+    rgb = _to_uint8(colour.transpose(1, 2, 0), render.normalisation)
+    return View(render, rgb, depth, mask, points, intrinsics.astype(float), pose.astype(float))
 
 
-def _levels(pixels: NDArray[Any], normalisation: Normalisation) -> NDArray[np.uint8]:
+def _to_uint8(pixels: NDArray[Any], normalisation: Normalisation) -> NDArray[np.uint8]:
+    """Returns 8-bit pixels, undoing the normalisation unless they are 8-bit already."""
     if pixels.dtype == np.uint8:
         return np.ascontiguousarray(pixels)
     mean, std = np.array(normalisation.mean, np.float32), np.array(normalisation.std, np.float32)

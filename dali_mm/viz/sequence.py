@@ -1,4 +1,4 @@
-"""The packed sequence: its segments and loss, its positions, its attention and its text."""
+"""Draws a batch's sequences: their token kinds and loss, positions, attention masks and decoded text."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.readback import SequenceReadback, TokenKind
-from dali_mm.viz.drawing import chart, drawn
+from dali_mm.viz.drawing import chart, figure_image
 from dali_mm.viz.masks import allowed_attention
-from dali_mm.viz.panel import Group, Panel, Run, Tile, first
+from dali_mm.viz.panel import Group, Panel, Run, Tile, limit_groups
 from dali_mm.viz.pixels import label, origin_of
 
 _WIDTH = 1300
 _MASK_SIDE = 500
-_CLOSE_UP = 2500
-_MOST_TOKENS = 20_000
+_CLOSE_UP_TOKENS = 2500
+_MAX_DECODED_TOKENS = 20_000
 _COLOURS = {
     "text": "#9aa3ad",
     "picture": "#37b24d",
@@ -27,40 +27,54 @@ _COLOURS = {
     "view": "#1c7ed6",
     "padding": "#e9ecef",
 }
-_LOSS = "#e8590c"
+_LOSS_COLOUR = "#e8590c"
 
 
 def strip(batch: Batch, most: int = 8) -> Panel:
-    """Each row's slots by kind, the borders of its samples, and the tokens that have loss."""
-    return _panel(batch, most, "Packed sequence", "Black lines part the samples.", _strip)
+    """Returns a panel that shows each sequence's token kinds, sample boundaries and tokens with loss.
+
+    At most ``most`` sequences are shown.
+    """
+    return _panel(batch, most, "Packed sequence", "Black lines separate the samples.", _strip)
 
 
 def rope(batch: Batch, most: int = 2) -> Panel:
-    """The position of each slot on each axis."""
-    note = "They start again in each sample. Text advances all axes together; a grid, each by its own."
+    """Returns a panel that plots each token's RoPE position on each axis, for at most ``most`` sequences."""
+    note = (
+        "Positions restart in each sample. Text advances all axes together, "
+        "while the token grid of an image or video advances each axis separately."
+    )
     return _panel(batch, most, "RoPE positions", note, _positions)
 
 
 def attention(batch: Batch, most: int = 2) -> Panel:
-    """Which slot may attend to which."""
-    note = "A query may attend to the keys that are dark in its line. No block may reach into another sample."
+    """Returns a panel that shows which tokens may attend to which, for at most ``most`` sequences."""
+    note = "A query may attend to the keys that are dark in its row. No dark block should span two samples."
     return _panel(batch, most, "Attention mask", note, _masks)
 
 
 def text(batch: Batch, most: int = 64) -> Panel:
-    """Each sample's ids, decoded."""
+    """Returns a panel with the decoded token IDs of at most ``most`` samples.
+
+    Control tokens and tokens that count towards the loss are highlighted.
+    """
     origin, groups = origin_of(batch), []
-    for number, row in enumerate(_sequences_of(batch)):
-        labels = [label(item.id) for item in origin.step.sequences[number]]
-        spans = [span for span in _spans(row.samples) if (row.kinds[span] != TokenKind.PADDING).any()]
+    for index, sequence in enumerate(_sequences_of(batch)):
+        labels = [label(item.id) for item in origin.step.sequences[index]]
+        spans = [
+            span for span in _spans(sequence.samples) if (sequence.kinds[span] != TokenKind.PADDING).any()
+        ]
         if len(labels) != len(spans):  # A stored row may hold several documents.
-            labels = [f"row {number} of the batch, part {part}" for part in range(len(spans))]
+            labels = [f"sequence {index} of the batch, part {part}" for part in range(len(spans))]
         groups += [
-            Group(name, runs=list(_runs(row, span, origin.format.tokenizer)))
+            Group(name, runs=list(_runs(sequence, span, origin.format.tokenizer)))
             for name, span in zip(labels, spans, strict=True)
         ]
-    note = "Orange tokens have loss. Violet ones are control tokens, and text that only spells one is black."
-    return Panel("Decoded text", note, first(groups, most, len(groups)))
+    note = (
+        "Orange tokens count towards the loss. Control tokens are violet, "
+        "while ordinary text that merely spells a control token is black."
+    )
+    return Panel("Decoded text", note, limit_groups(groups, most, len(groups)))
 
 
 def _sequences_of(batch: Batch) -> list[SequenceReadback]:
@@ -71,60 +85,75 @@ def _sequences_of(batch: Batch) -> list[SequenceReadback]:
 def _panel(
     batch: Batch, most: int, title: str, note: str, draw: Callable[[SequenceReadback], Iterator[Tile]]
 ) -> Panel:
-    rows = _sequences_of(batch)
-    groups = [
-        Group(f"row {n}" * (len(rows) > 1), tiles)
-        for n, row in enumerate(rows[:most])
-        if (tiles := list(draw(row)))
-    ]
-    return Panel(title, note, first(groups, most, len(rows)) if groups else [])
+    sequences = _sequences_of(batch)
+    groups = []
+    for index, sequence in enumerate(sequences[:most]):
+        if tiles := list(draw(sequence)):
+            groups.append(Group(f"sequence {index}" if len(sequences) > 1 else "", tiles))
+    return Panel(title, note, limit_groups(groups, most, len(sequences)) if groups else [])
 
 
-def _spans(*keys: NDArray[Any]) -> list[slice]:
-    """The runs in which none of these changes."""
-    changes = np.flatnonzero(np.any([key[1:] != key[:-1] for key in keys], axis=0)) + 1
-    return [slice(*ends) for ends in pairwise([0, *changes.tolist(), len(keys[0])]) if ends[1]]
+def _spans(*arrays: NDArray[Any]) -> list[slice]:
+    """Returns the runs of consecutive indexes in which none of the arrays changes its value."""
+    changes = np.flatnonzero(np.any([array[1:] != array[:-1] for array in arrays], axis=0)) + 1
+    return [slice(*ends) for ends in pairwise([0, *changes.tolist(), len(arrays[0])]) if ends[1]]
 
 
-def _strip(row: SequenceReadback) -> Iterator[Tile]:
+def _strip(sequence: SequenceReadback) -> Iterator[Tile]:
     figure, axes = chart(_WIDTH, 130)
-    for slot in TokenKind:  # With an outline, so that a run of one token stays visible among thousands.
-        runs = [(s.start, s.stop - s.start) for s in _spans(row.kinds) if row.kinds[s.start] == slot]
-        axes.broken_barh(
-            runs, (1, 2), color=_COLOURS[slot.name.lower()], linewidth=0.6, zorder=2 - (slot > 0)
-        )
-    runs = [(span.start, span.stop - span.start) for span in _spans(row.loss) if row.loss[span.start]]
-    axes.broken_barh(runs, (0, 0.8), color=_LOSS, linewidth=0.6)
-    axes.vlines([span.start for span in _spans(row.samples)], 0, 3.3, "black", linewidth=1, zorder=3)
-    axes.set(xlim=(0, len(row.ids)), ylim=(0, 3.3), yticks=[0.4, 2], yticklabels=["loss", "slots"])
-    present = [TokenKind(slot).name.lower() for slot in np.unique(row.kinds)]
+    # The bars have an outline, so that a run of one token stays visible among thousands.
+    for kind in TokenKind:
+        runs = [
+            (span.start, span.stop - span.start)
+            for span in _spans(sequence.kinds)
+            if sequence.kinds[span.start] == kind
+        ]
+        zorder = 2 if kind == TokenKind.TEXT else 1
+        axes.broken_barh(runs, (1, 2), color=_COLOURS[kind.name.lower()], linewidth=0.6, zorder=zorder)
+    runs = [
+        (span.start, span.stop - span.start) for span in _spans(sequence.loss) if sequence.loss[span.start]
+    ]
+    axes.broken_barh(runs, (0, 0.8), color=_LOSS_COLOUR, linewidth=0.6)
+    axes.vlines([span.start for span in _spans(sequence.samples)], 0, 3.3, "black", linewidth=1, zorder=3)
+    axes.set(xlim=(0, len(sequence.ids)), ylim=(0, 3.3), yticks=[0.4, 2], yticklabels=["loss", "tokens"])
+    present = [TokenKind(kind).name.lower() for kind in np.unique(sequence.kinds)]
     handles = [
         *(Patch(color=_COLOURS[name], label=name) for name in present),
-        Patch(color=_LOSS, label="loss"),
+        Patch(color=_LOSS_COLOUR, label="loss"),
     ]
     figure.legend(handles=handles, loc="outside upper left", ncols=6, frameon=False, fontsize=9)
-    yield Tile(f"{len(row.ids):,} slots, {row.loss.sum():,} with loss", drawn(figure), is_drawing=True)
-
-
-def _close_up(row: SequenceReadback) -> slice:
-    """Around the first grid, where the axes part."""
-    start = max(
-        0,
-        int(np.argmax(np.isin(row.kinds, (TokenKind.PICTURE, TokenKind.VIDEO, TokenKind.VIEW))))
-        - _CLOSE_UP // 10,
+    yield Tile(
+        f"{len(sequence.ids):,} tokens, {sequence.loss.sum():,} with loss",
+        figure_image(figure),
+        is_drawing=True,
     )
-    return slice(start, min(len(row.ids), start + _CLOSE_UP))
 
 
-def _windows(row: SequenceReadback) -> dict[str, slice]:
-    whole = {"the whole row": slice(0, len(row.ids))}
-    return whole | {"its first grid": _close_up(row)} if len(row.ids) > 2 * _CLOSE_UP else whole
+def _close_up(sequence: SequenceReadback) -> slice:
+    """Returns the range of tokens around the first image or video, where the position axes diverge."""
+    is_visual = np.isin(sequence.kinds, (TokenKind.PICTURE, TokenKind.VIDEO, TokenKind.VIEW))
+    start = max(0, int(np.argmax(is_visual)) - _CLOSE_UP_TOKENS // 10)
+    return slice(start, min(len(sequence.ids), start + _CLOSE_UP_TOKENS))
 
 
-def _positions(row: SequenceReadback) -> Iterator[Tile]:
-    for caption, span in _windows(row).items() if row.positions else ():
+def _windows(sequence: SequenceReadback) -> dict[str, slice]:
+    """Returns the token ranges to draw, by caption: the whole sequence, and a close-up if it is long."""
+    whole = {"the whole sequence": slice(0, len(sequence.ids))}
+    return (
+        whole | {"a close-up of the first image": _close_up(sequence)}
+        if len(sequence.ids) > 2 * _CLOSE_UP_TOKENS
+        else whole
+    )
+
+
+def _positions(sequence: SequenceReadback) -> Iterator[Tile]:
+    if not sequence.positions:
+        return
+    for caption, span in _windows(sequence).items():
         figure, axes = chart(_WIDTH, 220)
-        lines = zip(row.positions.items(), ("#1d2530", "#e8590c", "#74c0fc"), (1.4, 1.2, 0.6), strict=False)
+        lines = zip(
+            sequence.positions.items(), ("#1d2530", "#e8590c", "#74c0fc"), (1.4, 1.2, 0.6), strict=False
+        )
         for order, ((name, values), colour, width) in enumerate(lines):
             axes.plot(
                 range(span.start, span.stop),
@@ -136,35 +165,47 @@ def _positions(row: SequenceReadback) -> Iterator[Tile]:
             )
         axes.set_xlim(span.start, span.stop)
         figure.legend(loc="outside upper left", ncols=3, frameon=False, fontsize=9)
-        yield Tile(caption, drawn(figure), is_drawing=True)
+        yield Tile(caption, figure_image(figure), is_drawing=True)
 
 
-def _masks(row: SequenceReadback) -> Iterator[Tile]:
-    for caption, span in _windows(row).items():
-        at = np.unique(np.linspace(span.start, span.stop - 1, _MASK_SIDE).astype(np.int64))
+def _masks(sequence: SequenceReadback) -> Iterator[Tile]:
+    for caption, span in _windows(sequence).items():
+        tokens = np.unique(np.linspace(span.start, span.stop - 1, _MASK_SIDE).astype(np.int64))
         figure, axes = chart(_MASK_SIDE + 60, _MASK_SIDE + 40)
-        extent, shades = (
-            (span.start, span.stop, span.stop, span.start),
-            ListedColormap(["#f4f6f8", "#1d2530"]),
-        )
+        extent = (span.start, span.stop, span.stop, span.start)
+        shades = ListedColormap(["#f4f6f8", "#1d2530"])
         axes.imshow(
-            allowed_attention(row, at), shades, vmin=0, vmax=1, extent=extent, interpolation="nearest"
+            allowed_attention(sequence, tokens),
+            shades,
+            vmin=0,
+            vmax=1,
+            extent=extent,
+            interpolation="nearest",
         )
         axes.set(xlabel="key", ylabel="query")
-        yield Tile(caption, drawn(figure), is_drawing=True)
+        yield Tile(caption, figure_image(figure), is_drawing=True)
 
 
-def _runs(row: SequenceReadback, sample: slice, tokenizer: Any) -> Iterator[Run]:
-    ids, slots, loss = row.ids[sample], row.kinds[sample], row.loss[sample]
-    is_control = np.isin(ids, list(tokenizer.specials.values())) & (slots == TokenKind.TEXT)
-    is_foreign, room = ((ids < 0) | (ids >= tokenizer.vocab_size)) & (slots == TokenKind.TEXT), _MOST_TOKENS
-    for span in _spans(slots, loss, is_control, is_foreign):
-        at, count, own = span.start, span.stop - span.start, ids[span][:room].tolist()
-        styles = ("loss",) * bool(loss[at]) + ("control",) * bool(is_control[at])
-        if slots[at] != TokenKind.TEXT:
-            yield Run(f"[{count:,} {TokenKind(slots[at]).name.lower()} slots]", (*styles, "slots"))
+def _runs(sequence: SequenceReadback, sample: slice, tokenizer: Any) -> Iterator[Run]:
+    """Yields a sample's decoded text in styled runs. Visual and padding tokens are shown as a count."""
+    ids, kinds, loss = sequence.ids[sample], sequence.kinds[sample], sequence.loss[sample]
+    is_control = np.isin(ids, list(tokenizer.specials.values())) & (kinds == TokenKind.TEXT)
+    is_outside_vocab = ((ids < 0) | (ids >= tokenizer.vocab_size)) & (kinds == TokenKind.TEXT)
+    tokens_left = _MAX_DECODED_TOKENS
+    for span in _spans(kinds, loss, is_control, is_outside_vocab):
+        start, count = span.start, span.stop - span.start
+        span_ids = ids[span][:tokens_left].tolist()
+        styles: tuple[str, ...] = ("loss",) if loss[start] else ()
+        if is_control[start]:
+            styles += ("control",)
+        if kinds[start] != TokenKind.TEXT:
+            yield Run(f"[{count:,} {TokenKind(kinds[start]).name.lower()} tokens]", (*styles, "slots"))
             continue
-        yield Run(str(own), (*styles, "slots")) if is_foreign[at] else Run(tokenizer.decode(own), styles)
-        if (room := room - count) <= 0:
-            yield Run(f"[cut after {_MOST_TOKENS:,} tokens]", ("slots",))
+        if is_outside_vocab[start]:
+            yield Run(str(span_ids), (*styles, "slots"))
+        else:
+            yield Run(tokenizer.decode(span_ids), styles)
+        tokens_left -= count
+        if tokens_left <= 0:
+            yield Run(f"[cut after {_MAX_DECODED_TOKENS:,} tokens]", ("slots",))
             return

@@ -1,4 +1,4 @@
-"""One view seen from the place of another, which is right only if depth, poses and intrinsics all are."""
+"""Warps one view into another. The result matches only if depth, poses and intrinsics are all right."""
 
 from itertools import islice
 from typing import Any
@@ -8,62 +8,81 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.batch import Batch
-from dali_mm.viz.drawing import MISSING, coloured, small
-from dali_mm.viz.panel import Group, Panel, Tile, first
+from dali_mm.viz.drawing import MISSING_COLOUR, coloured, thumbnail
+from dali_mm.viz.panel import Group, Panel, Tile, limit_groups
 from dali_mm.viz.pixels import View, label, scene_count, scenes_of
 
-_WORST = 0.1
+_MAX_ERROR = 0.1
 
 
 def warp(batch: Batch, most: int = 6) -> Panel:
-    """For each scene, a view warped into another, and by how much their depths disagree."""
-    groups = [
-        Group(label(s), _tiles(*pair))
-        if (pair := _pair(scene))
-        else Group(f"{label(s)}: no two of its views overlap in depth")
-        for s, scene in islice(scenes_of(batch), most)
-    ]
+    """Returns a panel that warps one view of each scene into another, and shows how far their depths differ.
+
+    At most ``most`` scenes are shown.
+    """
+    groups = []
+    for sample, scene in islice(scenes_of(batch), most):
+        if pair := _choose_pair(scene):
+            groups.append(Group(label(sample), _tiles(*pair)))
+        else:
+            groups.append(Group(f"{label(sample)}: no two of its views overlap in depth"))
     note = (
-        "The warped view should look like its target, and lines should run on through the squares. "
-        f"The error is dark at 0 and light from {_WORST:.0%} of the depth, as where a surface was hidden."
+        "The warped view should look like its target, and lines should continue across the checkerboard. "
+        f"The depth error is dark at 0 and light at {_MAX_ERROR:.0%} of the depth or more. "
+        "Occluded surfaces are light too."
     )
-    return Panel("One view warped into another", note, first(groups, most, scene_count(batch)))
+    return Panel("One view warped into another", note, limit_groups(groups, most, scene_count(batch)))
 
 
-def _landing(target: View, source: View, stride: int = 1) -> tuple[NDArray[np.float32], NDArray[Any]]:
-    """For each pixel of the target: where the source sees its point, and how far behind its depth, or NaN."""
-    inverse = np.linalg.inv(source.pose)
-    seen = (target.points[::stride, ::stride] @ inverse[:3, :3].T + inverse[:3, 3]) @ source.k.T
+def _project(target: View, source: View, stride: int = 1) -> tuple[NDArray[np.float32], NDArray[Any]]:
+    """Projects the target's points into the source view, and returns their pixel coordinates and errors.
+
+    An error is how far the point lies behind the source's depth, as a fraction of that depth. It is NaN where
+    the point is invalid, lies behind the source camera, or lands on no depth.
+    """
+    world_to_source = np.linalg.inv(source.pose)
+    projected = (
+        target.points[::stride, ::stride] @ world_to_source[:3, :3].T + world_to_source[:3, 3]
+    ) @ source.intrinsics.T
     with np.errstate(all="ignore"):
-        pixels = np.nan_to_num(seen[..., :2] / seen[..., 2:]).clip(-9, 1e5).astype(np.float32)
-        there = cv2.remap(source.depth, pixels[..., 0], pixels[..., 1], cv2.INTER_NEAREST)
-        is_seen = target.mask[::stride, ::stride] & (seen[..., 2] > 0) & (there > 0)
-        return pixels, np.where(is_seen, (seen[..., 2] - there) / there, np.nan)
+        pixels = np.nan_to_num(projected[..., :2] / projected[..., 2:]).clip(-9, 1e5).astype(np.float32)
+        source_depth = cv2.remap(source.depth, pixels[..., 0], pixels[..., 1], cv2.INTER_NEAREST)
+        is_seen = target.mask[::stride, ::stride] & (projected[..., 2] > 0) & (source_depth > 0)
+        return pixels, np.where(is_seen, (projected[..., 2] - source_depth) / source_depth, np.nan)
 
 
-def _pair(scene: list[View]) -> tuple[View, View] | None:
-    """Those whose overlap is nearest to two thirds: enough to judge, and far enough apart to show a fault."""
-    pairs = [(a, b) for a in scene[:4] for b in scene if a.render.name != b.render.name]
+def _choose_pair(scene: list[View]) -> tuple[View, View] | None:
+    """Returns the target and source whose overlap is closest to two thirds, or None if no views overlap.
+
+    Such a pair overlaps enough to be judged, and is far enough apart to reveal a fault.
+    """
+    pairs = [
+        (target, source)
+        for target in scene[:4]
+        for source in scene
+        if target.render.name != source.render.name
+    ]
     overlaps = [
-        np.isfinite(_landing(*pair, 8)[1]).sum() / max(1, pair[0].mask[::8, ::8].sum()) for pair in pairs
+        np.isfinite(_project(*pair, 8)[1]).sum() / max(1, pair[0].mask[::8, ::8].sum()) for pair in pairs
     ]
     return pairs[int(np.abs(np.array(overlaps) - 2 / 3).argmin())] if any(overlaps) else None
 
 
 def _tiles(target: View, source: View) -> list[Tile]:
-    pixels, errors = _landing(target, source)
-    landed = np.isfinite(errors)
+    pixels, errors = _project(target, source)
+    has_depth = np.isfinite(errors)
     warped = cv2.remap(source.colour, pixels[..., 0], pixels[..., 1], cv2.INTER_LINEAR).astype(np.uint8)
-    is_shown, errors = errors < _WORST, np.abs(errors)
-    warped[~is_shown] = MISSING
-    squares = (np.indices(landed.shape) // max(1, len(landed) // 6)).sum(axis=0) % 2 == 0
-    mixed = np.where((squares & is_shown)[..., None], warped, target.colour)
-    error = f"{np.nanmedian(errors):.2%}" if landed.any() else "unknown"
+    is_shown = errors < _MAX_ERROR
+    errors = np.abs(errors)
+    warped[~is_shown] = MISSING_COLOUR
+    checkerboard = (np.indices(has_depth.shape) // max(1, len(has_depth) // 6)).sum(axis=0) % 2 == 0
+    mixed = np.where((checkerboard & is_shown)[..., None], warped, target.colour)
+    median_error = f"{np.nanmedian(errors):.2%}" if has_depth.any() else "unknown"
     images = {
         f"from {source.render.name}": source.colour,
         f"into {target.render.name}": target.colour,
         "warped": warped,
-        "both, in squares": mixed,
-        f"depth error: median {error}": coloured(errors / _WORST, landed, "viridis"),
+        "both, as a checkerboard": mixed,
+        f"depth error: median {median_error}": coloured(errors / _MAX_ERROR, has_depth, "viridis"),
     }
-    return [Tile(caption, small(image)) for caption, image in images.items()]
+    return [Tile(caption, thumbnail(image)) for caption, image in images.items()]

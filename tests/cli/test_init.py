@@ -80,7 +80,7 @@ def test_missing_intrinsics_are_estimated_and_said_to_be(tmp_path, init):
     shutil.rmtree(tmp_path / "data/range")
     (tmp_path / "recipe.yaml").unlink()
     assert init("data")[0] == 1
-    assert "a mere guess" in (tmp_path / "recipe.yaml").read_text()
+    assert "only a guess" in (tmp_path / "recipe.yaml").read_text()
 
 
 def test_rows_with_their_own_names_and_images_elsewhere(tmp_path, init):
@@ -149,7 +149,7 @@ def test_one_scenes_mend_is_not_put_on_all(tmp_path, init):
     plain_folder(tmp_path / "data/b")
     status, report, recipe = init("data")
     assert (status, "pose_direction" in recipe["sources"][0]) == (1, False)
-    assert "some scenes need a mend" in report["sources"][0]["doubts"][0]
+    assert "some scenes need a correction" in report["sources"][0]["doubts"][0]
 
 
 def test_it_names_depth_that_it_cannot_read_and_takes_colours_own_intrinsics(tmp_path, init):

@@ -1,0 +1,37 @@
+"""The sources that ``dali-mm init`` proposes for a recipe, and helpers for opening and describing them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dali_mm.core.sample import Source
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.sources import open_sources
+
+
+@dataclass(slots=True)
+class Proposal:
+    """A source that ``dali-mm init`` has found, with the comments that go into the recipe."""
+
+    source: dict[str, Any]
+    """The source's recipe keys."""
+    summary: str
+    format: dict[str, Any] = field(default_factory=lambda: {"name": "g2vlm"})
+    """The ``format`` section that the source needs."""
+    comments: dict[str, str] = field(default_factory=dict)
+    """Comments on the keys of ``source``, by key."""
+    doubts: list[str] = field(default_factory=list)
+    """Warnings for the user, such as guesses that were made and data that could not be read."""
+    is_ready: bool = True
+    """Whether the source can be used without editing the recipe."""
+
+
+def open_source(source: dict[str, Any]) -> Source:
+    """Opens one source from its recipe keys."""
+    (opened,) = open_sources(Recipe.load({"sources": [source]})).values()
+    return opened
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun in the singular or plural, such as "1 row" or "1,200 rows"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
