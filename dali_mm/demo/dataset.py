@@ -1,4 +1,4 @@
-"""Writes rooms as ScanNet exports, with conversations and questions about them and a recipe for all three."""
+"""Writes the demo dataset: rooms as ScanNet exports, conversations and questions about them, and a recipe."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -34,32 +34,37 @@ _JPEG_QUALITY = 75
 def write_dataset(
     folder: Path, scenes: int, frames: int, on_frame: Callable[[], None] = lambda: None
 ) -> Path:
-    """Returns the recipe. The same arguments give the same files."""
+    """Writes ``scenes`` rooms of ``frames`` frames each into ``folder``, and returns the recipe's path.
+
+    The same arguments give the same files. ``on_frame`` is called once for each frame that has been written.
+    """
     conversations: list[dict[str, Any]] = []
     questions: list[dict[str, Any]] = []
-    captioned = []
+    captioned_rooms = []
     with ThreadPoolExecutor() as pool:
         for index in range(scenes):
             random = np.random.default_rng(index)
-            room, poses, name = Room.draw(random), walk(frames, random), f"scenes/room{index:02}"
-            for part in ("color", "depth", "pose", "intrinsic"):
-                (folder / name / part).mkdir(parents=True, exist_ok=True)
-            np.savetxt(folder / name / "intrinsic/intrinsic_color.txt", _padded(COLOUR_CAMERA))
-            np.savetxt(folder / name / "intrinsic/intrinsic_depth.txt", _padded(DEPTH_CAMERA))
+            room = Room.draw(random)
+            poses = walk(frames, random)
+            name = f"scenes/room{index:02}"
+            for subfolder in ("color", "depth", "pose", "intrinsic"):
+                (folder / name / subfolder).mkdir(parents=True, exist_ok=True)
+            np.savetxt(folder / name / "intrinsic/intrinsic_color.txt", _intrinsics_4x4(COLOUR_CAMERA))
+            np.savetxt(folder / name / "intrinsic/intrinsic_depth.txt", _intrinsics_4x4(DEPTH_CAMERA))
             for _ in pool.map(partial(_write_frame, folder / name, room), range(frames), poses):
                 on_frame()
             conversations += _conversations(name, room, frames)
             questions += _questions(name, room, poses)
             caption = f"A room with boxes: {', '.join(room.box_colours)}."
-            captioned.append(([f"{name}/color/{number}.jpg" for number in range(frames)], caption))
-    write_extras(folder, captioned)
+            captioned_rooms.append(([f"{name}/color/{number}.jpg" for number in range(frames)], caption))
+    write_extras(folder, captioned_rooms)
     (folder / "conversations.json").write_text(json.dumps(conversations, indent=1))
     write_lines(folder / "questions.jsonl", questions)
     (folder / "recipe.yaml").write_text(RECIPE)
     return folder / "recipe.yaml"
 
 
-def _padded(camera: Camera) -> Floats:
+def _intrinsics_4x4(camera: Camera) -> Floats:
     matrix = np.eye(4)
     matrix[:3, :3] = camera.matrix()
     return matrix
@@ -68,25 +73,33 @@ def _padded(camera: Camera) -> Floats:
 def _write_frame(scene: Path, room: Room, number: int, pose: Floats) -> None:
     colour, _ = room.cast(COLOUR_CAMERA, pose)
     _, depth = room.cast(DEPTH_CAMERA, pose)
-    # Within 1 mm of the truth. The dither makes the file as costly to decode as a sensor's.
+    # Dithering makes the file as costly to decode as a real sensor's. Values stay within 1 mm of the truth.
     dither = np.random.default_rng(number).uniform(-0.5, 0.5, depth.shape)
     millimetres = np.round(depth * 1000 + dither).astype(np.uint16)
-    millimetres[:, 1:][np.abs(np.diff(depth, axis=1)) > 0.1] = 0  # A sensor sees nothing at an edge.
+    millimetres[:, 1:][np.abs(np.diff(depth, axis=1)) > 0.1] = 0  # A real sensor has no depth at edges.
     Image.fromarray(colour).save(scene / f"color/{number}.jpg", quality=_JPEG_QUALITY)
     Image.fromarray(millimetres).save(scene / f"depth/{number}.png")
     np.savetxt(scene / f"pose/{number}.txt", pose)
 
 
 def _conversations(name: str, room: Room, frames: int) -> Iterator[dict[str, Any]]:
-    def row(images: list[int], *words: str) -> dict[str, Any]:
-        turns = [{"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(words)]
+    """Yields LLaVA-style rows about a room, which have one image, two images or none."""
+
+    def row(images: list[int], *texts: str) -> dict[str, Any]:
+        turns = [{"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(texts)]
         return {"image": [f"{name}/color/{number}.jpg" for number in images], "conversations": turns}
 
     colours, heights = room.box_colours, room.boxes[1:, 1, 2]
-    tallest = f"The {colours[heights.argmax()]} one, at {heights.max():.2f} m."
+    tallest_answer = f"The {colours[heights.argmax()]} one, at {heights.max():.2f} m."
     for number in range(0, frames, 2):
-        count = f"There are {len(colours)}: {', '.join(colours)}."
-        yield row([number], "<image>\nHow many boxes are in this room?", count, "Which is tallest?", tallest)
+        count_answer = f"There are {len(colours)}: {', '.join(colours)}."
+        yield row(
+            [number],
+            "<image>\nHow many boxes are in this room?",
+            count_answer,
+            "Which is tallest?",
+            tallest_answer,
+        )
     for number in range(0, frames - 1, 6):
         yield row(
             [number, frames - 1], "Does <image> show the same room as <image>?", "Yes, from another side."
@@ -98,21 +111,22 @@ def _conversations(name: str, room: Room, frames: int) -> Iterator[dict[str, Any
 
 
 def _questions(name: str, room: Room, poses: Floats) -> Iterator[dict[str, Any]]:
+    """Yields a SPAR-style row for each box, which asks for the depth of the centre of its top."""
     for index, colour in enumerate(room.box_colours):
         numbers = [(5 * index + 3 * view) % len(poses) for view in range(2 + index % 2)]
         low, high = room.boxes[1 + index]
         top = np.array([*(low[:2] + high[:2]) / 2, high[2], 1])
-        seen = (np.linalg.inv(poses[numbers[0]]) @ top)[:3]
-        point = (DEPTH_CAMERA.matrix() @ seen)[:2] / seen[2] / DEPTH_CAMERA.size * 1000
+        top_in_camera = (np.linalg.inv(poses[numbers[0]]) @ top)[:3]
+        point = (DEPTH_CAMERA.matrix() @ top_in_camera)[:2] / top_in_camera[2] / DEPTH_CAMERA.size * 1000
         yield {
             "question": f"How deep is the top of the {colour} box (red point) in the first view?",
-            "answer": f"About {seen[2]:.1f} m.",
+            "answer": f"About {top_in_camera[2]:.1f} m.",
             "scene_name": "scannet",
             "dataset_name": "spar_demo",
             "image_list": [f"{name}/color/{number}.jpg" for number in numbers],
             "depth_list": [f"{name}/depth/{number}.png" for number in numbers],
             "poses": poses[numbers].tolist(),
-            "intrinsic": _padded(COLOUR_CAMERA).tolist(),
-            "depth_intrinsic": _padded(DEPTH_CAMERA).tolist(),
+            "intrinsic": _intrinsics_4x4(COLOUR_CAMERA).tolist(),
+            "depth_intrinsic": _intrinsics_4x4(DEPTH_CAMERA).tolist(),
             "metadata": {"type": "depth_prediction_oc_mv", "red_point": [point.round().tolist()]},
         }

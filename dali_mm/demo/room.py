@@ -24,30 +24,34 @@ _TEXELS_PER_METRE = 350.0
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Room:
-    """In metres, z up. ``boxes`` is [N, 2, 3] corners: first the room itself, then what stands in it."""
+    """A room with boxes standing in it. Lengths are in metres, and the z axis points up.
+
+    ``boxes`` [N, 2, 3] holds the lowest and highest corner of each box. The first box is the room itself.
+    """
 
     boxes: Floats
     tints: Floats
-    """[N, 3 axes, RGB]: the colour of the faces across each axis."""
+    """The colour of each box's faces that are perpendicular to each axis, as [N, 3 axes, RGB]."""
     texture: NDArray[np.float32]
     box_colours: tuple[str, ...]
 
     @classmethod
     def draw(cls, random: np.random.Generator) -> Self:
-        half = random.uniform(2.6, 3.4, 2)
+        """Returns a random room with three to five coloured boxes."""
+        room_half_size = random.uniform(2.6, 3.4, 2)
         names = tuple(random.permutation(list(BOX_COLOURS))[: random.integers(3, 6)].tolist())
-        boxes = [[[*-half, 0], [*half, 2.8]]]
+        boxes = [[[*-room_half_size, 0], [*room_half_size, 2.8]]]
         tints = [[random.uniform(0.7, 0.95, 3), random.uniform(0.7, 0.95, 3), (0.75, 0.6, 0.45)]]
         for index, name in enumerate(names):
             angle = 2 * np.pi * (index + random.uniform(-0.15, 0.15)) / len(names)
             centre = random.uniform(0.7, 1.0) * np.array([np.cos(angle), np.sin(angle)])
-            reach = random.uniform(0.16, 0.28, 2)
-            boxes.append([[*centre - reach, 0], [*centre + reach, random.uniform(0.4, 1.1)]])
+            box_half_size = random.uniform(0.16, 0.28, 2)
+            boxes.append([[*centre - box_half_size, 0], [*centre + box_half_size, random.uniform(0.4, 1.1)]])
             tints.append([np.multiply(BOX_COLOURS[name], shade) for shade in (0.75, 0.9, 1.1)])
         return cls(np.array(boxes, np.float64), np.array(tints, np.float64), _texture(random), names)
 
     def cast(self, camera: Camera, pose: Floats) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-        """Colour [h, w, 3] and z-depth in metres [h, w]."""
+        """Returns the colour [H, W, 3] and the z-depth in metres [H, W] as seen from ``pose``."""
         colour = np.empty((camera.size.height, camera.size.width, 3), np.uint8)
         depth = np.empty(colour.shape[:2], np.float32)
         to_rays = pose[:3, :3] @ np.linalg.inv(camera.matrix())
@@ -56,7 +60,7 @@ class Room:
 
 
 def walk(frames: int, random: np.random.Generator) -> Floats:
-    """[frames, 4, 4]: a camera that circles the boxes at the height of a hand."""
+    """Returns the camera-to-world poses [frames, 4, 4] of a handheld camera that circles the boxes."""
     poses = np.tile(np.eye(4), (frames, 1, 1))
     for pose, angle in zip(poses, random.uniform(0, 2 * np.pi) + np.linspace(0, 2.5, frames), strict=True):
         eye = np.array([2.3 * np.cos(angle), 2.3 * np.sin(angle), 1.5 + 0.15 * np.sin(3 * angle)])
@@ -69,7 +73,10 @@ def walk(frames: int, random: np.random.Generator) -> Floats:
 
 
 def _texture(random: np.random.Generator) -> NDArray[np.float32]:
-    """Detail at every scale, as in a photograph: a smooth render would decode too easily to be a test."""
+    """Returns a random texture with detail at every scale, as a photograph has.
+
+    A smooth image would be too cheap to decode for a realistic test.
+    """
     side = _TEXTURE_SIDE
     texture = np.full((side, side, 3), 0.8, np.float32)
     for cells in (8, 16, 32, 64, 128, 256, 512):
@@ -91,30 +98,31 @@ def _cast(
     colour: NDArray[np.uint8],
     depth: NDArray[np.float32],
 ) -> None:
-    ray, inverse = np.empty(3), np.empty(3)
+    """Fills ``colour`` and ``depth`` by intersecting each pixel's ray with every box (the slab method)."""
+    ray, inverse_ray = np.empty(3), np.empty(3)
     for v in range(depth.shape[0]):
         for u in range(depth.shape[1]):
             for axis in range(3):  # A ray's z is 1 in the camera's frame, so its parameter is the depth.
                 ray[axis] = to_rays[axis, 0] * u + to_rays[axis, 1] * v + to_rays[axis, 2]
-                inverse[axis] = 1 / ray[axis]
-            z, hit, face = np.inf, 0, 0
+                inverse_ray[axis] = 1 / ray[axis]
+            z, hit_box, face = np.inf, 0, 0
             for box in range(len(boxes)):
                 enter, leave, enter_face, leave_face = -np.inf, np.inf, 0, 0
                 for axis in range(3):
-                    a = (boxes[box, 0, axis] - eye[axis]) * inverse[axis]
-                    b = (boxes[box, 1, axis] - eye[axis]) * inverse[axis]
-                    if min(a, b) > enter:
-                        enter, enter_face = min(a, b), axis
-                    if max(a, b) < leave:
-                        leave, leave_face = max(a, b), axis
+                    to_low = (boxes[box, 0, axis] - eye[axis]) * inverse_ray[axis]
+                    to_high = (boxes[box, 1, axis] - eye[axis]) * inverse_ray[axis]
+                    if min(to_low, to_high) > enter:
+                        enter, enter_face = min(to_low, to_high), axis
+                    if max(to_low, to_high) < leave:
+                        leave, leave_face = max(to_low, to_high), axis
                 if box == 0:
                     z, face = leave, leave_face
                 elif 0 < enter < min(leave, z):
-                    z, hit, face = enter, box, enter_face
+                    z, hit_box, face = enter, box, enter_face
             depth[v, u] = z
             across, along = (face + 1) % 3, (face + 2) % 3
             row = int((eye[across] + z * ray[across] + 8) * _TEXELS_PER_METRE) & (_TEXTURE_SIDE - 1)
             column = int((eye[along] + z * ray[along] + 8) * _TEXELS_PER_METRE) & (_TEXTURE_SIDE - 1)
             for channel in range(3):
-                value = 255 * tints[hit, face, channel] * texture[row, column, channel]
+                value = 255 * tints[hit_box, face, channel] * texture[row, column, channel]
                 colour[v, u, channel] = min(max(value, 0.0), 255.0)

@@ -1,1 +1,1 @@
-"""From bytes to sizes or pixels."""
+"""Reads the sizes and pixels of image, depth and video files."""

@@ -1,4 +1,4 @@
-"""Colour files, checked and made ready for DALI's decoder."""
+"""Checks colour image files and prepares them for DALI's decoder."""
 
 import io
 from contextlib import suppress
@@ -16,35 +16,39 @@ from dali_mm.storage.files import Contents, read_blob
 
 
 def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | None = None) -> Contents:
-    """Bytes that DALI decodes to the image's RGB pixels, at ``ref.size``.
+    """Returns bytes that DALI decodes to the image's RGB pixels, at ``ref.size``.
 
-    Ordinary JPEG and PNG files pass as they are. What DALI would get wrong or refuse (transparency, CMYK,
-    16 bits, rare formats) and what needs turning or marks is decoded here and passed on as a PPM.
+    Ordinary JPEG and PNG files are returned unchanged. Files that DALI would decode wrongly or refuse
+    (transparency, CMYK, 16 bits, rare formats), and images that need an EXIF rotation or annotations, are
+    decoded here and returned as a PPM. ``data`` is the file's contents, if the caller has already read them.
     """
-    name, data = ref.blob.name, read_blob(ref.blob) if data is None else data
+    name = ref.blob.name
+    if data is None:
+        data = read_blob(ref.blob)
     if not ref.annotations and jpeg.plain_size(data, ref.upright) == ref.size:
         return data
-    file = io.BytesIO(data := bytes(data))
+    data = bytes(data)
+    file = io.BytesIO(data)
     with open_image(name, file) as image:
         is_jpeg, is_png = image.format in ("JPEG", "MPO"), image.format == "PNG"
-        # Searched from the first scan on: a thumbnail before it has an end marker of its own.
+        # The search starts at the first scan, because a thumbnail before it has an end marker of its own.
         if is_jpeg and data.rfind(jpeg.END, file.tell()) < 0:
             if not accept_truncated:
                 raise DataError(f"{name}: the JPEG is cut short", Reason.BAD_FILE)
-            return read_colour(ref, data=data + jpeg.END)  # The rest decodes as grey.
+            return read_colour(ref, data=data + jpeg.END)  # The missing part decodes as grey.
         if isinstance(image, PngImageFile) and accept_truncated and not data.endswith(png.END):
             is_png = False
-            with suppress(OSError):  # What has been decoded stays in the image.
+            with suppress(OSError):  # The pixels that were decoded before the error stay in the image.
                 image.load()
             image.tile = []
         if is_png:
             png.checked_image_data(name, data)
         expect_size(name, shown_size(image, ref.upright), ref.size)
         transpose = UPRIGHT.get(orientation(image)) if ref.upright else None
-        ordinary = is_jpeg or (is_png and png.bit_depth(data) == 8 and not image.has_transparency_data)
-        if ordinary and image.mode in ("RGB", "L") and transpose is None and not ref.annotations:
+        is_ordinary = is_jpeg or (is_png and png.bit_depth(data) == 8 and not image.has_transparency_data)
+        if is_ordinary and image.mode in ("RGB", "L") and transpose is None and not ref.annotations:
             return data
-        pixels = _on_white(load_as_stored(image))
+        pixels = _to_rgb_on_white(load_as_stored(image))
         if transpose is not None:
             pixels = pixels.transpose(transpose)
     pixels = draw_marks(pixels, ref.annotations)
@@ -52,14 +56,16 @@ def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | 
 
 
 def as_ppm(size: tuple[int, int], rgb: bytes) -> bytes:
+    """Returns a binary PPM file of this (width, height) that holds the raw RGB bytes."""
     return b"P6 %d %d 255\n" % size + rgb
 
 
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
+def _to_rgb_on_white(image: Image.Image) -> Image.Image:
+    """Returns the image as 8-bit RGB, with transparent pixels composited onto white."""
+    if image.mode.startswith(("I", "F")):  # Pillow's conversion to RGB would clip these modes at 255.
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise ValueError("its values are neither 8 nor 16 bits")
+            raise ValueError("its pixel values are neither 8-bit nor 16-bit unsigned integers")
         grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
         return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
     if not image.has_transparency_data:

@@ -1,4 +1,4 @@
-"""Depth maps in each format, told apart by their first bytes."""
+"""Decodes depth maps in each supported file format. The format is recognised from a file's first bytes."""
 
 import io
 import re
@@ -18,6 +18,7 @@ from dali_mm.storage.files import open_blob
 from dali_mm.util.limits import check_image
 
 Stored = NDArray[np.uint16 | np.float32]
+"""Depth values in the units of their file, before they are scaled to metres."""
 
 NPY = b"\x93NUMPY"
 _EXR = b"v/1\x01"
@@ -26,34 +27,40 @@ _EXR_CHANNELS = ("z", "depth", "y", "r", "v")
 
 
 class DepthHeader(NamedTuple):
+    """The size of a depth map, and whether its values are floats."""
+
     size: Size
     is_float: bool
 
 
 def probe_depth(blob: Blob, form: DepthForm = "plain") -> DepthHeader:
+    """Returns the size and value type of a depth file, which it reads from the header alone."""
     with open_blob(blob) as file:
-        header = _header(blob.name, file, form)
+        header = _read_header(blob.name, file, form)
     check_image(blob.name, *header.size)
     return header
 
 
 def decode_depth(name: str, data: bytes, size: Size, form: DepthForm) -> Stored:
-    """[H, W]: the numbers as stored. Its size is checked before any memory is taken for it."""
+    """Returns the values [H, W] that a depth file stores, as uint16 or float32.
+
+    The size in the file's header is checked against ``size`` before any memory is allocated for the values.
+    """
     if png.is_plain_grey16(data) and form != "packed_float":
         expect_size(name, png.png_size(data), size)
         values: NDArray[Any] = png.decode_grey16(name, data)
     else:
-        expect_size(name, _header(name, io.BytesIO(data), form).size, size)
-        values = _values(name, data, size, form)
+        expect_size(name, _read_header(name, io.BytesIO(data), form).size, size)
+        values = _decode_values(name, data, size, form)
     if form == "half":
         values = values.astype(np.uint16).view(np.float16)
-    is_short = values.dtype.kind == "u" and values.itemsize == 2
+    is_uint16 = values.dtype.kind == "u" and values.itemsize == 2
     with np.errstate(all="ignore"):
-        stored: Stored = np.require(values, np.uint16 if is_short else np.float32, ["C", "W", "A"])
+        stored: Stored = np.require(values, np.uint16 if is_uint16 else np.float32, ["C", "W", "A"])
     return stored
 
 
-def _header(name: str, file: BinaryIO, form: DepthForm) -> DepthHeader:
+def _read_header(name: str, file: BinaryIO, form: DepthForm) -> DepthHeader:
     head = file.read(32)
     file.seek(0)
     if form != "plain" and not head.startswith(png.SIGNATURE):
@@ -61,11 +68,11 @@ def _header(name: str, file: BinaryIO, form: DepthForm) -> DepthHeader:
     if head.startswith(NPY):
         return _npy_header(name, file)
     if head.startswith(_EXR):
-        with _exr(name, file, header_only=True) as exr:
+        with _open_exr(name, file, header_only=True) as exr:
             first, last = exr.header()["dataWindow"]
             return DepthHeader(Size(*(last.astype(int) - first + 1).tolist()), True)
-    if found := _COLMAP.match(head):
-        return DepthHeader(Size(int(found[1]), int(found[2])), True)
+    if colmap_header := _COLMAP.match(head):
+        return DepthHeader(Size(int(colmap_header[1]), int(colmap_header[2])), True)
     with open_image(name, file) as image:
         if form == "packed_float" and image.mode != "RGBA":
             raise DataError(f"{name}: packed depth must be RGBA, not of mode {image.mode}", Reason.BAD_FILE)
@@ -76,17 +83,17 @@ def _header(name: str, file: BinaryIO, form: DepthForm) -> DepthHeader:
         return DepthHeader(shown_size(image, upright=False), image.mode == "F" or form != "plain")
 
 
-def _values(name: str, data: bytes, size: Size, form: DepthForm) -> NDArray[Any]:
+def _decode_values(name: str, data: bytes, size: Size, form: DepthForm) -> NDArray[Any]:
     file, shape = io.BytesIO(data), (size.height, size.width)
     if data.startswith(NPY):
-        with _damage(name, "NPY"):
+        with _as_data_error(name, "NPY"):
             return np.asarray(np.load(file, allow_pickle=False)).reshape(shape)
     if data.startswith(_EXR):
-        with _exr(name, file, separate_channels=True) as exr:
+        with _open_exr(name, file, separate_channels=True) as exr:
             return _exr_depth(name, exr.channels()).reshape(shape)
-    if found := _COLMAP.match(data):
-        with _damage(name, "COLMAP"):
-            return np.frombuffer(data, "<f4", offset=found.end()).reshape(shape)
+    if colmap_header := _COLMAP.match(data):
+        with _as_data_error(name, "COLMAP"):
+            return np.frombuffer(data, "<f4", offset=colmap_header.end()).reshape(shape)
     with open_image(name, file) as image:
         if image.format == "PNG":
             png.checked_image_data(name, data)
@@ -97,10 +104,12 @@ def _values(name: str, data: bytes, size: Size, form: DepthForm) -> NDArray[Any]
 
 
 def _npy_header(name: str, file: BinaryIO) -> DepthHeader:
-    with _damage(name, "NPY"):
-        is_first = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(file)
+    with _as_data_error(name, "NPY"):
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+        read_header = (
+            np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+        )
+        shape, _, dtype = read_header(file)
     if len(shape) == 3 and 1 in (shape[0], shape[2]):
         shape = shape[:2] if shape[2] == 1 else shape[1:]
     if len(shape) != 2 or min(shape) < 1 or dtype.kind not in "uif" or dtype.itemsize == 1:
@@ -109,32 +118,38 @@ def _npy_header(name: str, file: BinaryIO) -> DepthHeader:
 
 
 @contextmanager
-def _exr(name: str, file: BinaryIO, **how: bool) -> Iterator[Any]:
+def _open_exr(name: str, file: BinaryIO, **options: bool) -> Iterator[Any]:
     try:
         import OpenEXR
     except ImportError:
-        raise RecipeError(f"{name}: EXR needs the `exr` extra of dali-mm, which is OpenEXR") from None
-    with _damage(name, "EXR"), OpenEXR.File(io.BytesIO(file.read()), num_threads=0, **how) as exr:
+        raise RecipeError(f"{name}: reading EXR files needs OpenEXR; install dali-mm's `exr` extra") from None
+    with _as_data_error(name, "EXR"), OpenEXR.File(io.BytesIO(file.read()), num_threads=0, **options) as exr:
         yield exr
 
 
 def _exr_depth(name: str, channels: dict[str, Any]) -> NDArray[Any]:
+    """Returns the EXR channel that holds depth, or raises ``DataError`` if the file is not a depth map."""
     by_name = {key.rpartition(".")[2].lower(): channel for key, channel in channels.items()}
-    chosen = next((key for key in _EXR_CHANNELS if key in by_name), next(iter(by_name)))
-    depth = np.array(by_name[chosen].pixels)
-    # Depth saved as colour repeats itself; a real picture, or a map of points, does not.
-    others = [c.pixels for key, c in by_name.items() if key != "a" and chosen not in ("z", "depth")]
-    others += [by_name[key].pixels for key in "xy" if key in by_name]
-    if not all(np.array_equal(other, depth, equal_nan=True) for other in others):
-        raise DataError(f"{name}: none of the channels {', '.join(channels)} is depth", Reason.BAD_FILE)
+    depth_name = next((key for key in _EXR_CHANNELS if key in by_name), next(iter(by_name)))
+    depth = np.array(by_name[depth_name].pixels)
+    # Depth that was saved as colour is equal in all channels. A real image or a map of points is not.
+    other_channels = [
+        channel.pixels for key, channel in by_name.items() if key != "a" and depth_name not in ("z", "depth")
+    ]
+    other_channels += [by_name[key].pixels for key in "xy" if key in by_name]
+    if not all(np.array_equal(other, depth, equal_nan=True) for other in other_channels):
+        raise DataError(
+            f"{name}: none of the channels {', '.join(channels)} can be identified as depth", Reason.BAD_FILE
+        )
     return depth
 
 
 @contextmanager
-def _damage(name: str, kind: str) -> Iterator[None]:
+def _as_data_error(name: str, format_name: str) -> Iterator[None]:
+    """Turns an exception that a parser raises inside the block into a ``DataError`` that names the file."""
     try:
         yield
     except (DataError, MemoryError):
         raise
-    except Exception as error:  # These parsers raise many types for a damaged file.
-        raise DataError(f"{name}: damaged {kind} depth: {error}", Reason.BAD_FILE) from error
+    except Exception as error:  # The parsers raise many types of exception for a damaged file.
+        raise DataError(f"{name}: damaged {format_name} depth: {error}", Reason.BAD_FILE) from error

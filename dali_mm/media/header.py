@@ -1,4 +1,4 @@
-"""What an image's first bytes say about it."""
+"""Opens image files and reads their size and EXIF orientation from the header."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from dali_mm.storage.files import open_blob
 from dali_mm.util.limits import check_image
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
-"""Pillow knows more, among them some that start other programs."""
+"""The image formats that are accepted. Pillow supports more, but some of those start other programs."""
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -23,13 +23,17 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+"""The transposition that turns an image upright, for each EXIF orientation that needs one."""
 
 
 @contextmanager
 def open_image(name: str, file: BinaryIO) -> Iterator[Image.Image]:
-    """The image with its header read. Whatever Pillow raises inside the block becomes a ``DataError``."""
+    """Yields the Pillow image with only its header read.
+
+    An exception that Pillow raises inside the block becomes a ``DataError`` that starts with ``name``.
+    """
     try:
-        with _identified(file) as image:
+        with _identify(file) as image:
             check_image(name, *image.size)
             yield image
     except Error:
@@ -41,14 +45,18 @@ def open_image(name: str, file: BinaryIO) -> Iterator[Image.Image]:
         raise DataError(f"{name}: {cause}", Reason.BAD_FILE) from None
     except MemoryError:
         raise
-    except Exception as error:  # Pillow's parsers raise a dozen types for a damaged file.
+    except Exception as error:  # Pillow's parsers raise many types of exception for a damaged file.
         raise DataError(f"{name}: damaged image: {error}", Reason.BAD_FILE) from error
 
 
-def _identified(file: BinaryIO) -> Image.Image:
-    """As ``Image.open`` does, but without its limit on pixels, which is the whole process's to set."""
+def _identify(file: BinaryIO) -> Image.Image:
+    """Opens an image as ``Image.open`` does, but without Pillow's limit on the number of pixels.
+
+    That limit is global to the process, so it is not this library's to change.
+    """
     Image.init()
-    head, _ = file.read(16), file.seek(0)
+    head = file.read(16)
+    file.seek(0)
     for opener, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
         if accepts and accepts(head) is True:
             return opener(file, "")
@@ -56,30 +64,43 @@ def _identified(file: BinaryIO) -> Image.Image:
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation of an image whose pixels have not been loaded, from 1 (none) to 8."""
-    # The base class's method reads the header alone; PNG's own would decode the pixels.
+    """Returns the EXIF orientation, from 1 (upright) to 8, of an image whose pixels are not loaded yet."""
+    # The base class's method reads only the header, whereas the PNG class's would decode the pixels.
     value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
 def shown_size(image: Image.Image, upright: bool) -> Size:
+    """Returns the image's size after its EXIF orientation is applied if ``upright``, and else as stored."""
     width, height = image.size
-    if image.format == "TIFF":  # Pillow gives the upright size of these alone.
+    if image.format == "TIFF":  # TIFF is the only format for which Pillow reports the upright size.
         return Size(height, width) if not upright and orientation(image) >= 5 else Size(width, height)
     return Size(height, width) if upright and orientation(image) >= 5 else Size(width, height)
 
 
 def load_as_stored(image: Image.Image) -> Image.Image:
-    """Pillow turns a TIFF upright as it loads it, and no other format. This turns it back."""
-    turned = orientation(image) if image.format == "TIFF" else 1
-    return image if turned == 1 else image.transpose(UPRIGHT[{6: 8, 8: 6}.get(turned, turned)])
+    """Returns the image with its pixels in the orientation in which the file stores them.
+
+    Pillow turns a TIFF upright as it loads it, and no other format. This function undoes that turn.
+    """
+    applied_orientation = orientation(image) if image.format == "TIFF" else 1
+    return (
+        image
+        if applied_orientation == 1
+        else image.transpose(UPRIGHT[{6: 8, 8: 6}.get(applied_orientation, applied_orientation)])
+    )
 
 
 def probe(blob: Blob, *, upright: bool = False) -> ImageRef:
+    """Returns a reference to the image, with the size read from its header.
+
+    With ``upright``, the EXIF orientation applies to the size, and later to the pixels.
+    """
     with open_blob(blob) as file, open_image(blob.name, file) as image:
         return ImageRef(blob, shown_size(image, upright), upright)
 
 
-def expect_size(name: str, found: Size, planned: Size) -> None:
-    if found != planned:
-        raise DataError(f"{name}: the image is {found} where {planned} was expected", Reason.BAD_FILE)
+def expect_size(name: str, actual: Size, expected: Size) -> None:
+    """Raises ``DataError`` if the actual size of the image ``name`` differs from the expected size."""
+    if actual != expected:
+        raise DataError(f"{name}: the image is {actual} where {expected} was expected", Reason.BAD_FILE)

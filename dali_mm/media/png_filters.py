@@ -1,8 +1,9 @@
-"""Undoes the row filters of a 16-bit grey PNG, sixteen rows at once.
+"""Undoes the row filters of a 16-bit grey PNG, in bands of sixteen rows.
 
-Each byte is its stored value plus a prediction from the bytes to its left, above it and above left. So no two
-pixels of a row or a column can be done together, but all of a diagonal can. Each row of a band is moved one
-pixel further right than the last, which makes the diagonals columns, and a transposition makes those vectors.
+Each byte is its stored value plus a prediction from the bytes to its left, above it and above left. No two
+pixels of a row or a column can therefore be computed together, but all pixels of a diagonal can. Each row of
+a band is shifted one pixel further right than the row above, which turns the diagonals into columns. A
+transposition then turns those columns into SIMD vectors.
 """
 
 from typing import Any
@@ -36,58 +37,68 @@ def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     for _ in range(4):  # Interleaving the two halves log2(16) times is a transposition.
         pairs = zip(rows[: _BAND // 2], rows[_BAND // 2 :], strict=True)
         rows = [
-            _shuffle(builder, *pair, [lane + by for lane in low]) for pair in pairs for by in (0, _BAND // 2)
+            _shuffle(builder, *pair, [lane + shift for lane in low])
+            for pair in pairs
+            for shift in (0, _BAND // 2)
         ]
     return rows
 
 
 def _prediction(builder: Any, *pixels: Any) -> Any:
-    """Of each byte, by its row's kind of filter: none, left, above, their mean, or Paeth's."""
-    kind, left, above, corner = (builder.zext(builder.bitcast(one, _BYTES), _WIDE) for one in pixels)
+    """Emits the prediction of each byte by its row's filter type: none, left, above, their mean, or Paeth.
 
-    def each(value: int) -> Any:
+    ``pixels`` is four vectors: the filter types, and the pixels to the left, above and above left.
+    """
+    filter_type, left, above, corner = (
+        builder.zext(builder.bitcast(vector, _BYTES), _WIDE) for vector in pixels
+    )
+
+    def constant(value: int) -> Any:
         return ir.Constant(_WIDE, [value] * 2 * _BAND)
 
-    def unless_less(first: Any, second: Any, then: Any, otherwise: Any) -> Any:
+    def where_at_least(first: Any, second: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.icmp_signed("<", first, second), otherwise, then)
 
-    low, high = unless_less(left, above, above, left), unless_less(left, above, left, above)
-    both = builder.add(left, above)
-    # Paeth's is whichever of the three is nearest to left + above - corner.
-    threshold = builder.sub(builder.mul(corner, each(3)), both)
-    paeth = unless_less(low, threshold, high, unless_less(threshold, high, low, corner))
-    predicted = each(0)
-    for number, value in enumerate((left, above, builder.lshr(both, each(1)), paeth), 1):
-        predicted = builder.select(builder.icmp_signed("==", kind, each(number)), value, predicted)
+    low, high = where_at_least(left, above, above, left), where_at_least(left, above, left, above)
+    left_plus_above = builder.add(left, above)
+    # The Paeth predictor is whichever of left, above and corner is nearest to left + above - corner.
+    threshold = builder.sub(builder.mul(corner, constant(3)), left_plus_above)
+    paeth = where_at_least(low, threshold, high, where_at_least(threshold, high, low, corner))
+    predicted = constant(0)
+    for number, value in enumerate((left, above, builder.lshr(left_plus_above, constant(1)), paeth), 1):
+        predicted = builder.select(builder.icmp_signed("==", filter_type, constant(number)), value, predicted)
     return builder.trunc(predicted, _BYTES)
 
 
 @intrinsic
 def _unfilter_square(typing: Any, band: Any, pitch: Any, column: Any, state: Any) -> Any:
-    """Sixteen columns of rows 1 to 16 of the flat ``band``, in place; row 0 is the finished one above them.
+    """Unfilters sixteen columns of rows 1 to 16 of ``band`` in place. Row 0 is the finished row above them.
 
-    ``state`` holds three vectors: the kinds, the column before these, and the pixels above that column.
+    ``band`` is indexed as a flat array. ``state`` holds three vectors: the rows' filter types, the previous
+    column, and the pixels above that column.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        whole = args[1].type
-        starts = (builder.add(args[2], builder.mul(args[1], whole(row))) for row in range(_BAND + 1))
-        places = [_pointer(context, builder, band, args[0], start) for start in starts]
-        kept = [_pointer(context, builder, state, args[3], whole(_BAND * index)) for index in range(3)]
-        top, *rows = (builder.load(place, align=2) for place in places)
-        kinds, left, corner = (builder.load(place, align=2) for place in kept)
-        done = []
+        index_type = args[1].type
+        starts = (builder.add(args[2], builder.mul(args[1], index_type(row))) for row in range(_BAND + 1))
+        row_pointers = [_pointer(context, builder, band, args[0], start) for start in starts]
+        state_pointers = [
+            _pointer(context, builder, state, args[3], index_type(_BAND * index)) for index in range(3)
+        ]
+        top, *rows = (builder.load(pointer, align=2) for pointer in row_pointers)
+        filter_types, left, corner = (builder.load(pointer, align=2) for pointer in state_pointers)
+        columns = []
         for index, stored in enumerate(_transposed(builder, rows)):
             above = _shuffle(builder, left, top, [_BAND + index, *range(_BAND - 1)])
             total = builder.add(
-                builder.bitcast(stored, _BYTES), _prediction(builder, kinds, left, above, corner)
+                builder.bitcast(stored, _BYTES), _prediction(builder, filter_types, left, above, corner)
             )
             left, corner = builder.bitcast(total, _PIXELS), above
-            done.append(left)
-        for value, place in zip(
-            [*_transposed(builder, done), left, corner], places[1:] + kept[1:], strict=True
+            columns.append(left)
+        for value, pointer in zip(
+            [*_transposed(builder, columns), left, corner], row_pointers[1:] + state_pointers[1:], strict=True
         ):
-            builder.store(value, place, align=2)
+            builder.store(value, pointer, align=2)
         return context.get_dummy_value()
 
     return types.void(band, types.intp, types.intp, state), emit
@@ -95,7 +106,11 @@ def _unfilter_square(typing: Any, band: Any, pitch: Any, column: Any, state: Any
 
 @kernel
 def unfilter(filtered: NDArray[np.uint8], values: NDArray[np.uint16]) -> bool:
-    """Each row must be there: a byte for its kind, and two for each pixel. False for an unknown kind."""
+    """Fills ``values`` [H, W] from a PNG's decompressed rows, and returns False if a filter type is unknown.
+
+    Bounds are not checked, so ``filtered`` must hold every row: one byte for its filter type, and two bytes
+    for each pixel.
+    """
     height, width = values.shape
     pitch = (width + 2 * _BAND - 1) // _BAND * _BAND
     band, state = np.zeros((_BAND + 1, pitch), np.uint16), np.zeros(3 * _BAND, np.uint16)
@@ -106,16 +121,17 @@ def unfilter(filtered: NDArray[np.uint8], values: NDArray[np.uint16]) -> bool:
             line = filtered[(top + row) * (1 + 2 * width) :]
             if line[0] > 4:
                 return False
-            state[row], moved = line[0] * 0x101, band[row + 1, row:].view(np.uint8)
-            for at in range(2 * width):
-                moved[at] = line[np.uint64(at + 1)]
+            state[row] = line[0] * 0x101  # Both bytes of a pixel get the row's filter type.
+            shifted_row = band[row + 1, row:].view(np.uint8)
+            for offset in range(2 * width):
+                shifted_row[offset] = line[np.uint64(offset + 1)]
         for column in range(0, pitch, _BAND):
             _unfilter_square(band, pitch, column, state)
         for row in range(rows):
             finished, out = band[row + 1, row:], values[top + row]
             for x in range(width):
                 out[x] = finished[x] >> 8 | finished[x] << 8  # PNG has the high byte first.
-        last = band[rows, rows - 1 :]
+        last_row = band[rows, rows - 1 :]
         for x in range(width):
-            band[0, x] = last[x]
+            band[0, x] = last_row[x]
     return True

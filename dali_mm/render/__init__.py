@@ -1,1 +1,1 @@
-"""From Renders to tensors: the DALI pipelines, and the host kernels."""
+"""Turns Renders into tensors, either with DALI pipelines or with compiled kernels on the host."""

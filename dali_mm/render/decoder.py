@@ -1,4 +1,4 @@
-"""DALI's decoder on the CPU, and finding the files that it refuses."""
+"""Decodes images with DALI on the CPU, and finds the files that its decoder refuses."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,29 @@ from dali_mm.render.jobs import Job, Refusals
 from dali_mm.render.runner import Runner, decoded
 
 FAILURES = (RuntimeError, ValueError)
+"""The exceptions that DALI raises when a batch fails."""
 
 
 class Decoder(Runner):
+    """A single-threaded DALI pipeline that decodes a window of each image on the CPU."""
+
     def __init__(self) -> None:
         super().__init__(lambda source: [decoded(source, "cpu", window=True)], 1)
 
     def decode(self, jobs: Sequence[Job], starts: ArrayLike, ends: ArrayLike) -> list[NDArray[np.uint8]]:
-        """Each image from its (row, column) in ``starts`` to that in ``ends``, in DALI's own memory."""
+        """Returns each job's image as RGB, from its (row, column) in ``starts`` to that in ``ends``.
+
+        The arrays are views of DALI's memory, not copies.
+        """
         window = {"start": np.array(starts, np.int32), "end": np.array(ends, np.int32)}
         (batch,) = self.run({"encoded": [job.encoded for job in jobs], **window})
         return [np.asarray(batch[index]) for index in range(len(jobs))]
 
     def refusals(self, jobs: Sequence[Job]) -> Refusals:
-        """One bad file fails a whole batch, often unnamed. This tries each file alone."""
+        """Returns an error for each Render whose image file the decoder refuses.
+
+        One bad file fails a whole batch, and DALI often does not name it, so each file is decoded alone.
+        """
         refused = {}
         for job in jobs:
             try:

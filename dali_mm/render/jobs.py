@@ -1,4 +1,4 @@
-"""A Render with its files read, and what a renderer does with such jobs."""
+"""Reads the files of Renders into jobs, and defines the interface of the renderers that take those jobs."""
 
 import io
 from collections.abc import Sequence
@@ -18,37 +18,39 @@ from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.colour import read_colour
-from dali_mm.media.depth import EncodedDepth, left_encoded, read_depth
+from dali_mm.media.depth import EncodedDepth, encoded_depth_for_graph, read_depth
 from dali_mm.media.depth_files import Stored
 from dali_mm.media.frame_cache import read_cached_frames
 from dali_mm.media.video import read_frames
 from dali_mm.storage.files import read_together
 
-_FARTHEST_EDGE = 2**24
+_MAX_EDGE_COORDINATE = 2**24
 _BLANK_SIZE = Size(64, 64)
 
 Refusals = dict[Render, DataError]
-"""The Renders whose files the decoder refused."""
+"""The Renders whose files the decoder refused, each with its error."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
+    """A Render together with the contents of its files."""
+
     render: Render
     encoded: NDArray[np.uint8]
-    """One array for all Renders of an image."""
+    """The bytes of the colour image. All jobs of one image share the same array."""
     depth: Stored | EncodedDepth | None
-    """Stored values [H, W] of the finished view, or the file that holds them."""
+    """The finished view's depth [H, W] in stored units, or its undecoded file. It is None for a picture."""
 
     def __post_init__(self) -> None:
-        """DALI hangs on a region that is not finite, and crashes on one that misses the image."""
+        """Checks the region, since DALI hangs if it is not finite and crashes if it misses the image."""
         view, image = self.render.view, self.render.image
         edges = view.left, view.top, view.right, view.bottom
-        if not (all(abs(edge) < _FARTHEST_EDGE for edge in edges) and view.part_inside(image.size) > 0):
-            raise DataError(f"{image.blob.name}: the region {edges} does not meet the {image.size} image")
+        if not (all(abs(edge) < _MAX_EDGE_COORDINATE for edge in edges) and view.part_inside(image.size) > 0):
+            raise DataError(f"{image.blob.name}: the region {edges} does not overlap the {image.size} image")
 
 
 def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:
-    """The frames of one video are read together, and so are the Renders of one image."""
+    """Groups the Renders that are read together: the frames of one video, or the Renders of one image."""
     groups: dict[object, list[Render]] = {}
     for render in renders:
         groups.setdefault(render.image.blob if render.image.timestamp else render.image, []).append(render)
@@ -56,37 +58,41 @@ def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:
 
 
 def read_jobs(
-    group: Sequence[Render], accept_truncated: bool = False, leaves_depth: bool = False
+    group: Sequence[Render], accept_truncated: bool = False, leaves_depth_encoded: bool = False
 ) -> list[Job]:
-    """Raises ``DataError`` for whatever the host can tell is wrong with the files.
+    """Reads the files of one of the ``reading_groups``, and returns a job for each of its Renders.
 
-    With ``leaves_depth``, depth that the operator graph can decode stays encoded.
+    Raises ``DataError`` for any fault in the files that the host can detect. With ``leaves_depth_encoded``,
+    depth that the DALI graph can decode stays encoded.
     """
     image = group[0].image
     if image.timestamp:
-        frames = (read_cached_frames if image.frame_cache else read_frames)(
-            [render.image for render in group]
-        )
+        read = read_cached_frames if image.frame_cache else read_frames
+        frames = read([render.image for render in group])
         return [
             Job(render, np.frombuffer(data, np.uint8), None)
             for render, data in zip(group, frames, strict=True)
         ]
-    maps = [r.geometry.depth.blob for r in group if r.geometry and r.geometry.depth]
-    colour, *depths = read_together([image.blob, *maps[:1]])
-    encoded, jobs = np.frombuffer(read_colour(image, accept_truncated, colour), np.uint8), []
+    depth_blobs = [
+        render.geometry.depth.blob for render in group if render.geometry and render.geometry.depth
+    ]
+    colour_contents, *depth_contents = read_together([image.blob, *depth_blobs[:1]])
+    encoded = np.frombuffer(read_colour(image, accept_truncated, colour_contents), np.uint8)
+    jobs = []
     for render in group:
         depth: Stored | EncodedDepth | None = None
         if geometry := render.geometry:
-            data = depths[0] if geometry.depth and geometry.depth.blob == maps[0] else None
-            if leaves_depth and geometry.depth and data:
-                depth = left_encoded(geometry.depth, geometry.view, data)
-            depth = read_depth(geometry.depth, geometry.view, data) if depth is None else depth
+            data = depth_contents[0] if geometry.depth and geometry.depth.blob == depth_blobs[0] else None
+            if leaves_depth_encoded and geometry.depth and data:
+                depth = encoded_depth_for_graph(geometry.depth, geometry.view, data)
+            if depth is None:
+                depth = read_depth(geometry.depth, geometry.view, data)
         jobs.append(Job(render, encoded, depth))
     return jobs
 
 
 def blank_job(size: Size) -> Job:
-    """A black JPEG without depth, which serves as a view or as a picture."""
+    """Returns a job for a black JPEG without valid depth, which can serve as a view or as a picture."""
     view = ViewMap.whole(_BLANK_SIZE, size)
     geometry = Geometry(None, view, Camera(1, 1, 0, 0, size), as_pose(np.eye(4)))
     render = Render(ImageRef(Blob("a blank"), _BLANK_SIZE), view, "cubic", UNIT, geometry=geometry)
@@ -101,34 +107,40 @@ def _black_jpeg() -> NDArray[np.uint8]:
 
 
 def by_output(jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    """Returns the jobs grouped by the name of their Render's output, in their original order."""
     groups: dict[str, list[Job]] = {}
     for job in jobs:
         groups.setdefault(job.render.output, []).append(job)
     return groups
 
 
-def refusals(writing: Sequence[Future[Refusals]]) -> Refusals:
-    """Waits for all of them."""
-    return {render: error for future in writing for render, error in future.result().items()}
+def refusals(futures: Sequence[Future[Refusals]]) -> Refusals:
+    """Waits for all of a renderer's futures, and returns their refusals merged into one dict."""
+    return {render: error for future in futures for render, error in future.result().items()}
 
 
 class Renderer(Protocol):
+    """The interface of the host renderer and the DALI operator renderer, which turn jobs into tensors."""
+
     @property
     def pipeline(self) -> Any:
-        """A DALI pipeline that views go through."""
+        """Returns a built DALI pipeline, which ``Loader`` hands to its base class, DALI's iterator."""
 
     def render(self, jobs: Sequence[Job]) -> tuple[Pixels, Sequence[Future[Refusals]]]:
-        """The tensors, which hold their values once the futures are done and if none tells of a refusal.
+        """Starts rendering the jobs, and returns the output tensors and the futures that write them.
 
-        The next step need not wait. Views have one size. For one thread at a time.
+        The tensors hold their values once all futures are done, provided that none reports a refusal. The
+        next step may be started before then. All views must have the same size. Only one thread at a time may
+        call this method.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the renderer's pipelines and memory."""
 
 
 def rendered(renderer: Renderer, jobs: Sequence[Job]) -> Pixels:
-    """Waits for them, and raises for a file that the decoder refuses."""
-    pixels, writing = renderer.render(jobs)
-    for error in refusals(writing).values():
+    """Returns the finished tensors of the jobs. Raises ``DataError`` if the decoder refuses a file."""
+    pixels, futures = renderer.render(jobs)
+    for error in refusals(futures).values():
         raise error
     return pixels

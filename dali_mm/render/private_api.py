@@ -1,4 +1,4 @@
-"""Every use of DALI's private API. ``tests/render/test_private_api.py`` fails if one of them disappears."""
+"""Holds every use of DALI's private API, so that there is one file to check when DALI changes."""
 
 import ctypes
 import os
@@ -10,25 +10,30 @@ from nvidia.dali import Pipeline
 
 
 class HandDrivenPipeline(Pipeline):
-    """A pipeline without two checks of its own use, which hold the GIL for longer than all else in a run.
+    """A pipeline that skips two of DALI's usage checks, which hold the GIL longer than the rest of a run.
 
-    One of them defines a class at every call, and the other searches all operators for every input.
+    One check defines a class at every call, and the other searches all operators for every input.
     """
 
     def _check_api_type_scope(self, type: object) -> nullcontext[None]:
+        """Skips DALI's check that its different ways of running a pipeline are not mixed."""
         return nullcontext()
 
     def feed(self, name: str, values: Any) -> None:
+        """Feeds a batch to the external source ``name``, without searching the operators for it."""
         self._feed_input(name, values)
 
 
 def allow_failed_construction(pipeline: Pipeline) -> None:
-    """Call it first in a subclass's constructor. DALI's destructor fails if its own was never reached."""
+    """Lets a pipeline be destroyed cleanly even if ``Pipeline.__init__`` was never reached.
+
+    DALI's destructor fails in that case. Call this function first in a subclass's constructor.
+    """
     pipeline._pipe = None
 
 
 def release_pipelines(iterator: Any) -> None:
-    """Makes a closed ``DALIGenericIterator`` let go of its pipelines, so that their memory is freed."""
+    """Drops a closed ``DALIGenericIterator``'s references to its pipelines, so that their memory is freed."""
     iterator._pipes = []
 
 
@@ -36,11 +41,15 @@ _kept_in_children: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 
 def keep_alive_in_forked_children(pipeline: Pipeline) -> None:
-    """A forked child crashes if it destroys a pipeline that its parent built, even when it exits."""
+    """Prevents forked child processes from destroying the pipeline.
+
+    A forked child crashes if it destroys a pipeline that its parent built, even when it does so at exit.
+    """
     _kept_in_children.add(pipeline)
 
 
 def _abandon_pipelines() -> None:
+    """Leaks the registered pipelines on purpose. It runs in a child process right after a fork."""
     for pipeline in list(_kept_in_children):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))
         # DALI destroys the pipelines in this set at exit. Older versions have no such set.

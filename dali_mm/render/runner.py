@@ -1,4 +1,4 @@
-"""Builds a DALI pipeline and drives it by hand, one batch at a time."""
+"""Builds a DALI pipeline and runs it without an iterator, one batch at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,33 +8,37 @@ from nvidia.dali import Pipeline, fn, types
 from dali_mm.render.private_api import HandDrivenPipeline, keep_alive_in_forked_children
 
 Inputs = Callable[[str, Any, int], Any]
-"""Gives a graph an input, by its name, type and number of axes."""
+"""A function that returns an input node for a graph, given its name, type and number of axes."""
 Graph = Callable[[Inputs], Sequence[Any]]
+"""A function that builds DALI operators on its inputs and returns the output nodes."""
 
 MAX_BATCH = 8192
+"""The largest number of samples in one run of a pipeline."""
 
 
 def prefixed(source: Inputs, prefix: str) -> Inputs:
-    """Lets one part of a graph occur twice."""
+    """Returns inputs whose names start with ``prefix``, so that a graph can repeat a subgraph."""
     return lambda name, dtype, ndim: source(prefix + name, dtype, ndim)
 
 
 def _fed_by_name(name: str, dtype: Any, ndim: int) -> Any:
-    """It stays on the CPU and is not copied, so its arrays must outlive the run."""
+    """Returns an external source on the CPU. It does not copy, so its arrays must outlive the run."""
     return fn.external_source(name=name, dtype=dtype, ndim=ndim, layout="", no_copy=True)
 
 
 def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
-    """The input ``encoded`` as RGB; with ``window``, only its pixels from the input ``start`` to ``end``.
+    """Returns a node that decodes the input ``encoded`` to RGB.
 
-    The host has already dealt with EXIF, by the rule that it planned with.
+    With ``window``, only the pixels between the inputs ``start`` and ``end`` are decoded. The decoder ignores
+    EXIF orientation, because the host has already handled it by the same rule that planning used.
     """
     encoded = source("encoded", types.UINT8, 1)
     options = {
         "device": "mixed" if device == "gpu" else "cpu",
         "output_type": types.RGB,
         "adjust_orientation": False,
-        "jpeg_fancy_upsampling": True,  # As libjpeg-turbo does; the GPU's default is up to 55 levels away.
+        # This matches libjpeg-turbo. The GPU's default differs from that by up to 55 levels.
+        "jpeg_fancy_upsampling": True,
     }
     if not window:
         return fn.decoders.image(encoded, **options)
@@ -43,6 +47,7 @@ def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
 
 
 def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
+    """Returns an unbuilt pipeline of the graph, whose inputs are fed by name."""
     pipeline = HandDrivenPipeline(
         batch_size=MAX_BATCH, num_threads=threads, device_id=device_id, prefetch_queue_depth=1
     )
@@ -53,7 +58,10 @@ def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
 
 
 class Runner:
-    """The pipeline is built at its first use, so one that a recipe never needs starts no thread."""
+    """Runs a graph on one batch at a time.
+
+    The pipeline is built at its first use, so a pipeline that the recipe never needs starts no threads.
+    """
 
     def __init__(self, graph: Graph, threads: int, device_id: int | None = None) -> None:
         self._definition = graph, threads, device_id
@@ -61,6 +69,7 @@ class Runner:
 
     @property
     def pipeline(self) -> Pipeline:
+        """Returns the DALI pipeline, and builds it on the first call."""
         if self._pipeline is None:
             self._pipeline = define(*self._definition)
             self._pipeline.build()
@@ -68,7 +77,11 @@ class Runner:
         return self._pipeline
 
     def run(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
-        """Outputs stay valid for as long as they are held. A failure costs only its own batch."""
+        """Feeds one batch of inputs by name, and returns the pipeline's outputs.
+
+        The outputs stay valid for as long as they are referenced. A batch that fails does not affect later
+        batches.
+        """
         pipeline = self.pipeline
         for name, values in inputs.items():
             pipeline.feed(name, values)
@@ -78,4 +91,5 @@ class Runner:
         return outputs
 
     def close(self) -> None:
+        """Drops the pipeline, which frees its threads and memory."""
         self._pipeline = None

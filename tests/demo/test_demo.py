@@ -33,7 +33,7 @@ def test_world_points_lie_on_the_rooms_true_surfaces(demo, renderer):
     beyond = np.maximum(boxes[:, 0] - points[:, None], points[:, None] - boxes[:, 1]).max(axis=2)
     distances = np.abs(beyond).min(axis=1)
     assert batch.packed_point_masks.float().mean() > 0.95
-    # A millimetre of the file, and half the diagonal of a depth pixel.
+    # The tolerance is the file's error of one millimetre, plus half the diagonal of a depth pixel.
     assert np.all(distances < 0.0012 + 0.71 * batch.packed_depths[batch.packed_point_masks].numpy() / 577)
 
 
@@ -76,4 +76,4 @@ def test_the_packers_benchmark_reports_fill_and_speed():
     command = [sys.executable, "-m", "benchmarks.packers", "--quick", "--json"]
     report = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
     assert {"nanovlm: tight", "store of 1024 codes: packed"} < report.keys()
-    assert all(0.5 < one["fill"] <= 1 and one["tokens_per_second"] > 0 for one in report.values())
+    assert all(0.5 < result["fill"] <= 1 and result["tokens_per_second"] > 0 for result in report.values())

@@ -40,11 +40,11 @@ def test_damaged_pixel_data_is_refused(pixel_data):
 
 
 @given(st.integers(0, 10**6), st.integers(1, 255), st.booleans())
-def test_any_changed_byte_or_cut_is_noticed(at, flip, cut):
+def test_any_changed_byte_or_cut_is_noticed(offset, flip, cut):
     data = bytearray(cv2.imencode(".png", np.arange(1, 49, dtype=np.uint16).reshape(6, 8) * 1000)[1])
-    data[at % len(data)] ^= flip
+    data[offset % len(data)] ^= flip
     with pytest.raises(DataError):
-        read(bytes(data[: at % len(data)] if cut else data), Size(8, 6))
+        read(bytes(data[: offset % len(data)] if cut else data), Size(8, 6))
 
 
 def test_other_16_bit_files_are_read_too(shared):

@@ -16,7 +16,10 @@ def by_pillow(path):
 
 
 def resized(image, size):
-    """By Pillow's filter under DALI's rules, which show in tiny images: floats throughout, edges repeated."""
+    """Resizes with Pillow's filter under DALI's rules: floats throughout, and repeated edges.
+
+    The difference from Pillow's own rules shows in tiny images.
+    """
     edge = 2 + 2 * max(image.width // size[0], image.height // size[1]) + 2
     bands = np.pad(np.float32(image), ((edge, edge), (edge, edge), (0, 0)), "edge").transpose(2, 0, 1)
     box = (edge, edge, edge + image.width, edge + image.height)

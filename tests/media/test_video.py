@@ -50,8 +50,8 @@ def test_a_varying_rate_is_sampled_by_time(tmp_path, suffix):
 )
 def test_pixels_are_opencvs_resized_by_pillow(tmp_path, renderer, size, rotation):
     path = write_video(tmp_path / "a.mp4", 16, size=size, rotation=rotation)
-    found = frames_of(tmp_path, path.name, {"frames": 4, "max_pixels": 112 * 56}, renderer)
-    for levels, frame in zip(found, by_opencv(path)[0][::4], strict=True):
+    loaded_frames = frames_of(tmp_path, path.name, {"frames": 4, "max_pixels": 112 * 56}, renderer)
+    for levels, frame in zip(loaded_frames, by_opencv(path)[0][::4], strict=True):
         assert levels.shape[:2] == ((112, 56) if rotation % 180 else (56, 112))
         assert np.abs(levels - Image.fromarray(frame).resize(levels.shape[1::-1], Image.BICUBIC)).mean() < 1
 
@@ -71,9 +71,11 @@ def test_random_sampling_takes_one_frame_of_each_period(tmp_path):
     recipe = once("conversations", rows, videos=videos, epochs=40, packing={"max_tokens": 100})
     batches, _ = load(recipe)
     drawn = [[frame_number(levels) for levels in picture_levels(batch)] for batch in batches]
-    assert {len(own) for own in drawn} == {2, 3, 4}
-    assert all([number * len(own) // 24 for number in own] == list(range(len(own))) for own in drawn)
-    assert len({number for own in drawn for number in own}) > 20
+    assert {len(chosen) for chosen in drawn} == {2, 3, 4}
+    assert all(
+        [number * len(chosen) // 24 for number in chosen] == list(range(len(chosen))) for chosen in drawn
+    )
+    assert len({number for chosen in drawn for number in chosen}) > 20
     assert_identical(load(recipe, num_threads=1)[0], batches)
 
 
@@ -109,10 +111,10 @@ def test_each_style_of_row_places_its_videos(tmp_path):
     (batch,), _ = load(
         once("conversations", write_rows(tmp_path / "r.json", rows), videos={"frames": 2}, on_error="raise")
     )
-    asked = {
+    prompts = {
         row: text.replace(IMAGE, "#").split("user\n")[1].split("<")[0] for row, text in texts(batch).items()
     }
-    assert asked == dict(enumerate(["A##B", "##AB", "A##B##", "A#B", "A##B#", "A##B", "A##B"]))
+    assert prompts == dict(enumerate(["A##B", "##AB", "A##B##", "A#B", "A##B#", "A##B", "A##B"]))
 
 
 DAMAGE = {
@@ -135,11 +137,11 @@ def test_a_damaged_video_costs_its_sample_alone(tmp_path, kind):
 
 
 def test_a_playlist_opens_nothing(tmp_path):
-    asked = []
+    requested_paths = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(self.path)
+            requested_paths.append(self.path)
             self.send_error(404)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -155,7 +157,7 @@ def test_a_playlist_opens_nothing(tmp_path):
             with pytest.raises(DataError, match="not a readable video"):
                 probe_video(Blob(str(tmp_path / name)))
         server.shutdown()
-    assert asked == []
+    assert requested_paths == []
 
 
 def test_a_real_clip_loads_once_its_audio_may_be_ignored(shared, renderer):

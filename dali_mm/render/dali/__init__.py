@@ -1,1 +1,1 @@
-"""The renderer that makes pixels with DALI operators, on a GPU or on the CPU."""
+"""The renderer that computes pixels with DALI operators, on a GPU or on the CPU."""

@@ -1,7 +1,8 @@
-"""The operator graphs of views and of patches, each beside the function that fills its inputs.
+"""Defines the DALI operator graphs for views and for patches, each with the method that builds its inputs.
 
-``device`` is ``"gpu"`` or ``"cpu"`` and changes nothing but where the operators run. Named arguments (sizes,
-regions, matrices) stay on the CPU, as DALI demands; arrays that take part in arithmetic are moved.
+``device`` is ``"gpu"`` or ``"cpu"``, and changes only where the operators run. Named arguments (sizes,
+regions, matrices) stay on the CPU, as DALI requires. Arrays that take part in arithmetic are moved to the
+device.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,164 +30,193 @@ _FILTERS = {
 
 
 Hook = Callable[[Any, str], Any]
-"""From resized images (uint8, HWC) and the name of their encoder to images of the same size and type."""
+"""A function that adds a user's operators to a graph. It takes the resized images (uint8, HWC) and "views" or
+"pictures", and returns images of the same size and type."""
 
 
-_ALL_IN_FLOATS = OutputOptions()
+_DEFAULT_OUTPUTS = OutputOptions()
 _PIXEL_TYPES = {"float16": types.FLOAT16, "uint8": types.UINT8}
-"""DALI has no bfloat16, so that leaves the graph as float32."""
+"""The DALI type of each pixel type other than float32. DALI has no bfloat16, so the graph outputs float32."""
 
 
 def unchanged(images: Any, encoder: str) -> Any:
+    """Returns the images as they are. This is the default ``Hook``."""
     return images
 
 
 @dataclass(frozen=True, slots=True)
 class ViewGraph:
-    """Gives colour, then those of depth, mask and points that are wanted. Unused operators are left out."""
+    """The graph that renders views: their colour, and the depth, mask and points that ``outputs`` asks for.
+
+    Operators that the options do not need are left out.
+    """
 
     device: str
     colour: ColourOptions | None
     turns: bool
     hook: Hook = unchanged
-    outputs: OutputOptions = _ALL_IN_FLOATS
+    outputs: OutputOptions = _DEFAULT_OUTPUTS
     depth: Literal["short", "float", "encoded"] = "float"
-    """An input has one type. 16-bit depth crosses to the device in half the bytes, or in its files."""
+    """How depth is fed: as uint16, as float32, or as undecoded files.
+
+    A DALI input has a single type, so each form needs its own graph. Copying uint16 to the device takes half
+    the bytes of float32.
+    """
 
     def __call__(self, source: Inputs) -> list[Any]:
+        """Builds the operators, and returns the colour node followed by those of ``outputs.geometry``."""
         pixels = _resized(source, self.device)
         if self.turns:
             pixels = fn.rotate(pixels, angle=source("angle", types.FLOAT, 0), interp_type=types.INTERP_NN)
         pixels = self.hook(pixels, "views")
         if self.colour is not None:
             pixels = self._augmented(source, pixels, self.colour)
-        return [
-            _normalised(source, pixels, self.outputs),
-            *(self._geometry(source) if self.outputs.geometry else ()),
-        ]
+        nodes = [_normalised(source, pixels, self.outputs)]
+        if self.outputs.geometry:
+            nodes += self._geometry(source)
+        return nodes
 
-    def _moved(self, source: Inputs, name: str, dtype: Any, ndim: int) -> Any:
+    def _input_on_device(self, source: Inputs, name: str, dtype: Any, ndim: int) -> Any:
+        """Returns an input node, which is copied to the GPU if the graph runs there."""
         node = source(name, dtype, ndim)
         return node.gpu() if self.device == "gpu" else node
 
     def _augmented(self, source: Inputs, pixels: Any, colour: ColourOptions) -> Any:
-        """From bytes to floats in [0, 1], in the order that ``Jitter`` describes."""
+        """Returns uint8 pixels as floats in [0, 1], augmented in the order that ``Jitter`` describes."""
         if colour.blur and not colour.jpeg:
             pixels = _blurred(source, pixels)
         pixels = pixels * (1 / 255)
         if colour.gamma != (1, 1):
-            pixels = pixels ** self._moved(source, "gamma", types.FLOAT, 0)
+            pixels = pixels ** self._input_on_device(source, "gamma", types.FLOAT, 0)
         pixels = jittered(source, pixels, self.device)
         if colour.jpeg:
-            # No quality leaves a view unchanged, so all views are compressed and a factor of 0 or 1 chooses.
+            # Every JPEG quality changes the pixels. So all views are compressed, and a factor of 0 or 1
+            # selects the original or the compressed view.
             levels = fn.cast(pixels * 255.0, dtype=types.UINT8)
             compressed = fn.jpeg_compression_distortion(levels, quality=source("quality", types.INT32, 0))
-            chosen = self._moved(source, "is_compressed", types.FLOAT, 0)
-            pixels = pixels * (1.0 - chosen) + compressed * (chosen / 255.0)
+            is_compressed = self._input_on_device(source, "is_compressed", types.FLOAT, 0)
+            pixels = pixels * (1.0 - is_compressed) + compressed * (is_compressed / 255.0)
             if colour.blur:
                 pixels = _blurred(source, pixels)
         return pixels
 
     def _geometry(self, source: Inputs) -> list[Any]:
-        moved = partial(self._moved, source)
+        """Returns a node for each name in ``outputs.geometry``. Depth and points are in metres."""
+        on_device = partial(self._input_on_device, source)
         if self.depth == "encoded":
-            stored = _gathered(source, self.device)
+            stored = _decoded_depth(source, self.device)
         else:
-            stored = moved("depth", types.FLOAT if self.depth == "float" else types.UINT16, 2)
-        metres, made = stored / moved("depth_scale", types.FLOAT, 0), {}
+            stored = on_device("depth", types.FLOAT if self.depth == "float" else types.UINT16, 2)
+        metres = stored / on_device("depth_scale", types.FLOAT, 0)
+        nodes = {}
         if self.outputs.geometry != ("points",):
-            made["mask"] = (metres > 0.0) & (metres < moved("far", types.FLOAT, 0))
-            made["depth"] = metres * made["mask"]
+            nodes["mask"] = (metres > 0.0) & (metres < on_device("far", types.FLOAT, 0))
+            nodes["depth"] = metres * nodes["mask"]
         if "points" in self.outputs.geometry:
-            rays = moved("ray_rows", types.FLOAT, 3) + moved("ray_columns", types.FLOAT, 3)
-            made["points"] = rays * fn.expand_dims(metres, axes=2) + moved("origin", types.FLOAT, 1)
-        return [made[name] for name in self.outputs.geometry]
+            rays = on_device("ray_rows", types.FLOAT, 3) + on_device("ray_columns", types.FLOAT, 3)
+            nodes["points"] = rays * fn.expand_dims(metres, axes=2) + on_device("origin", types.FLOAT, 1)
+        return [nodes[name] for name in self.outputs.geometry]
 
     def _geometry_inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
-        """Only those that an output depends on, since DALI removes the others and then refuses them."""
-        geometries, depths = (
-            [job.render.geometry for job in jobs if job.render.geometry],
-            [job.depth for job in jobs],
-        )
-        inputs = {"depth_scale": _singles([one.coding.scale for one in geometries])}
+        """Returns the geometry inputs that some output depends on.
+
+        DALI removes unused inputs from the graph, and then refuses data that is fed to them.
+        """
+        geometries = [job.render.geometry for job in jobs if job.render.geometry]
+        depths = [job.depth for job in jobs]
+        inputs = {"depth_scale": _as_float32([geometry.coding.scale for geometry in geometries])}
         if self.depth == "encoded":
             files = [depth for depth in depths if isinstance(depth, EncodedDepth)]
-            inputs["depth"] = [one.encoded for one in files]
-            taken = nearest_of([one.view for one in files])
-            inputs["depth_rows"], inputs["depth_columns"] = (one.astype(np.int32) for one in taken)
+            inputs["depth"] = [file.encoded for file in files]
+            nearest = nearest_of([file.view for file in files])
+            inputs["depth_rows"], inputs["depth_columns"] = (indexes.astype(np.int32) for indexes in nearest)
         else:
-            inputs["depth"] = [*map(_singles, depths)] if self.depth == "float" else depths
+            inputs["depth"] = [*map(_as_float32, depths)] if self.depth == "float" else depths
         if self.outputs.geometry != ("points",):
-            inputs["far"] = _singles([one.coding.far for one in geometries])
+            inputs["far"] = _as_float32([geometry.coding.far for geometry in geometries])
         if "points" in self.outputs.geometry:
             rows, columns, origins = ray_tables(
-                [one.camera for one in geometries], [one.pose for one in geometries]
+                [geometry.camera for geometry in geometries], [geometry.pose for geometry in geometries]
             )
-            inputs |= {"ray_rows": _singles(rows[:, :, None]), "ray_columns": _singles(columns[:, None])}
-            inputs["origin"] = _singles(origins)
+            inputs |= {
+                "ray_rows": _as_float32(rows[:, :, None]),
+                "ray_columns": _as_float32(columns[:, None]),
+            }
+            inputs["origin"] = _as_float32(origins)
         return inputs
 
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
+        """Returns the arrays to feed to the graph for these jobs, by input name."""
         inputs = _colour_inputs(jobs, 1 if self.colour else 255, self.outputs)
-        inputs |= self._geometry_inputs(jobs) if self.outputs.geometry else {}
+        if self.outputs.geometry:
+            inputs |= self._geometry_inputs(jobs)
         if self.turns:
-            inputs["angle"] = _singles([90 * job.render.view.turn for job in jobs])
+            inputs["angle"] = _as_float32([90 * job.render.view.turn for job in jobs])
         if self.colour is not None:
             jitters = [job.render.jitter for job in jobs]
             inputs |= jitter_inputs(jitters)
             if self.colour.blur:
-                # A window of 1 does nothing.
+                # A view without blur gets a window of 1, which leaves it unchanged.
                 sigmas = [dict(jitter).get(Adjust.BLUR, 0) for jitter in jitters]
                 inputs["window"] = np.array([blur_window(sigma) for sigma in sigmas], np.int32)
-                inputs["sigma"] = _singles([sigma or 1 for sigma in sigmas])
+                inputs["sigma"] = _as_float32([sigma or 1 for sigma in sigmas])
             if self.colour.gamma != (1, 1):
-                inputs["gamma"] = _singles([dict(jitter).get(Adjust.GAMMA, 1) for jitter in jitters])
+                inputs["gamma"] = _as_float32([dict(jitter).get(Adjust.GAMMA, 1) for jitter in jitters])
             if self.colour.jpeg:
                 qualities = [dict(jitter).get(Adjust.JPEG) for jitter in jitters]
                 inputs["quality"] = np.array([quality or 100 for quality in qualities], np.int32)
-                inputs["is_compressed"] = _singles([quality is not None for quality in qualities])
+                inputs["is_compressed"] = _as_float32([quality is not None for quality in qualities])
         return inputs
 
 
 @dataclass(frozen=True, slots=True)
 class PatchGraph:
-    """Gives patches, as [patches, 3, frames * side * side], of each run of ``together`` images.
+    """The graph that cuts each group of ``together`` images into [patches, 3, frames * side * side].
 
-    That is one picture, which fills all frames, or as many frames of a clip as a patch has.
+    A group is either one picture, which fills all frames of its patches, or as many consecutive frames of a
+    clip as a patch has.
     """
 
     device: str
     patches: Patches
     together: int = 1
     hook: Hook = unchanged
-    outputs: OutputOptions = _ALL_IN_FLOATS
+    outputs: OutputOptions = _DEFAULT_OUTPUTS
 
     def __call__(self, source: Inputs) -> list[Any]:
+        """Builds the operators, and returns a list that holds the node of the patches."""
         frames = [self._frame(prefixed(source, f"{frame}.")) for frame in range(self.together)]
         return [fn.cat(*frames * (self.patches.frames // self.together), axis=2)]
 
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
+        """Returns the arrays to feed to the graph for these jobs, by input name."""
         side, merge = self.patches.side, self.patches.merge
         sizes = [job.render.view.size for job in jobs[:: self.together]]
-        blocks = [(3, h // (side * merge), merge, side, w // (side * merge), merge, side) for w, h in sizes]
+        blocks = [
+            (3, height // (side * merge), merge, side, width // (side * merge), merge, side)
+            for width, height in sizes
+        ]
         inputs: dict[str, Any] = {}
         for frame in range(self.together):
-            own = _colour_inputs(jobs[frame :: self.together], 255, self.outputs) | {
-                "blocks": np.array(blocks, np.int32)
-            }
-            inputs |= {f"{frame}.{name}": values for name, values in own.items()}
+            frame_inputs = _colour_inputs(jobs[frame :: self.together], 255, self.outputs)
+            frame_inputs["blocks"] = np.array(blocks, np.int32)
+            inputs |= {f"{frame}.{name}": values for name, values in frame_inputs.items()}
         return inputs
 
     def _frame(self, source: Inputs) -> Any:
+        """Returns a node that holds one frame of each patch, as [patches, 3, side * side]."""
         pixels = _normalised(source, self.hook(_resized(source, self.device), "pictures"), self.outputs)
         blocks = fn.reshape(pixels, shape=source("blocks", types.INT32, 1), layout="")
-        inside = [3, 6, 0] if self.patches.channels_last else [0, 3, 6]
-        ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, *inside])
+        patch_axes = [3, 6, 0] if self.patches.channels_last else [0, 3, 6]
+        ordered = fn.transpose(blocks, perm=[1, 4, 2, 5, *patch_axes])
         return fn.reshape(ordered, shape=[-1, 3, self.patches.side**2])
 
 
 def _resized(source: Inputs, device: str) -> Any:
-    """To uint8, since the filters overshoot and a float output is not clamped."""
+    """Returns a node of the decoded, cropped and resized images.
+
+    The output is uint8, because the filters overshoot and DALI does not clamp a float output.
+    """
     return fn.resize(
         decoded(source, device),
         size=source("size", types.FLOAT, 1),
@@ -203,8 +233,11 @@ def _blurred(source: Inputs, pixels: Any) -> Any:
     return fn.gaussian_blur(pixels, sigma=sigma, window_size=window)
 
 
-def _gathered(source: Inputs, device: str) -> Any:
-    """Decodes depth and takes its rows and columns by index, since DALI's nearest neighbour is not exact."""
+def _decoded_depth(source: Inputs, device: str) -> Any:
+    """Returns a node that decodes depth files and samples each view from them.
+
+    Rows and columns are selected by index, because DALI's nearest-neighbour resize is not exact.
+    """
     options = {"device": "mixed" if device == "gpu" else "cpu", "adjust_orientation": False}
     stored = fn.decoders.image(
         source("depth", types.UINT8, 1), output_type=types.GRAY, dtype=types.UINT16, **options
@@ -224,22 +257,27 @@ def _normalised(source: Inputs, pixels: Any, outputs: OutputOptions) -> Any:
 
 
 def _colour_inputs(jobs: Sequence[Job], white: float, outputs: OutputOptions) -> dict[str, Any]:
-    """``white`` is the value of a full channel where it is normalised. DALI's pairs are (y, x)."""
+    """Returns the inputs for decoding, resizing and normalising. Coordinates are (y, x), as DALI expects.
+
+    ``white`` is the value that a fully bright channel has when it reaches the normalisation: 1 or 255.
+    """
     renders = [job.render for job in jobs]
-    regions = _singles([(r.view.top, r.view.left, r.view.bottom, r.view.right) for r in renders])
+    regions = _as_float32(
+        [(render.view.top, render.view.left, render.view.bottom, render.view.right) for render in renders]
+    )
     mirrored = [render.view.is_mirrored for render in renders]
-    regions[mirrored] = regions[mirrored][:, [0, 3, 2, 1]]  # A start beyond the end flips.
-    normalisations = [LEVELS if outputs.pixels == "uint8" else r.normalisation for r in renders]
+    regions[mirrored] = regions[mirrored][:, [0, 3, 2, 1]]  # DALI flips if the start is past the end.
+    normalisations = [LEVELS if outputs.pixels == "uint8" else render.normalisation for render in renders]
     return {
         "encoded": [job.encoded for job in jobs],
-        "size": _singles([r.view.size[::-1] for r in renders]),
-        "roi_start": _singles(regions[:, :2]),
-        "roi_end": _singles(regions[:, 2:]),
-        "filter": np.array([_FILTERS[r.filter] for r in renders], np.int32),
-        "mean": _singles([one.mean for one in normalisations]) * np.float32(white),
-        "std": _singles([one.std for one in normalisations]) * np.float32(white),
+        "size": _as_float32([render.view.size[::-1] for render in renders]),
+        "roi_start": _as_float32(regions[:, :2]),
+        "roi_end": _as_float32(regions[:, 2:]),
+        "filter": np.array([_FILTERS[render.filter] for render in renders], np.int32),
+        "mean": _as_float32([normalisation.mean for normalisation in normalisations]) * np.float32(white),
+        "std": _as_float32([normalisation.std for normalisation in normalisations]) * np.float32(white),
     }
 
 
-def _singles(values: Any) -> Any:
+def _as_float32(values: Any) -> Any:
     return np.ascontiguousarray(values, np.float32)

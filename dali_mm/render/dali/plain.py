@@ -1,7 +1,8 @@
-"""Views and pictures in one pipeline that feeds itself, which a stock DALI iterator can drive.
+"""Renders views and pictures in one pipeline that fetches its own inputs, for use with a stock DALI iterator.
 
-All inputs of a pipeline have one batch size, and the iterator wants one shape in each output. So the shorter
-kind is padded with blank images, which are cut off again when the step is packed.
+All inputs of a pipeline have the same batch size, and the iterator needs a single shape in each output. So
+views or pictures, whichever are fewer, are padded with blank images, which are removed when the step is
+packed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,11 @@ from dali_mm.render.runner import MAX_BATCH, prefixed
 
 
 class SelfFedPipeline(Pipeline):
-    """``next_step`` gives the number and the jobs of each step. It is called on the iterator's thread."""
+    """A DALI pipeline that gets its inputs from a callback.
+
+    ``next_step`` takes DALI's iteration count and returns the number and the jobs of the next step. It is
+    called on the iterator's thread.
+    """
 
     def __init__(
         self,
@@ -33,36 +38,40 @@ class SelfFedPipeline(Pipeline):
         self._graphs = {"views.": views, "pictures.": pictures}
         feed = _Feed(self._graphs, next_step)
         self._view_outputs = ("colour", *views.outputs.geometry) if views else ()
-        self.output_map = ["step", *self._view_outputs, *["patches"] * bool(pictures)]
+        self.output_map = ["step", *self._view_outputs]
+        if pictures:
+            self.output_map.append("patches")
         with self:
             outputs = [feed.source("step", types.INT64, 0)]
             for prefix, graph in self._graphs.items():
-                outputs += graph(prefixed(feed.source, prefix)) if graph else []
+                if graph:
+                    outputs += graph(prefixed(feed.source, prefix))
             self.set_outputs(*outputs)
 
     def _pixels(
         self, outputs: Mapping[str, torch.Tensor], renders: Sequence[Render], dtype: torch.dtype
     ) -> Pixels:
-        """Cuts the blanks off the pipeline's outputs, and gives the rest the names that a renderer gives."""
+        """Returns the pipeline's outputs without the blank padding, under the names that a renderer uses."""
         pixels = {}
-        if views := sum(render.output == VIEWS for render in renders):
-            pixels = {name: outputs[name][:views] for name in self._view_outputs}
+        if view_count := sum(render.output == VIEWS for render in renders):
+            pixels = {name: outputs[name][:view_count] for name in self._view_outputs}
             pixels[VIEWS] = pixels.pop("colour").to(dtype)
         start = 0
         for name in dict.fromkeys(render.output for render in renders if render.output != VIEWS):
-            named = [render for render in renders if render.output == name]
-            patches = outputs["patches"][start : start + len(named)].to(dtype)
-            if (group := named[0].together) > 1:
-                # A video's frames went through as still pictures, so each keeps one frame of its patches.
-                stills = patches[..., : patches.shape[-1] // group]
-                patches = torch.cat([stills[frame::group] for frame in range(group)], dim=-1)
+            output_renders = [render for render in renders if render.output == name]
+            patches = outputs["patches"][start : start + len(output_renders)].to(dtype)
+            if (together := output_renders[0].together) > 1:
+                # A video's frames were rendered as still pictures, which fill all frames of their patches.
+                # One frame is kept of each, and consecutive video frames are joined.
+                stills = patches[..., : patches.shape[-1] // together]
+                patches = torch.cat([stills[frame::together] for frame in range(together)], dim=-1)
             pixels[name] = patches.flatten(0, 1).flatten(1)
-            start += len(named)
+            start += len(output_renders)
         return pixels
 
 
 class _Feed:
-    """Apart from the pipeline, so that its callbacks do not keep that alive."""
+    """Supplies a pipeline's inputs. It is separate so that its callbacks do not keep the pipeline alive."""
 
     def __init__(
         self, graphs: Mapping[str, Any], next_step: Callable[[int], tuple[int, Sequence[Job]]]
@@ -71,23 +80,25 @@ class _Feed:
         self._inputs: dict[str, Any] = {}
 
     def source(self, name: str, dtype: Any, ndim: int) -> Any:
+        """Returns an external source that yields the input ``name`` of each step."""
         return fn.external_source(lambda iteration: self._take(name, iteration), dtype=dtype, ndim=ndim)
 
     def _take(self, name: str, iteration: int) -> Any:
-        if name not in self._inputs:  # Each is taken once, so this is the first call of a step.
+        if name not in self._inputs:  # Each input is taken once per step, so a new step has begun.
             self._inputs = self._step_inputs(*self._next_step(iteration))
         return self._inputs.pop(name)
 
-    def _step_inputs(self, number: int, jobs: Sequence[Job]) -> dict[str, Any]:
+    def _step_inputs(self, step_number: int, jobs: Sequence[Job]) -> dict[str, Any]:
+        """Returns all inputs of a step by name, padded with blank jobs to the same batch size."""
         jobs_by_output = by_output(jobs)
         views = jobs_by_output.pop(VIEWS, [])
-        pictures = [job for named_jobs in jobs_by_output.values() for job in named_jobs]
-        count = max(1, len(views), len(pictures))
-        inputs = {"step": np.full(count, number, np.int64)}
-        for (prefix, graph), own in zip(self._graphs.items(), (views, pictures), strict=True):
+        pictures = [job for output_jobs in jobs_by_output.values() for job in output_jobs]
+        batch_size = max(1, len(views), len(pictures))
+        inputs = {"step": np.full(batch_size, step_number, np.int64)}
+        for (prefix, graph), graph_jobs in zip(self._graphs.items(), (views, pictures), strict=True):
             if graph is not None:
                 side = graph.patches.side * graph.patches.merge if isinstance(graph, PatchGraph) else 1
-                blank = blank_job(own[0].render.view.turned_size if own else Size(side, side))
-                padded = own + [blank] * (count - len(own))
+                blank = blank_job(graph_jobs[0].render.view.turned_size if graph_jobs else Size(side, side))
+                padded = graph_jobs + [blank] * (batch_size - len(graph_jobs))
                 inputs |= {prefix + name: values for name, values in graph.inputs(padded).items()}
         return inputs

@@ -1,4 +1,4 @@
-"""``render="dali"``: everything after reading happens in DALI operators, on a GPU or on the CPU."""
+"""Implements ``render="dali"``: all work after reading happens in DALI operators, on a GPU or on the CPU."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -27,25 +27,37 @@ _WARM_UP_IMAGES = 256
 
 
 class OperatorRenderer:
+    """A ``Renderer`` that runs DALI graphs on GPU number ``gpu``, or on the CPU if that is None."""
+
     def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
-        self._gpu, self._threads, self._device = gpu, threads, "cpu" if gpu is None else "gpu"
-        self._outputs, turns = recipe.outputs, recipe.views.turn_portraits
+        self._gpu, self._threads = gpu, threads
+        self._device = "cpu" if gpu is None else "gpu"
+        self._outputs = recipe.outputs
+        turns = recipe.views.turn_portraits
         self._view_graph = ViewGraph(
             self._device, recipe.colour, turns, outputs=recipe.outputs, depth="short"
         )
         self._runners: dict[_Graph, Runner] = {}
-        # The GPU's decoders fall back on the CPU's, so a file that they all refuse is one that it refuses.
+        # The GPU decoders fall back on the CPU decoder, so that decoder can find the files that they refuse.
         self._decoder = Decoder()
 
     @property
     def pipeline(self) -> Any:
-        return self._decoder.pipeline  # A graph would claim memory on the GPU that the recipe may never use.
+        """Returns the CPU decoder's pipeline. A graph would claim GPU memory that may never be used."""
+        return self._decoder.pipeline
 
     def render(self, jobs: Sequence[Job]) -> tuple[Pixels, list[Future[Refusals]]]:
+        """Returns the finished tensors and no futures.
+
+        If the decoder refuses a file, it returns no tensors and one finished future that holds the refusals.
+        """
         pixels: dict[str, torch.Tensor] = {}
         try:
-            for name, named_jobs in by_output(jobs).items():
-                pixels |= self._views(named_jobs) if name == VIEWS else {name: self._patch_rows(named_jobs)}
+            for name, output_jobs in by_output(jobs).items():
+                if name == VIEWS:
+                    pixels |= self._views(output_jobs)
+                else:
+                    pixels[name] = self._patch_rows(output_jobs)
         except FAILURES:
             refused: Future[Refusals] = Future()
             refused.set_result(self._decoder.refusals(jobs))
@@ -55,24 +67,27 @@ class OperatorRenderer:
         return pixels, []
 
     def close(self) -> None:
+        """Drops all pipelines, and releases the GPU memory that DALI no longer uses."""
         for runner in (*self._runners.values(), self._decoder):
             runner.close()
         if self._gpu is not None:
             backend.ReleaseUnusedMemory()
 
     def _views(self, jobs: Sequence[Job]) -> Pixels:
+        """Returns the views' colour and geometry. Depth stays encoded only if it is so in every job."""
         if all(isinstance(job.depth, EncodedDepth) for job in jobs):
             graph = replace(self._view_graph, depth="encoded")
         else:
             jobs = [_with_decoded_depth(job) for job in jobs]
             is_float = any(getattr(job.depth, "dtype", None) == "float32" for job in jobs)
             graph = replace(self._view_graph, depth="float" if is_float else "short")
-        parts = [[one.as_tensor() for one in outputs] for outputs in self._run(graph, jobs)]
+        parts = [[output.as_tensor() for output in outputs] for outputs in self._run(graph, jobs)]
         colour, *geometry = map(self._joined, zip(*parts, strict=True))
         pixels = dict(zip(self._outputs.geometry, geometry, strict=True))
         return {VIEWS: colour.to(pixel_type(self._outputs)), **pixels}
 
     def _patch_rows(self, jobs: Sequence[Job]) -> Any:
+        """Returns the patches of one output's pictures, as a tensor with one row per patch."""
         patches = jobs[0].render.patches
         assert patches is not None
         graph = PatchGraph(self._device, patches, jobs[0].render.together, outputs=self._outputs)
@@ -83,46 +98,52 @@ class OperatorRenderer:
         return self._joined(parts).to(pixel_type(self._outputs))
 
     def _run(self, graph: _Graph, jobs: Sequence[Job]) -> Iterator[Sequence[Any]]:
+        """Yields the graph's outputs for each batch of at most ``MAX_BATCH`` jobs."""
         if graph not in self._runners:
             self._runners[graph] = Runner(graph, self._threads, self._gpu)
             if self._gpu is not None:
                 self._runners[graph].run(graph.inputs(warm_up_jobs(jobs[0])))
-        most = MAX_BATCH - MAX_BATCH % jobs[0].render.together
-        for start in range(0, len(jobs), most):
-            yield self._runners[graph].run(graph.inputs(jobs[start : start + most]))
+        max_jobs = MAX_BATCH - MAX_BATCH % jobs[0].render.together
+        for start in range(0, len(jobs), max_jobs):
+            yield self._runners[graph].run(graph.inputs(jobs[start : start + max_jobs]))
 
     def _joined(self, parts: Sequence[Any]) -> torch.Tensor:
-        """On the CPU one part, which is the rule, reaches torch without a copy."""
+        """Joins DALI tensors into a torch tensor. On the CPU, one part (the usual case) is not copied."""
         if self._gpu is not None:
             return copied(parts, torch.device("cuda", self._gpu))
         tensors = [from_dlpack(part) for part in parts]
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
-def warm_up_jobs(like: Job) -> list[Job]:
-    """The hardware decoder keeps for good its share of the first batch, so that one is large."""
-    side = like.render.patches.side * like.render.patches.merge if like.render.patches else 2
-    count = (
-        _WARM_UP_IMAGES * like.render.together if side <= 64 else _WARM_UP_IMAGES // 4 * like.render.together
-    )
+def warm_up_jobs(example: Job) -> list[Job]:
+    """Returns a large batch of blank jobs for the first run of the graph that takes ``example``.
+
+    The hardware decoder permanently keeps the share that it took of the first batch, so that batch is large.
+    """
+    side = example.render.patches.side * example.render.patches.merge if example.render.patches else 2
+    batch_size = _WARM_UP_IMAGES if side <= 64 else _WARM_UP_IMAGES // 4
+    count = batch_size * example.render.together
     blank = blank_job(Size(side, side))
-    if isinstance(like.depth, EncodedDepth):
-        blank = replace(blank, depth=like.depth._replace(view=ViewMap.whole(Size(1, 1), Size(side, side))))
+    if isinstance(example.depth, EncodedDepth):
+        blank = replace(blank, depth=example.depth._replace(view=ViewMap.whole(Size(1, 1), Size(side, side))))
     return [blank] * count
 
 
 def copied(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
-    """Into torch's own memory. Freeing DALI's waits for the whole device, which a capture forbids."""
+    """Returns the DALI tensors concatenated into memory that torch owns.
+
+    Freeing DALI's memory synchronises the whole device, which is forbidden during a CUDA graph capture.
+    """
     lengths = [part.shape()[0] for part in parts]
-    whole = torch.empty(
+    joined = torch.empty(
         sum(lengths), *parts[0].shape()[1:], dtype=to_torch_type[parts[0].dtype], device=device
     )
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    for part, own in zip(parts, whole.split(lengths), strict=True):
-        feed_ndarray(part, own, stream)
+    for part, target in zip(parts, joined.split(lengths), strict=True):
+        feed_ndarray(part, target, stream)
     if stream is not None:
-        stream.synchronize()  # Before DALI takes its memory back.
-    return whole
+        stream.synchronize()  # The copies must finish before DALI reuses its memory.
+    return joined
 
 
 def _with_decoded_depth(job: Job) -> Job:

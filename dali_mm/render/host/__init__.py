@@ -1,1 +1,1 @@
-"""Compiled kernels of the host renderer. They release the GIL and check no bounds."""
+"""The host renderer and its compiled kernels. The kernels release the GIL and do not check bounds."""

@@ -1,4 +1,4 @@
-"""Output memory that is used again once no tensor looks at it. Fresh pages cost as much as a kernel."""
+"""Reuses output memory once no tensor refers to it. Fresh pages cost as much time as running a kernel."""
 
 import math
 import weakref
@@ -10,13 +10,17 @@ from numpy.typing import DTypeLike, NDArray
 
 
 class BufferPool:
-    """For one thread to take from. It grows rather than waits, and keeps ``spare`` idle buffers at most."""
+    """A pool of output buffers, from which only one thread may take.
+
+    The pool allocates a new buffer rather than wait for one, and keeps at most ``spare`` idle buffers.
+    """
 
     def __init__(self, spare: int) -> None:
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=spare)
         self._capacity = 0
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Returns an uninitialised array, whose memory returns to the pool when nothing refers to it."""
         count = math.prod(shape)
         size = count * np.dtype(dtype).itemsize
         if size > self._capacity:
@@ -24,11 +28,13 @@ class BufferPool:
         buffer = self._idle.pop() if self._idle else None
         if buffer is None or len(buffer) < size:
             buffer = np.empty(self._capacity, np.uint8)
-        # Through a memoryview, every slice and tensor refers to the lease and not to the buffer behind it.
+        # The lease is built on a memoryview, so that every slice and tensor keeps the lease alive, rather
+        # than only the buffer behind it. The buffer returns to the pool when the lease is collected.
         lease = np.frombuffer(buffer.data, dtype, count)
         weakref.finalize(lease, self._idle.append, buffer).atexit = False
         return lease.reshape(shape)
 
     def clear(self) -> None:
+        """Frees the idle buffers, and stops keeping the buffers that are returned later."""
         self._idle.clear()
         self._idle = deque(maxlen=0)

@@ -1,4 +1,4 @@
-"""From resized bytes to a jittered, normalised view, a cache-sized run of pixels at a time."""
+"""Jitters and normalises a resized view, in runs of pixels that fit in the CPU's cache."""
 
 from functools import lru_cache
 from typing import Any
@@ -24,22 +24,26 @@ from dali_mm.render.host.simd import (
 )
 from dali_mm.util.compiled import kernel
 
-Singles = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 
 _RUN = 1024
+"""The number of pixels that are processed at a time, which is small enough to stay in the cache."""
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, list(Adjust)[:5])
-_LINEAR = np.empty(0, np.float32)
+_NO_GAMMA = np.empty(0, np.float32)
 
 
 def hue_offsets(shift: float) -> tuple[float, float, float]:
-    """For red, green and blue: the shift less the channel's own hue, in sixths of a turn within [-3, 3)."""
-    red, green, blue = ((6 * shift - own + 3) % 6 - 3 for own in (0, 2, 4))
+    """Returns the hue shift minus the hue of red, of green and of blue, in sixths of a turn within [-3, 3).
+
+    ``shift`` is a fraction of a full turn.
+    """
+    red, green, blue = ((6 * shift - channel_hue + 3) % 6 - 3 for channel_hue in (0, 2, 4))
     return red, green, blue
 
 
 @lru_cache
-def scale_and_offset(normalisation: Normalisation) -> Singles:
-    """[2, 3], so that a channel in [0, 1] is normalised by one multiplication and one addition."""
+def scale_and_offset(normalisation: Normalisation) -> Float32s:
+    """Returns the scales and offsets [2, 3] that normalise channels in [0, 1] as ``x * scale + offset``."""
     mean, std = np.array(normalisation.mean), np.array(normalisation.std)
     return np.array([1 / std, -mean / std], np.float32)
 
@@ -47,7 +51,7 @@ def scale_and_offset(normalisation: Normalisation) -> Singles:
 def finish_view(
     planes: NDArray[np.uint8], jitter: Jitter, normalisation: Normalisation, out: NDArray[Any]
 ) -> None:
-    """Both arrays are contiguous [3, H, W]."""
+    """Writes the jittered and normalised ``planes`` into ``out``. Both arrays are contiguous [3, H, W]."""
     pending: Jitter = ()
     for adjust, value in jitter:
         if adjust is Adjust.BLUR:
@@ -56,15 +60,15 @@ def finish_view(
             planes, pending = _compressed(_adjusted(planes, pending), int(value)), ()
         else:
             pending += ((adjust, value),)
-    _finish(planes.ravel(), *_tables(pending), scale_and_offset(normalisation), out.ravel())
+    _finish(planes.ravel(), *_kernel_arguments(pending), scale_and_offset(normalisation), out.ravel())
 
 
 def _adjusted(planes: NDArray[np.uint8], jitter: Jitter) -> NDArray[np.uint8]:
-    """Applies the adjustments of single pixels, and rounds the result to bytes for OpenCV."""
+    """Applies the per-pixel adjustments, and returns the result rounded to bytes for OpenCV."""
     if not jitter:
         return planes
     adjusted = np.empty(planes.shape, np.uint8)
-    _finish(planes.ravel(), *_tables(jitter), scale_and_offset(LEVELS), adjusted.ravel())
+    _finish(planes.ravel(), *_kernel_arguments(jitter), scale_and_offset(LEVELS), adjusted.ravel())
     return adjusted
 
 
@@ -81,12 +85,15 @@ def _compressed(planes: NDArray[np.uint8], quality: int) -> NDArray[np.uint8]:
 
 
 @lru_cache
-def _tables(jitter: Jitter) -> tuple[Any, ...]:
-    given = dict(jitter)
-    gamma = given.pop(Adjust.GAMMA, None)
-    levels = (np.linspace(0, 1, 256) ** gamma).astype(np.float32) if gamma else _LINEAR
-    values = [hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in given.items()]
-    return levels, np.array(list(given), np.int64), np.array(values, np.float32).reshape(-1, 3)
+def _kernel_arguments(jitter: Jitter) -> tuple[Any, ...]:
+    """Returns the ``levels``, ``kinds`` and ``values`` arguments of ``_finish`` for per-pixel adjustments."""
+    adjustments = dict(jitter)
+    gamma = adjustments.pop(Adjust.GAMMA, None)
+    levels = (np.linspace(0, 1, 256) ** gamma).astype(np.float32) if gamma else _NO_GAMMA
+    values = [
+        hue_offsets(value) if kind is Adjust.HUE else (value,) * 3 for kind, value in adjustments.items()
+    ]
+    return levels, np.array(list(adjustments), np.int64), np.array(values, np.float32).reshape(-1, 3)
 
 
 @numba.njit
@@ -100,86 +107,100 @@ def _grey(red: Any, green: Any, blue: Any) -> Any:
 
 
 @numba.njit
-def _read(run: Singles, i: int) -> Any:
+def _load_rgb(run: Float32s, i: int) -> Any:
     return load(run, i), load(run, _RUN + i), load(run, 2 * _RUN + i)
 
 
 @numba.njit
-def _blend(run: Singles, own: float, grey: float, constant: float) -> None:
-    """Brightness, contrast, saturation and grey are all this sum, with other factors."""
+def _blend(run: Float32s, channel_factor: float, grey_factor: float, constant: float) -> None:
+    """Sets each channel to ``channel_factor * channel + grey_factor * grey + constant``, clamped to [0, 1].
+
+    Brightness, contrast, saturation and the conversion to grey are all this sum, with different factors.
+    """
     for i in range(0, _RUN, LANES):
-        pixels = _read(run, i)
-        shared = splat(grey) * _grey(*pixels) + splat(constant)
+        pixels = _load_rgb(run, i)
+        shared = splat(grey_factor) * _grey(*pixels) + splat(constant)
         for channel in range(3):
-            store(run, channel * _RUN + i, _clamp(splat(own) * pixels[channel] + shared))
+            store(run, channel * _RUN + i, _clamp(splat(channel_factor) * pixels[channel] + shared))
 
 
 @numba.njit
-def _turn_hue(run: Singles, offsets: tuple[float, float, float]) -> None:
-    """True HSV without branches: each channel is a trapezium over the distance of the hue from its own."""
+def _shift_hue(run: Float32s, offsets: tuple[float, float, float]) -> None:
+    """Shifts the hue exactly as in HSV space, but without branches.
+
+    Each channel is a trapezoidal function of the distance between the pixel's hue and that channel's hue.
+    """
     for i in range(0, _RUN, LANES):
-        red, green, blue = _read(run, i)
-        least = lesser(red, lesser(green, blue))
-        chroma = greater(red, greater(green, blue)) - least
-        hue = splat(1) + (green + blue - red - least) / greater(chroma, splat(1e-9))
+        red, green, blue = _load_rgb(run, i)
+        minimum = lesser(red, lesser(green, blue))
+        chroma = greater(red, greater(green, blue)) - minimum
+        hue = splat(1) + (green + blue - red - minimum) / greater(chroma, splat(1e-9))
         hue = where_less(green, blue, splat(0) - hue, hue)
         for channel in range(3):
             height = absolute(absolute(hue + splat(offsets[channel])) - splat(3)) - splat(1)
-            store(run, channel * _RUN + i, least + chroma * _clamp(height))
+            store(run, channel * _RUN + i, minimum + chroma * _clamp(height))
 
 
 @kernel
 def _finish(
     planes: NDArray[np.uint8],
-    levels: Singles,
+    levels: Float32s,
     kinds: NDArray[np.int64],
-    values: Singles,
-    affine: Singles,
+    values: Float32s,
+    affine: Float32s,
     out: NDArray[Any],
 ) -> None:
-    """``levels`` is each byte's value after gamma, or empty.
+    """Applies gamma, the adjustments and the normalisation ``affine`` to flat planes, and writes ``out``.
 
-    Contrast needs the mean grey at its moment. A first pass finds it and keeps no pixel: redoing the
-    adjustments before it costs less than writing them out and reading them back.
+    ``levels`` holds each byte's value after gamma, or is empty if there is no gamma. ``kinds`` and ``values``
+    list the adjustments in order.
+
+    Contrast needs the mean grey of the image after the adjustments that precede it. A first pass computes
+    that mean and keeps no pixels, because repeating those adjustments costs less than writing their result to
+    memory and reading it back.
     """
-    pixels, run, sums = len(planes) // 3, aligned(3 * _RUN), aligned(LANES)
-    contrast, mean = -1, 0.0
+    pixel_count = len(planes) // 3
+    run, sums = aligned(3 * _RUN), aligned(LANES)
+    contrast_step, mean = -1, 0.0
     for step in range(len(kinds)):
-        contrast = step if kinds[step] == _CONTRAST else contrast
-    for is_last_pass in range(contrast < 0, 2):
+        if kinds[step] == _CONTRAST:
+            contrast_step = step
+    first_pass = 1 if contrast_step < 0 else 0  # Pass 0 computes the mean, which only contrast needs.
+    for pass_number in range(first_pass, 2):
+        is_last_pass = pass_number == 1
         total = 0.0
-        for start in range(0, pixels, _RUN):
-            count = min(_RUN, pixels - start)
+        for start in range(0, pixel_count, _RUN):
+            count = min(_RUN, pixel_count - start)
             for channel in range(3):
-                source, target = channel * pixels + start, channel * _RUN
+                source, target = channel * pixel_count + start, channel * _RUN
                 if len(levels):
                     for i in range(_RUN):
                         run[target + i] = levels[planes[source + i]] if i < count else 0
                 elif count == _RUN:
                     for i in range(0, _RUN, LANES):
                         store(run, target + i, load(planes, source + i) * splat(1 / 255))
-                else:  # Black fills the last run: before contrast it stays black, and adds nothing.
+                else:  # The last run is padded with black, which adds nothing to the mean for contrast.
                     for i in range(_RUN):
                         run[target + i] = planes[source + i] / 255 if i < count else 0
-            for step in range(len(kinds) if is_last_pass else contrast):
+            for step in range(len(kinds) if is_last_pass else contrast_step):
                 kind, value = kinds[step], values[step, 0]
                 if kind == _HUE:
-                    _turn_hue(run, (value, values[step, 1], values[step, 2]))
+                    _shift_hue(run, (value, values[step, 1], values[step, 2]))
                 else:
-                    grey = 1 - value if kind in (_SATURATION, _GREY) else 0.0
-                    _blend(run, value, grey, (1 - value) * mean if kind == _CONTRAST else 0.0)
+                    grey_factor = 1 - value if kind in (_SATURATION, _GREY) else 0.0
+                    _blend(run, value, grey_factor, (1 - value) * mean if kind == _CONTRAST else 0.0)
             if is_last_pass:
                 for channel in range(3):
                     scale, offset = splat(affine[0, channel]), splat(affine[1, channel])
                     for i in range(channel * _RUN, (channel + 1) * _RUN, LANES):
                         store(run, i, load(run, i) * scale + offset)
-                    stream(run, channel * _RUN, count, out, channel * pixels + start)
+                    stream(run, channel * _RUN, count, out, channel * pixel_count + start)
             else:
-                partial = splat(0)
+                lane_sums = splat(0)
                 for i in range(0, _RUN, LANES):
-                    partial = partial + _grey(*_read(run, i))
-                store(sums, 0, partial)
+                    lane_sums = lane_sums + _grey(*_load_rgb(run, i))
+                store(sums, 0, lane_sums)
                 for lane in range(LANES):
                     total += sums[lane]
-        mean = total / pixels
+        mean = total / pixel_count
     fence()

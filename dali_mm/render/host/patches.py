@@ -1,4 +1,4 @@
-"""From resized bytes to normalised patches, in one pass."""
+"""Normalises a resized image and cuts it into patches, in one pass."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.render import Normalisation, Patches
-from dali_mm.render.host.colour import Singles, scale_and_offset
+from dali_mm.render.host.colour import Float32s, scale_and_offset
 from dali_mm.render.host.simd import LANES, aligned, load, splat, store, store_first
 from dali_mm.util.compiled import kernel
 
-_OF_BYTES = np.array([[255], [1]], np.float32)
+_BYTE_DIVISORS = np.array([[255], [1]], np.float32)
+"""Dividing by this adapts the result of ``scale_and_offset`` to values from 0 to 255."""
 
 
 def write_patches(
@@ -20,15 +21,18 @@ def write_patches(
     out: NDArray[Any],
     frame: int | None = None,
 ) -> None:
-    """From [3, H, W] into contiguous [patches, row length]: into one ``frame`` of each patch, or into all."""
+    """Writes ``planes`` [3, H, W] as normalised patches into the contiguous ``out`` [patches, row length].
+
+    The image fills the given ``frame`` of each patch, or all frames if ``frame`` is None.
+    """
     if planes.size * patches.frames != out.size:
-        raise ValueError(f"an image of {planes.shape} does not fill patches of {out.shape}")
-    affine = scale_and_offset(normalisation) / _OF_BYTES
+        raise ValueError(f"an image of shape {planes.shape} does not fill patches of shape {out.shape}")
+    affine = scale_and_offset(normalisation) / _BYTE_DIVISORS
     if patches.channels_last:
         _write_interleaved(planes, patches.side, affine, out.reshape(-1))
         return
-    only = -1 if frame is None else frame
-    _write_patches(planes, patches.side, patches.merge, patches.frames, only, affine, out.reshape(-1))
+    only_frame = -1 if frame is None else frame
+    _write_patches(planes, patches.side, patches.merge, patches.frames, only_frame, affine, out.reshape(-1))
 
 
 @kernel
@@ -37,44 +41,54 @@ def _write_patches(
     side: int,
     merge: int,
     frames: int,
-    only: int,
-    affine: Singles,
+    only_frame: int,
+    affine: Float32s,
     out: NDArray[Any],
 ) -> None:
-    """Output is written in order, so a vector may run past a patch's line: the next line overwrites that.
+    """Writes channels-first patches, into the frame ``only_frame``, or into all frames if that is negative.
 
-    It never runs into a frame that another thread writes.
+    The output is written in order, so a vector store may run past the end of a patch's line: the next line
+    overwrites the excess. A store never runs into a frame that another thread writes.
     """
     _, height, width = planes.shape
-    source, at, reach = planes.reshape(-1), 0, (side + LANES - 1) // LANES * LANES
-    edge = aligned(reach)
+    source = planes.reshape(-1)
+    out_index = 0
+    padded_side = (side + LANES - 1) // LANES * LANES
+    edge_line = aligned(padded_side)
     for top in range(0, height, side * merge):
         for left in range(0, width, side * merge):
             for patch in range(merge * merge):
                 corner = (top + patch // merge * side) * width + left + patch % merge * side
                 for plane in range(3 * frames):
-                    if only >= 0 and plane % frames != only:
-                        at += side * side
+                    if only_frame >= 0 and plane % frames != only_frame:
+                        out_index += side * side
                         continue
-                    channel, end = plane // frames, len(out) if only < 0 else at + side * side
+                    channel = plane // frames
+                    end = len(out) if only_frame < 0 else out_index + side * side
                     scale, offset = affine[0, channel], affine[1, channel]
-                    line = channel * height * width + corner
+                    source_index = channel * height * width + corner
                     for _ in range(side):
-                        if line + reach <= len(source) and at + reach <= end:
+                        if source_index + padded_side <= len(source) and out_index + padded_side <= end:
                             for x in range(0, side, LANES):
-                                store(out, at + x, load(source, line + x) * splat(scale) + splat(offset))
+                                store(
+                                    out,
+                                    out_index + x,
+                                    load(source, source_index + x) * splat(scale) + splat(offset),
+                                )
                         else:
                             for x in range(side):
-                                edge[x] = source[line + x]
+                                edge_line[x] = source[source_index + x]
                             for x in range(0, side, LANES):
-                                values = load(edge, x) * splat(scale) + splat(offset)
-                                store_first(out, at + x, values, min(LANES, side - x))
-                        line, at = line + width, at + side
+                                values = load(edge_line, x) * splat(scale) + splat(offset)
+                                store_first(out, out_index + x, values, min(LANES, side - x))
+                        source_index, out_index = source_index + width, out_index + side
 
 
 @kernel
-def _write_interleaved(planes: NDArray[np.uint8], side: int, affine: Singles, out: NDArray[Any]) -> None:
-    at, line = 0, aligned(3 * side)
+def _write_interleaved(planes: NDArray[np.uint8], side: int, affine: Float32s, out: NDArray[Any]) -> None:
+    """Writes channels-last patches, which have one frame and are not merged."""
+    out_index = 0
+    line = aligned(3 * side)
     for top in range(0, planes.shape[1], side):
         for left in range(0, planes.shape[2], side):
             for y in range(top, top + side):
@@ -84,5 +98,5 @@ def _write_interleaved(planes: NDArray[np.uint8], side: int, affine: Singles, ou
                             planes[channel, y, left + x] * affine[0, channel] + affine[1, channel]
                         )
                 for x in range(0, 3 * side, LANES):
-                    store_first(out, at + x, load(line, x), min(LANES, 3 * side - x))
-                at += 3 * side
+                    store_first(out, out_index + x, load(line, x), min(LANES, 3 * side - x))
+                out_index += 3 * side

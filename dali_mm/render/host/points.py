@@ -1,6 +1,6 @@
-"""From stored depth to metres, masks and world points.
+"""Converts stored depth to metres, validity masks and world points.
 
-With z = stored / scale: the mask is 0 < z < far, and a point is ``R @ inverse(K) @ (u, v, 1) * z + t``.
+With z = stored / scale, the mask is 0 < z < far, and a point is ``R @ inverse(K) @ (u, v, 1) * z + t``.
 """
 
 import struct
@@ -13,48 +13,57 @@ from dali_mm.media.depth_files import Stored
 from dali_mm.render.host.simd import aligned, fence, stream
 from dali_mm.util.compiled import kernel
 
-Singles = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 
-_NUMBERS = struct.Struct("22d")
+_PARAMETERS = struct.Struct("22d")
+"""The 16 entries of the pose, followed by fx, fy, cx, cy, scale and far."""
 _NO_FLOATS, _NO_MASK = np.empty(0, np.float32), np.empty(0, np.bool_)
 
 
 def unproject(
     stored: Stored,
     geometry: Geometry,
-    depth: Singles = _NO_FLOATS,
+    depth: Float32s = _NO_FLOATS,
     mask: NDArray[np.bool_] = _NO_MASK,
-    points: Singles = _NO_FLOATS,
+    points: Float32s = _NO_FLOATS,
 ) -> None:
-    """Fills those given of ``depth`` and ``mask`` [H, W] and ``points`` [H, W, 3]. No point is masked."""
+    """Fills whichever of ``depth`` [H, W], ``mask`` [H, W] and ``points`` [H, W, 3] are given.
+
+    Depth is 0 where the mask is false, but the mask is not applied to the points.
+    """
     camera, coding = geometry.camera, geometry.coding
-    numbers = _NUMBERS.pack(
+    parameters = _PARAMETERS.pack(
         *geometry.pose, camera.fx, camera.fy, camera.cx, camera.cy, coding.scale, coding.far
     )
-    _unproject(stored, np.frombuffer(numbers), depth.ravel(), mask.ravel(), points.ravel())
+    _unproject(stored, np.frombuffer(parameters), depth.ravel(), mask.ravel(), points.ravel())
 
 
 @kernel
 def _unproject(
-    stored: Stored, numbers: NDArray[np.float64], depth: Singles, mask: NDArray[np.bool_], points: Singles
+    stored: Stored,
+    parameters: NDArray[np.float64],
+    depth: Float32s,
+    mask: NDArray[np.bool_],
+    points: Float32s,
 ) -> None:
-    """A ray is the sum of a part for its column and a part for its row, as in ``ray_tables``."""
-    (height, width), pose = stored.shape, numbers[:16].reshape(4, 4)
-    fx, fy, cx, cy = numbers[16], numbers[17], numbers[18], numbers[19]
-    scale, far = np.float32(numbers[20]), np.float32(numbers[21])
+    """Fills the flat outputs that are not empty.
+
+    Each pixel's ray is the sum of a term for its column and a term for its row, as in ``ray_tables``.
+    """
+    height, width = stored.shape
+    pose = parameters[:16].reshape(4, 4)
+    fx, fy, cx, cy = parameters[16], parameters[17], parameters[18], parameters[19]
+    scale, far = np.float32(parameters[20]), np.float32(parameters[21])
     origin_x, origin_y, origin_z = np.float32(pose[0, 3]), np.float32(pose[1, 3]), np.float32(pose[2, 3])
     metres, depth_row, point_row = aligned(width), aligned(width), aligned(3 * width)
-    column_x, column_y, column_z, unused = (
-        aligned(width),
-        aligned(width),
-        aligned(width),
-        np.empty(width, np.bool_),
-    )
+    column_x, column_y, column_z = aligned(width), aligned(width), aligned(width)
+    unused_mask_row = np.empty(width, np.bool_)
     for u in range(width):
         x = (u - cx) / fx
         column_x[u], column_y[u], column_z[u] = x * pose[0, 0], x * pose[1, 0], x * pose[2, 0]
     for v in range(height):
-        stored_row, mask_row = stored[v], mask[v * width :] if len(mask) else unused
+        stored_row = stored[v]
+        mask_row = mask[v * width :] if len(mask) else unused_mask_row
         for u in range(width):
             metres[u] = z = np.float32(stored_row[u]) / scale
             mask_row[u] = valid = (z > 0) & (z < far)

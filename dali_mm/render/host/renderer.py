@@ -1,4 +1,7 @@
-"""``render="host"``: a worker has DALI decode a few images, and runs the kernels on them in place."""
+"""Implements ``render="host"``: each worker decodes a few images with DALI and runs the kernels on them.
+
+The kernels read the decoded pixels from DALI's memory, without a copy.
+"""
 
 import threading
 from collections import defaultdict
@@ -25,45 +28,55 @@ from dali_mm.render.host.simd import CARRIERS
 from dali_mm.render.jobs import Job, Refusals, by_output
 
 _CHANNELS = {"depth": (), "mask": (), "points": (3,)}
-_PIXELS_AT_ONCE = 5_500_000
-"""In one call to DALI. Fewer would mean more calls; more would leave the cache, and come as fresh pages."""
+_MAX_PIXELS_PER_CALL = 5_500_000
+"""The most source pixels in one call to DALI, unless a single image has more. Fewer would need more calls.
+More would not fit in the cache, and would be allocated as fresh pages."""
 
 
 class _Output(NamedTuple):
+    """A job, and the function that writes its result."""
+
     job: Job
     write: Callable[[NDArray[np.uint8]], None]
-    """Takes the resized planes."""
+    """Writes the job's part of the output tensors, given its resized planes [3, H, W]."""
 
 
 class HostRenderer:
+    """A ``Renderer`` that writes pixels into pooled CPU memory on the threads of ``workers``."""
+
     def __init__(self, outputs: OutputOptions, threads: int, workers: Executor, spare_batches: int) -> None:
         self._outputs, self._threads, self._workers = outputs, threads, workers
-        self._first, self._own = Decoder(), threading.local()
-        self._decoders = [self._first]
+        self._first_decoder = Decoder()
+        self._thread_local = threading.local()
+        self._decoders = [self._first_decoder]
         self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
 
     @property
     def pipeline(self) -> Any:
-        return self._first.pipeline
+        """Returns the pipeline of a CPU decoder that no worker uses."""
+        return self._first_decoder.pipeline
 
     def render(self, jobs: Sequence[Job]) -> tuple[Pixels, list[Future[Refusals]]]:
+        """Allocates the output tensors, and returns them with the futures of the workers that fill them."""
         pixels: dict[str, torch.Tensor] = {}
         by_image: dict[int, list[_Output]] = defaultdict(list)
-        for name, named_jobs in by_output(jobs).items():
-            tensors, outputs = self._views(named_jobs) if name == VIEWS else self._patch_rows(named_jobs)
+        for name, output_jobs in by_output(jobs).items():
+            tensors, outputs = self._views(output_jobs) if name == VIEWS else self._patch_rows(output_jobs)
             pixels |= tensors
             for output in outputs:
                 by_image[id(output.job.encoded)].append(output)
         chunks = self._chunks(list(by_image.values()))
-        return pixels, [self._workers.submit(self._work, chunk) for chunk in chunks]
+        return pixels, [self._workers.submit(self._render_chunk, chunk) for chunk in chunks]
 
     def close(self) -> None:
+        """Drops the decoders' pipelines and frees the idle buffers."""
         for decoder in self._decoders:
             decoder.close()
         for pool in self._pools.values():
             pool.clear()
 
     def _views(self, jobs: Sequence[Job]) -> tuple[Pixels, list[_Output]]:
+        """Returns the views' unfilled tensors, and an ``_Output`` that fills them for each job."""
         count, (width, height) = len(jobs), jobs[0].render.view.turned_size
         colour = self._pools[VIEWS].take((count, 3, height, width), CARRIERS[self._outputs.pixels])
         geometry = {
@@ -75,7 +88,7 @@ class HostRenderer:
 
         def write(index: int, planes: NDArray[np.uint8]) -> None:
             render, stored = jobs[index].render, jobs[index].depth
-            # The kernels check no bounds.
+            # The kernels do not check bounds, so the shapes are checked here.
             if not (
                 render.geometry
                 and isinstance(stored, np.ndarray)
@@ -91,6 +104,7 @@ class HostRenderer:
         return {VIEWS: self._tensor(colour), **tensors}, outputs
 
     def _patch_rows(self, jobs: Sequence[Job]) -> tuple[Pixels, list[_Output]]:
+        """Returns one output's unfilled tensor of patches, and an ``_Output`` that fills it for each job."""
         patches, together = jobs[0].render.patches, jobs[0].render.together
         assert patches is not None
         sizes = (job.render.view.size for job in jobs[::together])
@@ -99,49 +113,67 @@ class HostRenderer:
         rows = self._pools[jobs[0].render.output].take(shape, CARRIERS[self._outputs.pixels])
 
         def write(index: int, planes: NDArray[np.uint8]) -> None:
-            run, frame = divmod(index, together)
-            own, normalisation = rows[starts[run] : starts[run + 1]], self._normalisation(jobs[index].render)
-            write_patches(planes, patches, normalisation, own, frame if together > 1 else None)
+            group, frame = divmod(index, together)
+            group_rows = rows[starts[group] : starts[group + 1]]
+            normalisation = self._normalisation(jobs[index].render)
+            write_patches(planes, patches, normalisation, group_rows, frame if together > 1 else None)
 
         outputs = [_Output(job, partial(write, index)) for index, job in enumerate(jobs)]
         return {jobs[0].render.output: self._tensor(rows)}, outputs
 
     def _normalisation(self, render: Render) -> Normalisation:
+        """Returns the Render's normalisation, except that uint8 pixels always range from 0 to 255."""
         return LEVELS if self._outputs.pixels == "uint8" else render.normalisation
 
     def _tensor(self, pixels: NDArray[Any]) -> torch.Tensor:
+        """Returns the array as a tensor of the recipe's pixel type, without a copy."""
         return torch.from_numpy(pixels).view(pixel_type(self._outputs))
 
     def _chunks(self, images: Sequence[list[_Output]]) -> Iterator[list[list[_Output]]]:
-        """Small enough for one step to occupy all workers."""
+        """Splits a step's images into chunks that are small enough to occupy all workers."""
         chunk: list[list[_Output]] = []
-        most, pixels = -(-len(images) // self._threads), 0
+        max_images = -(-len(images) // self._threads)  # The division rounds up.
+        pixel_count = 0
         for outputs in images:
             width, height = outputs[0].job.render.image.size
-            if chunk and (len(chunk) == most or pixels + width * height > _PIXELS_AT_ONCE):
+            if chunk and (len(chunk) == max_images or pixel_count + width * height > _MAX_PIXELS_PER_CALL):
                 yield chunk
-                chunk, pixels = [], 0
+                chunk, pixel_count = [], 0
             chunk.append(outputs)
-            pixels += width * height
-        yield from [chunk] * bool(chunk)
+            pixel_count += width * height
+        if chunk:
+            yield chunk
 
-    def _work(self, images: Sequence[Sequence[_Output]]) -> Refusals:
-        """Decodes each image once, and of it only the window that its outputs read."""
-        if not hasattr(self._own, "decoder"):
-            self._own.decoder = Decoder()
-            self._decoders.append(self._own.decoder)
+    def _render_chunk(self, images: Sequence[Sequence[_Output]]) -> Refusals:
+        """Writes the outputs of these images, or returns the refusals if the decoder refuses a file.
+
+        Each image is decoded once, and only within the window that its outputs read.
+        """
+        if not hasattr(self._thread_local, "decoder"):
+            self._thread_local.decoder = Decoder()
+            self._decoders.append(self._thread_local.decoder)
         renders = [[output.job.render for output in outputs] for outputs in images]
-        resamplers = [[Resampler(r.image.size, r.view, r.filter) for r in own] for own in renders]
-        starts = [tuple(map(min, zip(*(one.start for one in own), strict=True))) for own in resamplers]
-        ends = [tuple(map(max, zip(*(one.end for one in own), strict=True))) for own in resamplers]
+        resamplers = [
+            [Resampler(render.image.size, render.view, render.filter) for render in image_renders]
+            for image_renders in renders
+        ]
+        starts = [
+            tuple(map(min, zip(*(resampler.start for resampler in image_resamplers), strict=True)))
+            for image_resamplers in resamplers
+        ]
+        ends = [
+            tuple(map(max, zip(*(resampler.end for resampler in image_resamplers), strict=True)))
+            for image_resamplers in resamplers
+        ]
         try:
-            windows = self._own.decoder.decode([outputs[0].job for outputs in images], starts, ends)
+            windows = self._thread_local.decoder.decode([outputs[0].job for outputs in images], starts, ends)
         except FAILURES:
-            refused: Refusals = self._own.decoder.refusals([one.job for outputs in images for one in outputs])
+            jobs = [output.job for outputs in images for output in outputs]
+            refused: Refusals = self._thread_local.decoder.refusals(jobs)
             if not refused:
                 raise
             return refused
-        for outputs, own, window, start in zip(images, resamplers, windows, starts, strict=True):
-            for output, resampler in zip(outputs, own, strict=True):
+        for outputs, image_resamplers, window, start in zip(images, resamplers, windows, starts, strict=True):
+            for output, resampler in zip(outputs, image_resamplers, strict=True):
                 output.write(resampler(window, *start))
         return {}

@@ -1,6 +1,7 @@
-"""Sixteen floats as one value in Numba code. LLVM maps them onto whatever vectors the processor has.
+"""Gives Numba code a vector type of sixteen floats, which LLVM maps onto the processor's SIMD registers.
 
-The compiler does not find these forms by itself, and with them resampling is several times as fast.
+The compiler does not vectorise these loops by itself, and explicit vectors make resampling several times as
+fast.
 """
 
 import operator
@@ -16,8 +17,9 @@ from numpy.typing import NDArray
 from dali_mm.util.compiled import cgutils
 
 LANES = 16
+"""The number of floats in a vector."""
 CARRIERS = {"float32": np.float32, "uint8": np.uint8, "float16": np.uint16, "bfloat16": np.int16}
-"""The arrays that hold each type of pixel. Numba knows no 16-bit floats, so integers carry their bits."""
+"""The NumPy dtype for each pixel type. Numba has no 16-bit floats, so integers carry their bits."""
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _INT, ir.IntType(8)))
@@ -39,9 +41,9 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _FLOATS)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, kind: Any) -> Any:
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, ir_type: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
+    return builder.bitcast(builder.gep(data, [index]), ir_type.as_pointer())
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -50,14 +52,17 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 @numba.njit
 def aligned(count: int) -> NDArray[np.float32]:
-    """Zeros that start on a cache line: ``count``, and a vector more, for a load that runs over."""
-    spare = np.zeros(count + 2 * LANES, np.float32)
-    return spare[(-np.int64(spare.ctypes.data) & 63) // 4 :]
+    """Returns float32 zeros that start on a cache line.
+
+    There are at least ``count`` plus one vector of them, so that a load may run past ``count``.
+    """
+    buffer = np.zeros(count + 2 * LANES, np.float32)
+    return buffer[(-np.int64(buffer.ctypes.data) & 63) // 4 :]
 
 
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
-    """``value`` in every lane."""
+    """Returns a vector with ``value`` in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         single = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), args[0], _INT(0))
@@ -68,57 +73,60 @@ def splat(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """Sixteen values of a contiguous uint8 or float32 array, from the flat ``index`` on."""
+    """Returns a vector of values from a contiguous uint8 or float32 array, from the flat ``index`` on."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = _BYTES if array.dtype == types.uint8 else _FLOATS
-        values = builder.load(_address(context, builder, array, args[0], args[1], kind), align=1)
-        return builder.sitofp(builder.zext(values, _INTS), _FLOATS) if kind is _BYTES else values
+        ir_type = _BYTES if array.dtype == types.uint8 else _FLOATS
+        values = builder.load(_address(context, builder, array, args[0], args[1], ir_type), align=1)
+        return builder.sitofp(builder.zext(values, _INTS), _FLOATS) if ir_type is _BYTES else values
 
     return _vector(array, types.intp), emit
 
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Asks for the cache line at the flat ``index``, which may lie outside the array."""
+    """Prefetches the cache line at the flat ``index``, which may lie outside the array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _address(context, builder, array, args[0], args[1], ir.IntType(8))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        function_type = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
         builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
         return context.get_dummy_value()
 
     return types.void(array, types.intp), emit
 
 
-def _narrowed(builder: Any, values: Any, dtype: Any) -> Any:
-    """Floats as an array of this type holds them, rounded to the nearest."""
+def _converted(builder: Any, values: Any, dtype: Any) -> Any:
+    """Emits the conversion of floats to what an array of ``dtype`` holds, rounding to the nearest value."""
 
-    def each(kind: Any, value: float) -> Any:
-        return ir.Constant(kind, [value] * LANES)
+    def constant(ir_type: Any, value: float) -> Any:
+        return ir.Constant(ir_type, [value] * LANES)
 
     if dtype == types.uint8:
-        values = builder.fadd(values, each(_FLOATS, 0.5))
-        for comparison, bound in ((">", each(_FLOATS, 0.0)), ("<", each(_FLOATS, 255.0))):
+        values = builder.fadd(values, constant(_FLOATS, 0.5))
+        for comparison, bound in ((">", constant(_FLOATS, 0.0)), ("<", constant(_FLOATS, 255.0))):
             values = builder.select(builder.fcmp_ordered(comparison, values, bound), values, bound)
         return builder.trunc(builder.fptosi(values, _INTS), _BYTES)
     if dtype == numba.from_dtype(CARRIERS["float16"]):
         return builder.bitcast(builder.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), _SHORTS)
     if dtype == numba.from_dtype(CARRIERS["bfloat16"]):
         bits = builder.bitcast(values, _INTS)
-        is_odd = builder.and_(builder.lshr(bits, each(_INTS, 16)), each(_INTS, 1))
-        rounded = builder.add(builder.add(bits, each(_INTS, 0x7FFF)), is_odd)
-        return builder.trunc(builder.lshr(rounded, each(_INTS, 16)), _SHORTS)
+        is_odd = builder.and_(builder.lshr(bits, constant(_INTS, 16)), constant(_INTS, 1))
+        rounded = builder.add(builder.add(bits, constant(_INTS, 0x7FFF)), is_odd)
+        return builder.trunc(builder.lshr(rounded, constant(_INTS, 16)), _SHORTS)
     return values
 
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
-    """The reverse of ``load``, into an array of any of ``CARRIERS``. Into uint8, values are clamped."""
+    """Stores a vector at the flat ``index`` of an array whose dtype is one of ``CARRIERS``.
+
+    Values that are stored as uint8 are clamped.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _narrowed(builder, args[2], array.dtype)
+        values = _converted(builder, args[2], array.dtype)
         builder.store(values, _address(context, builder, array, args[0], args[1], values.type), align=1)
         return context.get_dummy_value()
 
@@ -127,12 +135,12 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @intrinsic
 def store_first(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
-    """The same for the first ``count`` lanes alone."""
+    """Stores only the first ``count`` lanes of a vector, and otherwise works like ``store``."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _narrowed(builder, args[2], array.dtype)
-        spare = cgutils.alloca_once_value(builder, values)
-        first = builder.bitcast(spare, values.type.element.as_pointer())
+        values = _converted(builder, args[2], array.dtype)
+        scratch = cgutils.alloca_once_value(builder, values)
+        first = builder.bitcast(scratch, values.type.element.as_pointer())
         target = _address(context, builder, array, args[0], args[1], values.type.element)
         cgutils.raw_memcpy(builder, target, first, args[3], array.dtype.bitwidth // 8)
         return context.get_dummy_value()
@@ -141,6 +149,8 @@ def store_first(typing: Any, array: Any, index: Any, vector: Any, count: Any) ->
 
 
 def _define_operator(function: Any, instruction: str) -> None:
+    """Makes a Python operator work on two vectors, lane by lane, with the given LLVM instruction."""
+
     @intrinsic
     def lanewise(typing: Any, first: Any, second: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -161,7 +171,7 @@ _define_operator(operator.truediv, "fdiv")
 
 @intrinsic
 def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
-    """``then`` in the lanes where ``first < second``, and ``otherwise`` in the rest."""
+    """Returns ``then`` in the lanes where ``first < second``, and ``otherwise`` in the other lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
@@ -171,27 +181,35 @@ def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) 
 
 @intrinsic
 def absolute(typing: Any, vector: Any) -> Any:
+    """Returns the absolute value of each lane."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS, [_FLOATS])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fabs.v16f32"), args)
+        function_type = ir.FunctionType(_FLOATS, [_FLOATS])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, function_type, "llvm.fabs.v16f32"), args
+        )
 
     return _vector(_vector), emit
 
 
 @numba.njit
 def lesser(first: Any, second: Any) -> Any:
+    """Returns the minimum of two vectors, lane by lane."""
     return where_less(first, second, first, second)
 
 
 @numba.njit
 def greater(first: Any, second: Any) -> Any:
+    """Returns the maximum of two vectors, lane by lane."""
     return where_less(second, first, first, second)
 
 
 @intrinsic
-def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+def _store_non_temporal(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Stores a vector at an aligned address, bypassing the caches."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _narrowed(builder, args[2], array.dtype)
+        values = _converted(builder, args[2], array.dtype)
         address = _address(context, builder, array, args[0], args[1], values.type)
         stored = builder.store(values, address, align=LANES * array.dtype.bitwidth // 8)
         stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
@@ -201,14 +219,17 @@ def _store_past_caches(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @numba.njit(nogil=True)
-def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[Any], at: int) -> None:
-    """Copies from an ``aligned`` array without first reading ``out`` into the caches. End with ``fence``."""
-    head = min(count, -(int(np.int64(out.ctypes.data)) // out.itemsize + at) % LANES)
+def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[Any], out_start: int) -> None:
+    """Copies ``count`` values from an ``aligned`` array to ``out``, without reading ``out`` into the caches.
+
+    Call ``fence`` after the last copy.
+    """
+    head = min(count, -(int(np.int64(out.ctypes.data)) // out.itemsize + out_start) % LANES)
     tail = count - (count - head) % LANES
-    store_first(out, at, load(source, start), head)
+    store_first(out, out_start, load(source, start), head)
     for i in range(head, tail, LANES):
-        _store_past_caches(out, at + i, load(source, start + i))
-    store_first(out, at + tail, load(source, start + tail), count - tail)
+        _store_non_temporal(out, out_start + i, load(source, start + i))
+    store_first(out, out_start + tail, load(source, start + tail), count - tail)
 
 
 @intrinsic
@@ -223,8 +244,11 @@ def fence(typing: Any) -> Any:
 
 
 @intrinsic
-def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at: Any) -> Any:
-    """Transposes the 16x16 floats whose rows lie ``stride`` apart into 256 consecutive ones from ``at``."""
+def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, target_start: Any) -> Any:
+    """Transposes a 16x16 block of floats into 256 consecutive floats of ``target``, from ``target_start`` on.
+
+    The block begins at the flat index ``start`` of ``source``, and its rows lie ``stride`` floats apart.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def address(array_type: Any, array: Any, first: Any, step: Any, row: int) -> Any:
