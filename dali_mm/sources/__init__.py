@@ -1,4 +1,4 @@
-"""From rows to Samples."""
+"""Opens the sources of a recipe. A source turns each row of a dataset into a ``Sample``."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.geometry_options import GeometryOptions
-from dali_mm.sources.holdout import side_of_holdout
+from dali_mm.sources.holdout import apply_holdout
 from dali_mm.sources.joined import grouped, joined
 from dali_mm.sources.kinds import KINDS, Content, named_kinds
 from dali_mm.sources.paths import Paths, folders_among
@@ -26,7 +26,7 @@ from dali_mm.storage.locations import Location
 
 
 def source_options(recipe: Recipe) -> list[SourceOptions]:
-    """Each source's keys, checked by its kind."""
+    """Returns the options of each of the recipe's sources, validated by the options class of its kind."""
     checked = []
     for index, entry in enumerate(recipe.sources):
         if entry.kind not in KINDS:
@@ -34,49 +34,64 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
                 f"sources[{index}].kind: {unknown('kind', entry.kind, named_kinds())} "
                 "(a kind of your own needs its module imported, as by `dali-mm --import MODULE`)"
             )
-        given = {key: value for key, value in entry if key != "path" or value is not None}
-        options = KINDS[entry.kind].options.parse(given, f"sources[{index}]")
+        keys = {key: value for key, value in entry if key != "path" or value is not None}
+        options = KINDS[entry.kind].options.parse(keys, f"sources[{index}]")
         checked.append(without_augmentation(options) if isinstance(recipe, EvaluationRecipe) else options)
     return checked
 
 
 def for_evaluation(recipe: Recipe) -> EvaluationRecipe:
+    """Returns the evaluation recipe that belongs to ``recipe``, or ``recipe`` itself if it is one already."""
     if isinstance(recipe, EvaluationRecipe):
         return recipe
     return EvaluationRecipe.of(recipe, [options.holdout is not None for options in source_options(recipe)])
 
 
 def contents(recipe: Recipe, *, taken: tuple[Content, ...] = ()) -> set[Content]:
-    """What the recipe's sources hold. Raises for one that holds other than what its format takes."""
-    found = [KINDS[options.kind].content for options in source_options(recipe)]
-    for index, content in enumerate(found):
+    """Returns the types of content that the recipe's sources hold.
+
+    A format passes the types that it can read as ``taken``. A source of any other type then raises
+    ``RecipeError``.
+    """
+    source_contents = [KINDS[options.kind].content for options in source_options(recipe)]
+    for index, content in enumerate(source_contents):
         if taken and content not in taken:
-            raise RecipeError(f"sources[{index}].kind: format {recipe.format.name!r} takes no {content}")
-    return set(found)
+            raise RecipeError(
+                f"sources[{index}].kind: format {recipe.format.name!r} takes no {content}; "
+                f"it reads only sources that hold {' or '.join(taken)}"
+            )
+    return set(source_contents)
 
 
 def open_sources(recipe: Recipe) -> dict[str, Source]:
-    """By name, in the recipe's order. Every source's keys and path are checked before any file is indexed."""
+    """Opens the recipe's sources, and returns them by name in the recipe's order.
+
+    Every source's keys and path are checked before any file is indexed.
+    """
     is_evaluation = isinstance(recipe, EvaluationRecipe)
     checked = []
     for index, (name, options) in enumerate(zip(recipe.source_names, source_options(recipe), strict=True)):
-        # Evaluation leaves sources out, so an index would not be that of the user's recipe.
+        # An evaluation recipe omits some sources, so its indexes differ from the user's. Errors use the name.
         paths = Paths(recipe.folder, f"sources[{name!r}]" if is_evaluation else f"sources[{index}]")
-        places = paths.expanded("path", options.path) if names_files(options.path, paths) else None
-        checked.append((name, options, paths, places))
+        locations = paths.expanded("path", options.path) if names_files(options.path, paths) else None
+        checked.append((name, options, paths, locations))
     return {
-        name: _wanted_rows(_open(options, paths, places), options, is_evaluation, paths.where)
-        for name, options, paths, places in checked
+        name: _wanted_rows(_open(options, paths, locations), options, is_evaluation, paths.where)
+        for name, options, paths, locations in checked
     }
 
 
-def _open(options: SourceOptions, paths: Paths, places: list[Location] | None) -> Source:
-    """All rows of the source. ``places`` is None if the recipe holds the rows themselves."""
-    if places is not None:
-        source = _open_places(options, paths, places)
+def _open(options: SourceOptions, paths: Paths, locations: list[Location] | None) -> Source:
+    """Opens a source without applying its ``holdout`` and ``limit``.
+
+    ``locations`` is None if the recipe holds the rows themselves.
+    """
+    if locations is not None:
+        source = _open_locations(options, paths, locations)
     elif isinstance(options, RowOptions) and options.split is not None:
         raise RecipeError(
-            f"{paths.where}.split: `path` holds the rows themselves, so give it only that split"
+            f"{paths.where}.split: `path` holds the rows themselves, so there are no files to choose from; "
+            "remove `split`, and put only that split's rows in `path`"
         )
     else:
         source = KINDS[options.kind].open(options, paths)
@@ -85,29 +100,30 @@ def _open(options: SourceOptions, paths: Paths, places: list[Location] | None) -
     return source
 
 
-def _open_places(options: SourceOptions, paths: Paths, places: list[Location]) -> Source:
-    kind, folders = KINDS[options.kind], folders_among(places)
-    prepared = [place for place in places if place in folders and is_prepared(place)]
-    if len(prepared) == len(places):
-        return joined([Prepared(options, place, paths.where) for place in places])
+def _open_locations(options: SourceOptions, paths: Paths, locations: list[Location]) -> Source:
+    kind, folders = KINDS[options.kind], folders_among(locations)
+    prepared = [location for location in locations if location in folders and is_prepared(location)]
+    if len(prepared) == len(locations):
+        return joined([Prepared(options, location, paths.where) for location in locations])
     if prepared:
         raise RecipeError(
             f"{paths.where}.path: {prepared[0]} holds prepared shards, but the other paths do not; "
             "give the raw data a source of its own"
         )
-    has_scene_folders = kind.content == "scenes" and bool(folders)  # The source finds their split itself.
+    # A source of scenes applies `split` to its folders itself.
+    has_scene_folders = kind.content == "scenes" and bool(folders)
     if isinstance(options, RowOptions) and options.split is not None and not has_scene_folders:
-        places = rows_of_split(places, options.split, paths.where)
+        locations = rows_of_split(locations, options.split, paths.where)
         paths = replace(paths, dataset_folders=tuple(sorted(folders, key=str, reverse=True)))
-    parts = grouped(places, kind.grouping)
+    parts = grouped(locations, kind.grouping)
     return joined([kind.open(options.model_copy(update={"path": part}), paths) for part in parts])
 
 
 def _wanted_rows(source: Source, options: SourceOptions, is_evaluation: bool, where: str) -> Source:
-    """One side of the source's ``holdout``, and of that no more than its ``limit``."""
+    """Returns the held-out rows for evaluation or the other rows for training, at most ``limit`` of them."""
     if options.holdout is not None:
-        side = partial(side_of_holdout, holdout=options.holdout, is_held_out=is_evaluation, where=where)
-        source = source.with_parts(side) if isinstance(source, Unpaired) else side(source)
+        select_rows = partial(apply_holdout, holdout=options.holdout, is_held_out=is_evaluation, where=where)
+        source = source.with_parts(select_rows) if isinstance(source, Unpaired) else select_rows(source)
     if options.limit is None or options.limit >= len(source):
         return source
     return Limited(source, options.limit, options.subset == "random")

@@ -1,4 +1,7 @@
-"""``kind: conversations``: LLaVA, ShareGPT and OpenAI-style rows, with any number of images and videos."""
+"""Reads sources of ``kind: conversations``.
+
+These hold LLaVA, ShareGPT or OpenAI-style rows, with any number of images and videos.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +14,7 @@ from dali_mm.core.sample import Part, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.options import PathOrUrl, unknown
 from dali_mm.sources.annotations import annotations_by_frame
-from dali_mm.sources.clips import names_frames
+from dali_mm.sources.clips import are_image_names
 from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE, VIDEO, Placeholder, join_text
@@ -36,6 +39,7 @@ ROLES: dict[str, Role] = {
     "tool": "tool",
     "observation": "tool",
 }
+"""The role that each speaker name in a row stands for."""
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _VIDEO_PARTS = ("video", "video_url")
@@ -44,34 +48,41 @@ _NO_AUDIO = "audio is not supported; set `ignore_audio` to use such rows without
 
 
 class ConversationOptions(RowOptions):
+    """The recipe keys of a source of ``kind: conversations``."""
+
     media_root: PathOrUrl | None = None
-    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
+    """The folder or URL that the media paths inside rows are relative to. By default, files are looked for
+    beside the file of rows, and then beside the recipe."""
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
-    """Frames a second of videos that come as images."""
+    """The frame rate, in frames per second, of videos that are given as a folder or a list of images."""
     roles: dict[Annotated[str, BeforeValidator(str)], Role] = {}  # noqa: RUF012 - pydantic copies it
-    """Further names, as in `{customer: user, agent: assistant}`."""
+    """Maps additional speaker names to roles, as in `{customer: user, agent: assistant}`."""
     image_placeholder: str | None = None
-    """A further spelling, such as `[IMG]`."""
+    """An additional spelling of the `<image>` placeholder, such as `[IMG]`."""
     video_placeholder: str | None = None
-    """Likewise."""
+    """An additional spelling of the `<video>` placeholder, such as `[VID]`."""
     ignore_audio: bool = False
-    """Uses rows with audio without it, and removes their `<audio>`."""
+    """If true, rows that have audio are used without it, and their `<audio>` placeholders are removed. If
+    false, such rows are not supported."""
     min_ratings: MinRatings = MinRatings()
-    """In nanoVLM's rows, a turn with a lower rating is left out."""
+    """The lowest ratings to accept in nanoVLM's rows. A question and its answer are left out if any of their
+    ratings is lower."""
 
 
 class Conversations(RowSource):
+    """A source in which each row is one conversation."""
+
     def __init__(self, options: ConversationOptions, paths: Paths, table: Rows | None = None) -> None:
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), options.frame_rate)
-        self._ignores_audio, self._min_ratings = options.ignore_audio, options.min_ratings
+        self._ignores_audio = options.ignore_audio
+        self._min_ratings = options.min_ratings
         self._roles = ROLES | {name.strip().lower(): role for name, role in options.roles.items()}
-        self._image, self._video = (
-            IMAGE.also(options.image_placeholder),
-            VIDEO.also(options.video_placeholder),
-        )
+        self._image = IMAGE.with_spelling(options.image_placeholder)
+        self._video = VIDEO.with_spelling(options.video_placeholder)
         super().__init__(table or open_rows(options.path, paths), options, paths)
 
     def sample(self, row: int) -> Sample:
+        """Returns the row's turns, with each image and video at its placeholder."""
         with self._table.row(row) as fields:
             if "texts" in fields and not fields.keys() & {"messages", "conversation", "conversations"}:
                 return Sample(rated_turns(fields, self._min_ratings, self._media))
@@ -93,10 +104,14 @@ class Conversations(RowSource):
         return turns
 
     def _with_media(self, turns: list[Turn], row: Mapping[str, Any]) -> list[Turn]:
-        named = row.get("image") or row.get("images") or []
-        images = _still_to_place(turns, named if isinstance(named, list) else [named], self._image, ImageRef)
+        """Returns the turns with the images and videos that the row lists put at their placeholders."""
+        image_field = row.get("image") or row.get("images") or []
+        images = _still_to_place(
+            turns, image_field if isinstance(image_field, list) else [image_field], self._image, ImageRef
+        )
         videos = row.get("video") or row.get("videos") or []
-        videos = videos if isinstance(videos, list) and not (videos and names_frames(videos)) else [videos]
+        if not isinstance(videos, list) or (videos and are_image_names(videos)):
+            videos = [videos]  # A list of images is the frames of one video.
         videos = _still_to_place(turns, videos, self._video, Clip)
         if row.get("spar_info") and not images:
             raise DataError("'spar_info' marks the images that a row lists, but this row lists none")
@@ -104,13 +119,15 @@ class Conversations(RowSource):
             turns = _frames_for_video(turns, len(images), self._video)
         if videos and self._video.count(turns):
             turns = self._video.place(turns, [self._media.video(entry) for entry in videos])
-        elif videos and not images:  # LLaVA's video rows say <image>. Beside images, a video is their origin.
+        elif videos and not images:
+            # LLaVA's video rows use <image> for a video. In a row that also lists images, a video without a
+            # placeholder is only where those images came from, and is not used.
             return self._image.place(turns, [self._media.video(entry) for entry in videos])
-        pictures = [self._media.image(entry) for entry in images]
+        image_refs = [self._media.image(entry) for entry in images]
         if row.get("spar_info"):
-            marks = annotations_by_frame(field(row, "spar_info", dict), len(pictures))
-            pictures = [replace(picture, annotations=marks[index]) for index, picture in enumerate(pictures)]
-        return self._image.place(turns, pictures, is_list=isinstance(named, list))
+            marks = annotations_by_frame(field(row, "spar_info", dict), len(image_refs))
+            image_refs = [replace(image, annotations=marks[index]) for index, image in enumerate(image_refs)]
+        return self._image.place(turns, image_refs, is_list=isinstance(image_field, list))
 
     def _turn(self, message: Any) -> Turn:
         if not isinstance(message, dict):
@@ -118,7 +135,9 @@ class Conversations(RowSource):
         speaker = speaker_of(message)
         role = self._roles.get(str(speaker).strip().lower())
         if role is None:
-            raise DataError(f"{unknown('role', speaker, self._roles)} (the source's `roles` adds names)")
+            raise DataError(
+                f"{unknown('role', speaker, self._roles)} (the source's `roles` key can add names)"
+            )
         for key in ("tool_calls", "reasoning_content"):
             if message.get(key):
                 raise DataError(f"turns with {key!r} are not supported", Reason.UNSUPPORTED)
@@ -126,24 +145,38 @@ class Conversations(RowSource):
         content = next(
             (message[key] for key in ("value", "content", "text") if message.get(key) is not None), None
         )
-        typed = [self._part(part) for part in (content if isinstance(content, list) else [content])]
-        # Typed parts may stand for the media while the text says where they go.
-        words = [Turn("user", join_text([part for kind, part in typed if kind is None]))]
-        moved = [
-            kind
-            for kind in (self._image, self._video)
-            if kind.count(words) and any(k is kind for k, _ in typed)
+        typed_parts = [self._part(part) for part in (content if isinstance(content, list) else [content])]
+        # If the text has placeholders and the turn also has image or video parts, those parts are moved to
+        # the placeholders.
+        text_only = [
+            Turn("user", join_text([part for placeholder, part in typed_parts if placeholder is None]))
         ]
-        turns = [Turn("user", join_text([part for kind, part in typed if kind not in moved]))]
-        for kind in moved:
-            turns = kind.place(turns, [part for own, part in typed if own is kind])
+        moved = [
+            placeholder
+            for placeholder in (self._image, self._video)
+            if placeholder.count(text_only)
+            and any(part_placeholder is placeholder for part_placeholder, _ in typed_parts)
+        ]
+        turns = [
+            Turn("user", join_text([part for placeholder, part in typed_parts if placeholder not in moved]))
+        ]
+        for placeholder in moved:
+            turns = placeholder.place(
+                turns, [part for part_placeholder, part in typed_parts if part_placeholder is placeholder]
+            )
         return Turn(role, turns[0].parts, loss)
 
     def _part(self, part: Any) -> tuple[Placeholder | None, Part]:
-        """Its medium, unless it is text. A part that leaves its file to the row's list is a placeholder."""
+        """Returns the placeholder of the part's medium (None for text), and the part's content.
+
+        An image or video part that names no file becomes placeholder text, which the row's list of images or
+        videos fills later.
+        """
         if not isinstance(part, dict):
             return None, text_of(part, "a turn's content")
-        kind = part.get("type") or next((k for k in ("text", "video") if part.get(k) is not None), "image")
+        kind = part.get("type") or next(
+            (key for key in ("text", "video") if part.get(key) is not None), "image"
+        )
         has_file = any(part.get(key) for key in MEDIA_KEYS)
         if kind in _TEXT_PARTS:
             return None, text_of(part.get("text"), "a text part")
@@ -158,6 +191,7 @@ class Conversations(RowSource):
 
 
 def speaker_of(message: Mapping[str, Any]) -> Any:
+    """Returns the message's ``from``, ``role`` or ``speaker`` field, or None if all are missing or empty."""
     return next(
         (message[key] for key in ("from", "role", "speaker") if message.get(key) not in (None, "")), None
     )
@@ -172,19 +206,24 @@ def _without_audio(part: Part) -> Part:
 
 
 def _still_to_place(
-    turns: Sequence[Turn], listed: list[Any], placeholder: Placeholder, kind: type
+    turns: Sequence[Turn], listed: list[Any], placeholder: Placeholder, media_type: type
 ) -> list[Any]:
-    """The row's list, unless it only repeats what the turns hold."""
-    inline = sum(isinstance(part, kind) for turn in turns for part in turn.parts)
-    if not (inline and listed) or placeholder.count(turns):
+    """Returns the media that the row lists, or none if the list only repeats what the turns already hold."""
+    inline_count = sum(isinstance(part, media_type) for turn in turns for part in turn.parts)
+    if not (inline_count and listed) or placeholder.count(turns):
         return listed
-    if inline != len(listed):
-        raise DataError(f"the turns hold {inline} {placeholder.medium}s, but the row lists {len(listed)}")
+    if inline_count != len(listed):
+        raise DataError(
+            f"the turns hold {inline_count} {placeholder.medium}s, but the row lists {len(listed)}"
+        )
     return []
 
 
 def _frames_for_video(turns: list[Turn], count: int, video: Placeholder) -> list[Turn]:
-    """A list of images may stand for a clip: all of them take the place of its placeholder."""
+    """Replaces the first video placeholder in the user's turns with ``count`` image placeholders.
+
+    This serves rows in which a list of images stands for a video.
+    """
     for index, turn in enumerate(turns):
         text = turn.parts[0] if len(turn.parts) == 1 else None
         if turn.role == "user" and isinstance(text, str) and video.spellings.search(text):

@@ -1,4 +1,4 @@
-"""A row's fields, checked."""
+"""Reads the fields of a row, and checks their types."""
 
 import ast
 import json
@@ -9,11 +9,14 @@ from dali_mm.errors import DataError
 from dali_mm.util.parsing import check_nesting
 
 _T = TypeVar("_T")
-_WORDS = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
+_TYPE_NAMES = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
 
 
 def field(row: Mapping[str, Any], key: str, kind: type[_T]) -> _T:
-    """A required field. A list or an object may be stored as its text, as Parquet files often have it."""
+    """Returns the required field ``key``, or raises ``DataError`` if it is missing or not of type ``kind``.
+
+    A list or an object may be stored as text, as it often is in Parquet files. That text is parsed.
+    """
     if row.get(key) is None:
         raise DataError(f"the row has no {key!r}; its keys are {', '.join(map(str, row)):.200}")
     value = row[key]
@@ -22,19 +25,22 @@ def field(row: Mapping[str, Any], key: str, kind: type[_T]) -> _T:
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, kind) or isinstance(value, bool):
-        raise DataError(f"{key!r} must be {_WORDS[kind]}, not {value!r:.60}")
+        raise DataError(f"{key!r} must be {_TYPE_NAMES[kind]}, not {value!r:.60}")
     return value
 
 
 def text_of(value: Any, what: str) -> str:
-    """Text, or a number that stands for it, as the answers of counting tasks often do."""
+    """Returns ``value`` as text. ``what`` names the value in the error if it is neither text nor a number.
+
+    Numbers other than NaN are accepted, because the answers of counting tasks are often stored as numbers.
+    """
     if isinstance(value, str | int | float) and not isinstance(value, bool) and value == value:
         return str(value)
     raise DataError(f"{what} must be text, not {value!r:.60}")
 
 
 def _parse_literal(key: str, text: str) -> Any:
-    """JSON, or what Python prints for the same data. Nothing is run."""
+    """Parses JSON, or the text that Python prints for the same data. No code is run."""
     check_nesting(text, repr(key))
     for parse in (json.loads, _parse_python):
         try:
@@ -65,7 +71,7 @@ class _PlainLiterals(ast.NodeTransformer):
 
 
 def present_fields(row: object) -> dict[str, Any]:
-    """A row without its null fields. One that is only a string has the one field ``text``."""
+    """Returns a row without its null fields. A row that is a bare string becomes ``{"text": row}``."""
     if isinstance(row, str):
         return {"text": row}
     if not isinstance(row, Mapping):

@@ -39,39 +39,55 @@ def _as_names(value: Any) -> Any:
 
 
 class GeometryOptions(RowOptions):
+    """The recipe keys of every source whose rows have posed frames."""
+
     dataset: Annotated[str, AfterValidator(_as_dataset)] | None = None
-    """The dataset's name, which batches carry exactly as it is written here. Some losses depend on it. By
-    default it is the name of the layout."""
+    """The dataset's name, which batches carry exactly as it is written here. Some losses depend on it. The
+    default is the name of the layout."""
     scenes: Annotated[tuple[str, ...], BeforeValidator(_as_names)] | None = None
-    """Uses only some scenes. Give a file that lists their names, a pattern such as `scene00*`, or a list of
-    names, patterns and such files."""
+    """Restricts the source to some of its scenes. Give a file that lists their names, a pattern such as
+    `scene00*`, or a list of names, patterns and such files."""
     pose_direction: Direction | None = None
-    """This and the next eight keys override the layout's, usually `camera_to_world`."""
+    """Whether a stored pose maps camera coordinates to world coordinates or the reverse. The default comes
+    from the layout, and is usually `camera_to_world`."""
     axes: Annotated[str, AfterValidator(_as_axes)] | None = None
-    """The camera's: `opencv`, `opengl`, `ned`, `pytorch3d`, or where x, y and z point, as in `RUF`."""
+    """The camera axes that the stored poses use: `opencv`, `opengl`, `ned`, `pytorch3d`, or three letters
+    that say where x, y and z point, such as `RUF` for right, up and forward. The default comes from the
+    layout."""
     pose_scale: _Scale | None = None
-    """A pose's units in a metre."""
+    """The number of units per metre in a stored pose's translation, such as 1000 for millimetres. The default
+    comes from the layout."""
     pixel_centre: Literal[0, 0.5] | None = None  # type: ignore[valid-type]
-    """The coordinate of the first pixel's centre in the intrinsics."""
+    """The coordinate, in pixels, that the stored intrinsics give to the centre of the first pixel. The
+    default comes from the layout."""
     intrinsics_size: Annotated[tuple[Count, Count], AfterValidator(Size._make)] | None = None
-    """`[width, height]` of the image that the intrinsics describe; else as stated, or the depth's."""
+    """The `[width, height]`, in pixels, of the image that the intrinsics describe. The default is the size
+    that the layout or its files state, or else the size of the depth map."""
     depth_scale: _Scale | None = None
-    """Stored units in a metre, times any factor that a frame states. Usually 1000; for floats, 1."""
+    """The number of stored depth units per metre. It is multiplied by any factor that a frame states. The
+    default comes from the layout, and is usually 1000, or 1 for floating-point depth."""
     depth_kind: DepthKind | None = None
-    """`ray` is the distance from the camera's centre."""
+    """What a stored depth value measures: `z` is the distance along the optical axis, and `ray` is the
+    distance from the camera's centre. The default comes from the layout."""
     depth_invalid: _Values | None = None
-    """Stored values that mean no depth, beside 0 and those that are negative or not finite."""
+    """The stored values that mean that a pixel has no depth. Zero, negative and non-finite values always mean
+    that. The default comes from the layout."""
     depth_far: Annotated[float, Field(ge=0, le=1e30)] | None = None
-    """Metres from which depth is masked; 0 for no limit."""
+    """Depth of this many metres or more is masked as invalid, and 0 means no limit. The default comes from
+    the layout."""
 
     def convention(self, default: Convention) -> Convention:
-        given = {field.name: getattr(self, field.name, None) for field in fields(default)}
-        return replace(default, **{key: value for key, value in given.items() if value is not None})
+        """Returns ``default`` with each field overridden by the recipe key of the same name, if it is set."""
+        overrides = {field.name: getattr(self, field.name, None) for field in fields(default)}
+        return replace(default, **{key: value for key, value in overrides.items() if value is not None})
 
     def coding(self, default: DepthCoding) -> DepthCoding:
-        """But for its scale, which is the convention's."""
-        return replace(
-            default,
-            invalid=default.invalid if self.depth_invalid is None else self.depth_invalid,
-            far=default.far if self.depth_far is None else self.depth_far or float("inf"),
-        )
+        """Returns ``default`` with ``depth_invalid`` and ``depth_far`` applied.
+
+        ``depth_scale`` is not applied here, because it is part of the convention.
+        """
+        invalid = default.invalid if self.depth_invalid is None else self.depth_invalid
+        far = default.far
+        if self.depth_far is not None:
+            far = self.depth_far or float("inf")
+        return replace(default, invalid=invalid, far=far)

@@ -1,7 +1,8 @@
-"""Chooses the rows that a source keeps from training.
+"""Chooses the rows that a source holds out from training.
 
 Every row, or every scene, has a fixed pseudo-random rank, and the lowest ranks are held out. A scene's rank
-follows from its name and a row's from its number, so adding data changes the choice only at its edge.
+depends on its name and a row's rank on its number, so adding data changes the choice only for ranks near the
+cut-off.
 """
 
 from collections import Counter
@@ -17,9 +18,13 @@ from dali_mm.util.seeds import digest, hashed
 _ROWS_AT_ONCE = 1 << 22
 
 
-def side_of_holdout(source: Source, holdout: float, is_held_out: bool, where: str) -> Source:
-    """The held-out rows of the source, or else the rows that remain for training."""
-    total, scenes = len(source), source.scene_names()
+def apply_holdout(source: Source, holdout: float, is_held_out: bool, where: str) -> Source:
+    """Returns the source's held-out rows if ``is_held_out``, and otherwise the rows left for training.
+
+    ``holdout`` is a number of rows if it is an int, and a fraction of the rows if it is a float.
+    """
+    total = len(source)
+    scenes = source.scene_names()
     count = holdout if isinstance(holdout, int) else max(1, round(holdout * total))
     if count >= total:
         raise RecipeError(f"{where}.holdout: {holdout} leaves none of the source's {total} rows for training")
@@ -33,7 +38,9 @@ def side_of_holdout(source: Source, holdout: float, is_held_out: bool, where: st
 
 
 def _lowest_rows(total: int, count: int) -> RowNumbers:
-    lowest, step = np.empty(0, np.uint64), max(count, _ROWS_AT_ONCE)
+    """Returns the numbers of the ``count`` rows with the lowest ranks, sorted."""
+    lowest = np.empty(0, np.uint64)
+    step = max(count, _ROWS_AT_ONCE)
     for start in range(0, total, step):
         rows = np.concatenate([lowest, np.arange(start, min(start + step, total), dtype=np.uint64)])
         lowest = rows[np.argpartition(hashed(rows, digest("holdout")), count - 1)[:count]]
@@ -41,12 +48,16 @@ def _lowest_rows(total: int, count: int) -> RowNumbers:
 
 
 def _rows_of_lowest_scenes(scenes: Sequence[str], count: int) -> RowNumbers:
-    """A row too damaged to name its scene stays in training, where it is reported."""
-    rows_by_scene = Counter(name for name in scenes if name)
-    chosen, held = set(), 0
-    for name in sorted(rows_by_scene, key=lambda name: digest("holdout", name)):
-        if held >= count:
+    """Returns the rows of the lowest-ranked scenes, taking whole scenes until there are ``count`` or more.
+
+    A row that is too damaged to name its scene stays in training, where it is reported.
+    """
+    row_counts = Counter(name for name in scenes if name)
+    chosen = set()
+    held_out_rows = 0
+    for name in sorted(row_counts, key=lambda name: digest("holdout", name)):
+        if held_out_rows >= count:
             break
         chosen.add(name)
-        held += rows_by_scene[name]
+        held_out_rows += row_counts[name]
     return np.array([row for row, name in enumerate(scenes) if name in chosen], np.int64)

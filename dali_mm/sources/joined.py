@@ -1,4 +1,4 @@
-"""One source made of all the files and folders that its ``path`` names."""
+"""Joins all the files and folders that a source's ``path`` names into one source."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
@@ -10,39 +10,50 @@ from dali_mm.storage.locations import Location
 from dali_mm.util.seeds import digest
 
 Grouping = Callable[[Location, bool], Hashable]
-"""Takes a path and whether it is a folder. Neighbours for which it gives one value are opened together."""
+"""A function from a location, and whether it is a folder, to a group key. Consecutive locations with the same
+key are opened together."""
 
 
-def each_alone(place: Location, is_folder: bool) -> Hashable:
-    return place
+def each_alone(location: Location, is_folder: bool) -> Hashable:
+    """A ``Grouping`` that opens every file and folder separately."""
+    return location
 
 
-def all_together(place: Location, is_folder: bool) -> Hashable:
+def all_together(location: Location, is_folder: bool) -> Hashable:
+    """A ``Grouping`` that opens all files and folders together."""
     return None
 
 
-def files_of_a_folder(place: Location, is_folder: bool) -> Hashable:
-    """Each folder is opened apart, because the paths inside rows start beside their own file."""
-    return place if is_folder else ("files in", parent_of(place))
+def files_of_a_folder(location: Location, is_folder: bool) -> Hashable:
+    """A ``Grouping`` that opens the files of one folder together, and each folder separately.
+
+    Folders are kept apart because the paths inside rows are relative to the folder of their own file.
+    """
+    return location if is_folder else ("files in", parent_of(location))
 
 
-def all_folders(place: Location, is_folder: bool) -> Hashable:
-    return "folders" if is_folder else place
+def all_folders(location: Location, is_folder: bool) -> Hashable:
+    """A ``Grouping`` that opens folders together, and each file separately."""
+    return "folders" if is_folder else location
 
 
-def grouped(places: Sequence[Location], grouping: Grouping) -> list[Location | Several]:
-    """The ``path`` of each part of a source."""
-    folders = folders_among(places)
-    groups = [tuple(group) for _, group in groupby(places, lambda place: grouping(place, place in folders))]
+def grouped(locations: Sequence[Location], grouping: Grouping) -> list[Location | Several]:
+    """Groups consecutive locations by ``grouping``, and returns the ``path`` that opens each group."""
+    folders = folders_among(locations)
+    groups = [
+        tuple(group)
+        for _, group in groupby(locations, lambda location: grouping(location, location in folders))
+    ]
     return [group[0] if len(group) == 1 else Several(group) for group in groups]
 
 
 def joined(parts: Sequence[Source]) -> Source:
+    """Returns the parts concatenated into one source. A single part is returned as it is."""
     return parts[0] if len(parts) == 1 else Joined(parts)
 
 
 class Joined(Source):
-    """The rows of several sources of one kind, end to end."""
+    """The concatenation of several sources of one kind."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
         self._parts = parts
@@ -60,10 +71,12 @@ class Joined(Source):
         self.is_indexed = all(part.is_indexed for part in parts)
 
     def sample(self, row: int) -> Sample:
+        """Returns the sample of a row. Rows are numbered consecutively across all parts."""
         index = bisect_right(self._starts, row) - 1
         return self._parts[index].sample(row - self._starts[index])
 
     def scene_names(self) -> list[str] | None:
+        """Returns the scene of each row, or None if any part has no scenes."""
         names: list[str] = []
         for part in self._parts:
             if (part_names := part.scene_names()) is None:

@@ -1,4 +1,4 @@
-"""The kinds of source. A kind is one file, which owns its options, and one line here."""
+"""The table of the kinds of source. Each kind has a module that defines its options, and an entry here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,18 +20,22 @@ from dali_mm.sources.tokens.rows import TokenOptions, TokenRows
 from dali_mm.sources.tokens.unpaired import Unpaired, UnpairedOptions
 
 Content = Literal["conversations", "markup", "scene_qa", "scenes", "tokens"]
+"""The types of content that a source can hold. Each format reads only some of them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Kind:
+    """Describes how to validate and open the sources of one kind."""
+
     options: type[SourceOptions]
     open: Callable[[Any, Paths], Source]
     content: Content
-    """The built-in kind whose samples it gives, which is what a format takes or refuses."""
+    """The built-in kind whose samples this kind produces. A format accepts or refuses a source by this."""
     grouping: Grouping = each_alone
-    """Which of the paths that a pattern or a list names can be opened as one."""
+    """Decides which of the paths in a pattern or a list are opened together."""
     of_registered_rows: tuple[Any, Callable[..., Source]] | None = None
-    """The options and the source that read a user's own rows in this kind's form, for ``register_source``."""
+    """The options class and the source class with which ``register_source`` reads a user's own rows in this
+    kind's form."""
 
 
 KINDS = {
@@ -51,8 +55,12 @@ KINDS = {
     "cub": Kind(CubOptions, Cub, "tokens"),
     "vggface": Kind(FaceOptions, Faces, "tokens"),
 }
+"""Every kind by its name in recipes. ``register_source`` adds to this table."""
 
 
 def named_kinds() -> list[str]:
-    """Without those that a drop-in module adds for its own use, whose names hold a space."""
+    """Returns the names of the kinds that users can choose.
+
+    The kinds that a drop-in module adds for its own use have a space in their names, and are left out.
+    """
     return [kind for kind in KINDS if " " not in kind]

@@ -1,4 +1,7 @@
-"""``kind: markup``: a row is one string, with images and videos written inline."""
+"""Reads sources of ``kind: markup``, in which a row is one string with its images and videos inline.
+
+An inline image or video is called an element. It is a JSON object between ``<img_start>`` and ``<img_end>``.
+"""
 
 import re
 from collections.abc import Mapping
@@ -25,86 +28,101 @@ from dali_mm.util.parsing import parse_json
 
 _Medium = TypeVar("_Medium", bound=ImageRef | Clip)
 
-# An element that is never closed matches too. Otherwise each one would search the rest of its line again.
+# The pattern also matches an element that is never closed. Otherwise the search would scan the rest of the
+# line again for each such element.
 _MARKUP = re.compile(
     r"(<img_start>.*?(?:<img_end>|(?=<img_start>)|$)|<noloss_start>|<noloss_end>)", re.MULTILINE
 )
 _START, _END = "<img_start>", "<img_end>"
-_PLACES = ("path", "local", "localpath", "cos", "base64")
+_ELEMENT_SOURCES = ("path", "local", "localpath", "cos", "base64")
 
 
 class MarkupOptions(RowOptions):
+    """The recipe keys of a source of ``kind: markup``."""
+
     field: str = "text"
-    """The key of the text. A row may also be a bare string."""
+    """The name of the field that holds a row's text. A row may also be a bare string."""
     media_root: PathOrUrl | None = None
-    """Where local paths start. By default beside the rows; last, the working directory."""
+    """The folder or URL that the local paths inside rows are relative to. By default, files are looked for
+    beside the file of rows, and then beside the recipe. The working directory is always tried last."""
     object_store: PathOrUrl | None = None
-    """The URL at which elements of `source: cos` start."""
+    """The URL that the paths of elements with `source: cos` are relative to, unless they name a
+    `cos_bucket`."""
     buckets: dict[str, PathOrUrl] = {}  # noqa: RUF012 - pydantic copies it
-    """A URL for each `cos_bucket`."""
+    """Maps each `cos_bucket` name that elements use to the URL of that bucket."""
     frame_choice: Literal["1fps", "key"] = "1fps"
-    """One frame a second, or key frames."""
+    """Which frames of a video are candidates for use: `1fps` takes one frame per second, and `key` takes the
+    key frames."""
     frame_cache: PathOrUrl | None = None
-    """A folder or URL for extracted frames. Without it, the chosen ones are decoded each time."""
+    """A folder or URL in which the frames extracted from videos are cached. Without it, the chosen frames are
+    decoded each time a video is used."""
     min_side: NonNegativeInt = 33
-    """A smaller element is left out."""
+    """An image or video whose shorter side has fewer pixels than this is unusable, and is handled as
+    `bad_element` says."""
     bad_element: Literal["drop", "skip_row"] = "drop"
-    """What an unusable element costs."""
+    """What happens when an image or video is unusable: `drop` leaves out only that element, and `skip_row`
+    skips its whole row."""
 
 
 class Markup(RowSource):
+    """A source in which each row is one string of markup."""
+
     def __init__(self, options: MarkupOptions, paths: Paths, table: Rows | None = None) -> None:
-        self._field, self._parser = options.field, MarkupParser(options, paths)
+        self._field = options.field
+        self._parser = MarkupParser(options, paths)
         super().__init__(table or open_rows(options.path, paths), options, paths)
 
     def sample(self, row: int) -> Sample:
+        """Returns the parsed row. A final ``...`` and the outer whitespace are removed first."""
         with self._table.row(row) as fields:
-            text = (
-                field(fields, "text" if fields.keys() == {"text"} else self._field, str)
-                .removesuffix("\n")
-                .removesuffix("...")
-                .strip()
-            )
+            key = "text" if fields.keys() == {"text"} else self._field
+            text = field(fields, key, str).removesuffix("\n").removesuffix("...").strip()
             if not text:
                 raise DataError("the row is empty")
             return self._parser.parse(text)
 
 
 class MarkupParser:
-    def __init__(self, options: MarkupOptions, paths: Paths) -> None:
-        def from_recipe(place: Any) -> Any:
-            return place if place is None or is_url(place) else paths.folder / place.expanduser()
+    """Parses a string of markup into a ``Sample``, and opens the images and videos that it names."""
 
-        self._options, self._cache = options, from_recipe(options.frame_cache)
+    def __init__(self, options: MarkupOptions, paths: Paths) -> None:
+        def from_recipe(location: Any) -> Any:
+            return location if location is None or is_url(location) else paths.folder / location.expanduser()
+
+        self._options = options
+        self._cache = from_recipe(options.frame_cache)
         self._roots = tuple(dict.fromkeys([*paths.media_roots(options.media_root, options.path), Path.cwd()]))
         self._stores = {name: from_recipe(url) for name, url in options.buckets.items()}
         self._stores[""] = from_recipe(options.object_store)
 
     def parse(self, text: str) -> Sample:
-        """A turn for each stretch with or without loss. Elements that are dropped are told of as left out."""
+        """Returns a sample with one turn for each span with or without loss.
+
+        Elements that are dropped are reported in the sample's ``left_out``.
+        """
         turns: list[tuple[bool, list[Part]]] = [(True, [])]
         dropped: list[DataError] = []
-        for place, run in enumerate(_MARKUP.split(text)):
+        for index, piece in enumerate(_MARKUP.split(text)):
             has_loss, parts = turns[-1]
-            if run.startswith(_START) != (_END in run):
+            if piece.startswith(_START) != (_END in piece):
                 raise DataError(f"{_START} and {_END} must come in pairs, each on one line")
-            if place % 2 == 0:
-                parts.append(run)
-            elif run.startswith(_START):
+            if index % 2 == 0:  # The split alternates between plain text and markup.
+                parts.append(piece)
+            elif piece.startswith(_START):
                 try:
-                    parts.append(self._element(run.removeprefix(_START).removesuffix(_END)))
+                    parts.append(self._element(piece.removeprefix(_START).removesuffix(_END)))
                 except DataError as error:
                     if self._options.bad_element == "skip_row" or error.reason is Reason.UNSUPPORTED:
                         raise
                     dropped.append(error)
-            elif has_loss == (run == "<noloss_start>"):
+            elif has_loss == (piece == "<noloss_start>"):
                 turns.append((not has_loss, []))
             else:
-                raise DataError(f"{run} is out of place: spans without loss open and close in turn")
+                raise DataError(f"{piece} is out of place: <noloss_start> and <noloss_end> must alternate")
         if not turns[-1][0]:
             raise DataError("<noloss_start> is never closed")
         if dropped and all(isinstance(part, str) for _, parts in turns for part in parts):
-            raise DataError(f"none of its elements is usable: {dropped[0]}", dropped[0].reason)
+            raise DataError(f"none of the row's images and videos is usable: {dropped[0]}", dropped[0].reason)
         left_out = tuple((error.reason, str(error)) for error in dropped)
         return Sample(tuple(Turn(None, join_text(parts), loss) for loss, parts in turns), left_out)
 
@@ -112,19 +130,20 @@ class MarkupParser:
         element = parse_json(text, f"the element {text!r:.60}")
         if not isinstance(element, dict):
             raise DataError(f"an element must hold a JSON object, not {text!r:.60}")
-        kind, path = str(element.get("file_type") or "image").lower(), field(element, "path", str)
+        file_type = str(element.get("file_type") or "image").lower()
+        path = field(element, "path", str)
         if (element.get("aspect_ratio") or "square") != "square":
             raise DataError(
                 f"aspect_ratio must be 'square', not {element['aspect_ratio']!r:.30}", Reason.UNSUPPORTED
             )
-        found: ImageRef | Clip
-        if kind == "i" or "image" in kind:
-            found = self._image(path, element)
-        elif kind == "fv":
-            frames = [self._image(one, element) for one in path.split("<sep>")]
-            found = listed_clip("a list of frames", len(frames), frames.__getitem__, 1)
-        elif kind == "v" or ("video" in kind and "audio" not in kind):
-            found = candidate_frames(
+        medium: ImageRef | Clip
+        if file_type == "i" or "image" in file_type:
+            medium = self._image(path, element)
+        elif file_type == "fv":
+            frames = [self._image(frame_path, element) for frame_path in path.split("<sep>")]
+            medium = listed_clip("a list of frames", len(frames), frames.__getitem__, 1)
+        elif file_type == "v" or ("video" in file_type and "audio" not in file_type):
+            medium = candidate_frames(
                 path,
                 lambda name: self._blob(name, element),
                 self._options.frame_choice,
@@ -132,27 +151,33 @@ class MarkupParser:
                 element.get("source") == "base64",
             )
         else:
-            raise DataError(f"file_type {kind!r:.30} is not supported", Reason.UNSUPPORTED)
-        return self._large_enough(found, path)
+            raise DataError(f"file_type {file_type!r:.30} is not supported", Reason.UNSUPPORTED)
+        return self._large_enough(medium, path)
 
     def _image(self, path: str, element: Mapping[str, Any]) -> ImageRef:
         return self._large_enough(probe(self._blob(path, element), upright=True), path)
 
-    def _large_enough(self, found: _Medium, path: str) -> _Medium:
-        if min(found.size) < self._options.min_side:
-            raise DataError(f"{path:.80}: it is {found.size}, under min_side", Reason.TOO_SMALL)
-        return found
+    def _large_enough(self, medium: _Medium, path: str) -> _Medium:
+        if min(medium.size) < self._options.min_side:
+            raise DataError(
+                f"{path:.80}: its size is {medium.size}, and a side is shorter than min_side",
+                Reason.TOO_SMALL,
+            )
+        return medium
 
     def _blob(self, path: str, element: Mapping[str, Any]) -> Blob:
-        source, bucket = element.get("source") or "local", element.get("cos_bucket")
-        if source not in _PLACES:
-            raise DataError(unknown("source", source, _PLACES))
+        source = element.get("source") or "local"
+        bucket = element.get("cos_bucket")
+        if source not in _ELEMENT_SOURCES:
+            raise DataError(unknown("source", source, _ELEMENT_SOURCES))
         if source == "base64":
             return decoded_blob(path, "an element")
         if source != "cos":
             return Blob(locate(path, self._roots))
         store: Location | None = self._stores.get(str(bucket or ""))
         if store is None:
-            key = f"`buckets` has no {bucket!r}" if bucket else "`object_store` is not set"
-            raise DataError(f"{path}: lies in an object store, but the source's {key}", Reason.UNSUPPORTED)
+            cause = f"`buckets` has no {bucket!r}" if bucket else "`object_store` is not set"
+            raise DataError(
+                f"{path}: the file is in an object store, but the source's {cause}", Reason.UNSUPPORTED
+            )
         return Blob(locate(path, [store]))

@@ -1,4 +1,4 @@
-"""Poses and intrinsics, from text files and from rows."""
+"""Reads and validates poses and intrinsics from text files and from rows."""
 
 import math
 from pathlib import Path
@@ -12,14 +12,22 @@ from dali_mm.geometry.poses import rotation_matrix
 from dali_mm.sources.number_files import number_in, read_json, read_numbers
 
 MATRIX_FORMS = ("matrix", "matrix_by_columns")
+"""The forms of a pose that is written as a matrix, row by row or column by column."""
 POSE_WORDS = ("tx", "ty", "tz", "qw", "qx", "qy", "qz")
+"""The names of the numbers in a pose that is written as a translation and a quaternion."""
 TUM_FORM = "tx ty tz qx qy qz qw"
+"""The order of the numbers of a pose in a TUM trajectory file."""
 LARGEST_IN_POSE = 1e30
-"""Finite in float32, also once unprojected."""
+"""The bound on the magnitude of a pose's numbers. It keeps them finite in float32, also after depth is
+unprojected."""
 
 
 def pose_in_form(numbers: list[float], form: str, name: str) -> Floats:
-    """``form`` is a matrix's, or a word for each number. Those not among ``POSE_WORDS`` are passed over."""
+    """Returns the validated 4x4 pose that ``numbers`` describe. ``name`` begins any error message.
+
+    ``form`` is one of ``MATRIX_FORMS``, or has one word for each number, such as ``tx ty tz qx qy qz qw``. A
+    number whose word is not in ``POSE_WORDS`` is ignored.
+    """
     if form == "matrix_by_columns" and len(numbers) in (12, 16):
         return checked_pose(np.reshape(numbers, (4, -1)).T, name)
     if form in MATRIX_FORMS:
@@ -39,7 +47,7 @@ def pose_in_form(numbers: list[float], form: str, name: str) -> Floats:
 
 
 def checked_pose(values: Any, name: str) -> Floats:
-    """A 4x4 matrix from 12 or 16 numbers."""
+    """Returns a 4x4 pose from 12 or 16 numbers, or raises ``DataError`` if they are not a valid pose."""
     numbers = _flat(values, name)
     if len(numbers) not in (12, 16):
         raise DataError(f"{name}: a pose has 16 numbers (or 12), not {len(numbers)}", Reason.BAD_FILE)
@@ -47,38 +55,51 @@ def checked_pose(values: Any, name: str) -> Floats:
         raise DataError(f"{name}: the pose is not finite", Reason.NON_FINITE_POSE)
     last_row = numbers[12:] or [0, 0, 0, 1]
     if math.dist(last_row, (0, 0, 0, 1)) > 1e-4:
-        raise DataError(f"{name}: a pose's last row is 0 0 0 1, not {last_row}", Reason.BAD_FILE)
+        raise DataError(f"{name}: a pose's last row must be 0 0 0 1, not {last_row}", Reason.BAD_FILE)
     pose = np.array([*numbers[:12], 0, 0, 0, 1], np.float64).reshape(4, 4)
-    # Of a rotation, also scaled or mirrored, a multiple of the identity.
-    squares = pose[:3, :3].T @ pose[:3, :3]
-    if not abs(squares - squares[0, 0] * np.eye(3)).max() < 0.1 * squares[0, 0] > 1e-7:
-        raise DataError(f"{name}: the pose's top left is no rotation", Reason.BAD_FILE)
+    # For a rotation R, even a scaled or mirrored one, R.T @ R is a multiple of the identity.
+    gram = pose[:3, :3].T @ pose[:3, :3]
+    deviation = abs(gram - gram[0, 0] * np.eye(3)).max()
+    tolerance = 0.1 * gram[0, 0]
+    if not (deviation < tolerance and tolerance > 1e-7):
+        raise DataError(f"{name}: the pose's top left is no rotation matrix", Reason.BAD_FILE)
     return pose
 
 
 def checked_camera(values: Any, size: Size, name: str) -> Camera:
-    """From a 3x3 matrix, the top left of a 3x4 or 4x4 one, or fx, fy, cx and cy."""
+    """Returns the camera for an image of ``size``, or raises ``DataError`` if the intrinsics are invalid.
+
+    ``values`` is a 3x3 matrix, a 3x4 or 4x4 matrix whose top left is used, or the numbers fx, fy, cx and cy.
+    """
     numbers = _flat(values, name)
     if len(numbers) == 4:
         numbers = [numbers[0], 0, numbers[2], 0, numbers[1], numbers[3], 0, 0, 1]
     columns = {9: 3, 12: 4, 16: 4}.get(len(numbers))
     if columns is None:
         raise DataError(
-            f"{name}: intrinsics are 3x3, 4x4 or fx fy cx cy, not {len(numbers)} numbers", Reason.BAD_FILE
+            f"{name}: intrinsics must be 3x3, 4x4 or fx fy cx cy, not {len(numbers)} numbers", Reason.BAD_FILE
         )
-    k = np.array(numbers).reshape(-1, columns)[:3, :3]
-    zeros = (k[0, 1], k[1, 0], k[2, 0], k[2, 1], k[2, 2] - 1)
-    if not (np.all(abs(k) < 1e9) and min(abs(k[0, 0]), abs(k[1, 1])) > 1e-3 and max(map(abs, zeros)) < 1e-3):
+    matrix = np.array(numbers).reshape(-1, columns)[:3, :3]
+    expected_zeros = (matrix[0, 1], matrix[1, 0], matrix[2, 0], matrix[2, 1], matrix[2, 2] - 1)
+    if not (
+        np.all(abs(matrix) < 1e9)
+        and min(abs(matrix[0, 0]), abs(matrix[1, 1])) > 1e-3
+        and max(map(abs, expected_zeros)) < 1e-3
+    ):
         raise DataError(
-            f"{name}: intrinsics are [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx and fy other than 0, "
-            f"not {k.tolist()}",
+            f"{name}: intrinsics must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx and fy other than 0, "
+            f"not {matrix.tolist()}",
             Reason.BAD_FILE,
         )
-    return Camera.from_matrix(k, size)
+    return Camera.from_matrix(matrix, size)
 
 
 def read_camera(path: Path, size: Size) -> Camera:
-    """Open3D's JSON states the size that it describes; any other file is taken to describe ``size``."""
+    """Reads a camera's intrinsics from a text, NumPy or JSON file.
+
+    A JSON file such as Open3D's may state the image size that it describes. Any other file is assumed to
+    describe an image of ``size``.
+    """
     name = str(path)
     if path.suffix.lower() != ".json":
         return checked_camera(read_numbers(path), size, name)
@@ -95,8 +116,9 @@ def read_camera(path: Path, size: Size) -> Camera:
 
 
 def checked_size(width: float, height: float, name: str) -> Size:
+    """Returns the image size rounded to whole pixels, or raises ``DataError`` if it is out of range."""
     if not (1 <= width < 2**31 and 1 <= height < 2**31):
-        raise DataError(f"{name}: {width:g}x{height:g} is no image's size", Reason.BAD_FILE)
+        raise DataError(f"{name}: {width:g}x{height:g} is not a valid image size", Reason.BAD_FILE)
     return Size(round(width), round(height))
 
 

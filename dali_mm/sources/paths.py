@@ -1,4 +1,4 @@
-"""The paths of one source in a recipe, with their patterns expanded."""
+"""Resolves the paths of one source in a recipe, and expands their patterns."""
 
 import glob
 import os
@@ -21,31 +21,36 @@ from dali_mm.util.threads import FETCHERS, Workers
 
 MAX_EXPANSIONS = 1_000_000
 
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
 
 _WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True, slots=True)
 class Several:
-    """Files or folders that exist, and that one source opens together as its ``path``."""
+    """Several existing files or folders that one source opens together as its ``path``."""
 
-    places: tuple[Location, ...]
+    locations: tuple[Location, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Paths:
+    """Resolves the paths of one source relative to the recipe's folder.
+
+    Methods that take a ``key`` name that recipe key in the ``RecipeError`` that they raise for a bad path.
+    """
+
     folder: Path
     """The folder of the recipe."""
     where: str
-    """The source's place in the recipe, for errors."""
+    """The source's position in the recipe, such as ``sources[0]``, for error messages."""
     dataset_folders: tuple[Location, ...] = ()
     """The folders that the recipe named, when ``split`` has chosen files below them."""
     row_groups: RowGroups = field(default_factory=RowGroups)
     """One cache for all Parquet files of the source, so that its memory does not grow with their number."""
 
     def existing(self, key: str, path: Any) -> Path:
-        """A file or folder on this machine."""
+        """Returns the full path of a local file or folder, which must exist."""
         if not isinstance(path, Path):
             raise RecipeError(f"{self.where}.{key}: must be a local file or folder here, not {path!r:.80}")
         if full := self._local(path):
@@ -53,29 +58,32 @@ class Paths:
         raise RecipeError(f"{self.where}.{key}: no such file or folder: {self._full(str(path))}")
 
     def anywhere(self, key: str, path: Any) -> Location:
-        """A file or folder on this machine, or a URL."""
+        """Returns the location of a local file or folder, or of a URL. The location must exist."""
         if not is_url(path):
             return self.existing(key, path)
         if kind_of(path) is None:
-            raise RecipeError(f"{self.where}.{key}: nothing is at {path}")
+            raise RecipeError(f"{self.where}.{key}: no file or folder exists at {path}")
         return str(path)
 
-    def expanded(self, key: str, given: Any) -> list[Location]:
-        """Everything that a path, a pattern or a list of them names, in order."""
-        if isinstance(given, Several):
-            return list(given.places)
-        entries = given if isinstance(given, list | tuple) else [given]
+    def expanded(self, key: str, value: Any) -> list[Location]:
+        """Returns all the files and folders that a path, a pattern or a list of them names, in order."""
+        if isinstance(value, Several):
+            return list(value.locations)
+        entries = value if isinstance(value, list | tuple) else [value]
         names = [name for entry in entries for name in self._without_braces(key, as_location(entry))]
-        places = []
+        locations = []
         for name, matches in zip(names, _for_each(self.matches, names), strict=True):
-            places += matches or [self._unmatched(key, name)]
-        repeated = [place for place, count in Counter(places).items() if count > 1]
+            locations += matches or [self._unmatched(key, name)]
+        repeated = [location for location, count in Counter(locations).items() if count > 1]
         if repeated:
-            raise RecipeError(f"{self.where}.{key}: it names {repeated[0]} more than once")
-        return places
+            raise RecipeError(f"{self.where}.{key}: the paths name {repeated[0]} more than once")
+        return locations
 
     def matches(self, pattern: Location) -> list[Location]:
-        """A name that exists is never read as a pattern, so files may have brackets in their names."""
+        """Returns the files and folders that match ``pattern``, which may be none.
+
+        A local name that exists is never read as a pattern, so files may have brackets in their names.
+        """
         if isinstance(pattern, Path):
             if full := self._local(pattern):
                 return [full]
@@ -86,18 +94,22 @@ class Paths:
             return list(urls)
         return [pattern] if kind_of(pattern) else []
 
-    def media_roots(self, media_root: Location | None, rows: Any) -> tuple[Location, ...]:
-        """Where the paths inside rows start: ``media_root``, or else beside the rows or the recipe."""
+    def media_roots(self, media_root: Location | None, rows_path: Any) -> tuple[Location, ...]:
+        """Returns the folders in which to look for the files that rows name, in order.
+
+        If ``media_root`` is set, it is the only one. Otherwise they are the folder of the rows, any of
+        ``dataset_folders`` above it, and the recipe's folder.
+        """
         if media_root is not None:
             return (media_root if is_url(media_root) else self.existing("media_root", media_root),)
-        if not isinstance(rows, Location | Several):
+        if not isinstance(rows_path, Location | Several):
             return (self.folder,)
-        first = self.expanded("path", rows)[0]
-        beside = first if kind_of(first) == "directory" else parent_of(first)
-        above = [
+        first = self.expanded("path", rows_path)[0]
+        rows_folder = first if kind_of(first) == "directory" else parent_of(first)
+        folders_above = [
             folder for folder in self.dataset_folders if f"{first}".startswith(f"{folder}".rstrip("/") + "/")
         ]
-        return tuple(dict.fromkeys([beside, *above, self.folder]))
+        return tuple(dict.fromkeys([rows_folder, *folders_above, self.folder]))
 
     def _full(self, name: str) -> Path:
         full = self.folder / os.path.expanduser(name)
@@ -117,7 +129,7 @@ class Paths:
         except ValueError:  # The braces do not come in pairs.
             return [path]
         if len(names) > MAX_EXPANSIONS:
-            raise RecipeError(f"{self.where}.{key}: {path} stands for more than {MAX_EXPANSIONS:,} names")
+            raise RecipeError(f"{self.where}.{key}: {path} expands to more than {MAX_EXPANSIONS:,} names")
         return [as_location(name) for name in names]
 
     def _unmatched(self, key: str, name: Location) -> Location:
@@ -127,23 +139,28 @@ class Paths:
         return self.anywhere(key, name)
 
 
-def folders_among(places: Sequence[Location]) -> set[Location]:
-    kinds = _for_each(kind_of, places)
-    return {place for place, kind in zip(places, kinds, strict=True) if kind == "directory"}
+def folders_among(locations: Sequence[Location]) -> set[Location]:
+    """Returns those of the locations that are folders."""
+    kinds = _for_each(kind_of, locations)
+    return {location for location, kind in zip(locations, kinds, strict=True) if kind == "directory"}
 
 
-def _for_each(ask: Callable[[Location], _Answer], places: Sequence[Location]) -> list[_Answer]:
-    """Asks about many URLs at once, since each answer takes a round trip."""
-    if sum(map(is_url, places)) < 2:
-        return [ask(place) for place in places]
+def _for_each(query: Callable[[Location], _Result], locations: Sequence[Location]) -> list[_Result]:
+    """Returns ``query(location)`` for each location, in order.
+
+    If there are several URLs, the queries run in parallel, since each one takes a network round trip.
+    """
+    if sum(map(is_url, locations)) < 2:
+        return [query(location) for location in locations]
     with Workers(FETCHERS, "fetcher") as fetchers:
-        return list(fetchers.in_order(ask, places))
+        return list(fetchers.in_order(query, locations))
 
 
-def parent_of(place: Location) -> Location:
-    return place.parent if isinstance(place, Path) else os.path.dirname(place)
+def parent_of(location: Location) -> Location:
+    """Returns the folder that holds a local path or a URL."""
+    return location.parent if isinstance(location, Path) else os.path.dirname(location)
 
 
 def _slashed(path: Path) -> str:
-    """A recipe that was written on Windows may have backslashes."""
+    """Returns the path with forward slashes, since a recipe written on Windows may have backslashes."""
     return str(path).replace("\\", "/")

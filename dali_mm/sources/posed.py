@@ -1,4 +1,4 @@
-"""A frame as its files state it, brought to our one convention."""
+"""Converts a frame from the convention of its files to the one convention that dali-mm uses."""
 
 import math
 from dataclasses import replace
@@ -20,39 +20,59 @@ def posed_frame(
     pose: Floats,
     convention: Convention,
 ) -> Frame:
-    """``camera`` has the size that it describes. The scale of ``depth`` multiplies the convention's."""
-    convention, own, colour_camera = _cameras(
+    """Returns a frame whose pose, intrinsics and depth scale are converted from ``convention``.
+
+    ``camera.size`` is the size of the image that the intrinsics describe. The scale of ``depth`` is
+    multiplied by the convention's ``depth_scale``.
+    """
+    convention, depth_camera, colour_camera = _cameras(
         camera, colour_camera, convention, (depth or colour).size, colour.size
     )
     if depth is not None:
         scale = depth.coding.scale * convention.depth_scale
         if not is_depth_scale(scale):
-            raise DataError(f"{depth.blob.name}: {scale:g} stored units in a metre is no scale of depth")
-        rays = own if convention.depth_kind == "ray" else None
-        depth = DepthRef(depth.blob, depth.size, scaled(depth.coding, scale), depth.masks, rays)
-    return Frame(name, colour, depth, own, colour_camera, own, as_pose(convention.poses(pose)), convention)
+            raise DataError(
+                f"{depth.blob.name}: a depth scale of {scale:g} stored units per metre is out of range"
+            )
+        ray_camera = depth_camera if convention.depth_kind == "ray" else None
+        depth = DepthRef(depth.blob, depth.size, scaled(depth.coding, scale), depth.masks, ray_camera)
+    return Frame(
+        name,
+        colour,
+        depth,
+        depth_camera,
+        colour_camera,
+        depth_camera,
+        as_pose(convention.poses(pose)),
+        convention,
+    )
 
 
 def is_depth_scale(units_in_a_metre: float) -> bool:
+    """Returns whether a number of stored depth units per metre is in the supported range."""
     return 1e-6 <= units_in_a_metre <= 1e12
 
 
 @lru_cache
 def scaled(coding: DepthCoding, scale: float) -> DepthCoding:
+    """Returns ``coding`` with its scale replaced. Results are cached, so that frames share one object."""
     return replace(coding, scale=scale)
 
 
 @lru_cache
 def _cameras(
-    camera: Camera, colour_camera: Camera | None, convention: Convention, depth: Size, colour: Size
+    camera: Camera, colour_camera: Camera | None, convention: Convention, depth_size: Size, colour_size: Size
 ) -> tuple[Convention, Camera, Camera]:
-    """The convention completed, and the cameras of depth and colour. Most scenes' frames share them."""
+    """Returns the convention with its size and focal signs filled in, the depth camera and the colour camera.
+
+    Results are cached, because in most scenes all frames share them.
+    """
     size = convention.intrinsics_size or camera.size
     signs = math.copysign(1, camera.fx), math.copysign(1, camera.fy)
     convention = replace(convention, intrinsics_size=size, focal_signs=signs)
     camera = _pinhole(replace(camera, size=size), convention)
     colour_camera = _pinhole(colour_camera, convention) if colour_camera else camera
-    return convention, camera.resized(depth), colour_camera.resized(colour)
+    return convention, camera.resized(depth_size), colour_camera.resized(colour_size)
 
 
 def _pinhole(camera: Camera, convention: Convention) -> Camera:

@@ -1,4 +1,4 @@
-"""nanoVLM's rows: ``images``, and ``texts`` of questions and answers, each pair with its ratings."""
+"""Reads nanoVLM's rows, which have ``images``, and ``texts`` with rated pairs of a question and an answer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,23 +14,30 @@ from dali_mm.sources.row_media import RowMedia
 
 
 class MinRatings(Options):
+    """The lowest acceptable value of each rating in nanoVLM's rows."""
+
     relevance: float = 1
-    """Of `relevance_ratings`."""
+    """A question and its answer are left out if their entry in `relevance_ratings` is lower than this."""
     image_correspondence: float = 1
-    """Of `image_correspondence_ratings`."""
+    """A question and its answer are left out if their entry in `image_correspondence_ratings` is lower than
+    this."""
     visual_dependency: float = 1
-    """Of `visual_dependency_ratings`."""
+    """A question and its answer are left out if their entry in `visual_dependency_ratings` is lower than
+    this."""
     formatting: float = 1
-    """Of `formatting_ratings`."""
+    """A question and its answer are left out if their entry in `formatting_ratings` is lower than this."""
 
 
-def rated_turns(row: Mapping[str, Any], least: MinRatings, media: RowMedia) -> tuple[Turn, ...]:
-    """The pairs that no rating rules out, with all images before the first. Images are opened last."""
+def rated_turns(row: Mapping[str, Any], min_ratings: MinRatings, media: RowMedia) -> tuple[Turn, ...]:
+    """Returns the turns of the question-answer pairs that have no rating below ``min_ratings``.
+
+    All images go before the first question. They are opened only after the ratings have been checked.
+    """
     pairs = field(row, "texts", list)
     if not pairs or not all(isinstance(pair, Mapping) for pair in pairs):
         raise DataError(f"'texts' must be a list of objects with 'user' and 'assistant', not {pairs!r:.60}")
     kept = set(range(len(pairs)))
-    for name, threshold in least:
+    for name, threshold in min_ratings:
         key = f"{name}_ratings"
         for index, rating in enumerate(field(row, key, list) if key in row else ()):
             if not (rating is None or isinstance(rating, int | float | np.number)):
@@ -39,8 +46,10 @@ def rated_turns(row: Mapping[str, Any], least: MinRatings, media: RowMedia) -> t
                 kept.discard(index)
     if not kept:
         raise DataError("every turn has a rating below min_ratings", Reason.FILTERED)
-    named = row.get("images") or row.get("image") or []
-    images = [media.image(entry) for entry in (named if isinstance(named, list) else [named])]
+    image_field = row.get("images") or row.get("image") or []
+    images = [
+        media.image(entry) for entry in (image_field if isinstance(image_field, list) else [image_field])
+    ]
     turns = []
     for index in sorted(kept):
         question, answer = (

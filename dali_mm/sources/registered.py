@@ -1,4 +1,4 @@
-"""Sources that users bring: any sequence of rows in the form of a built-in kind."""
+"""Lets users register their own sources: any indexable dataset whose rows are like a built-in kind's."""
 
 import inspect
 import logging
@@ -23,35 +23,38 @@ _KEYS_THAT_OPENERS_MAY_TAKE = {"holdout", "dataset", "scenes", "transform"}
 _BUILT_IN = frozenset(named_kinds())
 
 
-class _WithOwnKeys(BaseModel):
+class _WithExtraKeys(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
 def register_source(kind: str, *, form: Content = "conversations") -> Callable[[_Opener], _Opener]:
     """Decorates a class or function that opens a dataset, so that recipes can say ``kind: <kind>``.
 
-    It is called with the source's path, and with the keys that dali-mm does not know as keyword arguments.
-    What it returns needs ``len()`` and ``[row]``, which must give the same dict for a row every time, on
-    several threads at once. To have a row skipped and counted, raise ``DataError``.
+    The class or function is called with the source's path, and with the recipe keys that dali-mm does not
+    know as keyword arguments. It must return a dataset that supports ``len(dataset)`` and ``dataset[row]``.
+    Indexing must give the same dict for a row every time, and is done on several threads at once. To have a
+    row skipped and counted, raise ``DataError``.
 
     Args:
-        kind: A name that no built-in kind has. Registering it again replaces it.
-        form: The built-in kind whose rows those dicts are like.
+        kind: A name that no built-in kind has. Registering a name again replaces the earlier kind.
+        form: The built-in kind whose rows have the same fields as the dataset's dicts.
     """
     if kind in _BUILT_IN:
         raise RecipeError(f"register_source: the kind {kind!r} is built in")
     forms = {name: entry.of_registered_rows for name, entry in KINDS.items() if entry.of_registered_rows}
     if form not in forms:
         raise RecipeError(f"register_source: {unknown('form of rows', form, forms)}")
-    known, reader = forms[form]
+    base_options, reader = forms[form]
 
     def register(opener: _Opener) -> _Opener:
-        # A class variable in the place of a field makes its key one of the opener's own.
-        keys = _keys_of(opener) & known.model_fields.keys()
+        # Overriding a field with a class variable turns its key into an extra key, which the opener receives.
+        keys = _keys_of(opener) & base_options.model_fields.keys()
         if form == "tokens":
-            keys.discard("transform")  # For this form, the key has never gone to the opener.
-        passed_on: dict[str, Any] = dict.fromkeys(keys, (ClassVar, None))
-        options: Any = create_model("RegisteredOptions", __base__=(known, _WithOwnKeys), **passed_on)
+            keys.discard("transform")  # For this form, dali-mm always applies the transform itself.
+        opener_keys: dict[str, Any] = dict.fromkeys(keys, (ClassVar, None))
+        options: Any = create_model(
+            "RegisteredOptions", __base__=(base_options, _WithExtraKeys), **opener_keys
+        )
         KINDS[kind] = Kind(options, partial(_open, opener, reader), form)
         return opener
 
@@ -59,7 +62,10 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
 
 
 def _keys_of(opener: Callable[..., Any]) -> set[str]:
-    """The keys that built-in kinds read, but that go to the opener: ``split``, and those that it takes."""
+    """Returns the keys that go to the opener although built-in kinds read them too.
+
+    These are ``split``, and those of ``_KEYS_THAT_OPENERS_MAY_TAKE`` that the opener's signature accepts.
+    """
     parameters = list(inspect.signature(opener).parameters.values())
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return {"split", *_KEYS_THAT_OPENERS_MAY_TAKE}
@@ -67,15 +73,16 @@ def _keys_of(opener: Callable[..., Any]) -> set[str]:
 
 
 def _open(opener: Callable[..., Any], reader: Callable[..., Source], options: Any, paths: Paths) -> Source:
-    path, own = paths.anywhere("path", options.path), options.model_extra
+    path = paths.anywhere("path", options.path)
+    extra_keys = options.model_extra
     try:
-        inspect.signature(opener).bind(path, **own)
+        inspect.signature(opener).bind(path, **extra_keys)
     except TypeError as error:
         raise RecipeError(f"{paths.where}: kind {options.kind!r} {error}") from None
-    for key in own.keys() & _KEYS_THAT_OPENERS_MAY_TAKE - inspect.signature(opener).parameters.keys():
+    for key in extra_keys.keys() & _KEYS_THAT_OPENERS_MAY_TAKE - inspect.signature(opener).parameters.keys():
         message = "%s.%s: it is passed to the **keywords of kind %r, and dali-mm itself does not apply it"
         logging.getLogger("dali_mm").warning(message, paths.where, key, options.kind)
-    table = SequenceTable(str(path), opener(path, **own))
+    table = SequenceTable(str(path), opener(path, **extra_keys))
     if not table.fingerprint and kind_of(path) == "file":
         table.fingerprint = f"{file_digest(path):016x}"
     return reader(options, paths, table)

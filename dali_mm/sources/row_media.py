@@ -1,4 +1,4 @@
-"""The images and videos that a row names or holds."""
+"""Opens the images and videos that a row names or holds."""
 
 import base64
 import io
@@ -17,31 +17,41 @@ from dali_mm.sources.clips import listed_clip, open_clip, trimmed
 from dali_mm.storage.locations import Location, locate
 
 MEDIA_KEYS = ("bytes", "image", "image_url", "video", "video_url", "url", "path")
-"""Where an object keeps its file."""
+"""The keys under which an object in a row may hold its file, in the order in which they are tried."""
 
 
 @dataclass(frozen=True, slots=True)
 class RowMedia:
+    """Opens the images and videos of rows. Relative paths are looked for under each of ``roots`` in turn."""
+
     roots: Sequence[Location]
     frame_rate: float
-    """Of frames that come as images."""
+    """The frames per second of videos that are given as a folder or a list of images."""
 
     def image(self, entry: Any) -> ImageRef:
+        """Reads the header of an image, and returns a reference to the image.
+
+        ``entry`` is a path, bytes, a data URL, a Pillow image, or an object that holds one of these.
+        """
         return probe(self._blob(_unwrapped(entry), "an image"), upright=True)
 
     def video(self, entry: Any) -> Clip:
-        clip, given = self._whole_video(_unwrapped(entry)), entry if isinstance(entry, dict) else {}
-        start, end = given.get("video_start"), given.get("video_end")
-        return (
-            clip
-            if start is None and end is None
-            else trimmed(clip, start or 0, math.inf if end is None else end)
-        )
+        """Opens a video file, a folder of frames or a list of frames.
+
+        If ``entry`` is an object with ``video_start`` or ``video_end``, in seconds, the clip is trimmed to
+        them.
+        """
+        clip = self._whole_video(_unwrapped(entry))
+        fields = entry if isinstance(entry, dict) else {}
+        start, end = fields.get("video_start"), fields.get("video_end")
+        if start is None and end is None:
+            return clip
+        return trimmed(clip, start or 0, math.inf if end is None else end)
 
     def _whole_video(self, entry: Any) -> Clip:
         if isinstance(entry, list):
             return listed_clip(
-                "a list of frames", len(entry), lambda i: self.image(entry[i]), self.frame_rate
+                "a list of frames", len(entry), lambda index: self.image(entry[index]), self.frame_rate
             )
         return open_clip(self._blob(entry, "a video"), self.frame_rate)
 
@@ -62,7 +72,7 @@ class RowMedia:
 
 
 def decoded_blob(text: str, what: str) -> Blob:
-    """From base64, bare or in a data URL."""
+    """Decodes bare base64 or a base64 data URL. ``what`` names the data in messages, as in "an image"."""
     try:
         return Blob(f"{what} inside the row", base64.b64decode(text.rpartition(";base64,")[2]))
     except ValueError as error:
@@ -76,12 +86,14 @@ def _unwrapped(entry: Any) -> Any:
 
 
 def _encoded(image: Image.Image) -> bytes:
-    """A Pillow image, as a registered source may give it."""
+    """Returns a Pillow image, which a registered source may give, as an upright, uncompressed PNG."""
     file = io.BytesIO()
     try:
         upright = ImageOps.exif_transpose(image)
-        kept = upright if upright.mode in ("RGB", "RGBA", "L", "LA", "P", "I;16") else upright.convert("RGB")
-        kept.save(file, "PNG", compress_level=0)
+        savable = (
+            upright if upright.mode in ("RGB", "RGBA", "L", "LA", "P", "I;16") else upright.convert("RGB")
+        )
+        savable.save(file, "PNG", compress_level=0)
     except (OSError, ValueError) as error:
         raise DataError(f"an image inside the row is damaged: {error}", Reason.BAD_FILE) from None
     return file.getvalue()

@@ -28,7 +28,7 @@ def register_transform(name: str) -> Callable[[_Function], _Function]:
         name: The name that recipe files use. Registering it again replaces the earlier function.
     """
     if not isinstance(name, str):
-        raise RecipeError('register_transform: it takes a name, as in @register_transform("mine")')
+        raise RecipeError('register_transform: a name is required, as in @register_transform("mine")')
 
     def register(function: _Function) -> _Function:
         _TRANSFORMS[name] = function
@@ -38,11 +38,13 @@ def register_transform(name: str) -> Callable[[_Function], _Function]:
 
 
 class RowOptions(SourceOptions):
+    """The recipe keys of every source that reads rows."""
+
     split: Annotated[str, Field(min_length=1)] | None = None
-    """Reads only one of the data's own splits, such as `train` or `validation`."""
+    """Reads only this one of the dataset's own splits, such as `train` or `validation`."""
     transform: str | RowFunction | None = None
-    """Your function from each raw row to a row of this kind. Give the name that `register_transform` gave it,
-    or in a recipe that is a dict, the function itself."""
+    """Your function that converts each raw row to a row of this kind. Give the name under which it was
+    registered with `register_transform`. A recipe that is a dict may also hold the function itself."""
 
     @field_serializer("transform", when_used="json-unless-none", check_fields=False)
     def _by_name(self, transform: Any) -> str:
@@ -52,27 +54,36 @@ class RowOptions(SourceOptions):
 class Transform:
     """Applies the ``transform`` of a source to its rows."""
 
-    def __init__(self, given: str | RowFunction, where: str) -> None:
-        if isinstance(given, str) and given not in _TRANSFORMS:
-            known = (
-                unknown("transform", given, _TRANSFORMS) if _TRANSFORMS else f"unknown transform {given!r}"
+    def __init__(self, transform: str | RowFunction, where: str) -> None:
+        if isinstance(transform, str) and transform not in _TRANSFORMS:
+            cause = (
+                unknown("transform", transform, _TRANSFORMS)
+                if _TRANSFORMS
+                else f"unknown transform {transform!r}"
             )
             raise RecipeError(
-                f"{where}.transform: {known} (its module must be imported, as by `dali-mm --import MODULE`)"
+                f"{where}.transform: {cause} (its module must be imported, as by `dali-mm --import MODULE`)"
             )
-        self._function = _TRANSFORMS[given] if isinstance(given, str) else given
+        self._function = _TRANSFORMS[transform] if isinstance(transform, str) else transform
         parameters = inspect.signature(self._function).parameters.values()
-        self._takes_number = any(p.name == "idx" or p.kind is p.VAR_KEYWORD for p in parameters)
+        self._takes_number = any(
+            parameter.name == "idx" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters
+        )
 
     def __call__(self, row: Mapping[str, Any], number: int) -> Mapping[str, Any]:
+        """Returns the transformed row without its null fields.
+
+        Raises ``DataError`` if the user's function raises an exception or returns None.
+        """
         try:
-            result = (
-                self._function(dict(row), idx=number) if self._takes_number else self._function(dict(row))
-            )
+            if self._takes_number:
+                result = self._function(dict(row), idx=number)
+            else:
+                result = self._function(dict(row))
         except DataError:
             raise
         except Exception as error:  # The user's function may raise anything.
             raise DataError(f"its transform raised {error!r}") from error
         if result is None:
-            raise DataError("its transform left it out", Reason.FILTERED)
+            raise DataError("its transform returned None, so the row is left out", Reason.FILTERED)
         return present_fields(result)

@@ -1,4 +1,4 @@
-"""Which scene each row shows, and choosing scenes by a list file, by names or by patterns."""
+"""Finds the scene of each row, and selects scenes by a list file, by names or by patterns."""
 
 import fnmatch
 import logging
@@ -26,7 +26,10 @@ _log = logging.getLogger("dali_mm")
 
 
 def read_scene_names(source: Source, scene_of: Callable[[int], str]) -> list[str]:
-    """Calls ``scene_of`` for every row. A large source is read once, and then found in the cache."""
+    """Returns the scene name of every row by calling ``scene_of``. A damaged row gets an empty name.
+
+    The names of a large source are cached on disk, unless it has a transform or no fingerprint.
+    """
 
     def names() -> Iterator[str]:
         is_shown = len(source) >= _CACHED_FROM_ROWS and os.environ.get("LOCAL_RANK", "0") == "0"
@@ -42,21 +45,24 @@ def read_scene_names(source: Source, scene_of: Callable[[int], str]) -> list[str
 
     if len(source) < _CACHED_FROM_ROWS or not source.fingerprint or source.has_transform:
         return list(names())
-    owner = f"scenes of {type(source).__name__} {source.fingerprint}"
-    stored = cached_array(owner, len(source), np.uint8, encoded)
+    cache_key = f"scenes of {type(source).__name__} {source.fingerprint}"
+    stored = cached_array(cache_key, len(source), np.uint8, encoded)
     return stored.tobytes().decode(errors="surrogatepass").split("\0")
 
 
 def scene_of_files(colour: str, depth: str) -> str:
-    """The innermost folder name that a frame's two paths share, as ``a`` in ``a/color/0.jpg``."""
+    """Returns the innermost folder name that a frame's colour and depth paths share, or an empty string.
+
+    For ``a/color/0.jpg`` and ``a/depth/0.png``, that name is ``a``.
+    """
     colour_folders, depth_folders = (re.split(r"[/\\]", path)[:-1] for path in (colour, depth))
     return next((name for name in reversed(colour_folders) if name in depth_folders), "")
 
 
-def chosen_scenes(source: Source, given: Sequence[str], paths: Paths) -> Source:
-    """The rows of the source whose scenes the recipe's ``scenes`` key names."""
+def chosen_scenes(source: Source, entries: Sequence[str], paths: Paths) -> Source:
+    """Returns the source restricted to the scenes that the entries of the recipe's ``scenes`` key name."""
     wanted = []
-    for entry in given:
+    for entry in entries:
         if entry.lower().endswith(_LIST_SUFFIXES) or os.path.isfile(paths.folder / os.path.expanduser(entry)):
             wanted += read_scene_list(paths.existing("scenes", Path(entry)))
         else:
@@ -68,7 +74,10 @@ def chosen_scenes(source: Source, given: Sequence[str], paths: Paths) -> Source:
 
 
 def read_scene_list(path: Path) -> list[str]:
-    """A JSON array of names, or a text file with a name on each line and comments after ``#``."""
+    """Returns the scene names in a list file.
+
+    The file is a JSON array of names, or a text file with one name on each line and comments after ``#``.
+    """
     if path.suffix.lower() == ".json":
         names = read_json(path)
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
@@ -79,7 +88,11 @@ def read_scene_list(path: Path) -> list[str]:
 
 
 def matching_scenes(names: Sequence[str], wanted: Sequence[str], where: str) -> set[str]:
-    """An entry may name a scene by its whole path, by its own folder, or by a folder above it."""
+    """Returns the scene names that match any entry of ``wanted``. Entries may have wildcards.
+
+    An entry may name a scene by its whole path, by its own folder, or by a folder above it. An entry that
+    matches nothing causes a warning. If no entry matches, ``RecipeError`` is raised.
+    """
     scenes_by_spelling: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         parts = name.split("/")
@@ -91,15 +104,17 @@ def matching_scenes(names: Sequence[str], wanted: Sequence[str], where: str) -> 
         pattern = entry.replace("\\", "/").removeprefix("./").rstrip("/")
         if pattern in scenes_by_spelling:
             spellings = [pattern]
+        elif set("*?[") & set(pattern):
+            spellings = fnmatch.filter(scenes_by_spelling, pattern)
         else:
-            spellings = fnmatch.filter(scenes_by_spelling, pattern) if set("*?[") & set(pattern) else []
+            spellings = []
         if not spellings:
             unmatched.append(entry)
         kept.update(name for spelling in spellings for name in scenes_by_spelling[spelling])
     if not kept:
         raise RecipeError(
-            f"{where}: it names none of the source's scenes. It asks for {list(wanted[:3])!r:.120}, "
-            f"and the scenes have names such as {next(filter(None, names), '')!r:.80}"
+            f"{where}: the list names none of the source's scenes. It asks for {list(wanted[:3])!r:.120}, "
+            f"but the scenes have names such as {next(filter(None, names), '')!r:.80}"
         )
     if unmatched:
         message = "%s: %d of its %d entries match no scene of the source, such as %.80r"

@@ -1,4 +1,7 @@
-"""``kind: scene_qa``: G2VLM's ``recon_then_und`` rows, in which the same frames feed both encoders."""
+"""Reads sources of ``kind: scene_qa``, which hold G2VLM's ``recon_then_und`` rows.
+
+Each row has a question about a scene, its answer, and frames that feed both of the model's encoders.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,15 +29,17 @@ from dali_mm.storage.locations import locate
 
 @dataclass(frozen=True, slots=True)
 class _Dataset:
+    """How the rows that come from one dataset, such as ScanNet, state their geometry."""
+
     intrinsics_key: str
     described: Literal["colour", "depth", "both"]
-    """The image that the intrinsics describe. The other has the same field of view."""
+    """The image that the intrinsics describe. The other image has the same field of view."""
     convention: Convention = Convention()  # noqa: RUF009
     percentile: float | None = None
 
 
-_FAR = 80
-_LISTS = ("image_list", "depth_list", "poses")
+_FAR_METRES = 80
+_PER_FRAME_KEYS = ("image_list", "depth_list", "poses")
 _DATASETS = {
     "scannet": _Dataset("depth_intrinsic", "depth"),
     "scannetpp": _Dataset("intrinsic", "colour"),
@@ -45,33 +50,41 @@ _DATASETS = {
 
 
 class SceneQAOptions(GeometryOptions):
+    """The recipe keys of a source of ``kind: scene_qa``."""
+
     media_root: PathOrUrl | None = None
-    """Where the paths inside rows start. By default beside the rows, then beside the recipe."""
+    """The folder or URL that the paths inside rows are relative to. By default, files are looked for beside
+    the file of rows, and then beside the recipe."""
 
 
 class SceneQA(RowSource):
+    """A source in which each row is a question and an answer about some posed frames of a scene."""
+
     def __init__(self, options: SceneQAOptions, paths: Paths, table: Rows | None = None) -> None:
         self._options = options
         self._roots = paths.media_roots(options.media_root, options.path)
         super().__init__(table or open_rows(options.path, paths), options, paths)
 
     def sample(self, row: int) -> Sample:
+        """Returns a user turn with the posed frames, the marked images and the question, then the answer."""
         with self._table.row(row) as fields:
             question, answer = (text_of(fields.get(key), repr(key)) for key in ("question", "answer"))
             fields = {
-                key: field(fields, key, list) if key in _LISTS else value for key, value in fields.items()
+                key: field(fields, key, list) if key in _PER_FRAME_KEYS else value
+                for key, value in fields.items()
             }
             count = _frame_count(fields)
             marks = annotations_by_frame(
                 field(fields, "metadata", dict) if "metadata" in fields else {}, count
             )
             frames = tuple(self._frame(fields, index) for index in range(count))
-            pictures = [replace(frame.colour, annotations=marks[i]) for i, frame in enumerate(frames)]
-            (asked,) = IMAGE.place([Turn("user", (question,))], pictures)
-        user = Turn("user", (TASK, Views(frames), *asked.parts))
+            images = [replace(frame.colour, annotations=marks[index]) for index, frame in enumerate(frames)]
+            (question_turn,) = IMAGE.place([Turn("user", (question,))], images)
+        user = Turn("user", (TASK, Views(frames), *question_turn.parts))
         return Sample((user, Turn("assistant", (answer,) if answer else (), loss=True)))
 
     def scene_names(self) -> list[str]:
+        """Returns the scene of each row, which is found from the paths of the row's first frame."""
         return read_scene_names(self, self._scene_of)
 
     def _scene_of(self, row: int) -> str:
@@ -80,35 +93,44 @@ class SceneQA(RowSource):
         return scene_of_files(str(colours[0]), str(depths[0])) if colours and depths else ""
 
     def _frame(self, row: Mapping[str, Any], index: int) -> Frame:
-        source, dataset_name = field(row, "scene_name", str), field(row, "dataset_name", str)
-        if source not in _DATASETS:
-            raise DataError(unknown("scene_name", source, _DATASETS))
+        origin = field(row, "scene_name", str)  # Despite its name, this field names the original dataset.
+        dataset_name = field(row, "dataset_name", str)
+        if origin not in _DATASETS:
+            raise DataError(unknown("scene_name", origin, _DATASETS))
         if "spar" not in dataset_name.lower():
-            raise DataError(f"dataset_name {dataset_name!r} lacks 'spar', the only convention for marks")
-        dataset = _DATASETS[source]
+            raise DataError(
+                f"dataset_name {dataset_name!r} lacks 'spar'; only SPAR's way of drawing marks is supported"
+            )
+        dataset = _DATASETS[origin]
         colour_file, depth_file = (
             Blob(locate(text_of(field(row, key, list)[index], f"{key}[{index}]"), self._roots))
             for key in ("image_list", "depth_list")
         )
-        coding = self._options.coding(DepthCoding(1, far=_FAR, percentile=dataset.percentile))
-        colour, header = probe(colour_file), probe_depth(depth_file)
+        coding = self._options.coding(DepthCoding(1, far=_FAR_METRES, percentile=dataset.percentile))
+        colour = probe(colour_file)
+        header = probe_depth(depth_file)
         depth = DepthRef(depth_file, header.size, coding)
         if dataset.described == "both" and colour.size != depth.size:
             raise DataError(
-                f"{depth.blob.name} is {depth.size} and its colour {colour.size}; they must agree",
+                f"{depth.blob.name} is {depth.size}, but its colour image is {colour.size}; "
+                "the sizes must agree",
                 Reason.BAD_FILE,
             )
         size = colour.size if dataset.described == "colour" else depth.size
         camera = checked_camera(field(row, dataset.intrinsics_key, list), size, dataset.intrinsics_key)
         pose = checked_pose(field(row, "poses", list)[index], f"poses[{index}]")
-        usual = replace(dataset.convention, depth_scale=1) if header.is_float else dataset.convention
-        name = f"{source}/{dataset_name}/{source}/{index}"
-        frame = posed_frame(name, colour, depth, camera, None, pose, self._options.convention(usual))
+        default_convention = (
+            replace(dataset.convention, depth_scale=1) if header.is_float else dataset.convention
+        )
+        name = f"{origin}/{dataset_name}/{origin}/{index}"
+        frame = posed_frame(
+            name, colour, depth, camera, None, pose, self._options.convention(default_convention)
+        )
         return replace(frame, camera=frame.colour_camera) if dataset.described == "colour" else frame
 
 
 def _frame_count(row: Mapping[str, Any]) -> int:
-    counts = {key: len(field(row, key, list)) for key in _LISTS}
+    counts = {key: len(field(row, key, list)) for key in _PER_FRAME_KEYS}
     if len(set(counts.values())) != 1 or not counts["poses"]:
         raise DataError(f"a row needs one or more frames, each with colour, depth and a pose, not {counts}")
     return counts["poses"]

@@ -11,10 +11,11 @@ from dali_mm.errors import DataError
 from dali_mm.util.seeds import digest, permute
 
 RowNumbers = NDArray[np.int64]
+"""An array of row numbers."""
 
 
 class _Part(Source):
-    """Rows keep the numbers that they have in the whole source."""
+    """A subset of a source, in which rows keep the numbers that they have in the whole source."""
 
     def __init__(self, whole: Source) -> None:
         self._whole = whole
@@ -22,37 +23,44 @@ class _Part(Source):
         self.reads_whole_blocks, self.has_transform = whole.reads_whole_blocks, whole.has_transform
 
     def sample(self, row: int) -> Sample:
+        """Returns the sample of a row, given the row's number in the whole source."""
         return self._whole.sample(row)
 
     def _rows_in_each_block(self, rows: RowNumbers) -> RowNumbers:
         return np.diff(np.searchsorted(rows, np.cumsum([0, *self._whole.blocks])))
 
     def _fingerprint_with(self, relation: str, rows: RowNumbers) -> str:
-        """A source without a fingerprint cannot be recognised, and neither can a part of it."""
+        """Returns the subset's fingerprint, which is empty if the whole source has no fingerprint."""
         if not self._whole.fingerprint:
             return ""
         return f"{self._whole.fingerprint} {relation} {digest(rows.tobytes()):016x}"
 
 
 class Limited(_Part):
-    """The first ``count`` rows, or a random choice of that many."""
+    """The first ``count`` rows of a source, or a random choice of that many."""
 
     def __init__(self, whole: Source, count: int, is_random: bool) -> None:
         super().__init__(whole)
-        self._rows, self._is_random = len(whole), is_random
+        self._total_rows = len(whole)
+        self._is_random = is_random
         self.fingerprint = f"{whole.fingerprint} of {len(whole)}"
         self.blocks = [count]
         if not is_random:
-            first = whole.blocks[: bisect_left(list(accumulate(whole.blocks)), count)]
-            self.blocks = [*first, count - sum(first)]
+            full_blocks = whole.blocks[: bisect_left(list(accumulate(whole.blocks)), count)]
+            self.blocks = [*full_blocks, count - sum(full_blocks)]
 
-    def row_at(self, place: int) -> int:
-        """A random subset does not follow the recipe's seed, so that runs with other seeds share it."""
-        return self._whole.row_at(permute(place, self._rows, digest("subset")) if self._is_random else place)
+    def row_at(self, index: int) -> int:
+        """Returns the number of the subset's row at ``index``.
+
+        A random subset does not depend on the recipe's seed, so that runs with different seeds share it.
+        """
+        if self._is_random:
+            index = permute(index, self._total_rows, digest("subset"))
+        return self._whole.row_at(index)
 
 
 class OnlyRows(_Part):
-    """The given rows, which must be sorted."""
+    """The subset of a source that holds only the given rows, which must be sorted."""
 
     def __init__(self, whole: Source, rows: RowNumbers) -> None:
         super().__init__(whole)
@@ -60,12 +68,13 @@ class OnlyRows(_Part):
         self.blocks = [count for count in self._rows_in_each_block(rows).tolist() if count]
         self.fingerprint = self._fingerprint_with("only", rows)
 
-    def row_at(self, place: int) -> int:
-        return int(self._rows[place])
+    def row_at(self, index: int) -> int:
+        """Returns the number, in the whole source, of the subset's row at ``index``."""
+        return int(self._rows[index])
 
 
 class WithoutRows(_Part):
-    """All but the given rows, which must be sorted."""
+    """The subset of a source that holds all but the given rows, which must be sorted."""
 
     def __init__(self, whole: Source, rows: RowNumbers) -> None:
         super().__init__(whole)
@@ -74,17 +83,23 @@ class WithoutRows(_Part):
         self.blocks = [count for count in kept.tolist() if count]
         self.fingerprint = self._fingerprint_with("without", rows)
 
-    def row_at(self, place: int) -> int:
-        return place + int(self._kept_before_each.searchsorted(place, side="right"))
+    def row_at(self, index: int) -> int:
+        """Returns the number, in the whole source, of the subset's row at ``index``."""
+        return index + int(self._kept_before_each.searchsorted(index, side="right"))
 
 
 class Renumbered(OnlyRows):
-    """The given rows, numbered from 0 as if the source held no others. They are prepared so too."""
+    """The given rows of a source, numbered from 0 as if the source held no others.
 
-    def row_at(self, place: int) -> int:
-        return place
+    Prepared shards store the rows under these new numbers too.
+    """
+
+    def row_at(self, index: int) -> int:
+        """Returns ``index``, because the rows are numbered from 0."""
+        return index
 
     def sample(self, row: int) -> Sample:
+        """Returns the sample of a renumbered row. An error also gives the row's original number."""
         original = int(self._rows[row])
         try:
             return self._whole.sample(original)
@@ -93,5 +108,6 @@ class Renumbered(OnlyRows):
             raise DataError(message, error.reason) from error.__cause__
 
     def scene_names(self) -> list[str] | None:
+        """Returns the scene of each of the given rows, or None if the source has no scenes."""
         names = self._whole.scene_names()
         return None if names is None else [names[row] for row in self._rows.tolist()]
