@@ -31,8 +31,9 @@ __all__ = [
     "register_transform",
 ]
 
-# Imported at first use: torch and DALI take seconds, which `dali-mm --help` should not.
-_HOMES = {
+# These names are imported at first use. Importing torch and DALI takes seconds, and `dali-mm --help` should
+# not wait for that.
+_MODULE_BY_NAME = {
     "Batch": "dali_mm.core.batch",
     "InferenceProcessor": "dali_mm.inference",
     "Loader": "dali_mm.loader",
@@ -45,9 +46,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'dali_mm' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_BY_NAME[name]), name)
 
 
 def __dir__() -> list[str]:

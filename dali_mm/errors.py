@@ -4,19 +4,25 @@ from enum import Enum
 
 
 class Error(Exception):
-    """Base of every error that dali-mm raises on purpose."""
+    """The base class of every error that dali-mm raises on purpose."""
 
 
 class RecipeError(Error):
-    """The recipe, an argument of the loader or a saved state is wrong."""
+    """The recipe, an argument of the loader or a saved state is invalid."""
 
 
 class StorageError(Error):
-    """A store or a disk failed or hung. That says nothing about the data, so nothing is skipped."""
+    """An object store or a disk failed or hung.
+
+    Such a failure says nothing about the data, so no row is skipped because of it.
+    """
 
 
 class Reason(str, Enum):
-    """Why something was left out: the keys of ``stats()["skipped"]``."""
+    """The reason why a row, sample or frame was skipped.
+
+    The values are the keys of ``stats()["skipped"]``.
+    """
 
     BAD_ROW = "bad_row"
     BAD_FILE = "bad_file"
@@ -38,12 +44,15 @@ class Reason(str, Enum):
 
     @property
     def is_damage(self) -> bool:
-        """Whether ``on_error: raise`` stops for it. The other reasons occur in healthy datasets."""
+        """Whether the data is damaged, so that ``on_error: raise`` stops the run.
+
+        The other reasons also occur in healthy datasets.
+        """
         return self in ("bad_row", "bad_file", "missing_file", "unsupported", "over_limit")
 
 
 class DataError(Error):
-    """A row or a file cannot be used. The message names it and the cause."""
+    """A row or a file cannot be used. The message names the row or file and the cause."""
 
     def __init__(self, message: str, reason: Reason = Reason.BAD_ROW) -> None:
         super().__init__(message)

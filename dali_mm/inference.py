@@ -34,18 +34,21 @@ _SOURCE = "prompts"
 
 
 class InferenceProcessor:
-    """Makes a batch from a markup string or a list of them. Only one thread at a time may call it.
+    """Makes a batch from a markup string or a list of them.
+
+    Only one thread at a time may call the processor.
 
     Args:
-        recipe: The recipe of ``format: padded`` that the model was trained with. Its first source says where
-            media files lie and which video frames are taken. Its rows are not opened.
-        dtype: The type of the pictures in the batch.
-        padding_side: By default it is the recipe's. Generating from several prompts at once needs ``"left"``.
-        control_tokens: Whether the spelling of a control token in a prompt stands for that token. In training
-            it does not. Set it only if no part of a prompt comes from someone else.
-        device: As for ``Loader``.
-        render: As for ``Loader``.
-        num_threads: As for ``Loader``.
+        recipe: The recipe with ``format: padded`` that the model was trained with. Its first source says
+            where the media files are and which video frames are taken. The source's rows are not opened.
+        dtype: The data type of the pictures in the batch.
+        padding_side: The side on which shorter prompts are padded. The default is the recipe's. Generating
+            from several prompts at once needs ``"left"``.
+        control_tokens: Whether the text of a control token in a prompt becomes that token. In training it
+            never does. Set this only if you trust every part of the prompts.
+        device: The device on which tensors are delivered, as for ``Loader``.
+        render: Whether DALI's operators or CPU kernels process the pixels, as for ``Loader``.
+        num_threads: The number of threads for each of reading, decoding and rendering, as for ``Loader``.
     """
 
     def __init__(
@@ -66,14 +69,18 @@ class InferenceProcessor:
                 "format: InferenceProcessor needs format 'padded' and a source of kind 'markup'"
             )
         if padding_side:
-            entry = FormatEntry(**dict(recipe.format) | {"padding_side": padding_side})
-            recipe = recipe.model_copy(update={"format": entry})
+            format_entry = FormatEntry(**dict(recipe.format) | {"padding_side": padding_side})
+            recipe = recipe.model_copy(update={"format": format_entry})
         self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
         format_ = Padded(recipe, self.tokenizer, for_prompts=True, control_tokens=control_tokens)
         self._items, self._dtype = ItemBuilder(recipe, format_), dtype
         paths = Paths(recipe.folder, "sources[0]")
-        for_prompts = {"path": _beside_rows(options.path, paths), "min_side": 0, "bad_element": "skip_row"}
-        self._parser = MarkupParser(options.model_copy(update=for_prompts), paths)
+        prompt_options = {
+            "path": _media_location(options.path, paths),
+            "min_side": 0,
+            "bad_element": "skip_row",
+        }
+        self._parser = MarkupParser(options.model_copy(update=prompt_options), paths)
         placement = Placement.resolve(device, render, 0, 1, num_threads)
         batch_of = partial(collated, format_, device=placement.device)
         # A damaged file raises at once, so the engine never needs the number of prompts.
@@ -96,17 +103,20 @@ class InferenceProcessor:
         self.close()
 
     def close(self) -> None:
-        """Stops the threads and frees the pipelines. Batches that were returned stay valid."""
+        """Stops the threads and frees the pipelines. Batches that were already returned stay valid."""
         self._close()
 
     def __call__(self, prompts: str | Sequence[str]) -> Batch:
-        """Raises ``DataError`` for a prompt that is over a limit or has an element that cannot be used."""
+        """Returns a batch with one sequence for each prompt.
+
+        Raises ``DataError`` if a prompt is over a limit or has an element that cannot be used.
+        """
         if not self._close.alive:
             raise Error("this InferenceProcessor is closed")
         texts = [prompts] if isinstance(prompts, str) else prompts
         items = tuple(self._item(number, text) for number, text in enumerate(texts))
         if not items:
-            raise DataError("there is no prompt")
+            raise DataError("there is no prompt, because the list of prompts is empty")
         step = PlannedStep(0, None, items, (), Position.start(0))
         try:
             _, batch = self._engine.next(lambda fetchers: iter([step]))
@@ -123,8 +133,11 @@ class InferenceProcessor:
         return waiting.item._replace(sequence=number)
 
 
-def _beside_rows(path: Any, paths: Paths) -> Any:
-    """Returns the location of the rows, or of their folder if only that is left. Media are sought there."""
+def _media_location(path: Any, paths: Paths) -> Any:
+    """Returns the location from which the media files of prompts are looked up, or None.
+
+    That is the location of the source's rows, or their folder if the file of rows no longer exists.
+    """
     if isinstance(path, list | tuple) and names_files(path, paths):
         path = as_location(path[0])
     if isinstance(path, Path):

@@ -1,4 +1,4 @@
-"""The iterator that training reads."""
+"""``Loader``, the iterator that a training loop reads its batches from."""
 
 import os
 import time
@@ -31,23 +31,28 @@ _MODES = ("train", "eval")
 
 
 class Loader(DALIGenericIterator):
-    """Packed training batches from a recipe.
+    """Iterates over the packed batches that a recipe describes.
 
-    One ``for`` covers all epochs. After ``break`` the next continues; after the end it starts again.
-    In a process group, all ranks must build the loader of a finite recipe together: they agree its length.
+    One ``for`` loop covers all epochs. After a ``break``, the next loop continues with the next batch. After
+    the last batch, the next loop starts from the beginning. In a process group, all ranks must build the
+    loader of a finite recipe together, because they have to agree on its length.
 
     Args:
-        recipe: A YAML file, a dict or a ``Recipe``.
-        mode: ``"eval"`` gives each held-out row once, without augmentation, and starts again at every
-            ``iter()``. If no source has a ``holdout``, it gives all rows.
-        steps_per_epoch: Gives an endless run a length. A pass ends when the number of batches so far is a
-            multiple of it, and the next pass continues from there.
-        device: Where tensors are delivered. ``"auto"`` takes torchrun's GPU if there is one, else the CPU.
-        render: ``"dali"`` for DALI's operators or ``"host"`` for CPU kernels; ``"auto"`` follows the device.
-        rank: The data-parallel rank. By default the process group's, or torchrun's.
-        world_size: The number of data-parallel ranks, likewise.
-        num_threads: Threads for each of reading, decoding and rendering. By default this rank's cores.
-        prefetch: Batches made ahead of training.
+        recipe: The path of a recipe file, a dict or a ``Recipe``.
+        mode: With ``"eval"``, the loader gives each held-out row once, without augmentation, and starts
+            again at every ``iter()``. If no source has a ``holdout``, it gives all rows.
+        steps_per_epoch: Gives an endless run a length. A loop ends when the number of batches so far is a
+            multiple of this number, and the next loop continues from there.
+        device: The device on which tensors are delivered. ``"auto"`` takes the GPU that torchrun assigned if
+            there is one, and otherwise the CPU.
+        render: ``"dali"`` processes pixels with DALI's operators, and ``"host"`` with CPU kernels. ``"auto"``
+            chooses between them by the device.
+        rank: The data-parallel rank. The default comes from the process group, or else from torchrun.
+        world_size: The number of data-parallel ranks. The default comes from the process group, or else from
+            torchrun.
+        num_threads: The number of threads for each of reading, decoding and rendering. The default follows
+            this rank's share of the CPU cores.
+        prefetch: The number of batches that are made ahead of training.
     """
 
     def __init__(
@@ -83,19 +88,22 @@ class Loader(DALIGenericIterator):
         self.tokenizer = schedule.tokenizer
         self._position = schedule.start
         self._has_ended = False  # Whether next() has raised StopIteration.
-        self._has_advanced = (
-            False  # Whether a batch was handed out since the start or since a state was loaded.
-        )
+        # Whether a batch was returned since the start or since a state was loaded.
+        self._has_advanced = False
         self._restarts_at_end = False  # Whether reset() was called after the latest batch.
         self._stats = Stats(schedule)
-        maker = BatchMaker(schedule.format, placement, schedule.batch, spare_batches=prefetch + 2)
-        self._engine = schedule.engine(maker, prefetch)
+        batch_maker = BatchMaker(schedule.format, placement, schedule.batch, spare_batches=prefetch + 2)
+        self._engine = schedule.engine(batch_maker, prefetch)
         self._close = weakref.finalize(self, self._engine.close)
-        # The base class schedules its pipelines in every step; here the engine does, when they have work.
-        super().__init__(maker.renderer.pipeline, output_map=[], prepare_first_batch=False)
+        # The base class would run its pipelines in every step. Here the engine runs them when they have work.
+        super().__init__(batch_maker.renderer.pipeline, output_map=[], prepare_first_batch=False)
         self.batch_size = None  # A batch holds as many samples as fit.
 
     def __iter__(self) -> Iterator[Batch]:
+        """Returns an iterator over the remaining batches.
+
+        In evaluation, it always starts at the first batch.
+        """
         if self.mode == "eval":
             self._move_to(self._schedule.start)
             return iter(self.__next__, None)  # Calling iter() on this iterator does not start again.
@@ -107,12 +115,14 @@ class Loader(DALIGenericIterator):
         return self
 
     def __next__(self) -> Batch:
+        """Returns the next batch. After an error, the next call tries the same step again."""
         if not self._close.alive:
             raise Error("this Loader is closed")
         try:
             batch = self._next_batch()
         except StopIteration:
-            # Only now is it known that the latest batch was the last: one rank does not count its batches.
+            # A single rank does not count its batches in advance, so only now is it known that the latest
+            # batch was the last.
             if not self._restarts_at_end:
                 raise
             self._move_to(self._schedule.start)
@@ -133,13 +143,16 @@ class Loader(DALIGenericIterator):
             self._has_ended = True
             raise
         except BaseException:
-            self._engine.stop()  # A further call tries the same step again, also after Ctrl-C.
+            self._engine.stop()  # The next call tries the same step again, even after Ctrl-C.
             raise
         finally:
             self._stats.wait_seconds += time.perf_counter() - started
 
     def __len__(self) -> int:
-        """``steps_per_epoch``, or the batches of a finite run over all epochs. All ranks have as many."""
+        """Returns ``steps_per_epoch``, or the number of batches in all epochs of a finite run.
+
+        The length is the same on all ranks. An endless run without ``steps_per_epoch`` raises ``TypeError``.
+        """
         if self.steps_per_epoch:
             return self.steps_per_epoch
         if self.recipe.epochs is None:
@@ -159,38 +172,45 @@ class Loader(DALIGenericIterator):
         raise TypeError("a Loader cannot be pickled or copied; save state_dict() and build another")
 
     def close(self) -> None:
-        """Stops the threads and frees the pipelines. Batches that were handed out stay valid."""
+        """Stops the threads and frees the pipelines. Batches that were already returned stay valid."""
         self._close()
         release_pipelines(self)
 
     def reset(self) -> None:
-        """After the last batch, goes back to the start. Before it does nothing, like every DALI iterator."""
+        """Goes back to the start if the last batch has been returned.
+
+        Before the last batch it has no effect, as with every DALI iterator.
+        """
         if self._has_ended:
             self._move_to(self._schedule.start)
         else:
             self._restarts_at_end = True
 
     def checkpoints(self) -> NoReturn:
+        """Always raises, because DALI's checkpoints lack the loader's position. Use ``state_dict``."""
         raise Error("DALI's pipeline checkpoints do not hold a Loader's position; use state_dict()")
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data that describes the batches handed out so far."""
+        """Returns this rank's position after the batches returned so far, as plain data."""
         return self._schedule.save(self._position)
 
     def load_state_dict(self, state: States) -> None:
-        """Goes on where a state was saved.
+        """Resumes from a saved state.
 
-        Takes this rank's state, or the list of all ranks' states. The list may be of another world size; all
-        ranks must then load it together.
+        ``state`` is this rank's state, or the list of all ranks' states. The list may come from a run with
+        another world size. In that case all ranks must load it together.
         """
         self._move_to(self._schedule.load(state))
 
     def checkpointable(self, group: torch.distributed.ProcessGroup | None = None) -> Checkpointable:
-        """For ``torch.distributed.checkpoint``. ``group`` is the processes with a loader, or all."""
+        """Returns an object through which ``torch.distributed.checkpoint`` saves and loads the position.
+
+        ``group`` is the group of processes that have a loader. By default it is all processes.
+        """
         return Checkpointable(self, group)
 
     def stats(self) -> dict[str, Any]:
-        """Counts for the batches that this object has handed out."""
+        """Returns statistics of the batches that this object has returned, such as counts of skipped rows."""
         return self._stats.summary()
 
     def _move_to(self, position: Position) -> None:

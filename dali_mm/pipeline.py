@@ -1,4 +1,4 @@
-"""A recipe as a plain DALI pipeline, for those who bring their own iterator or operators."""
+"""Builds a plain DALI pipeline from a recipe, for use with your own iterator or operators."""
 
 import copy
 import os
@@ -35,14 +35,20 @@ def build_pipeline(
     world_size: int | None = None,
     num_threads: int | None = None,
 ) -> "RecipePipeline":
-    """A ``nvidia.dali.Pipeline`` for ``DALIGenericIterator(pipeline, pipeline.output_map)``.
+    """Returns a ``nvidia.dali.Pipeline`` for ``DALIGenericIterator(pipeline, pipeline.output_map)``.
 
     Args:
-        recipe: As for ``Loader``. With pictures, it must set ``images.size``.
-        hook: Adds operators. It gets the resized images (uint8, HWC) and ``"views"`` or ``"pictures"``, and
-            returns images of the same size and type. Colour jitter and normalisation come after it.
-        state: Where to start: from ``state_dict()`` of such a pipeline or of a ``Loader``.
-        device: As for ``Loader``; likewise ``rank``, ``world_size`` and ``num_threads``.
+        recipe: The path of a recipe file, a dict or a ``Recipe``. A recipe with pictures must set
+            ``images.size``.
+        hook: A function that adds DALI operators. It gets the resized images (uint8, HWC) and the word
+            ``"views"`` or ``"pictures"``, and returns images of the same size and type. Colour jitter and
+            normalisation are applied afterwards.
+        state: The state to resume from, as returned by ``state_dict()`` of such a pipeline or of a
+            ``Loader``.
+        device: The device on which tensors are delivered, as for ``Loader``.
+        rank: The data-parallel rank, as for ``Loader``.
+        world_size: The number of data-parallel ranks, as for ``Loader``.
+        num_threads: The number of threads, as for ``Loader``.
     """
     schedule = Schedule(Recipe.load(recipe), Placement.resolve(device, "dali", rank, world_size, num_threads))
     return RecipePipeline(
@@ -51,6 +57,8 @@ def build_pipeline(
 
 
 class RecipePipeline(SelfFedPipeline):
+    """The DALI pipeline that ``build_pipeline`` returns. It feeds itself with the recipe's data."""
+
     def __init__(self, schedule: Schedule, start: Position, hook: Hook) -> None:
         allow_failed_construction(self)
         recipe, placement = schedule.recipe, schedule.placement
@@ -72,25 +80,32 @@ class RecipePipeline(SelfFedPipeline):
         weakref.finalize(self, self._steps.engine.close)
 
     def pack(self, outputs: Mapping[str, torch.Tensor] | Sequence[Mapping[str, torch.Tensor]]) -> Batch:
-        """The batch, or the error, that a ``Loader`` would give for this value of the iterator."""
-        own = outputs if isinstance(outputs, Mapping) else outputs[0]
-        steps = self._steps.fed.get(int(own["step"][0]))
+        """Returns the batch that a ``Loader`` would give for one value of DALI's iterator.
+
+        If a ``Loader`` would raise an error at this step, this method raises the same error.
+        """
+        tensors = outputs if isinstance(outputs, Mapping) else outputs[0]
+        steps = self._steps.fed.get(int(tensors["step"][0]))
         if steps is None:
-            raise Error(f"outputs can be packed for {STEPS_KEPT} steps; these are older")
+            raise Error(
+                f"outputs can be packed for {STEPS_KEPT} steps, but these are older; call pack() sooner"
+            )
         if isinstance(steps, BaseException):
-            raise copy.copy(steps) from steps  # A copy, whose traceback does not keep this pipeline alive.
+            # Raising the stored error itself would give it a traceback that keeps this pipeline alive.
+            raise copy.copy(steps) from steps
         for step in steps:
             self._stats.record(step)
         self._position = steps[-1].planned.after
         batch = self._schedule.batch(
-            steps[-1], self._pixels(own, steps[-1].renders, pixel_type(self._schedule.recipe.outputs))
+            steps[-1], self._pixels(tensors, steps[-1].renders, pixel_type(self._schedule.recipe.outputs))
         )
         assert batch is not None
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """Describes the outputs packed so far."""
+        """Returns the position after the outputs that were last passed to ``pack``."""
         return self._schedule.save(self._position)
 
     def stats(self) -> dict[str, Any]:
+        """Returns the statistics of ``Loader.stats`` for the outputs that were passed to ``pack``."""
         return self._stats.summary() | {"wait_seconds": self._steps.wait_seconds}

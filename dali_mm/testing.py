@@ -1,4 +1,4 @@
-"""Checks for users' own tests."""
+"""Checks that you can call from the tests of your own training code."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ __all__ = ["assert_no_leakage"]
 _MEDIA = ((1, "pixel_values", "image_grid_thw"), (2, "pixel_values_videos", "video_grid_thw"))
 _ADVICE = (
     "The model must get the batch's position_ids (all 4 rows) and use_cache=False, and no attention_mask. "
-    "Layers with linear attention leak even so."
+    "Layers with linear attention leak even then."
 )
 
 
@@ -27,77 +27,80 @@ def assert_no_leakage(
     prepare: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     tolerance: float | None = None,
 ) -> None:
-    """Raises ``AssertionError`` unless packed rows give the logits that their samples give one by one.
+    """Raises ``AssertionError`` unless packed sequences give the logits that their samples give one by one.
 
-    Alone, a sample gets no position ids, so the model's own are the reference.
+    A sample that is run alone gets no position ids, so those that the model computes are the reference.
 
     Args:
-        model: Called as ``model(**batch)``, in evaluation mode and without gradients.
-        loader: Of ``format: transformers``. It is put back where it was. All logits of a batch are held, so
-            give it a small ``max_tokens``.
-        batches: How many to check.
-        prepare: What your training step does to a batch before the model gets it.
-        tolerance: The greatest error, as a part of the greatest logit. By default 0.001, or 0.05 in 16 bits.
+        model: The model. It is called as ``model(**batch)``, in evaluation mode and without gradients.
+        loader: A loader with ``format: transformers``. Its position is restored afterwards. All logits of a
+            batch are held in memory, so give the recipe a small ``max_tokens``.
+        batches: The number of batches to check.
+        prepare: A function that does to a batch what your training step does before it calls the model.
+        tolerance: The largest allowed error, as a fraction of the largest absolute logit. The default is
+            0.001, or 0.05 for a model that computes in 16 bits.
     """
-    device, neighbours = next(model.parameters()).device, 0
-    with _evaluating(model), _put_back(loader), torch.no_grad():
-        for number, given in enumerate(islice(loader, batches)):
+    device = next(model.parameters()).device
+    neighbours = 0
+    with _evaluating(model), _restoring_position(loader), torch.no_grad():
+        for batch_number, raw_batch in enumerate(islice(loader, batches)):
             batch = {
-                key: value.to(device) if torch.is_tensor(value) else value for key, value in given.items()
+                key: value.to(device) if torch.is_tensor(value) else value for key, value in raw_batch.items()
             }
             if "cu_seq_lens_q" not in batch:
                 raise AssertionError("without cu_seq_lens_q, a batch does not tell where its samples start")
             samples = list(_samples(batch))
             neighbours += len(samples) - len(batch["input_ids"])
             inputs = prepare(dict(batch)) if prepare else batch
-            _check(model, inputs, samples, tolerance, f"batch {number}")
+            _check_batch(model, inputs, samples, tolerance, f"batch {batch_number}")
     if not neighbours:
-        raise AssertionError("no row held two samples, so nothing could leak; raise packing.max_tokens")
+        raise AssertionError("no sequence held two samples, so nothing could leak; raise packing.max_tokens")
 
 
-def _check(
+def _check_batch(
     model: torch.nn.Module,
     inputs: Mapping[str, Any],
     samples: list[tuple[slice, dict[str, Any]]],
     tolerance: float | None,
     where: str,
 ) -> None:
-    packed = model(**inputs).logits.flatten(0, 1)
+    packed_logits = model(**inputs).logits.flatten(0, 1)
     if tolerance is None:
         is_half = any(parameter.element_size() < 4 for parameter in model.parameters())
-        tolerance = 0.05 if is_half or packed.element_size() < 4 else 0.001
-    for place, (span, sample) in enumerate(samples):
+        tolerance = 0.05 if is_half or packed_logits.element_size() < 4 else 0.001
+    for index, (span, sample) in enumerate(samples):
         if "labels" in inputs and inputs["labels"].flatten()[span.start] != IGNORED:
             raise AssertionError(
-                f"{where}: sample {place} has a label on its first token, which must be -100"
+                f"{where}: sample {index} has a label on its first token, which must be -100"
             )
-        alone = model(**sample).logits[0].float()
-        error, greatest = (packed[span].float() - alone).abs().max().item(), alone.abs().max().item()
-        if not error <= tolerance * greatest:
+        alone_logits = model(**sample).logits[0].float()
+        error = (packed_logits[span].float() - alone_logits).abs().max().item()
+        largest_logit = alone_logits.abs().max().item()
+        if not error <= tolerance * largest_logit:
             raise AssertionError(
-                f"{where}: the logits of sample {place} differ by {error:.3g} between packed and alone, "
-                f"where the greatest is {greatest:.3g}. {_ADVICE}"
+                f"{where}: the logits of sample {index} differ by {error:.3g} between packed and alone, "
+                f"where the greatest is {largest_logit:.3g}. {_ADVICE}"
             )
 
 
 def _samples(batch: Mapping[str, Any]) -> Iterator[tuple[slice, dict[str, Any]]]:
-    """Each sample's place among all tokens, and its inputs as the model's processor would give them."""
+    """Yields each sample's slice of the batch's tokens, and its inputs as the processor would give them."""
     ids, types = batch["input_ids"].flatten(), batch["mm_token_type_ids"].flatten()
     spans = [slice(*ends) for ends in pairwise(batch["cu_seq_lens_q"].tolist())]
     for span in spans:
         sample = {"input_ids": ids[None, span], "mm_token_type_ids": types[None, span], "use_cache": False}
         sample["attention_mask"] = torch.ones_like(sample["input_ids"])
-        for kind, pixels, grids in _MEDIA:
-            slots = types == kind
+        for token_type, pixels_key, grids_key in _MEDIA:
+            slots = types == token_type
             if not slots[span].any():
                 continue
-            per_slot = len(batch[pixels]) // int(slots.sum())
-            first, stop = (per_slot * int(slots[:end].sum()) for end in (span.start, span.stop))
-            ends = batch[grids].prod(1).cumsum(0)
-            own = (ends > first) & (ends <= stop)
-            sample |= {pixels: batch[pixels][first:stop], grids: batch[grids][own]}
-            if kind == 2 and "second_per_grid_ts" in batch:
-                sample["second_per_grid_ts"] = batch["second_per_grid_ts"][own]
+            patches_per_slot = len(batch[pixels_key]) // int(slots.sum())
+            start, stop = (patches_per_slot * int(slots[:end].sum()) for end in (span.start, span.stop))
+            ends = batch[grids_key].prod(1).cumsum(0)
+            is_in_sample = (ends > start) & (ends <= stop)
+            sample |= {pixels_key: batch[pixels_key][start:stop], grids_key: batch[grids_key][is_in_sample]}
+            if token_type == 2 and "second_per_grid_ts" in batch:
+                sample["second_per_grid_ts"] = batch["second_per_grid_ts"][is_in_sample]
         yield span, sample
 
 
@@ -108,12 +111,12 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, mode in modes:
-            module.training = mode
+        for module, was_training in modes:
+            module.training = was_training
 
 
 @contextmanager
-def _put_back(loader: object) -> Iterator[None]:
+def _restoring_position(loader: object) -> Iterator[None]:
     state = loader.state_dict() if isinstance(loader, Loader) else {}
     try:
         yield

@@ -30,7 +30,7 @@ class TrainingEpochs:
         self.set_epoch(0, seed)
 
     def set_epoch(self, epoch: int, base_seed: int) -> None:
-        """Chooses the epoch that the following passes give."""
+        """Sets the epoch and the trainer's seed for the following iterations."""
         self._seed = digest(self._recipe.seed, int(base_seed), int(epoch)) % 2**32
 
     def __len__(self) -> int:
@@ -43,11 +43,11 @@ class TrainingEpochs:
 
 
 def load_views_recipe(recipe: Any, style: str) -> Recipe:
-    """Loads a recipe whose batches the trainer of that style can read, and makes its fillers real samples."""
+    """Loads a recipe, checks that the trainer of that style can read it, and sets ``fillers: repeat``."""
     loaded = Recipe.load(recipe)
-    given = dict(loaded.format)
-    if (given["name"], given.get("style", "vggt")) != ("views", style):
-        raise RecipeError(f"format: this trainer needs {{name: views, style: {style}}}, not {given}")
+    format_keys = dict(loaded.format)
+    if (format_keys["name"], format_keys.get("style", "vggt")) != ("views", style):
+        raise RecipeError(f"format: this trainer needs {{name: views, style: {style}}}, not {format_keys}")
     if loaded.outputs.pixels == "uint8":
         raise RecipeError(
             "outputs.pixels: this trainer needs pixels from 0 to 1, which 'uint8' does not give"
@@ -58,12 +58,17 @@ def load_views_recipe(recipe: Any, style: str) -> Recipe:
 
 
 def warn_of_differences(settings: Mapping[str, tuple[Any, Any]]) -> None:
-    """``settings`` maps a key of the trainer's configuration to its value there and in the recipe."""
+    """Warns of each setting in which the trainer's configuration differs from the recipe.
+
+    ``settings`` maps a key of the trainer's configuration to its value there and its value in the recipe.
+    """
     for key, (in_trainer, in_recipe) in settings.items():
-        if in_trainer is not None and _plain(in_trainer) != _plain(in_recipe):
-            _log.warning("%s is %s, but the recipe decides and gives %s", key, in_trainer, _plain(in_recipe))
+        if in_trainer is not None and _as_lists(in_trainer) != _as_lists(in_recipe):
+            _log.warning(
+                "%s is %s, but the recipe decides and gives %s", key, in_trainer, _as_lists(in_recipe)
+            )
 
 
-def _plain(value: Any) -> Any:
+def _as_lists(value: Any) -> Any:
     """Turns tuples and OmegaConf's lists into lists, so that they can be compared."""
-    return [_plain(entry) for entry in value] if hasattr(value, "__iter__") else value
+    return [_as_lists(entry) for entry in value] if hasattr(value, "__iter__") else value

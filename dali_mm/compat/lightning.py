@@ -25,6 +25,7 @@ class LoaderCallback(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Stores all ranks' loader states in the checkpoint, instead of the state that Lightning stores."""
         loader = trainer.train_dataloader
         if not isinstance(loader, Loader) or "optimizer_states" not in checkpoint:
             return
@@ -38,6 +39,7 @@ class LoaderCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Keeps the checkpoint's loader states until training starts. Refuses a checkpoint without them."""
         if trainer.state.fn != "fit":
             return
         if _KEY not in checkpoint:
@@ -48,6 +50,7 @@ class LoaderCallback(Callback):
         self._saved = checkpoint[_KEY]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Checks the training loader, and restores its position if the run resumes from a checkpoint."""
         loader = _training_loader(trainer)
         saved, self._saved = self._saved, None
         if saved is None:
@@ -64,6 +67,7 @@ class LoaderCallback(Callback):
         _keep_finished_epoch_closed(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuses a validation ``Loader`` that was not built with ``mode="eval"``."""
         loaders = trainer.val_dataloaders
         if isinstance(loaders, dict):
             loaders = list(loaders.values())
@@ -75,6 +79,7 @@ class LoaderCallback(Callback):
 
 
 def _training_loader(trainer: Trainer) -> Loader:
+    """Returns the trainer's training ``Loader``, after checking that Lightning can resume it exactly."""
     loader = trainer.train_dataloader
     if not isinstance(loader, Loader):
         raise RecipeError(f"train_dataloader: must be one dali_mm.Loader, not {type(loader).__name__}")

@@ -1,6 +1,7 @@
-"""nanoVLM's packer and collator, for samples that a script has already tokenised.
+"""Replacements for nanoVLM's packer and collator, for samples that a script has already tokenised.
 
-This is the one place that takes a bare stream, and it has neither a length nor a state to resume from.
+Only this module accepts a plain stream of samples. Its dataset has neither a length nor a state to resume
+from.
 """
 
 import logging
@@ -23,21 +24,24 @@ from dali_mm.util.seeds import draws
 __all__ = ["ConstantLengthDataset", "VQACollator"]
 
 _Sample = Mapping[str, Any]
-_LISTS = ("images", "model_patch_positions")
+_LIST_KEYS = ("images", "model_patch_positions")
 
 _log = logging.getLogger("dali_mm")
 
 
 class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
-    """Packs of a dataset's samples. It takes nanoVLM's arguments, and these:
+    """Packs a dataset's samples into sequences. It takes nanoVLM's arguments and the three below.
 
     Args:
-        strategy: ``"balanced"`` gives nanoVLM's own packs. ``"tight"`` gives no more, and mostly fewer.
-        seed: Of the order of each window's packs. None leaves them unshuffled.
-        shards_itself: Whether a stream gives each ``DataLoader`` worker its own part. By default, only one
-            with ``iter_for_worker`` or from ``datasets`` is taken to; others are dealt out here.
+        strategy: ``"balanced"`` gives the same packs as nanoVLM. ``"tight"`` never needs more packs than
+            that, and usually needs fewer.
+        seed: The seed that shuffles the packs of each window. None leaves them unshuffled.
+        shards_itself: Whether a stream gives each ``DataLoader`` worker its own part of the data. By default
+            this is assumed only if the stream has ``iter_for_worker`` or comes from ``datasets``. This class
+            divides the samples of other streams among the workers.
 
-    ``skipped`` counts by reason what this process has left out, and ``epoch`` the restarts of the dataset.
+    ``skipped`` counts the samples that this process has skipped, by reason. ``epoch`` counts how often the
+    dataset was restarted.
     """
 
     def __init__(
@@ -57,17 +61,11 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     ) -> None:
         if strategy not in ("balanced", "tight"):
             raise RecipeError(f"strategy: {unknown('strategy', strategy, ('balanced', 'tight'))}")
-        self.dataset, self.infinite, self.seq_length, self.queue_size = (
-            dataset,
-            infinite,
-            seq_length,
-            max(1, queue_size),
-        )
+        self.dataset, self.infinite, self.seq_length = dataset, infinite, seq_length
+        self.queue_size = max(1, queue_size)
         self.max_sample_length, self.num_of_sequences = max_sample_length, num_of_sequences
-        self.max_images_per_example, self.max_images_per_knapsack = (
-            max_images_per_example,
-            max_images_per_knapsack,
-        )
+        self.max_images_per_example = max_images_per_example
+        self.max_images_per_knapsack = max_images_per_knapsack
         self.epoch = 0
         self.skipped: Counter[str] = Counter()
         self._strategy, self._seed, self._shards_itself = strategy, seed, shards_itself
@@ -76,7 +74,7 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
-        samples = self._admitted(*((worker.id, worker.num_workers) if worker else (0, 1)))
+        samples = self._usable_samples(*((worker.id, worker.num_workers) if worker else (0, 1)))
         windows = Prefetcher(self._windows(samples, worker.id if worker else 0), self.queue_size, "pack")
         try:
             for packs in windows:
@@ -84,94 +82,112 @@ class ConstantLengthDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         finally:
             windows.stop()
 
-    def _share(self, worker: int, workers: int) -> Iterable[_Sample | None]:
+    def _worker_samples(self, worker: int, workers: int) -> Iterable[_Sample | None]:
         data = self.dataset
         if hasattr(data, "__len__") and not isinstance(data, torch.utils.data.IterableDataset):
-            with suppress(TypeError, AttributeError):  # A stream's wrapper may only have the method.
+            # A wrapper around a stream may define __len__ and still fail when it is called.
+            with suppress(TypeError, AttributeError):
                 return map(data.__getitem__, range(worker, len(data), workers))
-        has_own = hasattr(data, "iter_for_worker")
-        stream = data.iter_for_worker() if has_own else iter(data)
-        shards_itself = (
-            has_own or hasattr(data, "num_shards") if self._shards_itself is None else self._shards_itself
-        )
+        has_iter_for_worker = hasattr(data, "iter_for_worker")
+        stream = data.iter_for_worker() if has_iter_for_worker else iter(data)
+        shards_itself = self._shards_itself
+        if shards_itself is None:
+            shards_itself = has_iter_for_worker or hasattr(data, "num_shards")
         return stream if shards_itself else islice(stream, worker, None, workers)
 
-    def _admitted(self, worker: int, workers: int) -> Iterator[_Sample]:
+    def _usable_samples(self, worker: int, workers: int) -> Iterator[_Sample]:
         while True:
-            admitted = 0
-            for sample in self._share(worker, workers):
-                if reason := self._refusal(sample):
+            usable = 0
+            for sample in self._worker_samples(worker, workers):
+                if reason := self._skip_reason(sample):
                     self.skipped[reason.value] += 1
                 elif sample is not None:
-                    admitted += 1
+                    usable += 1
                     self._labels.check(sample)
                     yield sample
             if not self.infinite:
                 return
-            if not admitted:
-                if workers > 1 and not all(map(self._refusal, self._share(0, 1))):
-                    return  # Other workers have something.
+            if not usable:
+                if workers > 1 and not all(map(self._skip_reason, self._worker_samples(0, 1))):
+                    return  # Other workers have usable samples.
                 raise DataError(f"a whole pass gave no usable sample; skipped: {dict(self.skipped)}")
             self.epoch += 1
 
-    def _refusal(self, sample: _Sample | None) -> Reason | None:
+    def _skip_reason(self, sample: _Sample | None) -> Reason | None:
         if sample is None:
             return Reason.FILTERED
         if len(sample["input_ids"]) >= min(self.max_sample_length, self.seq_length):
             return Reason.TOO_LONG
         limits = (self.max_images_per_example, self.max_images_per_knapsack)
-        return (
-            Reason.TOO_MANY_IMAGES
-            if any(n is not None and len(sample["images"]) > n for n in limits)
-            else None
-        )
+        if any(limit is not None and len(sample["images"]) > limit for limit in limits):
+            return Reason.TOO_MANY_IMAGES
+        return None
 
     def _windows(self, samples: Iterator[_Sample], worker: int) -> Iterator[list[dict[str, Any]]]:
         window: list[_Sample] = []
-        tokens, random = 0, draws(self._seed, "packs", worker)
+        tokens = 0
+        random = draws(self._seed, "packs", worker)
         while (sample := next(samples, None)) is not None or window:
             if sample is not None:
                 window.append(sample)
                 tokens += len(sample["input_ids"]) + 1
             if sample is None or tokens >= self.seq_length * self.num_of_sequences:
-                packs = [self._joined([window[index] for index in bag]) for bag in self._bags(window)]
+                packs = [self._join_samples([window[index] for index in bag]) for bag in self._bags(window)]
                 if self._seed is not None:
                     random.shuffle(packs)
                 yield packs
                 window, tokens = [], 0
 
     def _bags(self, window: Sequence[_Sample]) -> list[list[int]]:
-        lengths, images = [len(s["input_ids"]) + 1 for s in window], [len(s["images"]) for s in window]
-        most = self.max_images_per_knapsack
+        lengths = [len(sample["input_ids"]) + 1 for sample in window]
+        images = [len(sample["images"]) for sample in window]
+        max_images = self.max_images_per_knapsack
         if self._strategy == "balanced":
-            return balanced_bags(lengths, images, self.seq_length, most, SPARE_BAGS)
-        return fewest_bags(lengths, images, self.seq_length, sum(images) if most is None else most)
+            return balanced_bags(lengths, images, self.seq_length, max_images, SPARE_BAGS)
+        return fewest_bags(
+            lengths, images, self.seq_length, sum(images) if max_images is None else max_images
+        )
 
-    def _joined(self, samples: Sequence[_Sample]) -> dict[str, Any]:
+    def _join_samples(self, samples: Sequence[_Sample]) -> dict[str, Any]:
         pack: dict[str, Any] = {
             key: torch.cat(
-                [part for s in samples for part in (torch.as_tensor(s[key]).long(), torch.tensor([last]))]
+                [
+                    part
+                    for sample in samples
+                    for part in (torch.as_tensor(sample[key]).long(), torch.tensor([separator]))
+                ]
             )
-            for key, last in (("input_ids", self._pad), ("labels", IGNORED), ("attention_mask", 0))
+            for key, separator in (("input_ids", self._pad), ("labels", IGNORED), ("attention_mask", 0))
         }
-        pack |= {key: [entry for sample in samples for entry in _listed(sample, key)] for key in _LISTS}
+        pack |= {
+            key: [entry for sample in samples for entry in _list_entry(sample, key)] for key in _LIST_KEYS
+        }
         return pack | {"sample_lengths": [len(sample["input_ids"]) + 1 for sample in samples]}
 
 
 class VQACollator:
-    """Pads packs, or single samples, on the left to ``max_length``. None and longer ones are left out."""
+    """Pads packs or single samples on the left to ``max_length``.
+
+    An entry that is None or longer than ``max_length`` is left out of the batch.
+    """
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._pad, self.max_length = _pad_id(tokenizer, "tokenizer"), max_length
         self._labels = _LabelCheck("VQACollator")
 
     def __call__(self, batch: Sequence[_Sample | None]) -> dict[str, Any]:
-        rows = [row for row in batch if row is not None and len(row["input_ids"]) <= self.max_length]
-        for row in rows:
-            self._labels.check(row)
-        borders = [row.get("sample_lengths", [len(row["input_ids"])]) for row in rows]
-        lists = {key: [_listed(row, key) for row in rows] for key in _LISTS}
-        return {**left_padded(rows, borders, self.max_length, self._pad), **lists}
+        sequences = [
+            sequence
+            for sequence in batch
+            if sequence is not None and len(sequence["input_ids"]) <= self.max_length
+        ]
+        for sequence in sequences:
+            self._labels.check(sequence)
+        sample_lengths = [
+            sequence.get("sample_lengths", [len(sequence["input_ids"])]) for sequence in sequences
+        ]
+        lists = {key: [_list_entry(sequence, key) for sequence in sequences] for key in _LIST_KEYS}
+        return {**left_padded(sequences, sample_lengths, self.max_length, self._pad), **lists}
 
 
 class _LabelCheck:
@@ -194,12 +210,12 @@ class _LabelCheck:
         )
 
 
-def _listed(sample: _Sample, key: str) -> list[Any]:
+def _list_entry(sample: _Sample, key: str) -> list[Any]:
     return [] if sample.get(key) is None else list(sample[key])
 
 
 def _pad_id(tokenizer: Any, name: str) -> int:
     pad = getattr(tokenizer, "pad_token_id", None)
     if pad is None:
-        raise RecipeError(f"{name}: needs a pad_token_id, which separates samples and pads rows")
+        raise RecipeError(f"{name}: needs a pad_token_id, which separates samples and pads sequences")
     return int(pad)

@@ -22,7 +22,7 @@ _log = logging.getLogger("dali_mm")
 
 
 class _ViewLists:
-    """Gives each batch as the bare list of views. Pi3 calls ``dataset.set_epoch`` where that exists."""
+    """Yields each batch as a plain list of views. Pi3 calls ``dataset.set_epoch`` if that method exists."""
 
     def __init__(self, dataset: TrainingEpochs | Loader) -> None:
         self.dataset = dataset
@@ -51,12 +51,15 @@ def create_dataloader(cfg: Mapping[str, Any], mode: str, **loader_options: Any) 
         return _ViewLists(Loader(_test_recipe(cfg), mode="eval", **loader_options))
     recipe, train = load_views_recipe(cfg["recipe"], "pi3"), cfg["train"]
     require_whole("train.iters_per_epoch", train["iters_per_epoch"], 1)
-    _warn_of_surprises(recipe, train)
+    _warn_of_mismatches(recipe, train)
     return _ViewLists(TrainingEpochs(recipe, train["iters_per_epoch"], train["base_seed"], loader_options))
 
 
 def _test_recipe(cfg: Mapping[str, Any]) -> Recipe:
-    """Pi3 validates on 8 views, at the training size if that is fixed, and otherwise at 518 x 336."""
+    """Returns the recipe for validation.
+
+    Pi3 validates on 8 views, at the training size if that is fixed, and otherwise at 518 x 336.
+    """
     if cfg.get("test_recipe"):
         return load_views_recipe(cfg["test_recipe"], "pi3")
     recipe = load_views_recipe(cfg["recipe"], "pi3")
@@ -69,7 +72,7 @@ def _test_recipe(cfg: Mapping[str, Any]) -> Recipe:
     return recipe.model_copy(update={"views": recipe.views.model_copy(update=changes)})
 
 
-def _warn_of_surprises(recipe: Recipe, train: Mapping[str, Any]) -> None:
+def _warn_of_mismatches(recipe: Recipe, train: Mapping[str, Any]) -> None:
     for name, source in zip(recipe.source_names, recipe.sources, strict=True):
         if not getattr(source, "dataset", None):
             _log.warning(

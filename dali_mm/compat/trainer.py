@@ -41,13 +41,15 @@ class TrainerMixin(TokenMeanLoss):
     model: Any
     train_dataset: Any
     _batches_ahead = 0
-    """How far Trainer's count of batches is beyond the loader's, after a change of accumulation."""
+    """The number of batches by which Trainer's count exceeds the loader's, after a resume with another
+    ``gradient_accumulation_steps``."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_transformers(OLDEST_TRANSFORMERS, "TrainerMixin", "an older Trainer cannot resume a Loader")
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self) -> Loader:
+        """Returns ``train_dataset`` itself, which must be a ``Loader`` in training mode."""
         loader = self.train_dataset
         if not isinstance(loader, Loader):
             raise RecipeError(f"train_dataset: must be a dali_mm.Loader, not {type(loader).__name__}")
@@ -57,6 +59,7 @@ class TrainerMixin(TokenMeanLoss):
         return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Returns an evaluation ``Loader`` as it is, and leaves any other dataset to ``Trainer``."""
         loader = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(eval_dataset, str):
             loader = self.eval_dataset[eval_dataset]
@@ -67,6 +70,7 @@ class TrainerMixin(TokenMeanLoss):
         return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Refuses a ``Loader``, and leaves any other dataset to ``Trainer``."""
         if isinstance(test_dataset, Loader):
             raise RecipeError(
                 "predict() cannot take a Loader, since its packed sequences are not the dataset's rows; "
@@ -75,9 +79,11 @@ class TrainerMixin(TokenMeanLoss):
         return self._base().get_test_dataloader(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        return dataloader  # Its state has put it there.
+        """Returns the loader without skipping any batches."""
+        return dataloader  # Loading its state has already moved the loader past those batches.
 
     def set_initial_training_values(self, args: Any, dataloader: Loader) -> Any:
+        """Lets ``Trainer`` compute the run's length. Refuses a ``max_steps`` beyond a finite recipe's end."""
         if dataloader.recipe.epochs is None:
             return self._base().set_initial_training_values(args, dataloader)
         batches = len(dataloader) + self._batches_ahead
@@ -86,14 +92,16 @@ class TrainerMixin(TokenMeanLoss):
         return self._base().set_initial_training_values(args, range(batches))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        """Returns the batches of one optimizer step, and the number of their labels."""
         if self.train_dataset.steps_per_epoch is not None:
             epoch_iterator = _across_passes(self.train_dataset)
         batches = [without_filler_labels(batch) for batch in islice(epoch_iterator, num_batches)]
         return batches, self._start_step(batches)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Restores the loader's position if a checkpoint is given, and then trains as ``Trainer`` does."""
         loader = self.get_train_dataloader()
-        # Checked now, so that a mistake does not show only at the first evaluation.
+        # The evaluation loaders are checked now, so that a mistake does not wait for the first evaluation.
         for dataset in (
             self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         ):
@@ -102,7 +110,8 @@ class TrainerMixin(TokenMeanLoss):
         if loader.recipe.epochs is not None and self.args.max_steps <= 0 and self.args.num_train_epochs > 1:
             _log.warning("the recipe's `epochs` sets the length of the run; num_train_epochs is now 1")
             self.args.num_train_epochs = 1
-        folder, self._batches_ahead = resume_from_checkpoint, 0
+        folder = resume_from_checkpoint
+        self._batches_ahead = 0
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
         if folder and not self.args.ignore_data_skip:
@@ -110,12 +119,17 @@ class TrainerMixin(TokenMeanLoss):
             if not path.exists():
                 raise RecipeError(f"{path}: no such file; set ignore_data_skip to start the data again")
             loader.load_state_dict(read_states(read_text(path), path))
-            done = read_json(Path(folder, "trainer_state.json"))["global_step"]
-            self._batches_ahead = done * self.args.gradient_accumulation_steps - loader.state_dict()["step"]
+            steps_done = read_json(Path(folder, "trainer_state.json"))["global_step"]
+            self._batches_ahead = (
+                steps_done * self.args.gradient_accumulation_steps - loader.state_dict()["step"]
+            )
         return self._base().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """A checkpoint starts with this call, so one that is otherwise whole has the loader's state too."""
+        """Saves the model. For a checkpoint, it first saves the loader states of all ranks.
+
+        ``Trainer`` starts a checkpoint with this call, so every complete checkpoint has the loader's state.
+        """
         if not _internal_call or output_dir is None:
             self._base().save_model(output_dir, _internal_call)
             return
@@ -123,12 +137,16 @@ class TrainerMixin(TokenMeanLoss):
         if self.args.should_save:
             os.makedirs(output_dir, exist_ok=True)
             Path(output_dir, STATE_FILE).write_text(states)
-        with _saving_own_names(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+        with _saving_current_weight_names(
+            self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        ):
             self._base().save_model(output_dir, _internal_call)
 
     def _require_whole_batches(self) -> None:
         if self.args.n_gpu > 1:
-            raise RecipeError("a packed batch cannot be split by DataParallel; use torchrun, or show one GPU")
+            raise RecipeError(
+                "a packed batch cannot be split by DataParallel; use torchrun, or make only one GPU visible"
+            )
 
 
 def _require_eval_mode(loader: Loader) -> None:
@@ -137,17 +155,21 @@ def _require_eval_mode(loader: Loader) -> None:
 
 
 def _across_passes(loader: Loader) -> Iterator[Any]:
-    """After a resume with another accumulation, Trainer's epochs do not end where the loader's do."""
+    """Yields batches endlessly, across the ends of the loader's epochs.
+
+    After a resume with another gradient accumulation, Trainer's epochs do not end where the loader's do.
+    """
     while True:
         # Not `yield from`, which would close the loader when this generator is dropped.
         for batch in loader:  # noqa: UP028
             yield batch
 
 
-def _saving_own_names(model: Any) -> AbstractContextManager[None]:
-    """Qwen2-VL and Qwen2.5-VL save their weights under older names, which ``Trainer`` does not map back.
+def _saving_current_weight_names(model: Any) -> AbstractContextManager[None]:
+    """Returns a context in which the model saves its weights under the names that it has in memory.
 
-    It would resume with only a warning, and with none of what was learnt.
+    Qwen2-VL and Qwen2.5-VL otherwise save their weights under older names, which ``Trainer`` does not map
+    back. ``Trainer`` would then resume with only a warning, and without any of the trained weights.
     """
     if not isinstance(model, PreTrainedModel):
         return nullcontext()

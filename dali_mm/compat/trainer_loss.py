@@ -27,7 +27,7 @@ class _EvaluationSums:
 
 
 class TokenMeanLoss:
-    """The part of ``TrainerMixin`` that weighs batches."""
+    """The part of ``TrainerMixin`` that weights each batch's loss by its number of labels."""
 
     accelerator: Any
     args: Any
@@ -42,6 +42,7 @@ class TokenMeanLoss:
     """Set while a ``Loader`` is being evaluated."""
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Runs ``Trainer``'s step, with the loss scaled by the batch's share of the step's labels."""
         if self._step_weight is None:
             return self._base().training_step(model, inputs, num_items_in_batch)
         # DDP divides the summed gradients by the number of processes.
@@ -53,6 +54,7 @@ class TokenMeanLoss:
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, **kwargs: Any
     ) -> Any:
+        """Runs ``Trainer``'s step, and adds the batch's weighted loss to the sums of the evaluation."""
         step = partial(self._base().prediction_step, ignore_keys=ignore_keys, **kwargs)
         if self._evaluation is None:
             return step(model, inputs, prediction_loss_only)
@@ -64,7 +66,7 @@ class TokenMeanLoss:
         if loss is not None and weight > 0:
             self._evaluation.loss += loss.item() * weight
             self._evaluation.weight += weight
-        # Trainer gathers these, which needs as many sequences on every rank.
+        # Trainer gathers these, which needs the same number of sequences on every rank.
         pad = partial(self.accelerator.pad_across_processes, dim=0, pad_index=IGNORED)
         return loss, None if logits is None else pad(logits), None if labels is None else pad(labels)
 
@@ -76,6 +78,7 @@ class TokenMeanLoss:
         ignore_keys: Any = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        """Runs ``Trainer``'s loop. For a ``Loader``, the loss is the mean over all labels on all ranks."""
         arguments = (dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if not isinstance(dataloader, Loader):
             return self._base().evaluation_loop(*arguments)
@@ -98,7 +101,7 @@ class TokenMeanLoss:
         return output._replace(num_samples=int(samples))
 
     def _start_step(self, batches: list[Any]) -> torch.Tensor | None:
-        """Adds up the weights of an optimizer step's batches. Returns its count of labels, if any."""
+        """Adds up the weights of an optimizer step's batches. Returns the sum, or None without ``labels``."""
         weight = sum(self._weight(batch) for batch in batches)
         if self.args.average_tokens_across_devices:
             weight = int(self._summed_over_ranks(weight)[0])
@@ -108,7 +111,7 @@ class TokenMeanLoss:
         return torch.tensor(self._step_weight, device=self.args.device)
 
     def _weight(self, batch: Mapping[str, Any]) -> int:
-        """The number of labels that are predicted. In formats without labels, real batches weigh the same."""
+        """Returns the number of predicted labels. A filler weighs 0, and a batch without ``labels`` 1."""
         if getattr(batch, "is_filler", False):
             return 0
         if "labels" not in batch:
@@ -117,7 +120,7 @@ class TokenMeanLoss:
         return int((labels != IGNORED).sum())
 
     def _with_defined_loss(self, batch: Any) -> Any:
-        """Gives a batch without labels one, since a mean over none is NaN even with a weight of 0."""
+        """Adds one label to a batch that has none, since a mean over no labels is NaN even at weight 0."""
         if "labels" not in batch or self._weight(batch) > 0:
             return batch
         labels = batch["labels"].clone()
@@ -150,12 +153,15 @@ class TokenMeanLoss:
         return list(self.accelerator.reduce(tensor, "sum").tolist())
 
     def _base(self) -> Any:
-        """The ``Trainer`` class that follows the mixin."""
+        """Returns a proxy for the ``Trainer`` class that follows the mixin among the base classes."""
         return super()
 
 
 def without_filler_labels(batch: Any) -> Any:
-    """A filler that repeats a sample has that sample's labels, which must not reach a loss or a metric."""
+    """Returns the batch, with all labels set to ``IGNORED`` in place if it is a filler.
+
+    A filler that repeats a sample has that sample's labels, which must not reach a loss or a metric.
+    """
     if getattr(batch, "is_filler", False) and "labels" in batch:
         batch["labels"] = torch.full_like(batch["labels"], IGNORED)
     return batch
@@ -163,12 +169,12 @@ def without_filler_labels(batch: Any) -> Any:
 
 @contextmanager
 def replaced(instance: object, **attributes: Any) -> Iterator[None]:
-    """Sets attributes or hides methods of one object for a while."""
-    before = {name: value for name, value in vars(instance).items() if name in attributes}
+    """Sets attributes or overrides methods of one object until the ``with`` block ends."""
+    originals = {name: value for name, value in vars(instance).items() if name in attributes}
     vars(instance).update(attributes)
     try:
         yield
     finally:
         for name in attributes:
             del vars(instance)[name]
-        vars(instance).update(before)
+        vars(instance).update(originals)

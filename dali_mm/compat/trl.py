@@ -69,21 +69,25 @@ class SFTTrainer(TrainerMixin, sft_trainer.SFTTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        """Returns TRL's loss, and records the batch's numbers of labels and tokens for the metrics."""
         labels = self._weight(inputs)
         tokens = inputs["input_ids"].numel() if labels else 0
-        labels_of_all, tokens_of_all = self._summed_over_ranks(labels, tokens)
+        labels_on_all_ranks, tokens_on_all_ranks = self._summed_over_ranks(labels, tokens)
         tokens_before: int = self._total_train_tokens
         loss = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         mode = "train" if self.model.training else "eval"
-        self._labels_since_log[mode].append(labels_of_all)
+        self._labels_since_log[mode].append(labels_on_all_ranks)
         if mode == "train":
             # TRL counts position ids, of which Qwen-VL has four for each token.
-            self._total_train_tokens: int = tokens_before + int(tokens_of_all)
+            self._total_train_tokens: int = tokens_before + int(tokens_on_all_ranks)
             self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """TRL would average its metrics over batches, which depend on the packing and the world size."""
+        """Logs the metrics, with entropy and token accuracy averaged over labels.
+
+        TRL would average them over batches, which depend on the packing and the world size.
+        """
         mode = "train" if self.model.training else "eval"
         weights, metrics = self._labels_since_log[mode], self._metrics[mode]
         for name in _METRICS_PER_LABEL:
@@ -103,7 +107,7 @@ class SFTTrainer(TrainerMixin, sft_trainer.SFTTrainer):
 
 
 def _reset_batching_options(args: SFTConfig) -> None:
-    """Puts them back to their defaults, since TRL would check them against its placeholder dataset."""
+    """Resets TRL's batching options to their defaults, since TRL would check them against the placeholder."""
     defaults = {field.name: field.default for field in fields(SFTConfig) if field.name in _BATCHING_OPTIONS}
     changed = [name for name, default in defaults.items() if getattr(args, name) not in (default, None)]
     if changed:

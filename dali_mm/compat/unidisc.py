@@ -18,7 +18,7 @@ from dali_mm.recipe.sections import PackingOptions
 __all__ = ["get_dataloaders"]
 
 _EMPTY_SLOT = -1
-"""The id of a slot that UniDisc fills with a code of a raw picture."""
+"""The id of a token slot that UniDisc later fills with a code of a raw picture."""
 
 _log = logging.getLogger("dali_mm")
 
@@ -40,9 +40,9 @@ def get_dataloaders(
         config: UniDisc's configuration, with the path of a recipe as ``data.recipe``. Validation reads that
             recipe's held-out rows, or the recipe that ``data.valid_recipe`` names.
         tokenizer: UniDisc's tokenizer.
-        skip_train: Returns None in place of the training loader.
-        skip_valid: Returns None in place of the validation loader.
-        device: Where tensors are delivered.
+        skip_train: If true, None is returned instead of the training loader.
+        skip_valid: If true, None is returned instead of the validation loader.
+        device: The device on which tensors are delivered.
     """
     train_recipe = getattr(config.data, "recipe", None)
     if train_recipe is None:
@@ -68,8 +68,9 @@ def get_dataloaders(
     return train_loader, valid_loader
 
 
-def _fitted_recipe(given: Any, config: Any, tokenizer: Any, batch_size: int) -> Recipe:
-    recipe = Recipe.load(given)
+def _fitted_recipe(recipe_or_path: Any, config: Any, tokenizer: Any, batch_size: int) -> Recipe:
+    """Loads a recipe, and replaces its settings with those that UniDisc's configuration decides."""
+    recipe = Recipe.load(recipe_or_path)
     if recipe.format.name != "tokens":
         raise RecipeError(f"format: UniDisc reads the format 'tokens', not {recipe.format.name!r}")
     format_keys = dict(recipe.format) | {"img_token_shift": config.data.img_token_shift}
@@ -86,7 +87,7 @@ def _fitted_recipe(given: Any, config: Any, tokenizer: Any, batch_size: int) -> 
 
 
 def _check_format(options: TokensOptions, config: Any) -> None:
-    """Refuses what UniDisc would train on wrongly, without an error of its own."""
+    """Refuses settings with which UniDisc would train wrongly without raising an error."""
     if options.pack and not config.data.require_sample_ids:
         raise RecipeError(
             "format.pack: UniDisc keeps the samples of a sequence apart only in its interleaved "
@@ -114,7 +115,7 @@ class _UniDiscLoader:
         self.sampler = _AllRanksState(self.loader)
 
     def __len__(self) -> int:
-        """An epoch of an endless recipe has as many sequences as the sources have rows."""
+        """Returns the batches in an epoch. An endless recipe's epoch has one sequence for each row."""
         if self.loader.recipe.epochs is not None:
             return len(self.loader)
         return math.ceil(len(self.dataset) / (self.loader.recipe.packing.rows * self.loader.world_size))
@@ -130,10 +131,10 @@ class _UniDiscLoader:
 
 
 class _AllRanksState:
-    """Stands where UniDisc expects its sampler.
+    """The object that UniDisc saves and restores as its sampler.
 
     UniDisc asks only the first rank for a state, and later gives that state to every rank. The ranks
-    therefore share their positions at each batch, so that any one of them can answer for all.
+    therefore share their positions at each batch, so that any one of them can return the state of all.
     """
 
     def __init__(self, loader: Loader) -> None:

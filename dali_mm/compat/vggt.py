@@ -16,7 +16,7 @@ from dali_mm.runtime.placement import Placement, require_whole
 __all__ = ["DynamicTorchDataset"]
 
 _STEPS_PER_EPOCH = 1_000_000
-"""The length that VGGT's own loader states. The trainer ends an epoch at ``limit_train_batches``."""
+"""The length that VGGT's own loader reports. The trainer ends an epoch at ``limit_train_batches``."""
 
 _REPLACED_OPTIONS = (
     "dataset",
@@ -39,9 +39,10 @@ class DynamicTorchDataset:
         common_config: VGGT's own section. With ``training: False``, the loader gives the held-out scenes.
         accum_steps: The number of parts into which the trainer splits the scenes of a training batch.
         device: Where tensors are delivered. VGGT's own normalisation takes only CPU tensors.
-        num_threads: As for ``Loader``.
-        seed: The trainer's seed, which it also assigns later.
-        max_img_per_gpu: Only compared with the recipe's ``packing.max_images``.
+        num_threads: The number of threads, as for ``Loader``.
+        seed: The trainer's seed. The trainer also assigns it to the attribute ``seed`` later.
+        max_img_per_gpu: This has no effect, but causes a warning if it differs from the recipe's
+            ``packing.max_images``.
     """
 
     def __init__(
@@ -54,9 +55,9 @@ class DynamicTorchDataset:
         num_threads: int | None = None,
         seed: int = 42,
         max_img_per_gpu: int | None = None,
-        **replaced: Any,
+        **replaced_options: Any,
     ) -> None:
-        for key in replaced:
+        for key in replaced_options:
             if key not in _REPLACED_OPTIONS:
                 raise RecipeError(unknown("argument", key, ("accum_steps", "device", "num_threads", "seed")))
         require_whole("accum_steps", accum_steps, 1)
@@ -78,18 +79,24 @@ class DynamicTorchDataset:
         )
 
     def get_loader(self, epoch: int) -> "Loader | _SplittableBatches":
-        """Gives the batches of an epoch. Validation always gives the same. All ranks must call this."""
+        """Returns the batches of an epoch. All ranks must call this together.
+
+        Validation gives the same batches in every epoch.
+        """
         if self._validation is not None:
             return self._validation
-        # Newer versions of the trainer add the rank to the epoch. Ranks need one seed to share the scenes
-        # out, so all of them take the smallest number.
-        (negated,) = Placement.resolve("cpu", "auto", None, None, None).greatest(-epoch)
+        # Newer versions of the trainer add the rank to the epoch. All ranks need the same seed to divide
+        # the scenes among them, so they all take the smallest epoch number.
+        (negated_epoch,) = Placement.resolve("cpu", "auto", None, None, None).greatest(-epoch)
         batches = TrainingEpochs(self._recipe, _STEPS_PER_EPOCH, self.seed, self._loader_options)
-        batches.set_epoch(-negated, self.seed)
+        batches.set_epoch(-negated_epoch, self.seed)
         return _SplittableBatches(batches, self._accum_steps)
 
     def _require_finished_batches(self, common_config: Mapping[str, Any]) -> None:
-        """On a GPU the trainer must skip ``_process_batch``, which repeats a batch and then normalises it."""
+        """Refuses settings that need the trainer's ``_process_batch``.
+
+        That method repeats a batch and then normalises it. The trainer must skip it for batches on a GPU.
+        """
         if common_config.get("repeat_batch"):
             raise RecipeError(
                 "common_config.repeat_batch needs device 'cpu': the reversed copy of a scene must be "

@@ -1,1 +1,1 @@
-"""The vocabulary that every source and format shares, and the recipe."""
+"""The types that sources, the planner, the renderers and formats share."""

@@ -1,4 +1,4 @@
-"""The batch that training reads."""
+"""``Batch``, the dict of tensors that a training loop receives."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from dali_mm.core.step import FramedStep
 
 
 class Origin(NamedTuple):
-    """What it takes to draw a batch, beside its tensors."""
+    """What a preview needs to draw a batch, in addition to the batch's tensors."""
 
     step: FramedStep
     format: Format
@@ -19,10 +19,11 @@ class Origin(NamedTuple):
 
 
 class Batch(dict[str, Any]):
-    """A dict with the keys that the format names. They can also be read and set as attributes.
+    """A dict with the keys that the format defines. The keys can also be read and set as attributes.
 
-    ``samples`` says in order where each sample came from. A batch with ``is_filler`` set lists none, and only
-    keeps its rank in step. The methods that move tensors return a new batch.
+    ``samples`` lists where each sample came from, in order. A batch with ``is_filler`` set lists no samples,
+    and exists only to keep its rank in step with the others. The methods that move tensors return a new
+    batch.
     """
 
     def __init__(
@@ -59,13 +60,18 @@ class Batch(dict[str, Any]):
         return self._origin.as_html(self) if self._origin else None
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the entries as a plain dict."""
         return dict(self)
 
     def copy(self) -> "Batch":
+        """Returns a shallow copy that keeps ``samples`` and ``is_filler``."""
         return Batch(self)
 
     def to(self, *args: Any, **kwargs: Any) -> "Batch":
-        """Takes the arguments of ``Tensor.to``. A dtype leaves ids, indexes and boolean masks as they are."""
+        """Returns a batch whose tensors are moved or cast, given the arguments of ``Tensor.to``.
+
+        A dtype applies only to floating-point tensors, so ids, indexes and boolean masks keep their types.
+        """
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_floating_point():
@@ -76,10 +82,11 @@ class Batch(dict[str, Any]):
         return self._map(move)
 
     def cuda(self, device: torch.device | int | str | None = None, non_blocking: bool = False) -> "Batch":
+        """Returns a batch whose tensors are on a GPU."""
         return self._map(lambda tensor: tensor.cuda(device, non_blocking))
 
     def pin_memory(self) -> "Batch":
-        """Pins the tensors that are on the CPU. Without a GPU there is nothing to pin for."""
+        """Returns a batch whose CPU tensors are in pinned memory. Without a GPU, nothing is pinned."""
         pinnable = torch.cuda.is_available()
         return self._map(lambda tensor: tensor.pin_memory() if pinnable and tensor.is_cpu else tensor)
 
@@ -89,7 +96,9 @@ class Batch(dict[str, Any]):
                 return change(value)
             if isinstance(value, dict):
                 return {key: visit(entry) for key, entry in value.items()}
-            return [visit(entry) for entry in value] if isinstance(value, list) else value
+            if isinstance(value, list):
+                return [visit(entry) for entry in value]
+            return value
 
         changed = Batch(self)
         changed.update(visit(self))

@@ -36,19 +36,19 @@ class Capacity:
     """How much a batch can hold. The planner never exceeds any of these limits."""
 
     max_tokens: int
-    """The greatest length of a sequence."""
+    """The maximum length of a sequence."""
     max_sample_tokens: int
-    """The greatest length of a sample."""
+    """The maximum length of a sample."""
     sequences: int = 1
     """The number of sequences in a batch."""
     unit: str = "tokens"
-    """What lengths are counted in, for messages."""
+    """The unit of those lengths, as error messages name it."""
     max_images: int | None = None
-    """The most pictures in a sequence, however many tiles or patches each has."""
+    """The maximum number of pictures in a sequence, however many tiles or patches each has."""
     max_sample_images: int | None = None
-    """The most pictures in a sample."""
+    """The maximum number of pictures in a sample."""
     max_pixels: int | None = None
-    """The most pixels in all pictures and video frames of a batch."""
+    """The maximum number of pixels in all pictures and video frames of a batch."""
     is_packed: bool = True
     """Whether a sequence may hold several samples."""
 
@@ -59,13 +59,15 @@ class Capacity:
         """Returns the limits that a recipe's ``packing`` section sets.
 
         Args:
-            packing: That section.
+            packing: The recipe's ``packing`` section.
             default_tokens: The length of a sequence if the recipe does not set ``max_tokens``.
             reserved: The tokens of each sequence that the format keeps for itself.
             is_packed: Whether a sequence may hold several samples.
         """
         max_tokens = (packing.max_tokens or default_tokens) - reserved
-        image_limits = [n for n in (packing.max_sample_images, packing.max_images) if n is not None]
+        image_limits = [
+            limit for limit in (packing.max_sample_images, packing.max_images) if limit is not None
+        ]
         return cls(
             max_tokens=max_tokens,
             max_sample_tokens=min(packing.max_sample_tokens or max_tokens, max_tokens),
@@ -79,7 +81,7 @@ class Capacity:
 
 @dataclass(frozen=True, slots=True)
 class LayoutContext:
-    """What a format needs beside the sample in order to lay it out the same way every time."""
+    """What a format needs, in addition to the sample, to lay the sample out the same way every time."""
 
     seed: int
     sample_id: SampleId
@@ -111,16 +113,18 @@ class Format(ABC):
     ``colour``, ``dropout`` or ``outputs`` is refused, unless that key is in ``ignores``.
     """
     ignores: tuple[str, ...] = ()
-    """Keys and sections that get only a warning, so that several formats can share one recipe."""
+    """The keys and sections that only cause a warning, so that several formats can share one recipe."""
     capacity: Capacity
     """How much a batch can hold."""
     computes_with_pixels = True
-    """Whether ``collate`` reads or copies pixel values. If not, it runs while they are being written."""
+    """Whether ``collate`` reads or copies pixel values. If not, it runs while they are still being
+    written."""
     has_blank_filler = False
     """Whether the format implements ``blank_filler``. If not, its fillers repeat a real sample."""
     view_patch = 14
-    """The sides of a view are multiples of this."""
+    """The width and height of a view are multiples of this number of pixels."""
     view_normalisation = IMAGENET
+    """The normalisation that is applied to the pixels of views."""
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         options = self.options_type.parse(dict(recipe.format), "format")
@@ -149,7 +153,7 @@ class Format(ABC):
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
-        """Returns a batch without samples or loss that still takes a model through each of its encoders.
+        """Returns a batch without samples or loss that still makes a model run each of its encoders.
 
         ``examples`` holds one sample of each source.
         """
@@ -164,9 +168,9 @@ class Format(ABC):
         raise NotImplementedError
 
     def plain_pipeline_patches(self) -> Patches | None:
-        """Returns the patches of its pictures for ``build_pipeline``, or None if it has no pictures.
+        """Returns the patches of the format's pictures for ``build_pipeline``, or None if it has none.
 
-        It raises if the pictures can differ in size, since DALI's own iterator needs one shape.
+        Raises ``RecipeError`` if the pictures can differ in size, since DALI's own iterator needs one shape.
         """
         raise RecipeError(
             f"format: the pictures of format {self.options.name!r} differ in size, and a plain pipeline "
@@ -180,10 +184,12 @@ class Format(ABC):
         ``attention_mask`` the batch has. Each must have one row for each sequence.
         """
         segments = [segment for items in sequences for item in items for segment in item.segments]
-        picture_ids = [id_ for s in segments if isinstance(s, PictureSegment) for id_ in set(s.ids)]
+        picture_ids = [
+            id_ for segment in segments if isinstance(segment, PictureSegment) for id_ in set(segment.ids)
+        ]
         readbacks = []
-        for number in range(len(batch.get("input_ids", ()))):
-            arrays = {key: as_array(batch[key][number]) for key in _USUAL_KEYS if batch.get(key) is not None}
+        for index in range(len(batch.get("input_ids", ()))):
+            arrays = {key: as_array(batch[key][index]) for key in _USUAL_KEYS if batch.get(key) is not None}
             ids = arrays["input_ids"]
             is_real = arrays.get("attention_mask", np.ones_like(ids)).astype(np.int64)
             samples = arrays.get("sample_ids", is_real - 1)
@@ -202,7 +208,7 @@ class Format(ABC):
         return [batch[output]] if output in batch else []
 
     def read_views(self, batch: Mapping[str, Any]) -> Iterable[ViewReadback]:
-        """Reads a batch's views back for a preview. It gives none if the recipe omits a part of them."""
+        """Reads a batch's views back for a preview. Returns none if the recipe omits one of their tensors."""
         return ()
 
 

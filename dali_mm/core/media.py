@@ -1,4 +1,4 @@
-"""References to pixels that have not been read."""
+"""References to images, videos and depth maps whose pixels have not been read yet."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from dali_mm.geometry.camera import Camera, Floats, Size
 
 
 class Extent(NamedTuple):
-    """A run of a file's bytes, and their CRC-32 if it is known."""
+    """A range of bytes in a file, with their CRC-32 if it is known."""
 
     file: str
     start: int
@@ -18,7 +18,11 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Blob:
-    """Encoded bytes: the file or URL at ``name``, ``data`` that came inside a row, or a member of a tar."""
+    """The encoded bytes of a file.
+
+    They are ``data`` if they came inside a row, or ``extent`` if they are a member of a tar archive.
+    Otherwise they are read from the path or URL in ``name``.
+    """
 
     name: str
     data: bytes | None = field(default=None, repr=False)
@@ -27,19 +31,23 @@ class Blob:
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
-    """A disc at (x, y) or a box at (left, top, right, bottom), in thousandths of the image's sides."""
+    """A disc or a box that is drawn on an image.
+
+    ``at`` is (x, y) for a disc and (left, top, right, bottom) for a box, in thousandths of the image's width
+    and height.
+    """
 
     kind: Literal["point", "bbox"]
     colour: str
     at: tuple[float, ...]
     label: str = ""
-    """Text that is printed beside it."""
+    """The text that is printed next to the disc or box."""
     has_plate: bool = False
-    """Whether a box's label is white on a plate of the box's colour. Other labels are green."""
+    """Whether a box's label is white on a background of the box's colour. Other labels are green."""
 
 
 class FrameTimestamp(NamedTuple):
-    """A frame of a video file: its timestamp, and that of the key frame from which it decodes.
+    """The timestamp of a video frame, and that of the key frame at which decoding must start.
 
     In a file without usable timestamps, ``at`` is the frame's number and ``key`` is None.
     """
@@ -50,7 +58,7 @@ class FrameTimestamp(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FrameCache:
-    """The folder in which a video's candidate frames are to be kept as JPEGs, each named by its label."""
+    """The folder in which a video's candidate frames are cached as JPEG files, each named after its label."""
 
     folder: str
     labels: Mapping[FrameTimestamp, int]
@@ -58,9 +66,10 @@ class FrameCache:
 
 @dataclass(frozen=True, slots=True)
 class ImageRef:
-    """A colour image. ``upright`` says whether EXIF orientation applies, to ``size`` and pixels alike.
+    """A reference to a colour image.
 
-    With a ``timestamp`` it is a frame of a video, which is brought to ``size`` as it is read.
+    ``upright`` says whether the EXIF orientation is applied, both to ``size`` and to the pixels. With a
+    ``timestamp``, the image is a frame of a video, and is resized to ``size`` as it is read.
     """
 
     blob: Blob
@@ -73,50 +82,55 @@ class ImageRef:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Clip:
-    """Frames to choose from, of a video file or a list of images."""
+    """A video file or a list of images, from which frames are chosen."""
 
     name: str
     size: Size
     times: Floats
-    """When each frame is shown, in seconds after its file's first."""
+    """The time of each frame, in seconds after the first frame of its file."""
     duration: float
     frame: Callable[[int], ImageRef]
     key_frames: Sequence[int] = ()
 
 
 DepthForm = Literal["plain", "packed_float", "half"]
-"""Numbers as the file's format has them; float32 in the bytes B, G, R, A; or float16 in 16 bits."""
+"""How a depth file stores its numbers.
+
+``plain`` uses the file format's own number type, ``packed_float`` holds a float32 in the bytes B, G, R and A,
+and ``half`` holds a float16 in a 16-bit integer.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class DepthCoding:
-    """How stored values become metres, and which of them count."""
+    """How the stored values of a depth map are converted to metres, and which of them are valid."""
 
     scale: float = 1000.0
-    """Stored units in a metre."""
+    """The number of stored units in one metre."""
     invalid: tuple[float, ...] = ()
-    """Stored values that mean no depth, beside 0 and those that are negative or not finite."""
+    """Stored values that mean no depth, in addition to 0, negative and non-finite values."""
     far: float = float("inf")
-    """Metres from which depth is masked."""
+    """The distance in metres from which depth is masked out."""
     percentile: float | None = None
     """Values above this percentile of a frame's positive values mean no depth."""
     form: DepthForm = "plain"
     masks_keep: bool = True
-    """Whether a mask is light where depth counts, or where it does not."""
+    """Whether the light pixels of a mask mark valid depth. If not, they mark invalid depth."""
 
 
 @dataclass(frozen=True, slots=True)
 class DepthRef:
-    """A depth map."""
+    """A reference to a depth map."""
 
     blob: Blob
     size: Size
     coding: DepthCoding
     masks: tuple[Blob, ...] = ()
     rays: Camera | None = None
-    """If its values are lengths along the rays of this camera, and not z."""
+    """If the values are distances along a camera's rays instead of z, this is that camera."""
     witness: tuple[int, int, int] | None = None
-    """The top, left and side of a square of valid depth, in a 16-bit TIFF whose values need no mending.
+    """The top, left and side of a square of valid depth, in a 16-bit TIFF whose values need no correction.
 
-    It shows that a view has depth without decoding it, which can then be left to the graph.
+    The square can prove that a view has valid depth without decoding the file. Decoding can then be left to
+    the DALI graph.
     """

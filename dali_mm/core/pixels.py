@@ -9,12 +9,14 @@ from dali_mm.recipe.sections import OutputOptions
 Pixels = Mapping[str, torch.Tensor]
 """A step's tensors by name. Each holds the results of the step's renders in their order.
 
-Pictures are under the ``output`` that their renders name, as [patches, values of a patch]. D views give
-``views`` [D, 3, H, W], and unless the recipe omits them ``depth`` [D, H, W] in metres, ``mask`` [D, H, W] and
-``points`` [D, H, W, 3] in the world's frame. A name without any render is absent.
+Pictures are under the ``output`` that their renders name, with the shape [patches, values per patch]. A step
+with D views has ``views`` [D, 3, H, W]. Unless the recipe omits them, it also has ``depth`` [D, H, W] in
+metres, ``mask`` [D, H, W] and ``points`` [D, H, W, 3] in world coordinates. A name without any render is
+absent.
 """
 
 
 def pixel_type(outputs: OutputOptions) -> torch.dtype:
+    """Returns the torch dtype that ``outputs.pixels`` names."""
     dtype: torch.dtype = getattr(torch, outputs.pixels)
     return dtype

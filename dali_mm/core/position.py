@@ -1,11 +1,11 @@
-"""How far a run has come. A saved state holds a position, and restoring it replays nothing."""
+"""The position of a run in its data. A saved state holds a position, and restoring it replays nothing."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Span(NamedTuple):
-    """The rows of a source that a rank of some world size would make from draw ``start`` to draw ``stop``."""
+    """The rows of a source that one rank of a given world size draws, from draw ``start`` up to ``stop``."""
 
     source: int
     rank: int
@@ -15,6 +15,7 @@ class Span(NamedTuple):
 
     @property
     def length(self) -> int:
+        """The number of draws in the span."""
         return self.stop - self.start
 
 
@@ -26,9 +27,10 @@ class Position:
     cursors: tuple[tuple[int, int], ...]
     """For each source, the number of rows drawn and how many of them were usable."""
     waiting: tuple[tuple[int, int, int], ...] = ()
-    """The samples that wait for a step, oldest first, as their source, draw index and step of drawing."""
+    """The samples that wait for a step, oldest first. Each is given as its source, its draw index and the
+    step at which it was drawn."""
     backlog: tuple[Span, ...] = ()
-    """The rows that were taken over when the world size changed. They come before all others."""
+    """The rows that this rank took over when the world size changed. They are drawn before all others."""
     end: int | None = None
     """The step before which all ranks end, if a change of the world size has moved it."""
     bags: tuple[int, ...] = ()
@@ -36,4 +38,5 @@ class Position:
 
     @classmethod
     def start(cls, sources: int) -> "Position":
+        """Returns the position at the start of a run with this number of sources."""
         return cls(0, ((0, 0),) * sources)

@@ -1,4 +1,4 @@
-"""A batch's tensors in the one form that previews draw. Each format translates its own batches into it."""
+"""The common form in which previews read a batch's tensors. Each format converts its batches to it."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+"""A NumPy array of int64."""
 
 
 class TokenKind(IntEnum):
+    """What a token in a sequence stands for."""
+
     TEXT = 0
     PICTURE = 1
     VIDEO = 2
@@ -26,7 +29,7 @@ class SequenceReadback:
     ids: Integers
     kinds: Integers
     loss: NDArray[np.bool_]
-    """Whether the model is taught to predict the token."""
+    """Whether the model is trained to predict the token."""
     samples: Integers
     """A number that differs between neighbouring samples, and is -1 in padding."""
     blocks: Integers
@@ -48,4 +51,5 @@ class ViewReadback(NamedTuple):
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """Returns a tensor as a NumPy array. Floating-point tensors are converted to float32."""
     return (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy()

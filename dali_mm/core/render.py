@@ -1,4 +1,4 @@
-"""One picture to make: all that the graph needs to know."""
+"""``Render``, which holds everything that a renderer needs to make one output image."""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +10,18 @@ from dali_mm.geometry.camera import Camera, Pose
 from dali_mm.geometry.view_map import ViewMap
 
 VIEWS, PICTURES = "views", "pictures"
-"""The names of the pixels of views, and the usual name for those of pictures."""
+"""The name under which a format gets the pixels of views, and the default name for those of pictures."""
 
 Filter = Literal["linear", "cubic", "lanczos"]
+"""The interpolation filter with which an image is resized."""
 
 GREY = (0.2989, 0.587, 0.114)
-"""The weights of red, green and blue in a pixel's grey."""
+"""The weights of red, green and blue in a pixel's grey level."""
 
 
 class Adjust(IntEnum):
+    """A kind of colour adjustment."""
+
     BRIGHTNESS = 0
     CONTRAST = 1
     SATURATION = 2
@@ -30,54 +33,63 @@ class Adjust(IntEnum):
 
 
 Jitter = tuple[tuple[Adjust, float], ...]
-"""Adjustments in order, on RGB in [0, 1] and clamped after each.
+"""Colour adjustments with their values, in the order in which they are applied.
 
-Each occurs once at most. The order is BLUR (its sigma), GAMMA, the first four in any order, GREY and JPEG
-(its quality). In a recipe with JPEG artefacts, BLUR comes last instead, as it does in Pi3.
+They act on RGB in [0, 1], which is clamped after each. Each kind occurs at most once. The order is BLUR
+(whose value is its sigma), GAMMA, then BRIGHTNESS, CONTRAST, SATURATION and HUE in any order, then GREY and
+JPEG (whose value is its quality). In a recipe with JPEG artefacts, BLUR comes last instead, as it does in
+Pi3.
 """
 
 
 def blur_window(sigma: float) -> int:
+    """Returns the width in pixels of the Gaussian kernel, which covers three sigmas on each side."""
     return 2 * math.ceil(3 * sigma) + 1
 
 
 @dataclass(frozen=True, slots=True)
 class Normalisation:
-    """``(x - mean) / std`` on RGB in [0, 1]."""
+    """The mean and standard deviation for ``(x - mean) / std``, where ``x`` is RGB in [0, 1]."""
 
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
 
 UNIT = Normalisation((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
+"""Leaves pixels in the range from 0 to 1."""
 LEVELS = Normalisation((0.0, 0.0, 0.0), (1 / 255, 1 / 255, 1 / 255))
-"""From 0 to 255. Whatever a Render says, uint8 pixels are made with this."""
+"""Scales pixels to the range from 0 to 255. uint8 pixels always use this, whatever their ``Render`` says."""
 IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+"""The mean and standard deviation of ImageNet."""
 CLIP = Normalisation((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+"""The mean and standard deviation of OpenAI's CLIP."""
 
 
 @dataclass(frozen=True, slots=True)
 class Patches:
-    """A row per patch, patches in ``merge`` x ``merge`` blocks.
+    """How an image is cut into patches.
 
-    A row holds channel, frame, y, x; a still image fills every frame. With one frame and no merging, the
-    patches are tiles, and a square image is a single one.
+    The output tensor has one row for each patch, and the patches are ordered in blocks of ``merge`` x
+    ``merge``. A row's values are ordered by channel, frame, y and x. A still image is repeated in every
+    frame. With one frame and no merging the patches are plain tiles, so a square image of ``side`` pixels is
+    a single tile.
     """
 
     side: int = 14
     merge: int = 2
     frames: int = 2
     channels_last: bool = False
-    """Whether a row holds y, x, channel instead. Only with one frame and no merging."""
+    """Whether a row's values are ordered by y, x and channel instead. This needs one frame and no merging."""
 
     @property
     def row_length(self) -> int:
+        """The number of values in one patch."""
         return 3 * self.frames * self.side**2
 
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
-    """A view's depth, with the camera and pose of the finished view."""
+    """The depth map of a view, with the camera and pose of the finished view."""
 
     depth: DepthRef | None
     view: ViewMap
@@ -86,14 +98,17 @@ class Geometry:
 
     @property
     def coding(self) -> DepthCoding:
+        """The coding of the depth map, or the default coding if the view has no depth map."""
         return self.depth.coding if self.depth else DepthCoding()
 
 
 @dataclass(frozen=True, slots=True)
 class Render:
-    """A view, which is planar and has ``geometry``, or a picture or a clip's frame, which have ``patches``.
+    """The instructions for making one output image.
 
-    A picture fills all frames of its patches. A clip's consecutive frames fill one each.
+    A view has ``geometry`` and is delivered in planar (CHW) layout. A picture or a video frame has
+    ``patches``. A picture fills all frames of its patches, whereas consecutive video frames fill one frame
+    each.
     """
 
     image: ImageRef
@@ -104,13 +119,13 @@ class Render:
     geometry: Geometry | None = None
     patches: Patches | None = None
     output: str = PICTURES
-    """The name under which the format gets its pixels. All renders of one output have the same patches."""
+    """The name under which the format gets these pixels. All renders of one output have the same patches."""
     is_video_frame: bool = False
-    """Whether it fills only one frame of its patches, and the following renders fill the others."""
+    """Whether the image fills only one frame of its patches, while the following renders fill the others."""
     name: str = ""
 
     def __hash__(self) -> int:
-        """Of what tells a step's Renders apart, at a tenth of the cost of all fields."""
+        """Hashes only the fields that tell a step's renders apart, at a tenth of the cost of all fields."""
         image, view = self.image, self.view
         return hash(
             (image.blob.name, image.blob.data, image.blob.extent, image.timestamp, view.left, view.top)
@@ -118,5 +133,5 @@ class Render:
 
     @property
     def together(self) -> int:
-        """How many consecutive Renders share their patches."""
+        """The number of consecutive renders that fill the same patches."""
         return self.patches.frames if self.patches and self.is_video_frame else 1

@@ -1,4 +1,7 @@
-"""What a source makes of a row: turns of text, tokens, pictures, clips and scenes, without pixels."""
+"""Samples and their sources.
+
+A sample holds turns of text, tokens, pictures, clips and scenes, but no pixels.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +20,14 @@ from dali_mm.geometry.conventions import Convention
 from dali_mm.recipe.sections import ImageOptions
 
 Role = Literal["system", "user", "assistant", "tool"]
+"""The speaker of a turn in a conversation."""
 
 WINDOW_BLOCKS = 8
-"""How many of a source's blocks are shuffled together, and so how many it should keep at hand."""
+"""The number of a source's blocks that are shuffled together, and that the source should therefore cache."""
 
 
 class SampleId(NamedTuple):
-    """Where a sample came from. ``copy`` tells apart the passes of a source with ``repeat``."""
+    """Identifies where a sample came from. ``copy`` tells apart the passes over a source with ``repeat``."""
 
     source: str
     epoch: int
@@ -33,7 +37,11 @@ class SampleId(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One posed frame. Crops are planned in ``camera``; each image is mapped through its own."""
+    """One frame of a scene, with its pose.
+
+    Crops are planned in ``camera``. The colour image is then mapped through ``colour_camera``, and the depth
+    map through ``depth_camera``.
+    """
 
     name: str
     colour: ImageRef
@@ -43,72 +51,80 @@ class Frame:
     depth_camera: Camera
     pose: Pose
     convention: Convention = Convention()  # noqa: RUF009
-    """How its files were read, so that a check can try other readings."""
+    """The conventions with which the frame's files were read, so that a check can try others."""
 
 
 class Frames(Protocol):
-    """The usable frames of a scene, in order. Each is built on demand, since a scene has thousands."""
+    """The usable frames of a scene, in order. Each is built on demand, since a scene can have thousands."""
 
     @property
     def poses(self) -> Floats:
-        """[frames, 4, 4]"""
+        """The camera-to-world poses of all frames, with the shape [frames, 4, 4]."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, place: int, /) -> Frame:
-        """Raises ``DataError`` if it needs the headers of the frame's files, and one is bad."""
+    def __getitem__(self, index: int, /) -> Frame:
+        """Returns a frame. Raises ``DataError`` if a file header that it has to read is damaged."""
 
 
 @dataclass(frozen=True, slots=True)
 class Scene:
-    """Frames to choose from. A scene waits unframed and takes its step's Shape."""
+    """The frames from which views are chosen.
+
+    The views are chosen only once the scene is in a step, whose ``Shape`` gives their number and size.
+    """
 
     frames: Frames
     name: str = ""
     frames_without_depth: int = 0
     distortion: float = 0.0
-    """The most pixels by which its lenses differ from the pinhole cameras that stand for them."""
+    """The largest distance, in pixels, between the scene's real lenses and the pinhole cameras that replace
+    them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Views:
-    """Frames that the row itself has chosen: all are used, in order, square and centred."""
+    """Frames that the row itself names. All of them are used, in order, with a square crop at the centre."""
 
     frames: tuple[Frame, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokens:
-    """Ids that were made beforehand, and for each whether it is real and whether it is an image's code."""
+    """Pre-tokenised ids, with a padding mask and the modality of each token."""
 
     ids: NDArray[np.integer[Any]]
     mask: NDArray[np.bool_] | None = None
-    """None if all are real."""
+    """True for real tokens and False for padding. It is None if all tokens are real."""
     modality: NDArray[np.integer[Any]] | int = 0
-    """0 for text, 1 for an image, -1 for neither."""
+    """The modality of each token, or of all: 0 for text, 1 for an image's code and -1 for neither."""
     sample_ids: NDArray[np.integer[Any]] | Literal["documents"] | None = None
-    """Where it is several samples: each token's, or that each start token opens one."""
+    """If the ids hold several samples, the sample of each token. ``"documents"`` means that each start token
+    begins a new sample."""
     is_sequence: bool = False
-    """Whether it is a whole stored sequence, in which an all-false mask was never written."""
+    """Whether the ids are a whole stored sequence. An all-false mask then means that the mask was never
+    written."""
 
 
 Part = str | Tokens | ImageRef | Clip | Scene | Views
+"""One piece of a turn."""
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One speaker's parts. Without a role they stand bare, outside any chat template."""
+    """One speaker's turn in a conversation. If ``role`` is None, no chat template is applied to the parts."""
 
     role: Role | None
     parts: tuple[Part, ...]
     loss: bool = False
     listed: int = 0
-    """How many of its first parts are a row's list of images that had no placeholders."""
+    """The number of leading parts that come from the row's list of images and had no placeholders in the
+    text."""
 
 
 @dataclass(frozen=True, slots=True)
 class Skip:
-    """Something left out: a sample, a frame that was to be a view, or a frame in a scene's listing."""
+    """A record of a skipped sample, of a frame that was to be a view, or of a frame in a scene's listing."""
 
     source: str
     row: int
@@ -122,19 +138,20 @@ class Skip:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A row's content. ``left_out`` tells of frames or elements that it lists and cannot use."""
+    """The content of a row. ``left_out`` reports the frames or elements of the row that cannot be used."""
 
     turns: tuple[Turn, ...]
     left_out: tuple[tuple[Reason, str], ...] = ()
     images: ImageOptions | None = None
-    """Stands in for the recipe's, where a source has settings of its own."""
+    """The source's own image settings, if it has any. They replace the recipe's ``images`` section."""
     fields: Mapping[str, Any] | None = None
     """Labels and other values that pass through to the batch."""
     redraw: "Callable[[Random], Sample] | None" = None
-    """For a row that differs from epoch to epoch: gives the sample that stands in for this one."""
+    """If the row differs from epoch to epoch, a function that draws the sample to use instead of this one."""
 
     @property
     def geometry(self) -> Scene | Views | None:
+        """The sample's first ``Scene`` or ``Views`` part, or None if it has neither."""
         for turn in self.turns:
             for part in turn.parts:
                 if isinstance(part, (Scene, Views)):
@@ -143,34 +160,39 @@ class Sample:
 
 
 class Source(ABC):
-    """Rows by number."""
+    """A dataset whose rows are read by number and turned into samples."""
 
     blocks: Sequence[int]
-    """The lengths of the runs of rows that are cheap to read together."""
+    """The lengths of the blocks, which are runs of consecutive rows that are cheap to read together."""
     fingerprint: str
-    """Changes with the rows, and not with the place where they lie."""
+    """A digest that changes when the rows change, but not when they move to another location."""
     unframed: Sample | None = None
-    """If every row is a Scene: what such a row holds beside it, which all of them have in common."""
+    """If every row is a ``Scene``, a sample with the content that all rows have in common beside the
+    scene."""
     strays: Sequence[Path] = ()
-    """Folders beside its own that look like data, and that it does not read."""
+    """Folders next to the source's own that look like data, but that the source does not read."""
     is_indexed = False
-    """Whether ``sample`` reads no file."""
+    """Whether ``sample`` works without reading any file."""
     has_transform = False
-    """Whether a user's function changes its rows. The fingerprint misses that, so nothing is cached."""
+    """Whether a user's function changes the rows. The fingerprint does not cover that, so nothing is
+    cached."""
     reads_whole_blocks = False
     """Whether reading a row costs as much as reading its block, as with Parquet's row groups."""
 
     def __len__(self) -> int:
         return sum(self.blocks)
 
-    def row_at(self, place: int) -> int:
-        """The row that stands at a place below its length."""
-        return place
+    def row_at(self, index: int) -> int:
+        """Returns the row number for an index below ``len(self)``. The two differ in a subset of the rows."""
+        return index
 
     def scene_names(self) -> Sequence[str] | None:
-        """The scene of each row, or None if rows have no scenes. A damaged row has an empty name."""
+        """Returns each row's scene name, or None if rows have no scenes. A damaged row has an empty name."""
         return None
 
     @abstractmethod
     def sample(self, row: int) -> Sample:
-        """Raises ``DataError`` for a row that cannot be used. Several threads may call it at once."""
+        """Returns the sample of a row, or raises ``DataError`` if the row cannot be used.
+
+        Several threads may call this method at once.
+        """

@@ -1,6 +1,6 @@
-"""The pieces that a format lays a sample out in.
+"""Segments, the pieces into which a format lays out a sample.
 
-There is one convention for labels. A label stands at the position of the token that the model is taught to
+There is one convention for labels. A label is at the position of the token that the model is trained to
 predict, as in transformers. A format whose trainer wants shifted labels shifts them when it collates.
 """
 
@@ -37,7 +37,7 @@ class Segment:
 
     @property
     def images(self) -> int:
-        """How much the segment counts towards ``packing.max_images``."""
+        """The number of pictures that the segment counts as, for ``packing.max_images``."""
         return 0
 
 
@@ -50,6 +50,7 @@ class TextSegment(Segment):
 
     @property
     def length(self) -> int:
+        """The number of token ids."""
         return len(self.ids)
 
 
@@ -62,10 +63,12 @@ class PictureSegment(Segment):
 
     @property
     def length(self) -> int:
+        """The number of token ids."""
         return len(self.ids)
 
     @property
     def images(self) -> int:
+        """Always 1, however many renders the picture has."""
         return 1
 
 

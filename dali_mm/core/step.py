@@ -24,7 +24,7 @@ class Item(NamedTuple):
 
     id: SampleId
     draw_index: int
-    """The sample's index in its source's shuffled passes, laid end to end. Saved states hold it."""
+    """The sample's index in the concatenation of its source's shuffled passes. Saved states hold it."""
     sample: Sample
     segments: tuple[Segment, ...]
     is_shrunk: bool = False
@@ -33,14 +33,17 @@ class Item(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in all segments."""
         return sum([segment.length for segment in self.segments])
 
     @property
     def renders(self) -> Iterator[Render]:
+        """The renders of all segments, in order."""
         return (render for segment in self.segments for render in segment.renders)
 
     @property
     def pixels(self) -> int:
+        """The number of output pixels in all renders."""
         return sum(render.view.size.width * render.view.size.height for render in self.renders)
 
 
@@ -56,7 +59,7 @@ class PlannedStep:
     shape: Shape | None
     items: tuple[Item, ...]
     skips: tuple[Skip, ...]
-    """What was left out while the step was planned."""
+    """The records of what was skipped while the step was planned."""
     after: Position
     """The position from which the planner makes the next step."""
     needs_batch: bool = False
@@ -77,10 +80,12 @@ class FramedStep:
 
     @property
     def skips(self) -> tuple[Skip, ...]:
+        """The records of everything that was skipped, during planning and after it."""
         return self.planned.skips + self.lost
 
     @property
     def gives_batch(self) -> bool:
+        """Whether the step gives a batch, which may be a filler."""
         return bool(self.items) or self.planned.needs_batch
 
     @property
@@ -90,8 +95,10 @@ class FramedStep:
 
     @property
     def sequences(self) -> Sequences:
+        """The samples in the batch, grouped by sequence."""
         return [list(items) for _, items in groupby(self.shown, lambda item: item.sequence)]
 
     @property
     def renders(self) -> list[Render]:
+        """The renders of all samples in the batch, in order."""
         return [render for item in self.shown for render in item.renders]

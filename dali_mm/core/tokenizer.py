@@ -1,4 +1,4 @@
-"""What a format may ask of a tokenizer."""
+"""The interface that formats use to call a tokenizer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +14,7 @@ class Controls(NamedTuple):
 
 
 class UsualIds(NamedTuple):
-    """The ids of the start, end and padding tokens, as far as the tokenizer has them."""
+    """The ids of the start, end and padding tokens. Each is None if the tokenizer lacks that token."""
 
     start: int | None
     end: int | None
@@ -22,15 +22,17 @@ class UsualIds(NamedTuple):
 
 
 Messages = list[dict[str, Any]]
+"""A conversation in the form that a chat template takes."""
 Template = Callable[[Messages, bool], str]
-"""Turns messages into text. With True, the text ends with the opening of an answer."""
+"""A function that turns messages into text. If its second argument is True, the text ends with the opening of
+an answer."""
 
 
 class Tokenizer(Protocol):
-    """Encodes text as text: a control token is placed by its id, and is never parsed from a string."""
+    """A tokenizer that never parses a control token from text. Formats insert control tokens by their ids."""
 
     specials: dict[str, int]
-    """The id of every control token, by its spelling."""
+    """The id of every control token, keyed by the token's text."""
     usual: UsualIds
 
     @property
@@ -47,6 +49,8 @@ class Tokenizer(Protocol):
     def template(self, fallback: str | None) -> Template | None:
         """Returns the tokenizer's own chat template, or else the one whose Jinja source is given."""
 
-    def encode(self, text: str) -> tuple[int, ...]: ...
+    def encode(self, text: str) -> tuple[int, ...]:
+        """Returns the token ids of a text. The text of a control token is encoded as ordinary text."""
 
-    def decode(self, ids: Any) -> str: ...
+    def decode(self, ids: Any) -> str:
+        """Returns the text of a sequence of token ids."""

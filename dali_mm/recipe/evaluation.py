@@ -1,4 +1,4 @@
-"""A training recipe as validation runs it."""
+"""Derives the recipe for validation from a training recipe."""
 
 from typing import TypeVar
 
@@ -13,22 +13,26 @@ _Section = TypeVar("_Section", bound=Options)
 
 
 class EvaluationRecipe(Recipe):
-    """Gives each held-out row once, in its files' order and without augmentation."""
+    """A recipe that gives each held-out row once, in file order and without augmentation."""
 
     _training: Recipe = PrivateAttr()
 
     @property
     def training(self) -> Recipe:
-        """The recipe as the user wrote it."""
+        """The training recipe, as the user wrote it."""
         return self._training
 
     @classmethod
     def of(cls, recipe: Recipe, holding_out: list[bool]) -> "EvaluationRecipe":
-        """``holding_out`` says for each source whether it has a ``holdout``."""
-        named = zip(recipe.sources, recipe.source_names, holding_out, strict=True)
+        """Returns the evaluation recipe for a training recipe.
+
+        ``holding_out`` says for each source whether it has a ``holdout``. Only those sources are kept, or all
+        sources if none has one.
+        """
+        named_sources = zip(recipe.sources, recipe.source_names, holding_out, strict=True)
         sources = [
-            _given_once(source, name, has_holdout)
-            for source, name, has_holdout in named
+            _evaluation_source(source, name, has_holdout)
+            for source, name, has_holdout in named_sources
             if has_holdout or not any(holding_out)
         ]
         # The seed is fixed so that runs with different seeds are validated on the same frames.
@@ -41,13 +45,15 @@ class EvaluationRecipe(Recipe):
 
 
 def without_augmentation(options: _Section) -> _Section:
-    """Applies ``in_evaluation`` of a section of a recipe, and of every section inside it."""
-    inner = {key: without_augmentation(value) for key, value in options if isinstance(value, Options)}
-    return options.model_copy(update=inner | dict(options.in_evaluation))
+    """Returns a copy of a section with ``in_evaluation`` applied to it and to every section inside it."""
+    inner_sections = {
+        key: without_augmentation(value) for key, value in options if isinstance(value, Options)
+    }
+    return options.model_copy(update=inner_sections | dict(options.in_evaluation))
 
 
-def _given_once(source: SourceEntry, name: str, has_holdout: bool) -> SourceEntry:
+def _evaluation_source(source: SourceEntry, name: str, has_holdout: bool) -> SourceEntry:
     changes = {"name": name, "weight": 1.0, "mandatory": False, "repeat": 1}
     if has_holdout:
-        changes |= {"limit": None, "subset": "first"}  # They count training rows.
+        changes |= {"limit": None, "subset": "first"}  # These keys count only training rows.
     return source.model_copy(update=changes)

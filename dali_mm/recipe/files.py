@@ -1,4 +1,4 @@
-"""A recipe's file, in YAML or JSON."""
+"""Finds and reads recipe files, which are YAML or JSON."""
 
 import os
 import re
@@ -11,29 +11,38 @@ from dali_mm.util.limits import Limit
 from dali_mm.util.parsing import parse_json, parse_yaml
 
 RECIPE_NAME = "recipe.yaml"
+"""The name of the recipe file inside a folder."""
 
 
-def recipe_file_at(place: "str | os.PathLike[str]") -> Path:
-    if re.match(r"\w\w+:/", os.fspath(place)):  # As a Path, a URL has lost a slash.
-        raise RecipeError(f"{place}: a recipe must be a local file; copy it here. Its sources may be URLs")
-    path = Path(os.path.expanduser(place))
-    if path.is_dir() and not (path := path / RECIPE_NAME).exists():
-        raise RecipeError(f"{path.parent}: holds no {RECIPE_NAME}; `dali-mm init` writes one")
+def recipe_file_at(location: "str | os.PathLike[str]") -> Path:
+    """Returns the path of a local recipe file, given either the file or the folder that holds it."""
+    if re.match(r"\w\w+:/", os.fspath(location)):  # A URL that was made a Path has only one slash.
+        raise RecipeError(
+            f"{location}: a recipe must be a local file; copy it to this machine. Its sources may be URLs"
+        )
+    path = Path(os.path.expanduser(location))
+    if path.is_dir():
+        path = path / RECIPE_NAME
+        if not path.exists():
+            raise RecipeError(f"{path.parent}: this folder holds no {RECIPE_NAME}; `dali-mm init` writes one")
     return path
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")  # Reading it again as YAML names the key.
+        # The caller then parses the file as YAML, whose error names the key.
+        raise ValueError("a key is given twice")
     return dict(pairs)
 
 
 def read_recipe_file(path: Path) -> Any:
+    """Returns the parsed content of a recipe file. Raises ``RecipeError`` if it cannot be read or parsed."""
     try:
         Limit.ROW_BYTES.check(path.stat().st_size, path, "bytes")
         data = path.read_bytes()
-        with suppress(DataError):  # JSON first: YAML refuses the tabs that may indent it.
-            return parse_json(data, path, object_pairs_hook=_without_repeats)
+        # JSON is tried first, because it may be indented with tabs, which YAML refuses.
+        with suppress(DataError):
+            return parse_json(data, path, object_pairs_hook=_refuse_repeated_keys)
         return parse_yaml(data, path)
     except OSError as error:
         raise RecipeError(f"{path}: cannot read the recipe: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""Validation of a recipe's sections, with errors that name the key."""
+"""The base class of a recipe's sections, whose validation errors name the key that is wrong."""
 
 import difflib
 import os
@@ -17,7 +17,7 @@ _UNION_MEMBER = re.compile(r"\[|^constrained-|^(str|int|float|bool)$")
 
 
 def unknown(what: str, value: object, known: Iterable[str]) -> str:
-    """Words for a name that is not known, with the nearest one that is."""
+    """Returns the message for an unknown name, which suggests the closest known name or lists them all."""
     names = list(known)
     nearest = difflib.get_close_matches(
         str(value).replace("color", "colour").replace("gpu", "cuda"), names, n=1
@@ -26,11 +26,13 @@ def unknown(what: str, value: object, known: Iterable[str]) -> str:
     return f"unknown {what} {value!r}; {advice}"
 
 
-def is_url(place: object) -> bool:
-    return isinstance(place, str) and "://" in place and bool(_URL.match(place))
+def is_url(location: object) -> bool:
+    """Returns whether a value is a string that starts with a URL scheme, such as ``s3://``."""
+    return isinstance(location, str) and "://" in location and bool(_URL.match(location))
 
 
 def as_location(value: Any) -> Path | str:
+    """Returns a URL as a string and a local path as a ``Path``. A ``file://`` URL is a local path."""
     if isinstance(value, str) and value.startswith("file://"):
         value = value.removeprefix("file://")
     if not isinstance(value, str | os.PathLike):
@@ -49,16 +51,18 @@ def _as_data(value: Any) -> Any:
 
 
 def as_several(value: Any) -> Any:
+    """Wraps a single string or number in a tuple, so that a key takes either one value or a list."""
     return (value,) if isinstance(value, str | int | float) else value
 
 
 PathOrUrl = Annotated[Any, BeforeValidator(as_location)]
+"""The type of a key that holds a local path or a URL."""
 Data = Annotated[Any, BeforeValidator(_as_data)]
-"""A path, a URL, a pattern, a list of those, or the rows themselves."""
+"""The type of a key that holds a path, a URL, a pattern, a list of those, or the rows themselves."""
 
 
 class Options(BaseModel):
-    """A frozen section of the recipe."""
+    """An immutable section of a recipe. Unknown keys are refused."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -75,28 +79,36 @@ class Options(BaseModel):
         return data
 
     def _only_with(self, is_on: bool, switch: str, *keys: str) -> Self:
-        for key in () if is_on else keys:
+        """Refuses any of ``keys`` that is set, unless ``is_on``. ``switch`` names the setting they need."""
+        if is_on:
+            return self
+        for key in keys:
             if is_off_default(self, key):
                 raise ValueError(f"{key} needs {switch}")
         return self
 
     @classmethod
     def parse(cls, data: object, where: str) -> Self:
+        """Returns the validated section. Raises a ``RecipeError`` whose message starts with ``where``."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            raise RecipeError(f"{where}: " + "; ".join(_describe_all(error.errors()))) from None
+            raise RecipeError(f"{where}: " + "; ".join(_describe_errors(error.errors()))) from None
 
 
 def is_off_default(options: Options, key: str) -> bool:
-    """``key`` may be dotted."""
+    """Returns whether a key differs from its default. The key may be dotted, as in ``packing.rows``."""
     section, _, rest = key.partition(".")
     value = getattr(options, section)
     return is_off_default(value, rest) if rest else bool(value != type(options).model_fields[section].default)
 
 
-def _describe_all(errors: list[Any]) -> Iterator[str]:
-    """Once for each key: a union gives an error for each of its members, and a list one for a bad entry."""
+def _describe_errors(errors: list[Any]) -> Iterator[str]:
+    """Yields one message for each key that pydantic found wrong.
+
+    Pydantic can report several errors for one key. A union gives an error for each of its members, and a list
+    with a bad entry is also reported as too short.
+    """
     causes: dict[str, list[str]] = {}
     for error in errors:
         parts = [part for part in error["loc"] if not _UNION_MEMBER.search(str(part))]
@@ -104,12 +116,13 @@ def _describe_all(errors: list[Any]) -> Iterator[str]:
             parts.pop()
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
         if not (error["type"] == "too_short" and any(other.startswith(f"{key}[") for other in causes)):
-            causes.setdefault(key, []).append(_cause(error))
-    for key, own in causes.items():
-        yield f"{key}: " * bool(key) + ", or ".join(dict.fromkeys(own))
+            causes.setdefault(key, []).append(_describe_cause(error))
+    for key, key_causes in causes.items():
+        prefix = f"{key}: " if key else ""
+        yield prefix + ", or ".join(dict.fromkeys(key_causes))
 
 
-def _cause(error: Any) -> str:
+def _describe_cause(error: Any) -> str:
     kind, given = error["type"], error["input"]
     if kind == "value_error":
         return str(error["ctx"]["error"])

@@ -1,4 +1,4 @@
-"""The recipe: what to load, and how to lay it out."""
+"""The recipe, which says what data to load and how to lay it out in batches."""
 
 import os
 from collections.abc import Mapping
@@ -25,7 +25,10 @@ from dali_mm.recipe.sources import SourceEntry
 
 
 class FormatEntry(Options):
-    """A format as the recipe holds it: the format checks the other keys when it is opened."""
+    """The ``format`` section of a recipe.
+
+    The format itself checks all keys but ``name`` when it is opened.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -45,50 +48,62 @@ def _as_tokenizer(value: Any) -> Any:
 
 
 class Recipe(Options):
-    """A checked recipe. Make one with ``Recipe.load``."""
+    """A validated recipe. Make one with ``Recipe.load``."""
 
     sources: Annotated[tuple[SourceEntry, ...], Field(min_length=1)]
-    """The data: one or more sources."""
+    """The datasets to read. A recipe needs at least one source."""
     seed: int = 0
-    """Fixes every draw. Give all ranks the same one."""
+    """The seed of every random choice, such as shuffling and augmentation. Give all ranks the same seed."""
     tokenizer: Annotated[Any, BeforeValidator(_as_tokenizer)] = "bytes"
-    """`bytes` (UTF-8 bytes, no download), a Hugging Face name, a folder, or in a dict a tokenizer of
-    transformers."""
+    """The tokenizer is `bytes` (UTF-8 bytes, which needs no download), a Hugging Face name or a folder. A
+    recipe that is a Python dict may also hold a tokenizer object of transformers."""
     format: Annotated[FormatEntry, BeforeValidator(_as_format)] = FormatEntry(name="g2vlm")
-    """The shape of a batch: a format's name, or its keys beside `name`."""
+    """The format decides which keys and shapes a batch has. Give the format's name, or a mapping with `name`
+    and the format's own keys."""
     epochs: Count | None = None
-    """Gives each row exactly that often. Without it the run is endless."""
+    """The number of epochs. The run is then finite, and gives each row exactly this many times. Without this
+    key the run is endless."""
     shuffle: bool = True
-    """False gives rows in their files' order, as far as packing allows."""
+    """Whether the rows are shuffled. If false, rows come in the order of their files, as far as packing
+    allows."""
     on_error: Literal["skip", "raise"] = "skip"
-    """What a damaged row or file does."""
+    """What happens when a row or file is damaged. `skip` leaves it out and counts it, and `raise` stops the
+    run with an error."""
     error_budget: Chance = 0.5
-    """Under `skip`, the share of a source's recent samples that may be damaged before the run stops."""
+    """With `on_error: skip`, the run stops when more than this fraction of a source's recent samples are
+    damaged."""
     accept_truncated: bool = False
-    """Uses JPEG and PNG pictures that are cut short, as far as they go."""
+    """Whether truncated JPEG and PNG files are decoded as far as their data goes. Otherwise they count as
+    damaged."""
     fillers: Literal["blank", "repeat"] = "blank"
-    """What a rank gives when it has no sample for a step. `blank` has no labels and no valid depth. `repeat`
-    repeats a real sample, for losses that are NaN on a blank batch."""
+    """The kind of batch that a rank gives when it has no sample for a step. A `blank` batch has no labels and
+    no valid depth. `repeat` repeats a real sample, for losses that are NaN on a blank batch."""
     packing: PackingOptions = PackingOptions()
-    """How much goes into a batch."""
+    """The limits on how much goes into a batch, and how samples are packed into sequences."""
     views: ViewOptions = ViewOptions()
-    """The frames of scenes. A step has one count and one size of them."""
+    """How frames of a scene are chosen, cropped and resized to become views. All scenes of a step have the
+    same number of views and the same view size."""
     images: ImageOptions = ImageOptions()
-    """The pictures of `g2vlm` and `transformers`, resized once and bicubically by Qwen2-VL's rule."""
+    """The size of pictures in the formats `g2vlm` and `transformers`. Each picture is resized once, with a
+    bicubic filter, by Qwen2-VL's rule."""
     videos: VideoOptions = VideoOptions()
-    """The videos of `g2vlm` and `transformers`."""
+    """How video frames are sampled and resized in the formats `g2vlm` and `transformers`."""
     colour: ColourOptions | None = ColourOptions()
-    """Jitter, of views alone. `null` turns it off."""
+    """Colour augmentation, which applies only to the views of scenes. `null` turns it off."""
     dropout: DropoutOptions = DropoutOptions()
-    """In `g2vlm`, removes pieces of the user's turns before any pixel is read. Views stay."""
+    """In the format `g2vlm`, randomly removes text and pictures from the user's turns before any pixel is
+    read. Views are never removed."""
     outputs: OutputOptions = OutputOptions()
-    """The type of pixels, and tensors to leave out."""
+    """The data type of pixels, and the tensors to leave out of a batch."""
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
     @classmethod
     def load(cls, recipe: "str | os.PathLike[str] | Mapping[str, Any] | Recipe") -> "Recipe":
-        """From a YAML or JSON file, a folder with a ``recipe.yaml``, or a dict, which is left as it is."""
+        """Returns the recipe from a YAML or JSON file, a folder with a ``recipe.yaml``, or a dict.
+
+        A dict is not modified, and a ``Recipe`` is returned as it is.
+        """
         if isinstance(recipe, Recipe):
             return recipe
         if not isinstance(recipe, str | os.PathLike):
@@ -100,32 +115,38 @@ class Recipe(Options):
 
     @property
     def folder(self) -> Path:
-        """Where relative paths start."""
+        """The folder that relative paths start from: the recipe file's, or else the working directory."""
         return self._folder
 
     @property
     def source_names(self) -> tuple[str, ...]:
-        """A source without a name takes its path's, numbered if that is taken."""
-        taken = {source.name for source in self.sources}
+        """The name of each source.
+
+        A source without a ``name`` is named after the stem of its path, or else after its kind. If that name
+        is already in use, the source's index is appended.
+        """
+        used_names = {source.name for source in self.sources}
         names = []
         for index, source in enumerate(self.sources):
             stem = Path(source.path).stem if isinstance(source.path, Path) or is_url(source.path) else ""
             name = source.name or stem or source.kind
-            while not source.name and name in taken:
+            while not source.name and name in used_names:
                 name = f"{name}-{index}"
-            taken.add(name)
+            used_names.add(name)
             names.append(name)
         return tuple(names)
 
     @model_validator(mode="after")
-    def _sources_suit_the_run(self) -> Self:
+    def _check_sources(self) -> Self:
         names = self.source_names
         if not any(source.weight for source in self.sources):
             raise ValueError("sources: some source needs a weight above 0")
         if self.packing.strategy == "balanced" and (
-            self.packing.max_pixels or any(s.mandatory for s in self.sources)
+            self.packing.max_pixels or any(source.mandatory for source in self.sources)
         ):
-            raise ValueError("packing.strategy: 'balanced' keeps neither max_pixels nor a mandatory source")
+            raise ValueError(
+                "packing.strategy: 'balanced' supports neither max_pixels nor a mandatory source"
+            )
         for index, source in enumerate(self.sources):
             if names.index(names[index]) != index:
                 raise ValueError(f"sources[{index}].name: another source is named {source.name!r}")
@@ -134,7 +155,7 @@ class Recipe(Options):
             for key in ("weight", "mandatory"):
                 if self.epochs is not None and key in source.model_fields_set:
                     raise ValueError(
-                        f"sources[{index}].{key} is for endless runs; with `epochs` each row comes once "
-                        "an epoch, or `repeat` times"
+                        f"sources[{index}].{key} is for endless runs; with `epochs` each row is used "
+                        "once per epoch, or `repeat` times"
                     )
         return self

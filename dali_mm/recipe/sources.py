@@ -13,33 +13,45 @@ class CommonSourceKeys(Options):
     """The keys of a source that a recipe checks without knowing the source's kind."""
 
     kind: str
-    """One of those below, or a registered one."""
+    """The kind of data in the source. It is one of the built-in kinds below, or a kind that was added with
+    `register_source`."""
     path: Data
-    """A file, a folder or a prepared folder; or a pattern or a list of them. Rows may also lie at a URL, and
-    a recipe that is a dict may hold the rows themselves, as a list or a dataset."""
+    """The location of the data: a file, a folder, a prepared folder, a glob pattern or a list of those. Files
+    of rows may also be at a URL. A recipe that is a Python dict may hold the rows themselves, as a list or a
+    dataset."""
     name: str = ""
-    """Names it in `batch.samples` and `stats()`, and seeds its order. By default the path's stem."""
+    """The name of the source in `batch.samples` and `stats()`. The name also seeds the order of the source's
+    rows. The default is the stem of the path."""
     weight: Annotated[float, Field(ge=0)] | Literal["size"] = 1.0
-    """In an endless run: its share of the samples. `size` is its share of all rows; 0 is only when
-    mandatory."""
+    """In an endless run, the source's share of the samples is proportional to its weight. With `size`, the
+    weight is the source's fraction of all rows. A source with weight 0 is read only if it is `mandatory`."""
     mandatory: bool = False
-    """In an endless run: every step is planned with a sample of it, even if that bends the weights."""
+    """In an endless run, every step is planned with a sample of this source, even if the source then gets
+    more than its weight."""
     repeat: Count = 1
-    """In a finite run: how often an epoch gives each row."""
+    """In a finite run, the number of times that each row is given in one epoch."""
     limit: Count | None = None
-    """Uses only that many of the rows that are not held out."""
+    """The maximum number of rows to use. Held-out rows do not count towards it."""
     subset: Literal["first", "random"] = "first"
-    """Which ones. A `random` subset is the same for every seed."""
+    """Which rows `limit` keeps: the `first` rows, or a `random` subset. The random subset is the same for
+    every seed."""
 
     @model_validator(mode="after")
-    def _keys_have_a_use(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         return self._only_with(self.limit is not None, "limit", "subset")
 
     @property
     def has_urls(self) -> bool:
+        """Whether any key of the source holds a URL.
+
+        Of a list in ``path``, only the first entry is checked.
+        """
         values = [value for _, value in self]
-        values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
-        values += self.path[:1] if isinstance(self.path, list | tuple) else ()
+        values += [
+            inner_value for value in values if isinstance(value, dict) for inner_value in value.values()
+        ]
+        if isinstance(self.path, list | tuple):
+            values += self.path[:1]
         return any(map(is_url, values))
 
 
@@ -54,12 +66,13 @@ class SourceOptions(CommonSourceKeys):
     """The keys that every source has. Each kind adds its own in a subclass."""
 
     holdout: Annotated[int | float, BeforeValidator(_as_holdout)] | None = None
-    """A number of rows, or a fraction of them, that training never sees and `mode="eval"` gives. The choice
-    depends only on the data, and a scene is held out whole."""
+    """The number of rows, or the fraction of them, that is held out for validation. Training never sees these
+    rows, and `mode="eval"` gives them. The choice of rows depends only on the data, and a scene is always
+    held out whole."""
 
 
 class SourceEntry(CommonSourceKeys):
-    """A source as the recipe holds it: its kind checks the other keys when it is opened."""
+    """An entry of a recipe's ``sources``. The keys of its kind are checked when the source is opened."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -1,4 +1,4 @@
-"""Holds the keys that a recipe sets against the keys that its format declares."""
+"""Compares the keys that a recipe sets with the keys that its format declares."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -12,12 +12,15 @@ _SECTIONS = ("packing", "views", "images", "videos", "colour", "dropout", "outpu
 
 
 def check_usage(recipe: Recipe, uses: Collection[str], ignores: Collection[str]) -> None:
-    """Warns of each key that the recipe sets and the format ignores, and refuses any other unused key."""
+    """Refuses every key that the recipe sets and its format does not use.
+
+    A key that the format lists in ``ignores`` only causes a warning.
+    """
     ignored_sections = []
     for key in _keys_that_are_set(recipe):
-        if _covering(key, uses):
+        if _covering_entry(key, uses):
             continue
-        if (section := _covering(key, ignores)) is None:
+        if (section := _covering_entry(key, ignores)) is None:
             raise RecipeError(f"{key}: format {recipe.format.name!r} has no use for it, so remove it")
         if section not in ignored_sections:
             ignored_sections.append(section)
@@ -30,15 +33,16 @@ def has_effect(key: str, uses: Collection[str]) -> bool:
     """Returns whether a dotted key, or a part of it, can change the batches of a format."""
     if key.partition(".")[0] not in (*_SECTIONS, "tokenizer"):
         return True
-    return _covering(key, uses) is not None or any(used.startswith(f"{key}.") for used in uses)
+    return _covering_entry(key, uses) is not None or any(used_key.startswith(f"{key}.") for used_key in uses)
 
 
-def _covering(key: str, declared: Collection[str]) -> str | None:
+def _covering_entry(key: str, declared: Collection[str]) -> str | None:
+    """Returns the entry of ``declared`` that is the key itself or a section that contains it, or None."""
     return next((entry for entry in declared if key == entry or key.startswith(f"{entry}.")), None)
 
 
 def _keys_that_are_set(recipe: Recipe) -> Iterator[str]:
-    """Gives the dotted keys that differ from their defaults. Each omitted output counts as a key."""
+    """Yields the dotted keys that differ from their defaults. Each omitted output counts as a key."""
     if is_off_default(recipe, "tokenizer"):
         yield "tokenizer"
     for name in _SECTIONS:

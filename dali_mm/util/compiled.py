@@ -15,8 +15,8 @@ from numba.core.caching import FunctionCache
 __all__ = ["cgutils", "kernel"]
 
 
-class _DisposableCache(FunctionCache):
-    """Numba's own fails on a full disk, and on a file that a crash has left damaged."""
+class _FaultTolerantCache(FunctionCache):
+    """A cache that survives a full disk and a file damaged by a crash. Numba's own cache fails on both."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -32,8 +32,11 @@ class _DisposableCache(FunctionCache):
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """It runs without the GIL, checks no bounds, and divides by zero as NumPy does."""
+    """Compiles a function with Numba, and caches the result on disk if it can.
+
+    The compiled function runs without the GIL, checks no bounds, and divides by zero as NumPy does.
+    """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # No folder can be written.
-        compiled._cache = _DisposableCache(function)
+    with suppress(RuntimeError):  # Numba raises this if it finds no writable folder for the cache.
+        compiled._cache = _FaultTolerantCache(function)
     return compiled

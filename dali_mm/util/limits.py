@@ -1,4 +1,4 @@
-"""The most that input may ask of this machine. Each limit has a variable in the environment."""
+"""Limits on the memory and time that input data may take. An environment variable overrides each limit."""
 
 import os
 from enum import Enum, unique
@@ -8,6 +8,11 @@ from dali_mm.errors import DataError, Reason, RecipeError
 
 @unique
 class Limit(Enum):
+    """A limit with its default value.
+
+    The environment variable ``DALI_MM_MAX_<NAME>`` overrides the default.
+    """
+
     PIXELS = 250_000_000
     SIDE_RATIO = 2000
     ROW_BYTES = 1 << 28
@@ -25,29 +30,32 @@ class Limit(Enum):
 
     @property
     def most(self) -> float:
-        if not (given := os.environ.get(self.variable)):
+        """The limit in effect: the value of the environment variable, or else the default."""
+        if not (text := os.environ.get(self.variable)):
             return self._value_
         try:
-            if float(given) > 0:
-                return float(given)
+            if float(text) > 0:
+                return float(text)
         except ValueError:
             pass
-        raise RecipeError(f"{self.variable}: must be a number above 0, not {given!r}")
+        raise RecipeError(f"{self.variable}: must be a number above 0, not {text!r}")
 
     def check(self, amount: float, what: object, unit: str) -> None:
+        """Raises ``DataError`` if ``amount`` is over the limit. ``what`` and ``unit`` go into the message."""
         if amount > self.most:
-            raise DataError(f"{what}: it has {_spelt(amount)} {unit}; {self}", Reason.OVER_LIMIT)
+            raise DataError(f"{what}: it has {_format_amount(amount)} {unit}; {self}", Reason.OVER_LIMIT)
 
     def __str__(self) -> str:
-        return f"the limit is {_spelt(self.most)} ({self.variable})"
+        return f"the limit is {_format_amount(self.most)} ({self.variable})"
 
 
 def check_image(name: str, width: int, height: int) -> None:
+    """Raises ``DataError`` if an image is empty, has too many pixels or has too extreme an aspect ratio."""
     if min(width, height) < 1:
         raise DataError(f"{name}: the image is {width}x{height}", Reason.BAD_FILE)
     Limit.PIXELS.check(width * height, name, "pixels")
     Limit.SIDE_RATIO.check(max(width, height) / min(width, height), name, "as the ratio of its sides")
 
 
-def _spelt(amount: float) -> str:
+def _format_amount(amount: float) -> str:
     return f"{amount:,.1f}".removesuffix(".0") if amount < 1e30 else "over 1e30"

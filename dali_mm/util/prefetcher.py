@@ -11,17 +11,22 @@ _T = TypeVar("_T")
 
 
 class Prefetcher(Generic[_T]):
-    """Makes values while those that are ready weigh less than ``depth``. An exception arrives in its turn.
+    """Computes the values of an iterator ahead of time, on a background thread.
 
-    It starts when it is first waited for. By then its owner holds it, and can stop it after a Ctrl-C.
+    The thread works while the total weight of the ready values is less than ``depth``. By default each value
+    weighs 1. If the iterator raises an exception, the reader gets it after the values that came before it.
+
+    The thread starts only when the first value is waited for. By then the owner holds a reference to this
+    object, and can stop the thread after a Ctrl-C.
     """
 
     def __init__(
         self, values: Iterator[_T], depth: int, role: str, weigh: Callable[[_T], int] = lambda _: 1
     ) -> None:
         self._ready: deque[tuple[_T, int]] = deque()
-        self._end: BaseException | None = None
-        self._room, self._stopped = depth, False
+        self._final_exception: BaseException | None = None
+        self._free_capacity = depth
+        self._stopped = False
         self._changed = threading.Condition()
         self.thread = Thread(lambda: self._produce(values, weigh), role)
 
@@ -33,23 +38,28 @@ class Prefetcher(Generic[_T]):
             self.wait(None)
             if not self._ready:
                 # Raising the stored StopIteration would tie the reader's frames to this object.
-                raise (
-                    StopIteration if self._end is None or isinstance(self._end, StopIteration) else self._end
-                )
+                if self._final_exception is None or isinstance(self._final_exception, StopIteration):
+                    raise StopIteration
+                raise self._final_exception
             value, weight = self._ready.popleft()
-            self._room += weight
+            self._free_capacity += weight
             self._changed.notify_all()
             return value
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether ``next`` will now return at once."""
+        """Waits for up to ``seconds``, and returns whether ``next`` will now return without blocking."""
         with self._changed:
             if self.thread.ident is None and not self._stopped:
                 self.thread.start()
-            return bool(self._changed.wait_for(lambda: self._ready or self._end or self._stopped, seconds))
+            return bool(
+                self._changed.wait_for(lambda: self._ready or self._final_exception or self._stopped, seconds)
+            )
 
     def stop(self) -> None:
-        """Drops what is ready. The thread ends at its next read, or with the value that it is making."""
+        """Discards the ready values and tells the thread to stop.
+
+        The thread ends at its next read of a file, or when it has finished the current value.
+        """
         self.thread.stopping.set()
         with self._changed:
             self._stopped = True
@@ -58,21 +68,22 @@ class Prefetcher(Generic[_T]):
 
     def _produce(self, values: Iterator[_T], weigh: Callable[[_T], int]) -> None:
         try:
-            while self._wait_for_room():
+            while self._wait_for_capacity():
                 self._put(next(values), weigh)
-        except BaseException as end:  # noqa: BLE001 - the reader raises it
+        except BaseException as exception:  # noqa: BLE001 - the reader raises it
             with self._changed:
-                self._end = None if self._stopped else end
+                self._final_exception = None if self._stopped else exception
                 self._changed.notify_all()
 
-    def _wait_for_room(self) -> bool:
+    def _wait_for_capacity(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._room > 0 or self._stopped)
+            self._changed.wait_for(lambda: self._free_capacity > 0 or self._stopped)
             return not self._stopped
 
     def _put(self, value: _T, weigh: Callable[[_T], int]) -> None:
         with self._changed:
             if not self._stopped:
-                self._ready.append((value, weight := weigh(value)))
-                self._room -= weight
+                weight = weigh(value)
+                self._ready.append((value, weight))
+                self._free_capacity -= weight
             self._changed.notify_all()

@@ -1,6 +1,7 @@
-"""Threads that can be told to stop, and that say which file they wait for.
+"""Threads that can be told to stop, and that report which file they are waiting for.
 
-Unlike those of ``concurrent.futures`` they are daemons, so a read that hangs cannot hold up the exit.
+Unlike the threads of ``concurrent.futures`` they are daemons, so a read that hangs cannot keep the process
+from exiting.
 """
 
 import concurrent.futures
@@ -18,80 +19,103 @@ from dali_mm.errors import StorageError
 from dali_mm.util.limits import Limit
 
 FETCHERS = 64
-"""Reads in flight to an object store, at the least."""
+"""The minimum number of threads that read from an object store at the same time."""
 
 _TICK_SECONDS = 0.2
-_PATIENCE_AT_THE_END = 1.0
+_SHUTDOWN_STALL_SECONDS = 1.0
 
 _T = TypeVar("_T")
 
 
 class Stopped(BaseException):
-    """Unwinds a thread whose work is no longer wanted."""
+    """Raised inside a thread whose work is no longer wanted, in order to unwind it."""
 
 
 class Thread(threading.Thread):
+    """A daemon thread that can be told to stop, and that records which file it is reading."""
+
     def __init__(self, target: Callable[[], object], role: str) -> None:
         super().__init__(target=target, name=f"dali-mm {role}", daemon=True)
         self.stopping = threading.Event()
         self.read: tuple[str, float] | None = None
-        """The file that it is reading, and when that last made progress."""
+        """The file that the thread is reading, and the time at which that read last made progress."""
 
     def stalled(self, seconds: float) -> str | None:
+        """Returns the name of the file being read if that read has made no progress for ``seconds``."""
         read = self.read
         return read[0] if read and time.monotonic() - read[1] > seconds else None
 
     def end(self) -> None:
-        """Waits for it, unless it hangs in a read. It then ends by itself if that ever returns."""
-        while self.is_alive() and not self.stalled(_PATIENCE_AT_THE_END):
+        """Waits for the thread to finish, unless it hangs in a read.
+
+        A thread that hangs ends by itself if its read ever returns.
+        """
+        while self.is_alive() and not self.stalled(_SHUTDOWN_STALL_SECONDS):
             self.join(_TICK_SECONDS)
 
 
 def own_thread() -> Thread | None:
+    """Returns the current thread if it is a ``Thread`` of this module, and otherwise None."""
     thread = threading.current_thread()
     return thread if isinstance(thread, Thread) else None
 
 
 def while_reading(name: str, read: Callable[[], _T]) -> _T:
+    """Returns the result of ``read()``, and records meanwhile that this thread is reading the file ``name``.
+
+    Raises ``Stopped`` instead if the thread was told to stop.
+    """
     if (thread := own_thread()) is None:
         return read()
     if thread.stopping.is_set():
         raise Stopped
-    outer, thread.read = thread.read, (name, time.monotonic())
+    outer_read, thread.read = thread.read, (name, time.monotonic())
     try:
         return read()
     finally:
-        thread.read = outer and (outer[0], time.monotonic())
+        thread.read = (outer_read[0], time.monotonic()) if outer_read else None
 
 
 def go_on(after_seconds: float = 0) -> None:
-    """For long work: notes its progress, or ends it if its thread is to stop."""
+    """Records that the current read is making progress, or raises ``Stopped`` if the thread was told to stop.
+
+    Long-running work calls this regularly. With ``after_seconds`` it sleeps first, and a request to stop ends
+    that sleep early.
+    """
     if (thread := own_thread()) is None:
-        if after_seconds:  # Even a sleep of 0 is a system call, and planning comes here for each row.
+        if after_seconds:  # Even a sleep of 0 is a system call, and planning calls this for each row.
             time.sleep(after_seconds)
-    elif thread.stopping.wait(after_seconds) if after_seconds else thread.stopping.is_set():
+        return
+    must_stop = thread.stopping.wait(after_seconds) if after_seconds else thread.stopping.is_set()
+    if must_stop:
         raise Stopped
-    elif thread.read:
+    if thread.read:
         thread.read = thread.read[0], time.monotonic()
 
 
 def wait_for(is_done: Callable[[float], object], threads: Callable[[], Iterable[Thread]]) -> None:
-    """Raises if meanwhile one of the threads hangs in a read. ``is_done`` waits for the seconds given."""
-    waited = 0.0  # In ticks, since the clock also runs while a job is suspended.
+    """Waits until ``is_done`` returns true. Raises ``StorageError`` if one of the threads hangs in a read.
+
+    ``is_done`` is called with the number of seconds for which it may block.
+    """
+    waited = 0.0  # This adds up ticks, because the clock keeps running while a job is suspended.
     while not is_done(_TICK_SECONDS):
-        waited, limit = waited + _TICK_SECONDS, Limit.READ_SECONDS.most
-        for thread in threads() if waited >= limit else ():
-            if name := thread.stalled(limit):
-                raise StorageError(f"{name}: reading it has not returned; {Limit.READ_SECONDS}")
+        waited += _TICK_SECONDS
+        limit = Limit.READ_SECONDS.most
+        if waited >= limit:
+            for thread in threads():
+                if name := thread.stalled(limit):
+                    raise StorageError(f"{name}: reading it has not returned; {Limit.READ_SECONDS}")
 
 
 def result_of(future: Future[_T], threads: Callable[[], Iterable[Thread]]) -> _T:
+    """Returns the result of a future. Raises ``StorageError`` if one of the threads hangs in a read."""
     wait_for(partial(_is_done, future), threads)
     return future.result()
 
 
 class Workers(Executor):
-    """A thread starts with each of the first ``count`` tasks."""
+    """A pool of up to ``count`` threads. Each of the first ``count`` tasks starts one of them."""
 
     def __init__(self, count: int, role: str) -> None:
         self.threads: list[Thread] = []
@@ -101,6 +125,7 @@ class Workers(Executor):
         self._is_stopped = False
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+        """Queues a call and returns its future. Raises ``Stopped`` after ``shutdown``."""
         future: Future[_T] = Future()
         with self._lock:
             if self._is_stopped:
@@ -113,7 +138,7 @@ class Workers(Executor):
         return future
 
     def in_order(self, function: Callable[[Any], _T], values: Iterable[Any]) -> Iterator[_T]:
-        """Like ``map``, but only a few results are ever held."""
+        """Yields ``function(value)`` for each value, like ``map``, but holds only a few results at a time."""
         running: deque[Future[_T]] = deque()
         for value in values:
             running.append(self.submit(function, value))
@@ -123,7 +148,10 @@ class Workers(Executor):
             yield result_of(running.popleft(), lambda: self.threads)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
-        """Whoever waits for a task is released at once."""
+        """Stops the threads.
+
+        Every unfinished future fails with ``Stopped`` at once, so nobody keeps waiting.
+        """
         with self._lock:
             self._is_stopped = True
         for thread in self.threads:
@@ -132,8 +160,9 @@ class Workers(Executor):
         for future in self._unfinished.copy():
             with suppress(InvalidStateError):
                 future.set_exception(Stopped())
-        for thread in self.threads if wait else ():
-            thread.end()
+        if wait:
+            for thread in self.threads:
+                thread.end()
 
     def _serve(self) -> None:
         while self._run(self._tasks.get()):
@@ -147,7 +176,7 @@ class Workers(Executor):
             try:
                 go_on()
                 result = function()
-            except BaseException as error:  # noqa: BLE001 - whoever waits raises it
+            except BaseException as error:  # noqa: BLE001 - the thread that waits for the future raises it
                 future.set_exception(error)
             else:
                 future.set_result(result)
@@ -156,6 +185,6 @@ class Workers(Executor):
 
 
 def _is_done(future: Future[Any], seconds: float) -> bool:
-    with suppress(concurrent.futures.TimeoutError):  # Before Python 3.11 it is not the built-in one.
+    with suppress(concurrent.futures.TimeoutError):  # Before Python 3.11, this is not the built-in class.
         future.exception(seconds)
     return future.done()

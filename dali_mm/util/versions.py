@@ -8,7 +8,10 @@ from dali_mm.errors import RecipeError
 
 
 def require_transformers(oldest: str, feature: str, consequence: str) -> None:
-    """Reads the version from the package's metadata, since importing transformers takes seconds."""
+    """Raises ``RecipeError`` if the installed transformers is older than ``oldest``.
+
+    The version is read from the package's metadata, since importing transformers takes seconds.
+    """
     installed = metadata.version("transformers")
     if Version(installed).release < Version(oldest).release:
         raise RecipeError(

@@ -1,4 +1,4 @@
-"""The attention entries of a pack under ``use_flex=False``."""
+"""Adds the attention masks that a pack needs with ``use_flex=False``."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ from dali_mm.formats.g2vlm.masks import dense_mask
 
 
 def with_dense_masks(pack: dict[str, Any]) -> dict[str, Any]:
-    """A flex pack with a dense mask for each sample as well.
+    """Returns a FlexAttention pack with a dense mask added for each sample.
 
-    A G2VLM model that reconstructs ignores dense masks and builds a block mask from ``split_lens`` and
-    ``attn_modes``. The padding at the end of ``sample_lens`` stays too, because torch 2.5 builds that mask
-    in whole blocks of 128 tokens and would index past the end of an unpadded pack.
+    A G2VLM model that does reconstruction ignores dense masks, and builds a block mask from ``split_lens``
+    and ``attn_modes``, so those entries stay. The padding at the end of ``sample_lens`` stays too, because
+    torch 2.5 builds that mask in whole blocks of 128 tokens and would index past the end of an unpadded pack.
     """
     splits = zip(pack["split_lens"], pack["attn_modes"], strict=True)
     masks = []

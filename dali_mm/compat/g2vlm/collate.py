@@ -13,7 +13,7 @@ from dali_mm.errors import RecipeError
 
 
 class SimpleCustomBatch:
-    """An attribute for each key of a pack. Its methods change it in place."""
+    """G2VLM's batch object, with an attribute for each key of a pack. Its methods change it in place."""
 
     def __init__(self, batch: Sequence[Mapping[str, Any]]) -> None:
         if len(batch) != 1:
@@ -24,33 +24,39 @@ class SimpleCustomBatch:
         self.is_filler = getattr(batch[0], "is_filler", False) or not batch[0]["batch_data_indexes"]
 
     def pin_memory(self) -> Self:
+        """Pins the tensors that are on the CPU, and returns this batch."""
         vars(self).update(Batch(self.to_dict()).pin_memory())
         return self
 
     def cuda(self, device: torch.device | int | str | None = None, non_blocking: bool = False) -> Self:
+        """Moves the tensors to a GPU, and returns this batch."""
         vars(self).update(
             Batch(self.to_dict()).to("cuda" if device is None else device, non_blocking=non_blocking)
         )
         return self
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the entries of the pack as a dict."""
         return {key: getattr(self, key) for key in self._keys}
 
 
 def collate_wrapper() -> Callable[[Sequence[Mapping[str, Any]]], SimpleCustomBatch]:
+    """Returns the ``collate_fn`` that turns a list of one pack into a ``SimpleCustomBatch``."""
     return SimpleCustomBatch
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
-    """Takes torch's arguments. With a ``PackedDataset``, ``num_workers`` counts threads; 0 is all cores.
+    """A ``DataLoader`` that reads a ``PackedDataset`` with threads instead of worker processes.
 
-    With any other dataset it is torch's own.
+    It takes the arguments of torch's class. ``num_workers`` is the number of threads, and 0 means all cores.
+    With any other dataset, it behaves exactly like torch's class.
     """
 
     def __iter__(self) -> Any:
         return self._packs(self.dataset) if isinstance(self.dataset, PackedDataset) else super().__iter__()
 
     def check_worker_number_rationality(self) -> None:
+        """Skips torch's warning about too many worker processes if the workers are threads."""
         if not isinstance(self.dataset, PackedDataset):
             super().check_worker_number_rationality()
 
@@ -60,6 +66,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         with closing(
             dataset.packs(num_threads=self.num_workers or None, prefetch=self.prefetch_factor or 2)
         ) as packs:
-            for pack in packs:  # With a GPU they are on it already, so there is nothing to pin.
-                given: Any = pack if self.batch_size is None else [pack]
-                yield self.collate_fn(given)
+            for pack in packs:  # With a GPU, the packs are already on it, so there is nothing to pin.
+                collate_input: Any = pack if self.batch_size is None else [pack]
+                yield self.collate_fn(collate_input)

@@ -1,4 +1,4 @@
-"""``PackedDataset``"""
+"""A replacement for G2VLM's ``PackedDataset``, built on a ``Loader``."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -16,13 +16,15 @@ from dali_mm.sources import open_sources
 
 
 class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
-    """An endless stream of packs. Each iteration starts at ``data_status``.
+    """Replaces G2VLM's ``PackedDataset``. It is an endless stream of packs, each of which is a whole batch.
 
     Packs are filled to ``max_num_tokens``, so ``expected_num_tokens`` is ignored, as are ``num_workers``,
     ``prefer_buffer_before``, ``max_buffer_size`` and ``interpolate_pos``. ``local_rank`` is the global rank.
-    ``data_status`` is this rank's, or the list of all ranks', which may be of another world size.
 
-    Two arguments are not among G2VLM's. ``views`` takes the keys of a recipe's ``views``, such as
+    Each iteration starts at ``data_status``. That is either this rank's status, or the list of all ranks'
+    statuses. The list may come from a run with another world size.
+
+    G2VLM's class lacks the last two arguments. ``views`` takes the keys of a recipe's ``views``, such as
     ``{"size": 224, "count": [2, 8]}``. With ``mode="eval"``, each iteration gives the rows of the groups'
     ``holdout`` once, or all rows if no group has one, and then ends.
     """
@@ -73,22 +75,27 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 "sources": [group.source(kind) for kind, group in groups.items()],
             }
         )
-        open_sources(self._recipe)  # A wrong path fails here, and not at the first batch.
+        open_sources(self._recipe)  # This makes a wrong path fail now, and not at the first batch.
         statuses = data_status if isinstance(data_status, Sequence) else [data_status]
-        self._points = [point for status in statuses if (point := resume_point(status or {}, groups))]
-        check_ranks([state for state, _ in self._points], local_rank, world_size)
+        points = [resume_point(status or {}, groups) for status in statuses]
+        self._resume_points = [point for point in points if point]
+        check_ranks([state for state, _ in self._resume_points], local_rank, world_size)
         self._has_started = False
 
     def set_epoch(self, seed: int) -> None:
-        """Seeds later iterations. Once one has run, a new seed starts the data again."""
+        """Sets the seed of later iterations.
+
+        If an iteration has already run, a new seed also discards ``data_status`` and starts the data again.
+        """
         if self._has_started and seed != self._recipe.seed:
-            self._points = []
+            self._resume_points = []
         self._recipe = self._recipe.model_copy(update={"seed": int(seed)})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self.packs()
 
     def packs(self, **loader_arguments: Any) -> Generator[dict[str, Any], None, None]:
+        """Yields the packs of a new ``Loader``, to which the keyword arguments are passed."""
         if torch.utils.data.get_worker_info() is not None:
             raise Error(
                 "worker processes cannot use CUDA, so torch's DataLoader needs num_workers=0; for workers "
@@ -102,16 +109,19 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             world_size=self.world_size,
             **loader_arguments,
         ) as loader:
-            if self._points:
-                loader.load_state_dict([state for state, _ in self._points])
-            own = (seen for state, seen in self._points if state["rank"] == self.local_rank)
-            is_same_world = all(state["world_size"] == self.world_size for state, _ in self._points)
-            seen = set(next(own, ()) if is_same_world else ())
+            if self._resume_points:
+                loader.load_state_dict([state for state, _ in self._resume_points])
+            saved_groups = (
+                groups for state, groups in self._resume_points if state["rank"] == self.local_rank
+            )
+            is_same_world = all(state["world_size"] == self.world_size for state, _ in self._resume_points)
+            groups_seen = set(next(saved_groups, ()) if is_same_world else ())
             for batch in loader:
-                seen.update(sample.source for sample in batch.samples)
-                indexes = data_indexes(loader.state_dict(), seen)
+                groups_seen.update(sample.source for sample in batch.samples)
+                indexes = data_indexes(loader.state_dict(), groups_seen)
                 entries = [entry | {"data_indexes": indexes} for entry in batch["batch_data_indexes"]]
                 if batch.is_filler:
-                    entries = []  # Its sample is a repeat, which must not enter the script's status.
+                    # A filler's sample is a repeat, which must not enter the script's data_status.
+                    entries = []
                 pack = batch.to_dict() | {"batch_data_indexes": entries}
                 yield with_dense_masks(pack) if self._adds_dense_masks else pack

@@ -1,4 +1,4 @@
-"""One of G2VLM's groups as one source: its datasets end to end, each cut to its ``num_used_data``."""
+"""Reads one of G2VLM's dataset groups as one source."""
 
 import os
 from bisect import bisect_right
@@ -25,11 +25,14 @@ from dali_mm.storage.locations import Location
 from dali_mm.util.seeds import digest, permute
 
 DATASET_REGISTRY: dict[str, Any] = {"recon": Scenes, "vlm_sft": Conversations, "recon_then_und": SceneQA}
+"""The source class that reads each of G2VLM's kinds of dataset."""
 
 _CONTENTS: dict[str, Content] = {"recon": "scenes", "vlm_sft": "conversations", "recon_then_und": "scene_qa"}
 
 
 class _Dataset(Options):
+    """One dataset of a group: its entry of ``DATASET_INFO``, with its ``num_used_data`` as ``used``."""
+
     name: str
     used: NonNegativeInt
     data_dir: Path | None
@@ -39,12 +42,17 @@ class _Dataset(Options):
 
 
 class GroupOptions(SourceOptions):
+    """The keys of the source that ``GroupConfig.source`` makes from a group."""
+
     datasets: tuple[_Dataset, ...]
+    """The datasets of the group, in order."""
     shuffle_seed: int | None
+    """The seed that chooses which rows of a dataset are used. With None, the first rows are used."""
     images: ImageOptions | None
+    """The group's own image settings, which replace the recipe's ``images`` section."""
 
     def model_dump(self, **arguments: Any) -> dict[str, Any]:
-        """Without the paths, since data may move between runs."""
+        """Returns the options without the datasets' paths, since data may move between runs."""
         datasets = []
         for dataset in self.datasets:
             scale = [] if dataset.depth_scale is None else [dataset.depth_scale]
@@ -54,6 +62,8 @@ class GroupOptions(SourceOptions):
 
 @dataclass(frozen=True, slots=True)
 class _Part:
+    """The rows that a group uses of one dataset. ``shuffle`` is the key of their permutation, if any."""
+
     source: Source
     rows: int
     shuffle: int | None = None
@@ -63,11 +73,15 @@ class _Part:
 
 
 class Group(Source):
+    """A source that concatenates the datasets of a group, each cut to its ``num_used_data``."""
+
     def __init__(self, options: GroupOptions, paths: Paths) -> None:
         self._images = options.images
-        self._parts = [_open(options, dataset, paths.folder) for dataset in options.datasets if dataset.used]
+        self._parts = [
+            _open_dataset(options, dataset, paths.folder) for dataset in options.datasets if dataset.used
+        ]
         if not self._parts:
-            raise RecipeError(f"{options.name}.num_used_data: leaves the group empty")
+            raise RecipeError(f"{options.name}.num_used_data: every entry is 0, which leaves the group empty")
         self._starts = [0, *accumulate(part.rows for part in self._parts)]
         self.unframed = self._parts[0].source.unframed
         self.blocks = self._starts[-1:]
@@ -93,42 +107,46 @@ class Group(Source):
             raise DataError(f"{error} (row {row} of its dataset)", error.reason) from error.__cause__
 
 
-def _open(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part:
+def _open_dataset(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part:
     paths = Paths(folder, f"DATASET_INFO[{group.name!r}][{dataset.name!r}]")
     key = "data_dir" if group.name == "recon_then_und" else "jsonl_path"
     if getattr(dataset, key) is None:
         raise RecipeError(f"{paths.where}: has no {key!r}")
     path = paths.existing(key, getattr(dataset, key))
-    root = (
+    media_root = (
         paths.existing("data_dir", dataset.data_dir)
         if group.name == "vlm_sft" and dataset.data_dir
         else folder
     )
     content = _CONTENTS[group.name]
-    keys: dict[str, Any] = {"kind": content, "path": path, "media_root": root}
+    keys: dict[str, Any] = {"kind": content, "path": path, "media_root": media_root}
     if dataset.depth_scale is not None:
         keys["depth_scale"] = dataset.depth_scale
-    options, reader = KINDS[content].options.parse(keys, paths.where), DATASET_REGISTRY[group.name]
+    options = KINDS[content].options.parse(keys, paths.where)
+    source_class = DATASET_REGISTRY[group.name]
     if group.name == "recon_then_und":
-        source = reader(
+        source = source_class(
             options, paths, Table(*islice(cycle(_parquet_files(path, dataset, paths)), dataset.used))
         )
         return _Part(source, len(source))
-    source = reader(options, paths)
+    source = source_class(options, paths)
     is_shuffled = group.shuffle_seed is not None and dataset.used < len(source)
     return _Part(source, min(dataset.used, len(source)), digest(group.shuffle_seed) if is_shuffled else None)
 
 
 def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Location]:
-    """Those that the dataset's summary lists, known by name so that the folder may have moved."""
+    """Returns the folder's Parquet files that ``parquet_info_path`` lists, or all if there is no such list.
+
+    Files are matched by their base names, so the folder may have moved since the list was written.
+    """
     if dataset.parquet_info_path is None:
         return row_files(folder)
     summary = paths.existing("parquet_info_path", dataset.parquet_info_path)
     try:
-        listed = {os.path.basename(file) for file in read_json(summary)}
+        listed_names = {os.path.basename(file) for file in read_json(summary)}
     except (ValueError, TypeError) as error:
         raise DataError(f"{summary}: must be JSON that maps files to their row groups: {error}") from None
-    if files := [file for file in row_files(folder) if os.path.basename(file) in listed]:
+    if files := [file for file in row_files(folder) if os.path.basename(file) in listed_names]:
         return files
     raise DataError(f"{summary}: lists none of the files in {folder}")
 
