@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -25,10 +25,8 @@ from nvidia.dali import Pipeline
 from workloads import Scenes, ours
 
 from dali_mm import Loader, Recipe
-from dali_mm.core.pixels import Pixels
 from dali_mm.demo.dataset import write_dataset
 from dali_mm.inspection.opening import opened
-from dali_mm.packer.views import ViewTensors
 from dali_mm.preparation.prepare import Preparation
 from dali_mm.render.dali.graphs import ViewGraph
 from dali_mm.render.runner import Runner
@@ -113,9 +111,13 @@ def waiting_share(recipe: dict, steps: int) -> float:
 def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
     """All that the host does for a GPU: plan, read, feed and collate. The graph only looks at its inputs."""
     schedule = opened(Recipe.load(recipe), 1)
-    graph, reader = (
-        ViewGraph("cpu", schedule.recipe.colour, False, depth=depth),
-        Reader(schedule, schedule.start, leaves_depth=True),
+    graph = ViewGraph("cpu", schedule.recipe.colour, False, depth=depth)
+    reader = Reader(
+        partial(schedule.steps, schedule.start),
+        schedule.framer,
+        schedule.placement.threads,
+        accept_truncated=False,
+        leaves_depth_encoded=True,
     )
 
     def inputs_alone(source):
@@ -124,14 +126,16 @@ def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
         return [node.shape() for node in nodes]
 
     runner, memory = Runner(inputs_alone, 1), torch.zeros(1)
-    for work in reader.works:
-        jobs = reader.settled(work).jobs
+    for files in reader.steps:
+        reader.finish(files)
+        jobs = files.jobs
         runner.run(graph.inputs(jobs))
-        width, height = work.framed.shape.size
+        width, height = files.step.shape.size
         planes, points = (
             memory.expand(len(jobs), *shape) for shape in ((3, height, width), (height, width, 3))
         )
-        schedule.batch(work.framed, Pixels(ViewTensors(planes, planes[:, 0], planes[:, 0], points)))
+        pixels = {"views": planes, "depth": planes[:, 0], "mask": planes[:, 0], "points": points}
+        schedule.batch(files.step, pixels)
         yield Delivery(len(jobs), 0)
 
 

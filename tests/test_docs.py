@@ -13,6 +13,7 @@ import yaml
 
 from dali_mm import Loader, Recipe, RecipeError
 from dali_mm.cli import main
+from dali_mm.formats.registry import FORMATS
 from dali_mm.inspection.opening import opened
 from dali_mm.sources.kinds import KINDS
 from dali_mm.util.limits import Limit
@@ -67,6 +68,7 @@ def test_python_samples_run(page, checkout, checkpoints, monkeypatch):
         with Loader({"sources": [{"kind": "captions", "path": "rows.csv"}], "epochs": 1}) as loader:
             assert len(next(loader).packed_image_grid_thw) == 1
         del KINDS["captions"]
+    FORMATS.pop("pairs", None)
     names.clear()
 
 

@@ -14,7 +14,7 @@ from tests.support.batches import load
 from tests.support.files import ROOT
 
 TRAINERS = ("g2vlm", "lightning", "nanovlm", "pi3", "trainer", "trl", "unidisc", "vggt")
-MODULES = ("", ".viz", ".testing", *(f".compat.{name}" for name in TRAINERS))
+MODULES = ("", ".formats", ".viz", ".testing", *(f".compat.{name}" for name in TRAINERS))
 PINNED = ROOT / "tests/fixtures/surface.txt"
 
 

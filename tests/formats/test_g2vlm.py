@@ -5,12 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from dali_mm.core.segments import Segment
+from dali_mm.core.segments import TextSegment
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.geometry.camera import Size
-from dali_mm.packer import sequence
 from dali_mm.packer.pictures import picture_size
-from dali_mm.packer.sequence import Grid
+from dali_mm.packer.sequence import Grid, GridSegment, UnusedPosition, place_segments, rope_positions
 from dali_mm.recipe.sections import ImageOptions
 from tests.support.batches import HEAD, IMAGE, TAIL, load, once, spelt, texts
 from tests.support.files import llava, photo, write_mix, write_rows, write_scene
@@ -121,11 +120,10 @@ def test_dropout_has_its_chances(tmp_path):
     assert spelling.count(IMAGE) / 400 == pytest.approx(0.6, abs=0.08)
 
 
-def test_merged_splits_have_one_mode_and_survive_a_dropped_member():
-    picture = Segment((3, 4), Grid(1, 1, 1), "pictures", attention="full", split=1)
-    segments = [picture, Segment(gap=1), picture, Segment((5, 6), split=2), Segment((7, 8, 9), split=2)]
-    assert sequence.splits(segments) == [(6, "full"), (5, "causal")]
-    positions = sequence.positions(list(sequence.place([segments])))
+def test_a_dropped_picture_leaves_a_gap_in_the_positions():
+    picture = GridSegment((3, 4), Grid(1, 1, 1), "pictures")
+    segments = [picture, UnusedPosition(), picture, TextSegment((5, 6)), TextSegment((7, 8, 9))]
+    positions = rope_positions(place_segments([segments]))
     assert np.array_equal(positions, [[0, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11]] * 3)
 
 

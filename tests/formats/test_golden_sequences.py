@@ -1,55 +1,97 @@
+"""G2VLM's own packs of hand-made samples, against what the format makes of the same parts."""
+
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from dali_mm import Recipe
-from dali_mm.core.position import Position
+from dali_mm.core.format import LayoutContext
+from dali_mm.core.media import Blob, ImageRef
+from dali_mm.core.render import IMAGENET, VIEWS, Render
 from dali_mm.core.sample import Sample, SampleId, Turn
-from dali_mm.core.segments import Segment
-from dali_mm.core.step import Item, Step
-from dali_mm.formats.g2vlm.format import G2VLM
-from dali_mm.packer.sequence import Grid
+from dali_mm.core.step import Item
+from dali_mm.core.tokenizer import Controls
+from dali_mm.formats.g2vlm.masks import dense_mask
+from dali_mm.formats.registry import open_format
+from dali_mm.geometry.camera import Size
+from dali_mm.geometry.view_map import ViewMap
 from dali_mm.text.tokenizer import ByteTokenizer
 from tests.support.files import golden_cases
 
 pytestmark = pytest.mark.golden
 
+CONTEXT = LayoutContext(0, SampleId("case", 0, 0))
 
-def segments_of(sample, tokens):
-    split, is_open = 0, False
-    for entry in sample:
-        split += entry.get("split_start", True) or not is_open
-        is_open = not entry.get("split_end", True)
-        if entry["type"] == "text":
-            ids = (*entry["ids"], tokens["eos_token_id"]) if entry["loss"] else tuple(entry["ids"])
-            yield Segment(ids, labels=ids[1:] if entry["loss"] else (), split=split)
-            continue
-        (t, h, w), is_vit = entry["grid_thw"], entry["type"] == "vit_image"
-        yield Segment(
-            ids=(tokens["start_of_image"], tokens["end_of_image"]),
-            grid=Grid(t, h // 2, w // 2) if is_vit else Grid(t, h, w),
-            output="pictures" if is_vit else "views",
-            labels=(entry["special_token_label"],) if entry.get("special_token_loss") else (),
-            attention="full",
-            split=split,
-        )
+
+class NumberTokenizer(ByteTokenizer):
+    """Reads "12 7" as the ids 12 and 7, and has a case's control tokens."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.controls = Controls(1, tokens["eos_token_id"], tokens["start_of_image"], tokens["end_of_image"])
+
+    def encode(self, text):
+        return tuple(map(int, text.split()))
+
+
+def laid_out(format_, part):
+    return format_.lay_out(Sample((Turn(None, (part,)),)), CONTEXT)
+
+
+def segment_of(format_, entry):
+    if entry["type"] == "text":
+        segments = laid_out(format_, " ".join(map(str, entry["ids"])))
+        (segment,) = format_.closed_answer(segments, has_loss=True) if entry["loss"] else segments
+        return segment
+    frames, rows, columns = entry["grid_thw"]
+    image = ImageRef(Blob("picture.png"), Size(14 * columns, 14 * rows))
+    if entry["type"] == "vit_image":
+        (segment,) = laid_out(format_, image)
+    else:
+        view = Render(image, ViewMap.whole(image.size, image.size), "lanczos", IMAGENET, output=VIEWS)
+        (segment,) = format_.view_segments([view])
+    # G2VLM's datasets give each video frame a grid of its own, but its packer takes grids of several frames.
+    return replace(segment, grid=segment.grid._replace(frames=frames))
+
+
+def segments_of(format_, entries):
+    segments = [segment_of(format_, entry) for entry in entries]
+    for index, entry in enumerate(entries):
+        if entry.get("special_token_loss"):
+            # What a closing marker predicts is the label of the token after it.
+            following = segments[index + 1]
+            labels = (entry["special_token_label"], *following.labels[1:])
+            segments[index + 1] = replace(following, labels=labels)
+    return tuple(segments)
+
+
+def merged_splits(entries, segments):
+    splits = []
+    for entry, segment in zip(entries, segments, strict=True):
+        length = segment.length if entry.get("split_start", True) else splits.pop()[0] + segment.length
+        splits.append((length, "causal" if entry["type"] == "text" else "full"))
+    return splits
 
 
 @pytest.mark.parametrize("case", golden_cases("packed-sequence.json", "cases"))
 def test_pack_equals_g2vlms(case):
     packing = {"max_tokens": case["max_num_tokens"], "attention": "flex" if case["use_flex"] else "dense"}
-    recipe = Recipe.load({"packing": packing, "sources": [{"kind": "scenes", "path": "."}]})
-    items = tuple(
-        Item(
-            SampleId("case", 0, row),
-            row,
-            Sample((Turn(None, ()),)),
-            tuple(segments_of(s, case["special_tokens"])),
-        )
-        for row, s in enumerate(case["samples"])
-    )
-    step = Step(0, None, items, (), Position.start(1))
-    batch = G2VLM(recipe, ByteTokenizer()).collate(step, {}, torch.device("cpu"))
+    sources = [{"kind": "conversations", "path": "."}]
+    recipe = Recipe.load({"packing": packing, "images": {"min_pixels": 28 * 28}, "sources": sources})
+    format_ = open_format(recipe, NumberTokenizer(case["special_tokens"]))
+    items = [
+        Item(SampleId("case", 0, row), row, Sample(()), segments_of(format_, entries))
+        for row, entries in enumerate(case["samples"])
+    ]
+    batch = format_.collate([items], {}, torch.device("cpu"))
+    if any(not entry.get("split_end", True) for entries in case["samples"] for entry in entries):
+        # No dataset of G2VLM's lets pictures share a split, so the format never does. Its masks can.
+        batch["nested_attention_masks"] = [
+            dense_mask(merged_splits(entries, item.segments), torch.device("cpu"))
+            for entries, item in zip(case["samples"], items, strict=True)
+        ]
 
     assert batch.keys() - {"batch_data_indexes"} == case["expect"].keys()
     for key, expected in case["expect"].items():

@@ -8,6 +8,7 @@ from dali_mm.core.position import Position
 from dali_mm.core.render import Adjust
 from dali_mm.geometry.poses import pose_distances, rank_by_pose
 from dali_mm.plan.colour import draw_jitter
+from dali_mm.plan.framer import Framer
 from dali_mm.plan.frames import choose_frames
 from dali_mm.recipe.sections import ColourOptions, ViewOptions
 from tests.support.plans import planner, recon
@@ -99,7 +100,8 @@ def test_colour_draws_have_g2vlms_chances_and_ranges():
 def test_one_colour_draw_serves_all_scenes_of_most_steps_and_framing_is_per_view():
     made = planner({"scans": (recon(), {})}, views={"count": 3, "aspect": 1}, packing={"max_tokens": 9000})
     steps = made.steps(Position.start(1))
-    renders = [made.items.frame(next(steps), {}).renders for _ in range(500)]
+    framer = Framer(made._recipe, made.items._format, rank=0)
+    renders = [framer.frame(next(steps), {}).renders for _ in range(500)]
     assert {len(views) for views in renders} == {6}
     assert np.mean([len({view.jitter for view in views}) == 1 for views in renders]) == pytest.approx(
         0.7, abs=0.06

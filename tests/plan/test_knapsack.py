@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dali_mm.core.position import Position
 from dali_mm.core.sample import Sample
-from dali_mm.core.segments import Segment
+from dali_mm.core.segments import PictureSegment, TextSegment
 from dali_mm.plan.packing.knapsack import balanced_bags, fewest_bags
 from tests.support.files import golden_cases
 from tests.support.plans import PICTURE, Rows, chat, length, longest_wait, plan, planner, tiled_vqa
@@ -24,7 +24,7 @@ def packs_of(case, **settings):
 
     def lay_out(sample, *_):
         tokens, images = sample.fields["costs"]
-        return (Segment((0,) * tokens), *[Segment(output="pictures")] * images)
+        return (TextSegment((0,) * tokens), *[PictureSegment(())] * images)
 
     own.items._format.lay_out = lay_out
     return [sorted(item.id.row for item in step.items) for step in own.steps(Position.start(1)) if step.items]

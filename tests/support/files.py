@@ -14,11 +14,12 @@ SHARED = ROOT.parent / "shared" / "data"
 
 def golden_file(file):
     path = Path(os.environ.get("DALI_MM_GOLDEN") or ROOT / "tests" / "golden") / file
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text())
 
 
 def golden_cases(file, section):
-    cases = golden_file(file).get(section, [])
+    cases = golden_file(file)[section]
+    assert cases, f"{file} has no {section}"
     return [pytest.param(case, id=case.get("name", str(index))) for index, case in enumerate(cases)]
 
 

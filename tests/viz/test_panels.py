@@ -4,11 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from dali_mm.viz.tokens import rows_of
 from PIL import Image
 
 from dali_mm import Batch, Error, viz
-from dali_mm.viz.pixels import pictures_of, scenes_of
+from dali_mm.viz.masks import allowed_attention
+from dali_mm.viz.pixels import origin_of, pictures_of, scenes_of
 from tests.support.batches import load, once
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 from tests.support.layouts import WRITERS, plain_folder, shots
@@ -115,7 +115,9 @@ def test_the_drawn_attention_is_the_dense_masks(tmp_path):
     expected = torch.block_diag(*(mask == 0 for mask in dense.nested_attention_masks)).numpy()
     some = np.arange(0, len(expected), 3)
     for batch in (flex, dense):
-        assert np.array_equal(rows_of(batch)[0].attends(some), expected[some][:, some])
+        origin = origin_of(batch)
+        (sequence,) = origin.format.read_sequences(batch, origin.step.sequences)
+        assert np.array_equal(allowed_attention(sequence, some), expected[some][:, some])
 
 
 @pytest.mark.parametrize("name", ["markup", "unidisc", "qwen2_5_vl"])

@@ -1,0 +1,160 @@
+"""The example's format, which knows only the public names, and the rules that hold for every format."""
+
+import json
+import logging
+import runpy
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dali_mm import Loader, RecipeError, register_format, viz
+from dali_mm.formats import Capacity, Format, TextSegment
+from dali_mm.formats.registry import FORMATS
+from dali_mm.viz.pixels import pictures_of
+from tests.support.batches import load
+from tests.support.files import ROOT, llava, photo, write_mix, write_rows
+
+EXAMPLE = ROOT / "examples/fuyu_format.py"
+
+
+@pytest.fixture(autouse=True)
+def example_format():
+    known = dict(FORMATS)
+    runpy.run_path(str(EXAMPLE))
+    yield
+    FORMATS.clear()
+    FORMATS.update(known)
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    rows = []
+    for row in range(24):
+        photo((100 + 17 * row, 150), row).save(tmp_path / f"{row}.png")
+        has_picture = row % 4 != 0
+        fields = {"image": f"{row}.png"} if has_picture else {}
+        rows.append(llava("<image>What?" if has_picture else "<|patch|>?", f"Answer {row}", **fields))
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    sources = [{"kind": "conversations", "path": path}]
+    return {"format": "fuyu", "packing": {"max_tokens": 200, "rows": 2}, "epochs": 1, "sources": sources}
+
+
+def test_the_example_is_under_100_lines():
+    assert len(EXAMPLE.read_text().splitlines()) < 100
+
+
+def test_every_row_is_packed_once_with_the_pixels_that_pillow_gives(recipe, renderer, tmp_path):
+    batches, _ = load(recipe, **renderer)
+    assert sorted(sample.row for batch in batches for sample in batch.samples) == list(range(24))
+    assert max(batch.sample_ids.max() for batch in batches) >= 2
+    for batch in batches:
+        expected = []
+        for row in (sample.row for sample in batch.samples if sample.row % 4):
+            picture = Image.open(tmp_path / f"{row}.png")
+            scale = min(1, 360 / picture.width)
+            columns, rows = (int(np.ceil(side * scale / 30)) for side in picture.size)
+            levels = np.asarray(picture.resize((30 * columns, 30 * rows), Image.BICUBIC), float)
+            expected.append(
+                levels.reshape(rows, 30, columns, 30, 3).transpose(0, 2, 4, 1, 3).reshape(-1, 2700)
+            )
+        patch_id = 260  # It follows the 256 bytes and ChatML's four control tokens.
+        assert (batch.input_ids == patch_id).sum() == sum(map(len, expected))
+        if expected:
+            levels = (batch.pixel_values.cpu().numpy() * 0.5 + 0.5) * 255
+            assert np.abs(levels - np.concatenate(expected)).mean() < 1
+        answers = bytes(label for label in batch.labels.flatten().tolist() if 0 <= label < 256).decode()
+        assert answers == "".join(f"Answer {sample.row}" for sample in batch.samples)
+
+
+def test_a_resumed_run_gives_the_same_batches_and_other_options_are_refused(recipe):
+    recipe |= {"epochs": None}
+    with Loader(recipe, device="cpu") as loader:
+        for _ in range(3):
+            next(loader)
+        state = json.loads(json.dumps(loader.state_dict()))
+        expected = [next(loader) for _ in range(6)]
+    with Loader(recipe, device="cpu") as loader:
+        loader.load_state_dict(state)
+        for batch in expected:
+            torch.testing.assert_close(dict(next(loader)), dict(batch), rtol=0, atol=0)
+    with Loader(recipe | {"format": {"name": "fuyu", "max_side": 60}}, device="cpu") as loader:
+        with pytest.raises(RecipeError, match="max_side"):
+            loader.load_state_dict(state)
+
+
+def test_a_preview_reads_its_pictures_and_text_back(recipe, tmp_path):
+    (batch,), _ = load(recipe, 1)
+    pictures = list(pictures_of(batch))
+    assert [sample for sample, _, _ in pictures] == [sample for sample in batch.samples if sample.row % 4]
+    for sample, _, pixels in pictures:
+        expected = Image.open(tmp_path / f"{sample.row}.png").resize(pixels.shape[1::-1])
+        assert np.abs(pixels - np.asarray(expected, float)).mean() < 2
+    for sample, group in zip(batch.samples, viz.text(batch).groups, strict=True):
+        assert "".join(run.text for run in group.runs if run.styles == ("loss",)) == f"Answer {sample.row}"
+
+
+def test_the_command_in_the_example_writes_a_page(demo, tmp_path):
+    (tmp_path / "dali-mm-demo").symlink_to(demo[0] / "dali-mm-demo")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (command,) = (line.split() for line in EXAMPLE.read_text().splitlines() if "--import" in line)
+    subprocess.run([sys.executable, "-m", "dali_mm.cli", *command[1:]], cwd=tmp_path, check=True)
+    (page,) = tmp_path.glob("**/*.html")
+    assert all(title in page.read_text() for title in ("Packed sequence", "Pictures", "Decoded text"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"images": {"max_pixels": 10**5}}, "images.max_pixels: format 'fuyu' has no use for it"),
+        ({"packing": {"too_long": "shrink"}}, "packing.too_long: format 'fuyu' has no use for it"),
+        ({"format": {"name": "fuyu", "max_size": 90}}, "max_size.*max_side"),
+        ({"format": "fuju"}, "unknown format 'fuju'.*'fuyu'"),
+        ({"sources": [{"kind": "dummy"}]}, r"sources\[0\] is of kind 'dummy'"),
+    ],
+)
+def test_what_a_format_does_not_declare_is_refused(recipe, settings, message):
+    with pytest.raises(RecipeError, match=message):
+        Loader(recipe | settings, device="cpu")
+
+
+def test_mistakes_in_registering_are_named(recipe):
+    with pytest.raises(RecipeError, match="built-in"):
+        register_format("g2vlm")
+    with pytest.raises(RecipeError, match="subclass"):
+        register_format("mine")(dict)
+
+    @register_format("mine")
+    class WithoutCapacity(Format):
+        def lay_out(self, sample, context):
+            return [TextSegment((1, 2))]
+
+        def collate(self, sequences, pixels, device):
+            return {"count": sum(map(len, sequences))}
+
+    recipe |= {"format": "mine", "packing": {}}
+    with pytest.raises(RecipeError, match=r"set self\.capacity"):
+        Loader(recipe, device="cpu")
+    WithoutCapacity.capacity = Capacity(max_tokens=16, max_sample_tokens=16)
+    assert [batch["count"] for batch in load(recipe)[0]] == [8, 8, 8]
+
+
+def test_an_output_that_g2vlm_never_has_cannot_be_omitted_silently(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING, "dali_mm"):
+        Loader(write_mix(tmp_path, outputs={"omit": ["cam_points"]}), device="cpu").close()
+    assert "outputs.omit.cam_points: format 'g2vlm' has no use for it" in caplog.text
+
+
+def test_a_section_that_the_format_ignores_does_not_block_a_resume(tmp_path):
+    recipe = write_mix(tmp_path, format="views", packing={})
+    recipe["sources"] = recipe["sources"][:1]
+    with Loader(recipe | {"images": {"max_pixels": 10**5}}, device="cpu") as loader:
+        next(loader)
+        state, expected = loader.state_dict(), next(loader)
+    with Loader(recipe, device="cpu") as loader:
+        loader.load_state_dict(state)
+        assert torch.equal(next(loader).images, expected.images)

@@ -1,0 +1,78 @@
+"""The private hooks of DALI and Numba that we rely on. A new version may drop one without any error."""
+
+import inspect
+import re
+
+import numba
+import numpy as np
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from nvidia.dali import Pipeline, fn
+from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+from dali_mm.render.private_api import HandDrivenPipeline, release_pipelines
+from dali_mm.util.compiled import kernel
+from tests.support.files import ROOT
+
+
+def echo(pipeline_type, source=None):
+    pipeline = pipeline_type(1, 1, None, prefetch_queue_depth=1)
+    with pipeline:
+        pipeline.set_outputs(fn.external_source(source, name="input"))
+    pipeline.build()
+    return pipeline
+
+
+def test_dali_still_calls_the_check_that_we_replace():
+    calls = []
+
+    class Spy(HandDrivenPipeline):
+        def _check_api_type_scope(self, type):
+            calls.append(type)
+            return super()._check_api_type_scope(type)
+
+    pipeline = echo(Spy)
+    pipeline.feed("input", [np.arange(3)])
+    assert np.array(pipeline.run()[0][0]).tolist() == [0, 1, 2]
+    assert calls
+
+
+def test_dali_keeps_its_backend_and_an_iterators_pipelines_where_we_look():
+    pipeline = echo(Pipeline, lambda: [np.arange(3)])
+    assert vars(pipeline)["_pipe"] is not None
+    iterator = DALIGenericIterator([pipeline], ["numbers"])
+    assert any(isinstance(value, list) and pipeline in value for value in vars(iterator).values())
+    release_pipelines(iterator)
+    assert not any(isinstance(value, list) and pipeline in value for value in vars(iterator).values())
+
+
+def test_dali_has_no_other_list_of_pipelines_to_destroy_at_exit():
+    destroys_at_exit = "atexit" in inspect.getsource(inspect.getmodule(Pipeline))
+    assert destroys_at_exit == isinstance(getattr(Pipeline, "_pipes", None), set)
+
+
+def double(number):
+    return 2 * number
+
+
+def test_numba_loads_and_saves_through_the_cache_that_we_give_it(monkeypatch):
+    assert isinstance(numba.njit(cache=True)(double)._cache, FunctionCache)
+    calls = []
+    monkeypatch.setattr(FunctionCache, "load_overload", lambda *_: calls.append("load"))
+    monkeypatch.setattr(FunctionCache, "save_overload", lambda *_: calls.append("save"))
+    assert kernel(double)(4) == 8
+    assert calls == ["load", "save"]
+    assert callable(FunctionCache.flush)
+
+
+def test_numba_has_the_code_generators_that_the_kernels_call():
+    sources = "".join(path.read_text() for path in (ROOT / "dali_mm").rglob("*.py"))
+    names = set(re.findall(r"\bcgutils\.(\w+)", sources))
+    assert names
+    assert [name for name in names if not hasattr(cgutils, name)] == []
+
+
+def test_no_other_file_reaches_for_a_private_hook():
+    private = re.compile(r"\._(pipes?|feed_input|check_api_type\w*)\b|compiled\._cache|numba\.core")
+    users = {path.name for path in (ROOT / "dali_mm").rglob("*.py") if private.search(path.read_text())}
+    assert users == {"private_api.py", "compiled.py"}
