@@ -20,7 +20,7 @@ from dali_mm.plan.framer import Framer
 from dali_mm.plan.items import ItemBuilder
 from dali_mm.recipe.options import as_location, is_url
 from dali_mm.recipe.recipe import FormatEntry, Recipe
-from dali_mm.runtime.batch_maker import BatchMaker, collated
+from dali_mm.runtime.batch_maker import BatchMaker, collate_step
 from dali_mm.runtime.engine import Engine
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import source_options
@@ -82,7 +82,7 @@ class InferenceProcessor:
         }
         self._parser = MarkupParser(options.model_copy(update=prompt_options), paths)
         placement = Placement.resolve(device, render, 0, 1, num_threads)
-        batch_of = partial(collated, format_, device=placement.device)
+        batch_of = partial(collate_step, format_, device=placement.device)
         # A damaged file raises at once, so the engine never needs the number of prompts.
         self._engine = Engine(
             recipe,

@@ -22,7 +22,7 @@ from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.private_api import release_pipelines
 from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.checkpointable import Checkpointable
-from dali_mm.runtime.placement import Placement, require_whole
+from dali_mm.runtime.placement import Placement, require_int
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
 from dali_mm.sources import for_evaluation
@@ -73,14 +73,14 @@ class Loader(DALIGenericIterator):
         self.recipe = for_evaluation(Recipe.load(recipe)) if mode == "eval" else Recipe.load(recipe)
         self.mode = "eval" if isinstance(self.recipe, EvaluationRecipe) else "train"
         if steps_per_epoch is not None:
-            require_whole("steps_per_epoch", steps_per_epoch, 1)
+            require_int("steps_per_epoch", steps_per_epoch, 1)
             if self.recipe.epochs is not None:
                 reason = "mode='eval'" if self.mode == "eval" else "the recipe's `epochs`"
                 raise RecipeError(
                     f"steps_per_epoch: it is for endless runs, but {reason} makes this one finite"
                 )
         self.steps_per_epoch = steps_per_epoch
-        require_whole("prefetch", prefetch, 1)
+        require_int("prefetch", prefetch, 1)
         placement = Placement.resolve(device, render, rank, world_size, num_threads)
         self.device, self.render = placement.device, placement.render
         self.rank, self.world_size = placement.rank, placement.world_size

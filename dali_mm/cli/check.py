@@ -56,7 +56,7 @@ def _as_json(report: "SourceReport") -> dict[str, Any]:
             for key in ("is_sound", "rows", "rows_read", "rows_usable", "files_read")
         },
         "distortion_pixels": report.distortion,
-        "folders_of_no_layout": report.strays,
+        "folders_of_no_layout": report.stray_folders,
         "skipped": dict(Counter(finding.reason for finding in report.findings)),
         "problems": [
             {
@@ -88,7 +88,7 @@ def _as_json(report: "SourceReport") -> dict[str, Any]:
 def _print_findings(console: Console, report: "SourceReport") -> None:
     row_counts = f"rows read: {report.rows_read:,} of {report.rows:,}; usable: {report.rows_usable:,}"
     console.print(printable(f"{report.name}: {row_counts}; files read: {report.files_read:,}"), style="bold")
-    for folder in report.strays[:_MAX_LISTED]:
+    for folder in report.stray_folders[:_MAX_LISTED]:
         console.print(f"  left out because it matches no layout: {printable(folder)}", style="yellow")
     for reason, count in Counter(finding.reason for finding in report.findings).items():
         console.print(f"  {count:,} {reason}", style="red" if reason.is_damage else "yellow")

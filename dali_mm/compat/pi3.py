@@ -9,7 +9,7 @@ from dali_mm.errors import RecipeError
 from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.runtime.placement import require_whole
+from dali_mm.runtime.placement import require_int
 from dali_mm.sources import source_options
 
 __all__ = ["create_dataloader"]
@@ -50,7 +50,7 @@ def create_dataloader(cfg: Mapping[str, Any], mode: str, **loader_options: Any) 
     if mode == "test":
         return _ViewLists(Loader(_test_recipe(cfg), mode="eval", **loader_options))
     recipe, train = load_views_recipe(cfg["recipe"], "pi3"), cfg["train"]
-    require_whole("train.iters_per_epoch", train["iters_per_epoch"], 1)
+    require_int("train.iters_per_epoch", train["iters_per_epoch"], 1)
     _warn_of_mismatches(recipe, train)
     return _ViewLists(TrainingEpochs(recipe, train["iters_per_epoch"], train["base_seed"], loader_options))
 

@@ -11,7 +11,7 @@ from dali_mm.errors import RecipeError
 from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
 from dali_mm.recipe.options import unknown
-from dali_mm.runtime.placement import Placement, require_whole
+from dali_mm.runtime.placement import Placement, require_int
 
 __all__ = ["DynamicTorchDataset"]
 
@@ -60,7 +60,7 @@ class DynamicTorchDataset:
         for key in replaced_options:
             if key not in _REPLACED_OPTIONS:
                 raise RecipeError(unknown("argument", key, ("accum_steps", "device", "num_threads", "seed")))
-        require_whole("accum_steps", accum_steps, 1)
+        require_int("accum_steps", accum_steps, 1)
         self.seed, self._accum_steps = seed, accum_steps
         self._recipe = load_views_recipe(recipe, "vggt")
         self._loader_options: dict[str, Any] = {"device": device, "num_threads": num_threads}
@@ -87,7 +87,7 @@ class DynamicTorchDataset:
             return self._validation
         # Newer versions of the trainer add the rank to the epoch. All ranks need the same seed to divide
         # the scenes among them, so they all take the smallest epoch number.
-        (negated_epoch,) = Placement.resolve("cpu", "auto", None, None, None).greatest(-epoch)
+        (negated_epoch,) = Placement.resolve("cpu", "auto", None, None, None).max_over_ranks(-epoch)
         batches = TrainingEpochs(self._recipe, _STEPS_PER_EPOCH, self.seed, self._loader_options)
         batches.set_epoch(-negated_epoch, self.seed)
         return _SplittableBatches(batches, self._accum_steps)

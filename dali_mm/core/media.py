@@ -128,7 +128,7 @@ class DepthRef:
     masks: tuple[Blob, ...] = ()
     rays: Camera | None = None
     """If the values are distances along a camera's rays instead of z, this is that camera."""
-    witness: tuple[int, int, int] | None = None
+    valid_square: tuple[int, int, int] | None = None
     """The top, left and side of a square of valid depth, in a 16-bit TIFF whose values need no correction.
 
     The square can prove that a view has valid depth without decoding the file. Decoding can then be left to

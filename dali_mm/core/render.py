@@ -82,7 +82,7 @@ class Patches:
     """Whether a row's values are ordered by y, x and channel instead. This needs one frame and no merging."""
 
     @property
-    def row_length(self) -> int:
+    def values_per_patch(self) -> int:
         """The number of values in one patch."""
         return 3 * self.frames * self.side**2
 
@@ -132,6 +132,6 @@ class Render:
         )
 
     @property
-    def together(self) -> int:
+    def renders_per_patch(self) -> int:
         """The number of consecutive renders that fill the same patches."""
         return self.patches.frames if self.patches and self.is_video_frame else 1

@@ -166,10 +166,10 @@ class Source(ABC):
     """The lengths of the blocks, which are runs of consecutive rows that are cheap to read together."""
     fingerprint: str
     """A digest that changes when the rows change, but not when they move to another location."""
-    unframed: Sample | None = None
+    sample_without_scene: Sample | None = None
     """If every row is a ``Scene``, a sample with the content that all rows have in common beside the
     scene."""
-    strays: Sequence[Path] = ()
+    stray_folders: Sequence[Path] = ()
     """Folders next to the source's own that look like data, but that the source does not read."""
     is_indexed = False
     """Whether ``sample`` works without reading any file."""

@@ -13,7 +13,7 @@ class Controls(NamedTuple):
     image_end: int
 
 
-class UsualIds(NamedTuple):
+class StandardIds(NamedTuple):
     """The ids of the start, end and padding tokens. Each is None if the tokenizer lacks that token."""
 
     start: int | None
@@ -33,7 +33,7 @@ class Tokenizer(Protocol):
 
     specials: dict[str, int]
     """The id of every control token, keyed by the token's text."""
-    usual: UsualIds
+    standard_ids: StandardIds
 
     @property
     def controls(self) -> Controls:

@@ -73,7 +73,7 @@ class Convention:
             poses[..., :3, 3] /= self.pose_scale
         return poses
 
-    def stated(self, poses: Floats) -> Floats:
+    def in_file_convention(self, poses: Floats) -> Floats:
         """Converts poses back to the convention of the files. This is the inverse of ``poses``."""
         stated = poses @ self._axes().T
         stated[..., :3, 3] *= self.pose_scale

@@ -82,7 +82,7 @@ class ViewMap:
         rows, columns = nearest_of([self])
         return rows[0], columns[0]
 
-    def samples_inside(self, source: Size, top: int, left: int, side: int) -> bool:
+    def samples_square(self, source: Size, top: int, left: int, side: int) -> bool:
         """Returns whether ``nearest`` stays within the source image and picks a pixel of a given square.
 
         ``top``, ``left`` and ``side`` describe the square, in pixels of the source image.

@@ -44,7 +44,7 @@ class SourceReport:
     files_read: int = 0
     distortion: float = 0.0
     """The largest difference, in pixels, between a lens and the pinhole camera that replaces it."""
-    strays: Sequence[Path] = ()
+    stray_folders: Sequence[Path] = ()
     """Folders that look like data, but that the source does not read."""
     findings: list[Skip] = field(default_factory=list)
     verdicts: list[tuple[int, str, Verdict]] = field(default_factory=list)
@@ -84,7 +84,7 @@ class _Checker:
         source, threads = self.schedule.sources[name], self.schedule.placement.threads
         report = SourceReport(name, len(source))
         indexes = _evenly_spaced(len(source), self._sample_size)
-        report.strays = source.strays
+        report.stray_folders = source.stray_folders
         reprojected = {indexes[position] for position in _evenly_spaced(len(indexes), MAX_REPROJECTED_ROWS)}
         running: deque[tuple[int, float, Future[_Outcome]]] = deque()
         with progress_bar() as progress, Workers(threads, "worker") as pool:

@@ -13,8 +13,8 @@ from dali_mm.media.header import probe
 from dali_mm.sources.matrices import read_camera
 from dali_mm.sources.number_files import read_numbers
 from dali_mm.sources.scenes.folder import DEPTH_SUFFIXES, IMAGE_SUFFIXES, Folder
-from dali_mm.sources.scenes.listing import UNSTATED
-from dali_mm.sources.scenes.numbered import read_trajectory, titled_form
+from dali_mm.sources.scenes.listing import UNKNOWN_SIZE
+from dali_mm.sources.scenes.numbered import pose_form_from_header, read_trajectory
 
 _NUMBERED = re.compile(r"([^0-9*]*)[0-9](?:[^*]*[0-9])?([^0-9*]*)")
 _NUMBER_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".npy", ".json")
@@ -78,7 +78,7 @@ def descriptions(path: Path) -> Iterator[dict[str, Any]]:
         pose_lines = [read_numbers(file)] if "*" in name else [line.words for line in read_trajectory(file)]
         if "*" in name or len(pose_lines) >= len(series[colour]):
             orders = ["in_order"] if len(pose_lines) in (1, len(series[colour])) else ["from_0", "from_1"]
-            header_form = None if "*" in name else titled_form(file)
+            header_form = None if "*" in name else pose_form_from_header(file)
             for form in [header_form] if header_form else _POSE_FORMS_BY_LENGTH.get(len(pose_lines[0]), ()):
                 for order in orders:
                     defaults = {"pose_form": "matrix", "pose_rows": "in_order"}
@@ -134,7 +134,7 @@ def _probe(file: Path) -> object:
 
 
 def _is_camera(file: Path) -> bool:
-    camera = read_camera(file, UNSTATED)
+    camera = read_camera(file, UNKNOWN_SIZE)
     # An identity pose also parses as intrinsics, so the values must be large enough to be pixels.
     return min(abs(camera.fx), camera.cx, camera.cy) > 2
 

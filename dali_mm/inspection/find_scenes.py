@@ -94,7 +94,7 @@ def _fit_to_first_scene(proposal: Proposal) -> tuple[Proposal, float]:
         origin = "estimated from the views" if proposal.is_ready else "only a guess"
         proposal.comments["intrinsics"] = f"fx, fy, cx, cy: {origin}. Replace them with your camera's values."
         proposal.doubts.append(f"no file gives the intrinsics, so those in the recipe are {origin}")
-    if strays := getattr(open_source(proposal.source), "strays", ()):
+    if strays := open_source(proposal.source).stray_folders:
         proposal.doubts.append(
             "these folders are left out because they have another layout or lack a file: "
             f"{', '.join(map(str, strays[:5]))}"

@@ -120,9 +120,10 @@ def _blank_patches(renders: Sequence[Render]) -> torch.Tensor:
     patches = renders[0].patches
     assert patches is not None
     pixels = sum(
-        render.view.size.width * render.view.size.height for render in renders[:: renders[0].together]
+        render.view.size.width * render.view.size.height
+        for render in renders[:: renders[0].renders_per_patch]
     )
-    return torch.empty(pixels // patches.side**2, patches.row_length, device=_META_DEVICE)
+    return torch.empty(pixels // patches.side**2, patches.values_per_patch, device=_META_DEVICE)
 
 
 def _tensor_bytes(value: Any) -> int:

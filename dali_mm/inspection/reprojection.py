@@ -177,7 +177,7 @@ class Reprojection:
 
 def _stated(frame: Frame) -> Floats:
     """Returns the frame's pose as its file states it, before the convention is applied."""
-    return frame.convention.stated(pose_matrix(frame.pose))
+    return frame.convention.in_file_convention(pose_matrix(frame.pose))
 
 
 def _intrinsics(frame: Frame, intrinsics_size: Any) -> tuple[float, float, float, float]:

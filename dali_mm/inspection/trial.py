@@ -12,7 +12,7 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import CLIP, IMAGENET, PICTURES, VIEWS
 from dali_mm.inspection.opening import opened
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.render.jobs import read_jobs, reading_groups, rendered
+from dali_mm.render.jobs import read_jobs, reading_groups, render_and_wait
 from dali_mm.runtime.batch_maker import open_renderer
 from dali_mm.util.threads import Workers
 
@@ -63,7 +63,7 @@ def try_renderers(recipe: Recipe, device: torch.device) -> Trial:
         for placement in (schedule.placement, replace(schedule.placement, render="dali", device=device)):
             renderer = open_renderer(recipe, placement, workers, 1)
             stage = f"render={placement.render} on {placement.device}"
-            pixels.append(timed(stage, partial(rendered, renderer, jobs)))
+            pixels.append(timed(stage, partial(render_and_wait, renderer, jobs)))
             renderer.close()
     timed("collate", lambda: schedule.batch(step, pixels[0]))
     return Trial(

@@ -52,7 +52,7 @@ def read_depth(ref: DepthRef | None, view: ViewMap, data: Contents | None = None
 
 def encoded_depth_for_graph(ref: DepthRef, view: ViewMap, data: Contents) -> EncodedDepth | None:
     """Returns the undecoded file if the graph would give the same values as ``read_depth``, else None."""
-    if ref.witness is None or view.turn or not view.samples_inside(ref.size, *ref.witness):
+    if ref.valid_square is None or view.turn or not view.samples_square(ref.size, *ref.valid_square):
         return None
     return EncodedDepth(np.frombuffer(data, np.uint8), view)
 

@@ -11,7 +11,7 @@ from dali_mm.errors import StorageError
 from dali_mm.geometry.camera import Size
 from dali_mm.media.colour import read_colour
 from dali_mm.media.video import decode_frames, resized
-from dali_mm.storage.folders import is_whole_folder, write_folder
+from dali_mm.storage.folders import is_complete_folder, write_folder
 from dali_mm.storage.locations import inside
 
 _JPEG_QUALITY = 95
@@ -27,7 +27,7 @@ def read_cached_frames(refs: Sequence[ImageRef]) -> list[bytes]:
     video, size, frame_cache = refs[0].blob, refs[0].size, refs[0].frame_cache
     assert frame_cache is not None
     names = [f"{frame_cache.labels[ref.timestamp]}.jpg" for ref in refs if ref.timestamp]
-    if not is_whole_folder(frame_cache.folder):
+    if not is_complete_folder(frame_cache.folder):
         try:
             write_folder(
                 frame_cache.folder, _extract_jpegs(video, size, frame_cache, frame_cache.labels.keys())

@@ -18,7 +18,7 @@ from dali_mm.geometry.camera import Floats, Size
 from dali_mm.media.colour import as_ppm
 from dali_mm.storage.files import open_blob
 from dali_mm.util.limits import Limit, check_image
-from dali_mm.util.threads import go_on
+from dali_mm.util.threads import stop_if_asked
 
 # FFmpeg also reads playlists, which would let a dataset open other files and URLs.
 _OPEN_OPTIONS = {
@@ -247,7 +247,7 @@ def _frames(stream: Any, wanted: set[int] | None) -> Iterator[Any]:
     If ``wanted`` is None, all frames are decoded.
     """
     for packet in stream.container.demux(stream):
-        go_on()
+        stop_if_asked()
         is_needed = wanted is None or packet.pts in wanted or not packet.size
         stream.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
         yield from packet.decode()

@@ -116,7 +116,11 @@ class Planner:
 
     def _shapes_of_scenes(self, sources: Mapping[str, Source], format_: Format) -> Shapes | None:
         """Returns the Shapes that leave room for a scene's text, or None if the recipe has no scenes."""
-        scenes = {name: source.unframed for name, source in sources.items() if source.unframed}
+        scenes = {
+            name: source.sample_without_scene
+            for name, source in sources.items()
+            if source.sample_without_scene
+        }
         if not scenes:
             return None
         text_tokens = 0

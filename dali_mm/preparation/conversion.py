@@ -110,8 +110,8 @@ class Conversion:
         if is_uint16 and self.depth == "keep":
             return DepthRef(Blob(ref.blob.name, _encode(image, "PNG")), size, coding, rays=rays)
         blob = Blob(ref.blob.name, _encode(image, "TIFF", compression="tiff_adobe_deflate"))
-        witness = _witness(stored, coding) if is_uint16 and rays is None else None
-        return DepthRef(blob, size, coding, rays=rays, witness=witness)
+        valid_square = _valid_square(stored, coding) if is_uint16 and rays is None else None
+        return DepthRef(blob, size, coding, rays=rays, valid_square=valid_square)
 
     def _shrunk_size(self, size: Size) -> Size:
         scale = min(1, (self.max_side or max(size)) / max(size))
@@ -130,7 +130,7 @@ def with_frames(clip: Clip, frames: list[ImageRef | DataError]) -> Clip:
     return replace(clip, frame=frame)
 
 
-def _witness(stored: Stored, coding: DepthCoding) -> tuple[int, int, int] | None:
+def _valid_square(stored: Stored, coding: DepthCoding) -> tuple[int, int, int] | None:
     """Returns the top, left and side of the largest square of valid depth in the middle third, or None.
 
     Nearly every crop includes the middle third of the image.

@@ -35,10 +35,10 @@ from dali_mm.sources.prepared.manifest import (
 )
 from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.table import names_files, row_files
-from dali_mm.sources.splits import rows_of_split
+from dali_mm.sources.splits import paths_of_split
 from dali_mm.storage.files import read_blob
 from dali_mm.storage.locations import Location, inside, kind_of, stamp_of, stamps_in
-from dali_mm.storage.writing import whole_file
+from dali_mm.storage.writing import atomic_write
 from dali_mm.util.progress import progress_bar
 from dali_mm.util.seeds import digest
 from dali_mm.util.threads import Workers
@@ -88,7 +88,7 @@ class Preparation:
                 name: self._manifest(schedule, options[name], writers[name], locations[name])
                 for name in folders
             }
-            with whole_file(target) as file:
+            with atomic_write(target) as file:
                 file.write(self._recipe_text(recipe_file, recipe, options, folders).encode())
             for name in folders:
                 _write_shards(writers[name], locations[name], manifests[name], placement)
@@ -113,7 +113,7 @@ class Preparation:
         )
         if not existing_files:
             manifest = new_manifest(rows_per_shard=max(1, int(self.shard_bytes / writer.bytes_per_row())))
-            with whole_file(inside(folder, MANIFEST)) as file:
+            with atomic_write(inside(folder, MANIFEST)) as file:
                 file.write(manifest.model_dump_json().encode())
             return manifest
         if not kind_of(inside(folder, MANIFEST)):
@@ -194,7 +194,7 @@ def _origin(options: SourceOptions, recipe: Recipe) -> str:
     files = data_paths
     if isinstance(options, RowOptions) and options.split is not None:
         with suppress(RecipeError):  # Folders of scenes have no files of rows.
-            files = rows_of_split(data_paths, options.split, "sources")
+            files = paths_of_split(data_paths, options.split, "sources")
     with suppress(DataError):
         stamps = [stamp_of(file)[:2] for location in files for file in row_files(location)]
     locations = [*data_paths, *(value for key, value in options if key in MEDIA_LOCATION_KEYS)]

@@ -16,7 +16,7 @@ from dali_mm.sources.prepared.index import index_bytes
 from dali_mm.sources.prepared.manifest import Manifest, shard_names
 from dali_mm.sources.prepared.records import error_record, sample_record
 from dali_mm.storage.locations import Location, inside
-from dali_mm.storage.writing import whole_file
+from dali_mm.storage.writing import atomic_write
 from dali_mm.util.threads import Workers
 
 _ROWS_MEASURED = 16
@@ -88,12 +88,12 @@ class ShardWriter:
         """
         tar_name, index_name = shard_names(shard)
         rows = manifest.rows_of(shard)
-        with whole_file(inside(folder, tar_name)) as file:
+        with atomic_write(inside(folder, tar_name)) as file:
             tar = TarWriter(file)
             converted_rows = zip(rows, self._workers.in_order(self._convert_row, rows), strict=True)
             records = [self._write_row(tar, number, row, advance) for number, row in converted_rows]
             size = tar.finish()
-        with whole_file(inside(folder, index_name)) as file:
+        with atomic_write(inside(folder, index_name)) as file:
             file.write(index_bytes(records, size, manifest, shard))
         self.stats.shards += 1
         self.stats.rows += len(rows)

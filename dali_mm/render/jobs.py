@@ -138,7 +138,7 @@ class Renderer(Protocol):
         """Releases the renderer's pipelines and memory."""
 
 
-def rendered(renderer: Renderer, jobs: Sequence[Job]) -> Pixels:
+def render_and_wait(renderer: Renderer, jobs: Sequence[Job]) -> Pixels:
     """Returns the finished tensors of the jobs. Raises ``DataError`` if the decoder refuses a file."""
     pixels, futures = renderer.render(jobs)
     for error in refusals(futures).values():

@@ -79,9 +79,9 @@ class BatchCounter:
                 )
                 local_end = max(self._end_of_rank(rank, start_of(rank), start_bar) for rank in ranks)
         except Exception:
-            placement.greatest(0, 1)  # Report the failure, so that the other ranks do not wait forever.
+            placement.max_over_ranks(0, 1)  # Report the failure, so that the other ranks do not wait forever.
             raise
-        end, has_failed = placement.greatest(local_end, 0)
+        end, has_failed = placement.max_over_ranks(local_end, 0)
         if has_failed:
             raise DataError("another rank failed to count its batches; its error names the cause")
         return end

@@ -27,7 +27,7 @@ def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare
     return OperatorRenderer(recipe, placement.threads, placement.device.index)
 
 
-def collated(format_: Format, step: FramedStep, pixels: Pixels, device: torch.device) -> Batch:
+def collate_step(format_: Format, step: FramedStep, pixels: Pixels, device: torch.device) -> Batch:
     """Returns the batch of a step that has samples, or of a filler that repeats some."""
     entries = format_.collate(step.sequences, pixels, device)
     batch = Batch(entries, [item.id for item in step.items], is_filler=not step.items)

@@ -59,9 +59,9 @@ class Placement:
         if threads is None:
             cores = len(os.sched_getaffinity(0)) // max(1, _int_from_environment("LOCAL_WORLD_SIZE", 1))
             threads = min(max(1, cores), _MAX_DEFAULT_THREADS)
-        require_whole("world_size", world_size, 1)
-        require_whole("rank", rank, 0)
-        require_whole("num_threads", threads, 1)
+        require_int("world_size", world_size, 1)
+        require_int("rank", rank, 0)
+        require_int("num_threads", threads, 1)
         if rank >= world_size:
             raise RecipeError(f"rank: must be below the world_size of {world_size}, not {rank}")
         if render not in _RENDERERS:
@@ -76,7 +76,7 @@ class Placement:
         )
         return cls(rank, world_size, resolved_device, render, threads, matches_group and world_size > 1)
 
-    def greatest(self, *values: int) -> list[int]:
+    def max_over_ranks(self, *values: int) -> list[int]:
         """Returns the maximum of each value over all ranks, or the values themselves without a process group.
 
         All ranks of the group must call this.
@@ -92,7 +92,7 @@ class Placement:
         return maxima.tolist()
 
 
-def require_whole(name: str, value: object, least: int) -> None:
+def require_int(name: str, value: object, least: int) -> None:
     """Raises a ``RecipeError`` that names the argument unless ``value`` is an integer from ``least`` up."""
     if not isinstance(value, int) or value < least:
         raise RecipeError(f"{name}: must be a whole number from {least} up, not {value!r}")

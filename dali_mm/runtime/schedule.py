@@ -22,7 +22,7 @@ from dali_mm.plan.reshard import reshard
 from dali_mm.plan.state import Run, States
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.batch_counter import BatchCounter
-from dali_mm.runtime.batch_maker import collated
+from dali_mm.runtime.batch_maker import collate_step
 from dali_mm.runtime.engine import Engine, StepOutput
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import contents, open_sources
@@ -108,7 +108,7 @@ class Schedule:
         """Returns the step's batch, which may be a filler, or None if the step gives no batch."""
         device = self.placement.device
         if step.shown:
-            return collated(self.format, step, pixels, device)
+            return collate_step(self.format, step, pixels, device)
         if not step.gives_batch:
             return None
         shape = self.planner.drawn_shape(step.planned.number)

@@ -19,7 +19,7 @@ from dali_mm.sources.prepared.source import Prepared
 from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.table import names_files
 from dali_mm.sources.scene_choice import chosen_scenes
-from dali_mm.sources.splits import rows_of_split
+from dali_mm.sources.splits import paths_of_split
 from dali_mm.sources.subset import Limited
 from dali_mm.sources.tokens.unpaired import Unpaired
 from dali_mm.storage.locations import Location
@@ -47,20 +47,9 @@ def for_evaluation(recipe: Recipe) -> EvaluationRecipe:
     return EvaluationRecipe.of(recipe, [options.holdout is not None for options in source_options(recipe)])
 
 
-def contents(recipe: Recipe, *, taken: tuple[Content, ...] = ()) -> set[Content]:
-    """Returns the types of content that the recipe's sources hold.
-
-    A format passes the types that it can read as ``taken``. A source of any other type then raises
-    ``RecipeError``.
-    """
-    source_contents = [KINDS[options.kind].content for options in source_options(recipe)]
-    for index, content in enumerate(source_contents):
-        if taken and content not in taken:
-            raise RecipeError(
-                f"sources[{index}].kind: format {recipe.format.name!r} takes no {content}; "
-                f"it reads only sources that hold {' or '.join(taken)}"
-            )
-    return set(source_contents)
+def contents(recipe: Recipe) -> set[Content]:
+    """Returns the types of content that the recipe's sources hold."""
+    return {KINDS[options.kind].content for options in source_options(recipe)}
 
 
 def open_sources(recipe: Recipe) -> dict[str, Source]:
@@ -113,7 +102,7 @@ def _open_locations(options: SourceOptions, paths: Paths, locations: list[Locati
     # A source of scenes applies `split` to its folders itself.
     has_scene_folders = kind.content == "scenes" and bool(folders)
     if isinstance(options, RowOptions) and options.split is not None and not has_scene_folders:
-        locations = rows_of_split(locations, options.split, paths.where)
+        locations = paths_of_split(locations, options.split, paths.where)
         paths = replace(paths, dataset_folders=tuple(sorted(folders, key=str, reverse=True)))
     parts = grouped(locations, kind.grouping)
     return joined([kind.open(options.model_copy(update={"path": part}), paths) for part in parts])

@@ -16,7 +16,7 @@ from dali_mm.errors import DataError
 from dali_mm.media.header import probe
 from dali_mm.media.video import probe_video
 from dali_mm.sources.scenes.folder import IMAGE
-from dali_mm.storage.folders import is_whole_folder
+from dali_mm.storage.folders import is_complete_folder
 from dali_mm.storage.locations import Location, inside, kind_of, names_in, stamp_of
 from dali_mm.util.seeds import digest
 
@@ -47,7 +47,7 @@ def candidate_frames(
     if cache is not None and not is_inline:
         name = f"{os.path.basename(blob.name):.40}-{digest(blob.name, stamp_of(blob.name)[:2]):016x}"
         folder = str(inside(cache, name + _SUFFIXES[frame_choice]))
-        if is_whole_folder(folder):
+        if is_complete_folder(folder):
             return _from_folder(folder)
     video = probe_video(blob)
     if frame_choice == "key":  # If one second has several key frames, the last is kept.

@@ -8,7 +8,7 @@ from dali_mm.core.media import Blob, Clip, ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
 from dali_mm.media.video import probe_video
-from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, by_numbers
+from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, natural_sort_key
 from dali_mm.storage.locations import inside, kind_of, names_in
 from dali_mm.util.limits import Limit
 
@@ -23,7 +23,7 @@ def open_clip(blob: Blob, frame_rate: float) -> Clip:
     """Opens a video file or a folder of frames. The frames are ordered by the numbers in their names."""
     if blob.data is not None or kind_of(blob.name) != "directory":
         return probe_video(blob)
-    names = sorted((name for name in names_in(blob.name) if are_image_names([name])), key=by_numbers)
+    names = sorted((name for name in names_in(blob.name) if are_image_names([name])), key=natural_sort_key)
     paths = [str(inside(blob.name, name)) for name in names]
     return listed_clip(
         blob.name, len(paths), lambda index: probe(Blob(paths[index]), upright=True), frame_rate

@@ -65,8 +65,8 @@ class Joined(Source):
             self.blocks = self._starts[-1:]
         fingerprints = [part.fingerprint for part in parts]
         self.fingerprint = f"{digest(*fingerprints):016x}" if all(fingerprints) else ""
-        self.unframed = parts[0].unframed
-        self.strays = [stray for part in parts for stray in part.strays]
+        self.sample_without_scene = parts[0].sample_without_scene
+        self.stray_folders = [stray for part in parts for stray in part.stray_folders]
         self.has_transform = parts[0].has_transform
         self.is_indexed = all(part.is_indexed for part in parts)
 

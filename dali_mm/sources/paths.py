@@ -57,7 +57,7 @@ class Paths:
             return full
         raise RecipeError(f"{self.where}.{key}: no such file or folder: {self._full(str(path))}")
 
-    def anywhere(self, key: str, path: Any) -> Location:
+    def existing_location(self, key: str, path: Any) -> Location:
         """Returns the location of a local file or folder, or of a URL. The location must exist."""
         if not is_url(path):
             return self.existing(key, path)
@@ -136,7 +136,7 @@ class Paths:
         if _WILDCARD.search(str(name)) and not is_http(name):
             pattern = self._full(str(name)) if isinstance(name, Path) else name
             raise RecipeError(f"{self.where}.{key}: no file or folder matches {pattern}")
-        return self.anywhere(key, name)
+        return self.existing_location(key, name)
 
 
 def folders_among(locations: Sequence[Location]) -> set[Location]:

@@ -73,7 +73,7 @@ def _keys_of(opener: Callable[..., Any]) -> set[str]:
 
 
 def _open(opener: Callable[..., Any], reader: Callable[..., Source], options: Any, paths: Paths) -> Source:
-    path = paths.anywhere("path", options.path)
+    path = paths.existing_location("path", options.path)
     extra_keys = options.model_extra
     try:
         inspect.signature(opener).bind(path, **extra_keys)

@@ -37,7 +37,7 @@ def named_for_split(names: Iterable[str], split: str) -> list[str]:
     return exact or [name for name in candidates if _has_any_word(name, synonyms)]
 
 
-def rows_of_split(locations: Sequence[Location], split: str, where: str) -> list[Location]:
+def paths_of_split(locations: Sequence[Location], split: str, where: str) -> list[Location]:
     """Returns the files among ``locations`` that belong to the split, and the split's part of each folder."""
     folders = folders_among(locations)
     files = [location for location in locations if location not in folders]

@@ -19,7 +19,11 @@ class _Part(Source):
 
     def __init__(self, whole: Source) -> None:
         self._whole = whole
-        self.strays, self.is_indexed, self.unframed = whole.strays, whole.is_indexed, whole.unframed
+        self.stray_folders, self.is_indexed, self.sample_without_scene = (
+            whole.stray_folders,
+            whole.is_indexed,
+            whole.sample_without_scene,
+        )
         self.reads_whole_blocks, self.has_transform = whole.reads_whole_blocks, whole.has_transform
 
     def sample(self, row: int) -> Sample:

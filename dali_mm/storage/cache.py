@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dali_mm.storage.writing import whole_file
+from dali_mm.storage.writing import atomic_write
 from dali_mm.util.seeds import digest
 
 INDEX_VERSION = 1
@@ -77,7 +77,7 @@ def _is_complete(path: Path, dtype: DTypeLike) -> bool:
 
 
 def _write(path: Path, pieces: Iterable[NDArray[Any]]) -> None:
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         count = 0
         for piece in pieces:
             file.write(piece.tobytes())

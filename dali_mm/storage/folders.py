@@ -12,14 +12,14 @@ from dali_mm.errors import DataError
 from dali_mm.recipe.options import is_url
 from dali_mm.storage.files import read_text
 from dali_mm.storage.locations import inside, stamps_in
-from dali_mm.storage.writing import whole_file
+from dali_mm.storage.writing import atomic_write
 from dali_mm.util.parsing import parse_json
 
 _MARKER = ".whole"
 """The marker file, which is written last and lists the other files with their sizes."""
 
 
-def is_whole_folder(folder: str) -> bool:
+def is_complete_folder(folder: str) -> bool:
     """Returns whether a folder holds exactly the files, with the sizes, that its marker file lists."""
     try:
         sizes = parse_json(read_text(inside(folder, _MARKER)), folder)
@@ -36,7 +36,7 @@ def write_folder(folder: str, files: Iterable[tuple[str, bytes]]) -> None:
     """
     if is_url(folder):
         for name, data in _with_marker(files):
-            with whole_file(inside(folder, name)) as file:
+            with atomic_write(inside(folder, name)) as file:
                 file.write(data)
         return
     staging = Path(f"{folder}.{uuid.uuid4().hex}.partial")
@@ -44,11 +44,11 @@ def write_folder(folder: str, files: Iterable[tuple[str, bytes]]) -> None:
     try:
         for name, data in _with_marker(files):
             (staging / name).write_bytes(data)
-        if os.path.isdir(folder) and not is_whole_folder(folder):
+        if os.path.isdir(folder) and not is_complete_folder(folder):
             shutil.rmtree(folder, ignore_errors=True)
         os.rename(staging, folder)
     except OSError:
-        if not is_whole_folder(folder):  # If the folder is complete, another writer finished first.
+        if not is_complete_folder(folder):  # If the folder is complete, another writer finished first.
             raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)

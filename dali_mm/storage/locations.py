@@ -14,7 +14,7 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.options import is_url
 from dali_mm.storage.cache import file_stamp
 from dali_mm.storage.files import list_folder, local_status
-from dali_mm.storage.remote import ask, is_http
+from dali_mm.storage.remote import call_file_system, is_http
 
 Location = Path | str
 """A local path or a URL."""
@@ -32,7 +32,7 @@ def kind_of(location: Location) -> str | None:
             return None
         return "directory" if stat.S_ISDIR(status.st_mode) else "file"
     with suppress(DataError):
-        return str(ask(str(location), "info")["type"])
+        return str(call_file_system(str(location), "info")["type"])
     return None
 
 
@@ -40,7 +40,7 @@ def stamp_of(location: Location) -> tuple[Any, ...]:
     """Returns a file's size, followed by the timestamps or version tag that its file system reports."""
     if not is_url(location):
         return file_stamp(Path(location)) or (0,)
-    return _remote_stamp(ask(str(location), "info"))
+    return _remote_stamp(call_file_system(str(location), "info"))
 
 
 def names_in(folder: Location) -> list[str]:
@@ -54,7 +54,9 @@ def folders_in(folder: Location) -> list[str]:
     """Returns the sorted names of the subfolders of a folder, without hidden ones."""
     if not is_url(folder):
         return [entry.name for entry in list_folder(Path(folder)) if entry.is_dir()]
-    entries = [entry for entry in ask(str(folder), "ls", detail=True) if entry["type"] == "directory"]
+    entries = [
+        entry for entry in call_file_system(str(folder), "ls", detail=True) if entry["type"] == "directory"
+    ]
     names = (entry["name"].rstrip("/").rpartition("/")[2] for entry in entries)
     decode = unquote if is_http(folder) else str
     return sorted(decode(name) for name in names if name and not name.startswith("."))
@@ -64,7 +66,7 @@ def stamps_in(folder: Location) -> dict[str, tuple[Any, ...]]:
     """Returns the stamp of each file in a folder by name, without hidden files. See ``stamp_of``."""
     if not is_url(folder):
         return {name: stamp_of(Path(folder, name)) for name in names_in(folder)}
-    files = [entry for entry in ask(str(folder), "ls", detail=True) if entry["type"] == "file"]
+    files = [entry for entry in call_file_system(str(folder), "ls", detail=True) if entry["type"] == "file"]
     stamps = {entry["name"].rpartition("/")[2]: _remote_stamp(entry) for entry in files}
     decode = unquote if is_http(folder) else str
     return {decode(name): stamp for name, stamp in stamps.items() if name and not name.startswith(".")}

@@ -23,7 +23,7 @@ def is_http(url: object) -> bool:
     return str(url).startswith(("http://", "https://"))
 
 
-def ask(url: str, request: str, **arguments: Any) -> Any:
+def call_file_system(url: str, request: str, **arguments: Any) -> Any:
     """Calls the method named ``request`` on the URL's fsspec file system, with retries and timeouts.
 
     A missing file raises ``DataError``. Any other failure of the request raises ``StorageError``, because it
@@ -31,7 +31,9 @@ def ask(url: str, request: str, **arguments: Any) -> Any:
     """
     if own_thread() is None:  # Use a worker thread, so that a request that hangs can be abandoned.
         with Workers(1, "fetcher") as fetcher:
-            return next(fetcher.in_order(lambda same_url: ask(same_url, request, **arguments), [url]))
+            return next(
+                fetcher.in_order(lambda same_url: call_file_system(same_url, request, **arguments), [url])
+            )
 
     def call(attempt: int, store: Any, path: str) -> Any:
         if request == "glob":  # Stores forward the arguments of glob to calls that accept no timeout.
@@ -48,7 +50,7 @@ def ask(url: str, request: str, **arguments: Any) -> Any:
 
 def matching_urls(pattern: str) -> list[str]:
     """Returns the sorted URLs that match a glob pattern, without hidden files, as a local glob does."""
-    names = sorted(ask(pattern, "glob"))
+    names = sorted(call_file_system(pattern, "glob"))
     scheme = pattern.partition("://")[0] + "://"
     visible = (name.rstrip("/") for name in names if not name.rstrip("/").rpartition("/")[2].startswith("."))
     return [name if "://" in name else scheme + name for name in visible]
@@ -94,7 +96,7 @@ def read_range(url: str, start: int = 0, stop: int | None = None) -> bytes:
     if stop is not None and stop - start > _MAX_REQUEST_BYTES:
         starts = range(start, stop, _MAX_REQUEST_BYTES)
         return b"".join(read_range(url, offset, min(offset + _MAX_REQUEST_BYTES, stop)) for offset in starts)
-    data = ask(url, "cat_file", **{"start": start, "end": stop} if start or stop else {})
+    data = call_file_system(url, "cat_file", **{"start": start, "end": stop} if start or stop else {})
     if stop is not None and len(data) > stop - start:
         raise StorageError(f"{url}: the server ignores requests for byte ranges, which dali-mm needs")
     return bytes(data)
@@ -102,5 +104,5 @@ def read_range(url: str, start: int = 0, stop: int | None = None) -> bytes:
 
 def open_remote(url: str) -> BinaryIO:
     """Opens a remote file as a seekable binary file that fetches byte ranges on demand."""
-    size = int(ask(url, "info")["size"] or 0)
+    size = int(call_file_system(url, "info")["size"] or 0)
     return open_ranges(url, size, lambda start, length: read_range(url, start, start + length))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from dali_mm.errors import StorageError
 from dali_mm.util.limits import Limit
-from dali_mm.util.threads import go_on, while_reading
+from dali_mm.util.threads import stop_if_asked, while_reading
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _MAX_TRIES_IF_UNLIKELY = 4
@@ -48,5 +48,7 @@ def with_retries(name: str, attempt: Callable[[int], _T]) -> _T:
             if tries == _WARN_AT_TRY:
                 logging.getLogger("dali_mm").warning("retrying after a storage error: %s", error)
         # The jitter comes from the OS, so that ranks spread out and the user's random state is untouched.
-        go_on(min(_FIRST_PAUSE * 2 ** min(tries, 10), _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1))
+        stop_if_asked(
+            min(_FIRST_PAUSE * 2 ** min(tries, 10), _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
+        )
     raise AssertionError

@@ -14,7 +14,7 @@ from dali_mm.storage.remote import upload
 
 
 @contextmanager
-def whole_file(location: Path | str) -> Iterator[BinaryIO]:
+def atomic_write(location: Path | str) -> Iterator[BinaryIO]:
     """Yields a binary file whose contents appear at ``location`` only if the block succeeds.
 
     Several processes may write the same file at once. A writer that is killed leaves a hidden temporary file,

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from dali_mm.core.tokenizer import Controls, Messages, Template, Tokenizer, UsualIds
+from dali_mm.core.tokenizer import Controls, Messages, StandardIds, Template, Tokenizer
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.storage.models import locate_model
 from dali_mm.util.seeds import digest
@@ -22,7 +22,7 @@ class ByteTokenizer:
     def __init__(self) -> None:
         self.specials: dict[str, int] = {}
         self.controls = Controls(*map(self.add_control, CONTROL_TOKENS))
-        self.usual = UsualIds(self.controls.turn_start, self.controls.turn_end, 0)
+        self.standard_ids = StandardIds(self.controls.turn_start, self.controls.turn_end, 0)
 
     @property
     def vocab_size(self) -> int:
@@ -58,7 +58,9 @@ class HuggingFaceTokenizer:
         self._control_ids = set(self.specials.values()) - {tokenizer.unk_token_id}
         for token in set(CONTROL_TOKENS) & tokenizer.get_added_vocab().keys():
             self.add_control(token)
-        self.usual = UsualIds(tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
+        self.standard_ids = StandardIds(
+            tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+        )
 
     @cached_property
     def controls(self) -> Controls:

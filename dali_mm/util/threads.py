@@ -76,7 +76,7 @@ def while_reading(name: str, read: Callable[[], _T]) -> _T:
         thread.read = (outer_read[0], time.monotonic()) if outer_read else None
 
 
-def go_on(after_seconds: float = 0) -> None:
+def stop_if_asked(after_seconds: float = 0) -> None:
     """Records that the current read is making progress, or raises ``Stopped`` if the thread was told to stop.
 
     Long-running work calls this regularly. With ``after_seconds`` it sleeps first, and a request to stop ends
@@ -174,7 +174,7 @@ class Workers(Executor):
         future, function = task
         with suppress(InvalidStateError):
             try:
-                go_on()
+                stop_if_asked()
                 result = function()
             except BaseException as error:  # noqa: BLE001 - the thread that waits for the future raises it
                 future.set_exception(error)

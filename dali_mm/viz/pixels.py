@@ -76,11 +76,11 @@ def pictures_of(batch: Batch) -> Iterator[tuple[SampleId, Render, NDArray[np.uin
             if render.patches is None or render.output not in values:
                 continue
             start = starts[render.output]
-            frame = counts[render.output] % render.together
+            frame = counts[render.output] % render.renders_per_patch
             stop = start + 3 * render.patches.frames * render.view.size.width * render.view.size.height
             yield item.id, render, _from_patches(values[render.output][start:stop], render, frame)
             counts[render.output] += 1
-            if frame == render.together - 1:
+            if frame == render.renders_per_patch - 1:
                 starts[render.output] = stop
 
 

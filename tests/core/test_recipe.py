@@ -117,4 +117,4 @@ def test_a_slip_in_a_source_is_named_once_and_in_the_recipes_words(source, messa
 @pytest.mark.parametrize(("colour", "warnings"), [({"grey": 1.0}, 1), (None, 0)])
 def test_jitter_that_a_format_has_no_views_for_is_warned_of(caplog, colour, warnings):
     Loader({"format": "tokens", "colour": colour, "sources": [{"kind": "dummy"}]}, device="cpu").close()
-    assert caplog.messages == ["colour: format 'tokens' has no use for it"] * warnings
+    assert caplog.messages == ["colour: format 'tokens' has no use for it, so it is ignored"] * warnings

@@ -82,9 +82,9 @@ def test_a_resumed_run_gives_the_same_batches_and_other_options_are_refused(reci
         loader.load_state_dict(state)
         for batch in expected:
             torch.testing.assert_close(dict(next(loader)), dict(batch), rtol=0, atol=0)
-    with Loader(recipe | {"format": {"name": "fuyu", "max_side": 60}}, device="cpu") as loader:
-        with pytest.raises(RecipeError, match="max_side"):
-            loader.load_state_dict(state)
+    recipe |= {"format": {"name": "fuyu", "max_side": 60}}
+    with Loader(recipe, device="cpu") as loader, pytest.raises(RecipeError, match="max_side"):
+        loader.load_state_dict(state)
 
 
 def test_a_preview_reads_its_pictures_and_text_back(recipe, tmp_path):

@@ -160,7 +160,7 @@ def test_real_views_reproject_into_each_other(shared, renderer):
 
 def test_what_it_cannot_use_is_refused(tmp_path, scenes):
     for recipe, message in [
-        (once("conversations", write_rows(tmp_path / "a.json", [llava("?", "!")])), "takes no conversations"),
+        (once("conversations", write_rows(tmp_path / "a.json", [llava("?", "!")])), "kind 'conversations'"),
         (once("scenes", scenes, packing={"max_tokens": 99}), "packing.max_tokens: format 'views' has no use"),
         (once("scenes", scenes, packing={"max_images": 1}), "2 images, but packing.max_images"),
     ]:

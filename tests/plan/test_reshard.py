@@ -74,7 +74,7 @@ def test_planning_does_not_grow_with_the_world_size():
         read, sources = [], {}
         for name, (source, keys) in MIXES["all three"].items():
             counted = type(source)(lambda rng, make=source.make: read.append(0) or make(rng), len(source))
-            counted.unframed, sources[name] = source.unframed, (counted, keys)
+            counted.sample_without_scene, sources[name] = source.sample_without_scene, (counted, keys)
         steps = list(islice(planner(sources, rank, world_size).steps(Position.start(3)), 60))
         return len(read), {item.id for step in steps for item in step.items}
 

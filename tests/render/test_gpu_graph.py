@@ -14,7 +14,7 @@ GRAPHS = {
     "plain views": lambda device: ViewGraph(device, None, turns=False),
     "encoded depth": lambda device: ViewGraph(device, None, turns=False, depth="encoded"),
     "pictures": lambda device: PatchGraph(device, Patches()),
-    "clips": lambda device: PatchGraph(device, Patches(), together=2),
+    "clips": lambda device: PatchGraph(device, Patches(), renders_per_patch=2),
 }
 
 

@@ -18,7 +18,7 @@ from dali_mm.geometry.camera import Size
 from dali_mm.media.depth import EncodedDepth
 from dali_mm.recipe.sections import ColourOptions, OutputOptions
 from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
-from dali_mm.render.dali.renderer import copied, warm_up_jobs
+from dali_mm.render.dali.renderer import copy_to_torch, warm_up_jobs
 from dali_mm.render.jobs import blank_job
 from dali_mm.render.runner import Runner
 
@@ -70,7 +70,7 @@ CASES = {
     "jpeg": (ViewGraph("cpu", ColourOptions(jpeg=0.5, blur=0.5), False), BLANK),
     "pictures": (PatchGraph("cpu", Patches(), outputs=OutputOptions(pixels="float16")), patch_job(Patches())),
     "tiles": (PatchGraph("cpu", Patches(14, 1, 1, True)), patch_job(Patches(14, 1, 1, True))),
-    "clips": (PatchGraph("cpu", Patches(), together=2), patch_job(Patches(), "clips")),
+    "clips": (PatchGraph("cpu", Patches(), renders_per_patch=2), patch_job(Patches(), "clips")),
 }
 
 
@@ -122,4 +122,4 @@ def test_parts_are_copied_into_one_tensor_of_torchs_own():
     runner = Runner(lambda source: [source("values", types.FLOAT, 1) + 1], 1)
     values = np.arange(15, dtype=np.float32).reshape(5, 3)
     parts = [runner.run({"values": part})[0].as_tensor() for part in (values[:2], values[2:])]
-    assert copied(parts, torch.device("cpu")).tolist() == (values + 1).tolist()
+    assert copy_to_torch(parts, torch.device("cpu")).tolist() == (values + 1).tolist()

@@ -64,7 +64,7 @@ def test_a_view_samples_a_square_just_when_its_indexes_say_so():
             0 <= taken.min() <= taken.max() < 40 and np.isin(taken, range(first, first + side)).any()
             for taken, first in zip(view.nearest(), (top, left), strict=True)
         )
-        found = view.samples_inside(Size(40, 40), top, left, side)
+        found = view.samples_square(Size(40, 40), top, left, side)
         assert found <= expected  # A tie may be missed, which only costs a decoding on the host.
         outcomes.add((found, expected))
     assert {(True, True), (False, False)} <= outcomes
@@ -130,7 +130,7 @@ def test_patches_are_a_reshape_and_a_transpose(rows, columns, patches):
     planes = np.random.default_rng(0).integers(
         0, 256, (3, rows * merge * side, columns * merge * side), np.uint8
     )
-    out, is_intact = guarded((rows * columns * merge**2, patches.row_length), 5)
+    out, is_intact = guarded((rows * columns * merge**2, patches.values_per_patch), 5)
     write_patches(planes, patches, CLIP, out)
     blocks = ((planes.T / 255 - CLIP.mean) / CLIP.std).T.reshape(3, rows, merge, side, columns, merge, side)
     expected = np.tile(blocks.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, side**2), patches.frames)

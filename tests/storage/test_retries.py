@@ -94,8 +94,10 @@ def test_over_http_only_a_404_is_a_missing_file(rows, monkeypatch):
 
 def test_pauses_grow_and_an_outage_ends_with_the_cause_and_can_be_resumed(rows, far, monkeypatch):
     monkeypatch.setenv("DALI_MM_MAX_READ_SECONDS", "0.5")
-    pauses, go_on = [], retries.go_on
-    monkeypatch.setattr(retries, "go_on", lambda seconds: pauses.append(seconds) or go_on(seconds))
+    pauses, stop_if_asked = [], retries.stop_if_asked
+    monkeypatch.setattr(
+        retries, "stop_if_asked", lambda seconds: pauses.append(seconds) or stop_if_asked(seconds)
+    )
 
     def unreachable(path):
         if path.endswith("/7.jpg"):

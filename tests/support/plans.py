@@ -73,7 +73,7 @@ def text(least, most, rows=1_000_000):
 
 def recon(rows=1500):
     source = Rows(lambda rng: Sample((Turn(None, ("task", Scene((FRAME,) * 40))),)), rows)
-    source.unframed = Sample((Turn(None, ("task",)),))
+    source.sample_without_scene = Sample((Turn(None, ("task",)),))
     return source
 
 

@@ -83,7 +83,7 @@ class Group(Source):
         if not self._parts:
             raise RecipeError(f"{options.name}.num_used_data: every entry is 0, which leaves the group empty")
         self._starts = [0, *accumulate(part.rows for part in self._parts)]
-        self.unframed = self._parts[0].source.unframed
+        self.sample_without_scene = self._parts[0].source.sample_without_scene
         self.blocks = self._starts[-1:]
         if options.name == "recon_then_und":
             self.blocks = [block for part in self._parts for block in part.source.blocks]

@@ -199,7 +199,10 @@ class G2VLM(Format):
             batch["ce_loss_indexes"] = torch.tensor([batch["sequence_length"] - 1], device=device)
             batch["ce_loss_weights"] = torch.zeros(1, dtype=torch.float32, device=device)
             batch["packed_vit_images"] = torch.zeros(
-                _PATCHES.merge**2, _PATCHES.row_length, dtype=pixel_type(self.recipe.outputs), device=device
+                _PATCHES.merge**2,
+                _PATCHES.values_per_patch,
+                dtype=pixel_type(self.recipe.outputs),
+                device=device,
             )
         if shape:
             pixels = blank_views(shape, self.recipe.outputs, device)

@@ -106,9 +106,9 @@ class NanoVLM(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         options = self.options
-        if tokenizer.usual.end is None:
+        if tokenizer.standard_ids.end is None:
             raise RecipeError("tokenizer: the tokenizer has no end token, which nanoVLM needs for padding")
-        self._pad_id = tokenizer.usual.end
+        self._pad_id = tokenizer.standard_ids.end
         self._is_tiled = options.arrangement == "tiles"
         if self._is_tiled:
             self._patches = Patches(options.tile, merge=1, frames=1)
@@ -258,7 +258,7 @@ class NanoVLM(Format):
         counts = [sum(width * height for width, height in picture) // side**2 for picture in sizes]
         if rendered is None:
             rendered = torch.zeros(
-                sum(counts), self._patches.row_length, dtype=pixel_type(self.recipe.outputs)
+                sum(counts), self._patches.values_per_patch, dtype=pixel_type(self.recipe.outputs)
             )
         for patches, picture_sizes in zip(rendered.to(device).split(counts), sizes, strict=True):
             if self._is_tiled:

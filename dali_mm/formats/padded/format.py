@@ -132,11 +132,13 @@ class Padded(Format):
         super().__init__(recipe, tokenizer)
         options = self.options
         self._for_prompts, self._control_tokens = for_prompts, control_tokens
-        end_id = tokenizer.usual.end if options.eos_id is None else options.eos_id
+        end_id = tokenizer.standard_ids.end if options.eos_id is None else options.eos_id
         if end_id is None:
             raise RecipeError("format.eos_id: this key must be set, since the tokenizer has no end token")
         self._end_id = end_id
-        self._pad_id = next(id_ for id_ in (options.pad_id, tokenizer.usual.pad, end_id) if id_ is not None)
+        self._pad_id = next(
+            id_ for id_ in (options.pad_id, tokenizer.standard_ids.pad, end_id) if id_ is not None
+        )
         if options.processor is None:
             side = options.size or _DEFAULT_SIDE
             self._squares = Squares(side, "cubic", CLIP, side)

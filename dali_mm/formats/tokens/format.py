@@ -91,7 +91,7 @@ class TokenBatches(Format):
         given_ids = (options.bos_id, options.eos_id, options.pad_id)
         start, end, pad = (
             default if given is None else given
-            for given, default in zip(given_ids, tokenizer.usual, strict=True)
+            for given, default in zip(given_ids, tokenizer.standard_ids, strict=True)
         )
         self._start_ids = [] if start is None else [start]
         self._end_ids = [] if end is None else [end]

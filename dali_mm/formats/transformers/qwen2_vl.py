@@ -189,7 +189,9 @@ class Qwen2VL(Family):
         if rendered is not None and all(picture.renders for picture in pictures):
             return rendered
         patches_per_token = self.patches.merge**2
-        blank = torch.zeros(patches_per_token, self.patches.row_length, dtype=self._pixel_type, device=device)
+        blank = torch.zeros(
+            patches_per_token, self.patches.values_per_patch, dtype=self._pixel_type, device=device
+        )
         counts = [patches_per_token * picture.grid.tokens for picture in pictures if picture.renders]
         real = iter(() if rendered is None else rendered.to(device).split(counts))
         return torch.cat([next(real) if picture.renders else blank for picture in pictures])

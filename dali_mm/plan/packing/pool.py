@@ -11,7 +11,7 @@ from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.stream import Stream
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.util.threads import Workers, go_on
+from dali_mm.util.threads import Workers, stop_if_asked
 
 
 def source_weights(recipe: Recipe, sources: Mapping[str, Source]) -> list[float]:
@@ -114,7 +114,7 @@ class Pool:
 
     def _admit(self, stream: Stream, index: int, since: int) -> WaitingSample | None:
         """Lays out the row at ``index`` and adds it to the pool, or records a skip and returns None."""
-        go_on()
+        stop_if_asked()
         id_ = stream.id_at(index)
         try:
             sample = self._items.build(stream.sample(index, id_.row), id_, index, since)

@@ -96,7 +96,7 @@ def _should_draw_more(pool: Pool, budget: Budget, chosen: Pack) -> bool:
     if len(remaining) >= SEARCHED_SAMPLES and not any(sample.has_views for sample in remaining):
         return False  # The subset search would not reach any further samples.
     counts = Counter(sample.item.id.source for sample in remaining)
-    if all(stream.source.unframed and counts[stream.name] for stream in running):
+    if all(stream.source.sample_without_scene and counts[stream.name] for stream in running):
         return False  # All scenes of a source have the same length, so more of them would not help.
     if sum(pool.step - sample.since <= MAX_WAIT for sample in remaining) < LOOKAHEAD_SAMPLES:
         return True

@@ -179,26 +179,26 @@ class PatchGraph:
 
     device: str
     patches: Patches
-    together: int = 1
+    renders_per_patch: int = 1
     hook: Hook = unchanged
     outputs: OutputOptions = _DEFAULT_OUTPUTS
 
     def __call__(self, source: Inputs) -> list[Any]:
         """Builds the operators, and returns a list that holds the node of the patches."""
-        frames = [self._frame(prefixed(source, f"{frame}.")) for frame in range(self.together)]
-        return [fn.cat(*frames * (self.patches.frames // self.together), axis=2)]
+        frames = [self._frame(prefixed(source, f"{frame}.")) for frame in range(self.renders_per_patch)]
+        return [fn.cat(*frames * (self.patches.frames // self.renders_per_patch), axis=2)]
 
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
         """Returns the arrays to feed to the graph for these jobs, by input name."""
         side, merge = self.patches.side, self.patches.merge
-        sizes = [job.render.view.size for job in jobs[:: self.together]]
+        sizes = [job.render.view.size for job in jobs[:: self.renders_per_patch]]
         blocks = [
             (3, height // (side * merge), merge, side, width // (side * merge), merge, side)
             for width, height in sizes
         ]
         inputs: dict[str, Any] = {}
-        for frame in range(self.together):
-            frame_inputs = _colour_inputs(jobs[frame :: self.together], 255, self.outputs)
+        for frame in range(self.renders_per_patch):
+            frame_inputs = _colour_inputs(jobs[frame :: self.renders_per_patch], 255, self.outputs)
             frame_inputs["blocks"] = np.array(blocks, np.int32)
             inputs |= {f"{frame}.{name}": values for name, values in frame_inputs.items()}
         return inputs

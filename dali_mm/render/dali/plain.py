@@ -60,11 +60,13 @@ class SelfFedPipeline(Pipeline):
         for name in dict.fromkeys(render.output for render in renders if render.output != VIEWS):
             output_renders = [render for render in renders if render.output == name]
             patches = outputs["patches"][start : start + len(output_renders)].to(dtype)
-            if (together := output_renders[0].together) > 1:
+            if (renders_per_patch := output_renders[0].renders_per_patch) > 1:
                 # A video's frames were rendered as still pictures, which fill all frames of their patches.
                 # One frame is kept of each, and consecutive video frames are joined.
-                stills = patches[..., : patches.shape[-1] // together]
-                patches = torch.cat([stills[frame::together] for frame in range(together)], dim=-1)
+                stills = patches[..., : patches.shape[-1] // renders_per_patch]
+                patches = torch.cat(
+                    [stills[frame::renders_per_patch] for frame in range(renders_per_patch)], dim=-1
+                )
             pixels[name] = patches.flatten(0, 1).flatten(1)
             start += len(output_renders)
         return pixels

@@ -90,9 +90,9 @@ class OperatorRenderer:
         """Returns the patches of one output's pictures, as a tensor with one row per patch."""
         patches = jobs[0].render.patches
         assert patches is not None
-        graph = PatchGraph(self._device, patches, jobs[0].render.together, outputs=self._outputs)
+        graph = PatchGraph(self._device, patches, jobs[0].render.renders_per_patch, outputs=self._outputs)
         parts = [
-            output.as_reshaped_tensor([sum(shape[0] for shape in output.shape()), patches.row_length])
+            output.as_reshaped_tensor([sum(shape[0] for shape in output.shape()), patches.values_per_patch])
             for (output,) in self._run(graph, jobs)
         ]
         return self._joined(parts).to(pixel_type(self._outputs))
@@ -103,14 +103,14 @@ class OperatorRenderer:
             self._runners[graph] = Runner(graph, self._threads, self._gpu)
             if self._gpu is not None:
                 self._runners[graph].run(graph.inputs(warm_up_jobs(jobs[0])))
-        max_jobs = MAX_BATCH - MAX_BATCH % jobs[0].render.together
+        max_jobs = MAX_BATCH - MAX_BATCH % jobs[0].render.renders_per_patch
         for start in range(0, len(jobs), max_jobs):
             yield self._runners[graph].run(graph.inputs(jobs[start : start + max_jobs]))
 
     def _joined(self, parts: Sequence[Any]) -> torch.Tensor:
         """Joins DALI tensors into a torch tensor. On the CPU, one part (the usual case) is not copied."""
         if self._gpu is not None:
-            return copied(parts, torch.device("cuda", self._gpu))
+            return copy_to_torch(parts, torch.device("cuda", self._gpu))
         tensors = [from_dlpack(part) for part in parts]
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
@@ -122,14 +122,14 @@ def warm_up_jobs(example: Job) -> list[Job]:
     """
     side = example.render.patches.side * example.render.patches.merge if example.render.patches else 2
     batch_size = _WARM_UP_IMAGES if side <= 64 else _WARM_UP_IMAGES // 4
-    count = batch_size * example.render.together
+    count = batch_size * example.render.renders_per_patch
     blank = blank_job(Size(side, side))
     if isinstance(example.depth, EncodedDepth):
         blank = replace(blank, depth=example.depth._replace(view=ViewMap.whole(Size(1, 1), Size(side, side))))
     return [blank] * count
 
 
-def copied(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
+def copy_to_torch(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
     """Returns the DALI tensors concatenated into memory that torch owns.
 
     Freeing DALI's memory synchronises the whole device, which is forbidden during a CUDA graph capture.

@@ -105,18 +105,20 @@ class HostRenderer:
 
     def _patch_rows(self, jobs: Sequence[Job]) -> tuple[Pixels, list[_Output]]:
         """Returns one output's unfilled tensor of patches, and an ``_Output`` that fills it for each job."""
-        patches, together = jobs[0].render.patches, jobs[0].render.together
+        patches, renders_per_patch = jobs[0].render.patches, jobs[0].render.renders_per_patch
         assert patches is not None
-        sizes = (job.render.view.size for job in jobs[::together])
+        sizes = (job.render.view.size for job in jobs[::renders_per_patch])
         starts = [0, *accumulate(size.width * size.height // patches.side**2 for size in sizes)]
-        shape = starts[-1], patches.row_length
+        shape = starts[-1], patches.values_per_patch
         rows = self._pools[jobs[0].render.output].take(shape, CARRIERS[self._outputs.pixels])
 
         def write(index: int, planes: NDArray[np.uint8]) -> None:
-            group, frame = divmod(index, together)
+            group, frame = divmod(index, renders_per_patch)
             group_rows = rows[starts[group] : starts[group + 1]]
             normalisation = self._normalisation(jobs[index].render)
-            write_patches(planes, patches, normalisation, group_rows, frame if together > 1 else None)
+            write_patches(
+                planes, patches, normalisation, group_rows, frame if renders_per_patch > 1 else None
+            )
 
         outputs = [_Output(job, partial(write, index)) for index, job in enumerate(jobs)]
         return {jobs[0].render.output: self._tensor(rows)}, outputs

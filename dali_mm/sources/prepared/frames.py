@@ -60,7 +60,7 @@ def frames_record(frames: Sequence[Frame | DataError], poses: Floats) -> tuple[d
             depth.coding.scale if depth else 0,
             [side for camera_or_file in (*cameras, *files) for side in camera_or_file.size],
             [number for ref in files if ref.blob.extent for number in ref.blob.extent[1:]],
-            depth.witness if depth and depth.witness else 0,
+            depth.valid_square if depth and depth.valid_square else 0,
             setups.setdefault(json.dumps(_setup(frame)), len(setups)),
             names[index],
         )
@@ -141,7 +141,7 @@ class PreparedFrames:
                 sizes[4],
                 scaled(coding, scale),
                 rays=depth_camera if has_rays else None,
-                witness=tuple(witness) if witness[2] else None,
+                valid_square=tuple(witness) if witness[2] else None,
             )
         return Frame(
             name, colour, depth, camera, colour_camera, depth_camera, tuple(pose.tolist()), convention

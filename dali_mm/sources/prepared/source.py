@@ -33,12 +33,14 @@ class Prepared(Source):
                 )
         self.blocks = manifest.blocks
         self.fingerprint = manifest.fingerprint + (f" at {manifest.max_side}" if manifest.max_side else "")
-        self.unframed = Scenes.unframed if KINDS[options.kind].content == "scenes" else None
+        self.sample_without_scene = (
+            Scenes.sample_without_scene if KINDS[options.kind].content == "scenes" else None
+        )
         self.reads_whole_blocks = len(manifest.blocks) > 1
         self._has_scenes = KINDS[options.kind].content in ("scenes", "scene_qa")
         self._index = index = Index(folder, manifest)
         self._tars = tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
-        self._read = lru_cache(OPEN_SCENES if self.unframed else 0)(partial(_read, index, tars))
+        self._read = lru_cache(OPEN_SCENES if self.sample_without_scene else 0)(partial(_read, index, tars))
 
     def sample(self, row: int) -> Sample:
         """Returns a row's sample from the index, without opening the tar."""

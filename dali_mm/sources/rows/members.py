@@ -5,7 +5,7 @@ from typing import Any
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.row_media import MEDIA_KEYS
-from dali_mm.sources.scenes.folder import by_numbers
+from dali_mm.sources.scenes.folder import natural_sort_key
 from dali_mm.util.parsing import decode_text, parse_json
 
 _SUFFIXES = {
@@ -45,7 +45,7 @@ def row_of_members(files: dict[str, Blob]) -> dict[str, Any]:
         for reference in _file_references(row, key, key in _FILE_KEYS)
     ]
     for medium in _SUFFIXES:
-        members = sorted((name for name in files if _medium(name) == medium), key=by_numbers)
+        members = sorted((name for name in files if _medium(name) == medium), key=natural_sort_key)
         if not members:
             continue
         slots = [(container, key) for container, key, named_medium in references if named_medium == medium]

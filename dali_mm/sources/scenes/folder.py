@@ -114,7 +114,7 @@ class Folder:
         return [name for name in names if not name.startswith(".")]
 
 
-def by_numbers(name: str) -> list[tuple[int, str, str]]:
+def natural_sort_key(name: str) -> list[tuple[int, str, str]]:
     """Returns a sort key that orders names by the numbers in them.
 
     It puts ``2.png`` before ``10.png``, and the timestamp ``1.25.png`` before ``1.5.png``.

@@ -22,7 +22,7 @@ from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.posed import posed_frame, scaled
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import UNSTATED, Listing
+from dali_mm.sources.scenes.listing import UNKNOWN_SIZE, Listing
 
 _Header = TypeVar("_Header")
 
@@ -117,7 +117,7 @@ class FolderFrames:
             masks = tuple(_blob(self.folder, name) for name in listing.masks[entry_index].tolist() if name)
             depth = DepthRef(file, size, scaled(self.coding, float(listing.depth_scales[entry_index])), masks)
         camera = self.camera or listing.camera(entry_index)
-        if camera.size == UNSTATED:
+        if camera.size == UNKNOWN_SIZE:
             camera = replace(camera, size=self.depth_size if self.camera else (depth or colour).size)
         if self.colour_camera is None:
             _check_orientation(colour, depth, self.convention.intrinsics_size or camera.size)

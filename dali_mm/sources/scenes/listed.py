@@ -23,7 +23,7 @@ from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
 class ListedScenes(RowSource):
     """A source in which each row is a scene that lists its image files, poses and intrinsics."""
 
-    unframed = Scenes.unframed
+    sample_without_scene = Scenes.sample_without_scene
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
         super().__init__(table, options, paths)

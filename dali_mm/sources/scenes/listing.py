@@ -20,7 +20,7 @@ from dali_mm.util.limits import Limit
 
 _Key = TypeVar("_Key")
 
-UNSTATED = Size(0, 0)
+UNKNOWN_SIZE = Size(0, 0)
 """The size given to a camera whose file does not say which image size it describes."""
 
 _CACHE_FROM_FILES = 200
@@ -156,14 +156,14 @@ def pose_and_camera(pose: object, intrinsics: object, name: str) -> Floats:
 
     The numbers are the 16 of the pose, then fx, fy, cx and cy.
     """
-    camera = checked_camera(intrinsics, UNSTATED, name)
+    camera = checked_camera(intrinsics, UNKNOWN_SIZE, name)
     return np.array([*checked_pose(pose, name).flat, camera.fx, camera.fy, camera.cx, camera.cy])
 
 
 def camera_of(numbers: Floats) -> Camera:
     """Returns the camera in the numbers that ``pose_and_camera`` gave."""
     fx, fy, cx, cy = numbers[16:20].tolist()
-    return Camera(fx, fy, cx, cy, UNSTATED)
+    return Camera(fx, fy, cx, cy, UNKNOWN_SIZE)
 
 
 def _names(paths: Iterable[str]) -> NDArray[np.bytes_]:

@@ -126,7 +126,7 @@ def by_frame_number(lines: Sequence[Line], first: int = 0) -> dict[int, Line]:
     )
 
 
-def titled_form(path: Path) -> str | None:
+def pose_form_from_header(path: Path) -> str | None:
     """Returns the ``pose_form`` given by the column names in a file's header, or None if it has none."""
     for line in takewhile(_is_title, read_lines(path)):
         words = [{"x": "tx", "y": "ty", "z": "tz"}.get(word.lower(), word.lower()) for word in line.words]

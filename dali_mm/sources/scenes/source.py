@@ -99,7 +99,7 @@ class SceneOptions(GeometryOptions):
 class Scenes(Source):
     """A source in which each row is a scene folder. A folder is opened when its row is first read."""
 
-    unframed = Sample((Turn(None, (TASK,)),))
+    sample_without_scene = Sample((Turn(None, (TASK,)),))
 
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
         source_paths = [paths.existing("path", location) for location in paths.expanded("path", options.path)]
@@ -125,7 +125,7 @@ class Scenes(Source):
                 f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or up to "
                 f"{MAX_FOLDER_DEPTH} folders below it. Run `dali-mm init` to describe another layout"
             )
-        self.strays = _stray_folders(source_paths, folders)
+        self.stray_folders = _stray_folders(source_paths, folders)
         folders_by_name = {
             folder.name if folder == root else str(folder.relative_to(root)): folder for folder in folders
         }

@@ -12,7 +12,7 @@ from dali_mm.geometry.distortion import largest_shift
 from dali_mm.media.header import probe
 from dali_mm.sources.matrices import checked_camera, checked_pose, checked_size
 from dali_mm.sources.number_files import number_in, read_json
-from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, Folder, by_numbers
+from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, Folder, natural_sort_key
 from dali_mm.sources.scenes.listing import (
     Entry,
     Listing,
@@ -37,7 +37,7 @@ def list_transforms(folder: Folder, file: str, keys: Keys) -> Listing:
     colour_keys, depth_keys = keys(document)
     frames = [document | frame if isinstance(frame, dict) else {} for frame in document["frames"]]
     names = [_path_in(frame, colour_keys) or "" for frame in frames]
-    order = sorted(range(len(frames)), key=lambda index: by_numbers(names[index]))
+    order = sorted(range(len(frames)), key=lambda index: natural_sort_key(names[index]))
     distortion_of = cache(
         lambda camera, terms, fisheye: largest_shift(camera, dict(terms), is_fisheye=fisheye)
     )

@@ -8,7 +8,7 @@ from dali_mm.sources.matrices import (
     pose_in_form,
 )
 from dali_mm.sources.scenes.colmap_model import ColmapImage, read_cameras, read_images
-from dali_mm.sources.scenes.folder import Folder, by_numbers
+from dali_mm.sources.scenes.folder import Folder, natural_sort_key
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing, frame_numbers
 
@@ -40,7 +40,7 @@ def _model_of(folder: Folder) -> tuple[str, str] | None:
 def _list_frames(folder: Folder) -> Listing:
     cameras_file, images_file = (folder.path / file for file in _model_of(folder) or ())
     cameras = read_cameras(cameras_file)
-    images = sorted(read_images(images_file), key=lambda image: by_numbers(image.name))
+    images = sorted(read_images(images_file), key=lambda image: natural_sort_key(image.name))
     has_depth = any((folder.path / (folder.get(_DEPTH_MAPS) or _DEPTH_MAPS)).rglob("*.[bB][iI][nN]"))
 
     def entry(image: ColmapImage) -> Entry:

@@ -12,15 +12,22 @@ from dali_mm.geometry.camera import Camera, Size
 from dali_mm.recipe.options import Options
 from dali_mm.sources.matrices import MATRIX_FORMS, POSE_WORDS, TUM_FORM, read_camera
 from dali_mm.sources.number_files import Line
-from dali_mm.sources.scenes.folder import Folder, by_numbers
+from dali_mm.sources.scenes.folder import Folder, natural_sort_key
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import UNSTATED, Entry, Listing, build_listing, files_of, frame_numbers
+from dali_mm.sources.scenes.listing import (
+    UNKNOWN_SIZE,
+    Entry,
+    Listing,
+    build_listing,
+    files_of,
+    frame_numbers,
+)
 from dali_mm.sources.scenes.numbered import (
     by_frame_number,
     line_pose,
     pair_in_order,
+    pose_form_from_header,
     read_trajectory,
-    titled_form,
 )
 
 
@@ -131,10 +138,10 @@ class Description(Options):
                     else f"its * never stands for the same text or number as the * in {self.colour}"
                 )
                 raise DataError(f"{folder.path / str(patterns[kind])}: {cause}", Reason.MISSING_FILE)
-        keys = sorted({key for paths in kinds.values() for key in paths}, key=by_numbers)
+        keys = sorted({key for paths in kinds.values() for key in paths}, key=natural_sort_key)
         numbers = dict(zip(keys, frame_numbers([f"{key}.x" for key in keys]), strict=True))
         pose_lines = {} if "pose" in kinds else self._pose_lines(folder, list(numbers.values()))
-        form = (titled_form(folder.file(self.poses)) if pose_lines else None) or self.pose_form
+        form = (pose_form_from_header(folder.file(self.poses)) if pose_lines else None) or self.pose_form
 
         def entry(key: str) -> Entry:
             files = dict(zip(kinds, files_of(folder, key, **kinds), strict=True))
@@ -152,7 +159,9 @@ class Description(Options):
             else:
                 line = pose_lines[numbers[key]]
             camera = (
-                read_camera(folder.path / files["intrinsics"], UNSTATED) if "intrinsics" in files else None
+                read_camera(folder.path / files["intrinsics"], UNKNOWN_SIZE)
+                if "intrinsics" in files
+                else None
             )
             return Entry(files["colour"], files.get("depth"), line_pose(line, form), camera)
 

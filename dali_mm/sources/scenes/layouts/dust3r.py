@@ -14,7 +14,14 @@ from dali_mm.geometry.camera import Floats
 from dali_mm.sources.number_files import (
     arrays_in,
 )
-from dali_mm.sources.scenes.folder import DEPTH, DEPTH_SUFFIXES, IMAGE, IMAGE_SUFFIXES, Folder, by_numbers
+from dali_mm.sources.scenes.folder import (
+    DEPTH,
+    DEPTH_SUFFIXES,
+    IMAGE,
+    IMAGE_SUFFIXES,
+    Folder,
+    natural_sort_key,
+)
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import (
     Entry,
@@ -110,7 +117,7 @@ def _list_frames(folder: Folder) -> Listing:
     if depths := _files(folder, *form.depths):
         kinds["depth"] = depths
     masks = [_files(folder, subfolder, IMAGE) for subfolder in _MASKS]
-    names = sorted({name for files in kinds.values() for name in files}, key=by_numbers)
+    names = sorted({name for files in kinds.values() for name in files}, key=natural_sort_key)
     read = file_reader(folder, kinds["camera"].values(), _read_camera, 21)
 
     def entry(name: str) -> Entry:
@@ -135,7 +142,7 @@ def _list_by_metadata(folder: Folder) -> Listing:
     with arrays_in(file) as arrays:
         names = [os.fsdecode(name) for name in arrays["images"].tolist()]
         cameras = list(zip(names, arrays["trajectories"], arrays["intrinsics"], strict=True))
-    cameras.sort(key=lambda camera: by_numbers(camera[0]))
+    cameras.sort(key=lambda camera: natural_sort_key(camera[0]))
 
     def entry(camera: tuple[str, Any, Any]) -> Entry:
         name = re.sub(f"(?i){IMAGE}$", "", camera[0])
