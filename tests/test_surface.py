@@ -6,6 +6,7 @@ from importlib import import_module
 import typer
 
 import dali_mm
+import dali_mm.formats
 from dali_mm.cli import app
 from dali_mm.pipeline import RecipePipeline
 from dali_mm.runtime.checkpointable import Checkpointable
@@ -14,7 +15,16 @@ from tests.support.batches import load
 from tests.support.files import ROOT
 
 TRAINERS = ("g2vlm", "lightning", "nanovlm", "pi3", "trainer", "trl", "unidisc", "vggt")
-MODULES = ("", ".formats", ".viz", ".testing", *(f".compat.{name}" for name in TRAINERS))
+MODULES = ("", ".viz", ".testing", *(f".compat.{name}" for name in TRAINERS))
+FORMAT_MEMBERS = {
+    "Capacity": ["of"],
+    "Format": ["options_type", "source_kinds", "uses", "__init__", "lay_out", "collate"],
+    "ImageRef": ["size"],
+    "LayoutContext": ["random"],
+    "PictureSegment": ["length", "__init__", "ids", "renders"],
+    "TextSegment": ["length", "__init__", "ids", "labels"],
+}
+"""Of the classes in ``dali_mm.formats``, only the members that the manual describes are public."""
 PINNED = ROOT / "tests/fixtures/surface.txt"
 
 
@@ -28,6 +38,12 @@ def names():
     for module in (import_module(f"dali_mm{name}") for name in MODULES):
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    for name in dali_mm.formats.__all__:
+        title, *members = described(f"dali_mm.formats.{name}", getattr(dali_mm.formats, name))
+        yield title
+        for member in members:
+            if member.partition("(")[0].rpartition(".")[2] in FORMAT_MEMBERS.get(name, ()):
+                yield member
     yield from described("build_pipeline()", RecipePipeline, is_built_by_users=False)
     yield from described("checkpointable()", Checkpointable, is_built_by_users=False)
 
