@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,9 +10,10 @@ import torch
 from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
+from dali_mm.core.pixels import Pixels
 from dali_mm.core.position import Position
 from dali_mm.core.sample import SampleId
-from dali_mm.core.step import Item, PlannedStep
+from dali_mm.core.step import FramedStep, Item, PlannedStep
 from dali_mm.errors import DataError, Error, RecipeError
 from dali_mm.formats.padded.format import Padded
 from dali_mm.plan.framer import Framer
@@ -81,19 +81,25 @@ class InferenceProcessor:
             "bad_element": "skip_row",
         }
         self._parser = MarkupParser(options.model_copy(update=prompt_options), paths)
-        placement = Placement.resolve(device, render, 0, 1, num_threads)
-        batch_of = partial(collate_step, format_, device=placement.device)
+        self._format, self._placement = format_, Placement.resolve(device, render, 0, 1, num_threads)
+        self._open_engine()
+
+    def _open_engine(self) -> None:
+        format_, device = self._format, self._placement.device
+
+        def batch_of(step: FramedStep, pixels: Pixels) -> Batch | None:
+            return collate_step(format_, step, pixels, device) if step.items else None
+
         # A damaged file raises at once, so the engine never needs the number of prompts.
         self._engine = Engine(
-            recipe,
-            Framer(recipe, format_, rank=0),
+            format_.recipe,
+            Framer(format_.recipe, format_, rank=0),
             {_SOURCE: 0},
-            BatchMaker(
-                format_, placement, lambda step, pixels: batch_of(step, pixels) if step.items else None, 1
-            ),
-            threads=placement.threads,
+            BatchMaker(format_, self._placement, batch_of, 1),
+            threads=self._placement.threads,
             prefetch=1,
         )
+        self._process = os.getpid()
         self._close = weakref.finalize(self, self._engine.close)
 
     def __enter__(self) -> Self:
@@ -113,6 +119,8 @@ class InferenceProcessor:
         """
         if not self._close.alive:
             raise Error("this InferenceProcessor is closed")
+        if os.getpid() != self._process:
+            self._open_engine()  # A forked child does not have its parent's threads.
         texts = [prompts] if isinstance(prompts, str) else prompts
         items = tuple(self._item(number, text) for number, text in enumerate(texts))
         if not items:
@@ -120,6 +128,9 @@ class InferenceProcessor:
         step = PlannedStep(0, None, items, (), Position.start(0))
         try:
             _, batch = self._engine.next(lambda fetchers: iter([step]))
+        except DataError as error:
+            message = str(error).replace(f"source {_SOURCE!r}, row", "prompt", 1)
+            raise DataError(message, error.reason) from error.__cause__
         finally:
             self._engine.stop()
         assert batch is not None

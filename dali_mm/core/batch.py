@@ -8,6 +8,7 @@ import torch
 from dali_mm.core.format import Format
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import FramedStep
+from dali_mm.util.key_table import key_table
 
 
 class Origin(NamedTuple):
@@ -56,8 +57,12 @@ class Batch(dict[str, Any]):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_origin": None}
 
-    def _repr_html_(self) -> str | None:
-        return self._origin.as_html(self) if self._origin else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state.pop("_entries", {}))  # The first release pickled the entries under this name.
+        vars(self).update(state)
+
+    def _repr_html_(self) -> str:
+        return self._origin.as_html(self) if self._origin else key_table(self, len(self.samples))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the entries as a plain dict."""

@@ -33,11 +33,17 @@ def _distorted(rays: Floats, terms: Mapping[str, float], is_fisheye: bool) -> Fl
     if omega := terms.get("omega"):  # OpenCV does not have this model.
         radius = np.maximum(np.linalg.norm(rays, axis=1, keepdims=True), 1e-9)
         return np.asarray(rays * np.arctan(2 * radius * np.tan(omega / 2)) / (omega * radius))
-    coefficients = np.array(
-        [terms.get(name, 0.0) for name in (_FISHEYE_TERMS if is_fisheye else _PINHOLE_TERMS)]
-    )
-    if is_fisheye:
-        return np.asarray(cv2.fisheye.distortPoints(rays[None], np.eye(3), coefficients)[0], np.float64)
+    if not is_fisheye:
+        return _through_pinhole_model(rays, terms)
+    coefficients = np.array([terms.get(name, 0.0) for name in _FISHEYE_TERMS])
+    distorted = cv2.fisheye.distortPoints(rays[None], np.eye(3), coefficients)[0]
+    # COLMAP's thin-prism fisheye also has tangential terms, which OpenCV's fisheye model lacks.
+    tangential_terms = {name: terms.get(name, 0.0) for name in ("p1", "p2")}
+    return np.asarray(distorted + _through_pinhole_model(rays, tangential_terms) - rays, np.float64)
+
+
+def _through_pinhole_model(rays: Floats, terms: Mapping[str, float]) -> Floats:
+    coefficients = np.array([terms.get(name, 0.0) for name in _PINHOLE_TERMS])
     points = np.column_stack([rays, np.ones(len(rays))])
     projected, _ = cv2.projectPoints(points, np.zeros(3), np.zeros(3), np.eye(3), coefficients)
     return np.asarray(projected[:, 0], np.float64)

@@ -44,3 +44,9 @@ def test_it_can_be_changed_in_place_by_item_or_by_attribute():
 def test_a_pickled_filler_is_still_one():
     again = pickle.loads(pickle.dumps(Batch({"samples": [1], "lens": [3]}, is_filler=True)))
     assert (again.is_filler, again.samples, again) == (True, (), {"samples": [1], "lens": [3]})
+
+
+def test_a_batch_that_the_first_release_pickled_keeps_its_entries():
+    batch = Batch.__new__(Batch)
+    batch.__setstate__({"_entries": {"lens": [3]}, "samples": (), "is_filler": True, "_origin": None})
+    assert (batch, batch.is_filler) == ({"lens": [3]}, True)

@@ -205,11 +205,15 @@ def test_a_long_sample_is_skipped_or_shrunk_and_counted(tmp_path, format_, rende
     assert (down, across) == (16, 32)  # The whole picture, and the largest such that fits.
 
 
-def test_the_recipe_wins_over_the_processor_and_old_files_are_read(tmp_path, conversations):
+@pytest.mark.parametrize(
+    "limit",
+    [{"max_pixels": 12544}, {"max_pixels": 12544.8}, {"max_pixels": 0, "size": {"longest_edge": 12544}}],
+)
+def test_the_recipe_wins_over_the_processor_and_old_files_are_read(tmp_path, conversations, limit):
     tokenizer(None).save_pretrained(tmp_path)
     old = {
         "min_pixels": 3136,
-        "max_pixels": 12544,
+        **limit,
         "processor_class": "Qwen2VLProcessor",
         "image_std": [1, 1, 1],
     }

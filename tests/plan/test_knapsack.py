@@ -78,7 +78,10 @@ def test_a_long_stream_is_97_percent_full_where_the_original_has_59():
 def test_where_images_are_scarcer_each_row_gets_all_that_it_may():
     source = Rows(lambda rng: chat([PICTURE] * rng.randint(1, 4), rng.randint(60, 200)))
     settings = NANOVLM | {"format": {"name": "nanovlm", "max_side": 512}, "packing": {"max_images": 9}}
-    counts = [len(step.renders) for step in plan({"vqa": (source, {})}, 200, **settings)]
+    counts = [
+        sum(len([*item.renders]) for item in step.items)
+        for step in plan({"vqa": (source, {})}, 200, **settings)
+    ]
     assert max(counts) == 9
     assert sum(counts) / len(counts) > 8.9
 

@@ -32,7 +32,7 @@ def check_promises(steps, sources, budget=36864):
         assert (geometry[0] is None) == (step.shape is None)
         assert all(len(g.frames) == step.shape.views for g in geometry if g and len(g.frames) < 40)
     for index, name in enumerate(sources):
-        used = [item.place for step in steps for item in step.items if item.id.source == name]
+        used = [item.draw_index for step in steps for item in step.items if item.id.source == name]
         waiting = [position for source, position, _ in steps[-1].after.waiting if source == index]
         assert sorted(used + waiting) == list(range(steps[-1].after.cursors[index][0])), "a row was lost"
     assert longest_wait(steps) <= 64
@@ -130,4 +130,4 @@ def test_planning_from_any_position_gives_the_same_steps():
 def test_a_distant_position_is_reached_without_replaying():
     start = Position(10**7, ((10**8, 10**8),), ((0, 10**8 - 1, 10**7),))
     step = next(planner(MIXES["vlm_sft"]).steps(start))
-    assert (step.number, step.items[0].place, step.items[0].id.epoch) == (10**7, 10**8 - 1, 99)
+    assert (step.number, step.items[0].draw_index, step.items[0].id.epoch) == (10**7, 10**8 - 1, 99)

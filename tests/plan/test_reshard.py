@@ -65,7 +65,7 @@ def test_a_new_rank_still_reads_few_blocks():
     source.blocks, sources = [100] * 64, {"rows": (source, {})}
     _, positions = run_phases(sources, [(8, 3)], epochs=1)
     steps = planner(sources, 1, 4, packing=PACKING, epochs=1).steps(reshard(positions, [6400], 1, 4))
-    windows = [item.place // 800 for step in steps for item in step.items][200:]
+    windows = [item.draw_index // 800 for step in steps for item in step.items][200:]
     assert len(list(groupby(windows))) < 10
 
 

@@ -48,11 +48,11 @@ def test_unproject(case, renderer):
             if renderer["render"] == "host"
             else OperatorRenderer(Recipe.load(once("scenes", ".")), 1, gpu)
         )
-        views = maker.render(jobs)[0].views
+        views = maker.render(jobs)[0]
     own = (np.arange(depths.size), *np.indices(depths.shape).reshape(2, -1))
-    points, expected_points = views.points.cpu().numpy()[own], np.reshape(expect["world_points"], (-1, 3))
+    points, expected_points = views["points"].cpu().numpy()[own], np.reshape(expect["world_points"], (-1, 3))
     np.testing.assert_allclose(points, expected_points, atol=1e-4, rtol=1e-6)
     np.testing.assert_allclose(
-        views.depth.cpu().numpy()[own], np.ravel(expect["depth"]), atol=1e-4, rtol=1e-6
+        views["depth"].cpu().numpy()[own], np.ravel(expect["depth"]), atol=1e-4, rtol=1e-6
     )
-    assert np.array_equal(views.mask.cpu().numpy()[own], np.ravel(expect["mask"]))
+    assert np.array_equal(views["mask"].cpu().numpy()[own], np.ravel(expect["mask"]))

@@ -1,6 +1,7 @@
 import base64
 import http.server
 import logging
+import multiprocessing
 import threading
 from fractions import Fraction
 from urllib.parse import unquote
@@ -330,5 +331,32 @@ def test_inference_finds_media_beside_the_rows_and_shrinks_as_training_does(medi
 )
 def test_a_processor_that_would_not_be_reproduced_is_refused(media, change):
     processor = transformers.CLIPImageProcessorPil().to_dict() | change
-    with pytest.raises(RecipeError, match=f"format.processor: .*{next(iter(change))} is"):
+    with pytest.raises(RecipeError, match=f"format.processor: .*{next(iter(change))}: input should be"):
         only_batch(["text"], media, {"size": None, "processor": processor})
+
+
+@pytest.mark.parametrize(
+    "unused",
+    [
+        {"do_center_crop": False, "crop_size": [224, 224]},
+        {"do_normalize": False, "image_mean": [0.5], "image_std": False},
+    ],
+)
+def test_the_values_of_a_step_that_is_turned_off_may_be_anything(media, unused):
+    processor = {"size": 48, "image_mean": [0.5] * 3, "image_std": [0.5] * 3} | unused
+    batch = only_batch([element("0.png")], media, {"size": None, "processor": processor})
+    assert batch.images.shape == (1, 3, 48, 48)
+
+
+def test_inference_works_in_a_forked_child(media):
+    with InferenceProcessor(markup_recipe(media / "rows.jsonl", media), device="cpu") as process:
+        expected = process(element("0.png")).images
+
+        def compare():
+            assert np.array_equal(process(element("0.png")).images, expected)
+
+        child = multiprocessing.get_context("fork").Process(target=compare)
+        child.start()
+        child.join(60)
+        child.kill()
+        assert child.exitcode == 0

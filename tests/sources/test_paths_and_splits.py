@@ -239,7 +239,7 @@ def test_batches_carry_the_datasets_name_as_written(tmp_path):
 
 
 def test_a_registered_opener_keeps_the_keys_that_it_takes(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(KINDS, "mine", None)
+    monkeypatch.setitem(KINDS, "mine", KINDS["dummy"])  # So that the kind is removed afterwards.
     calls = []
 
     def rows(**given):

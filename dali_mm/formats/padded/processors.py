@@ -1,9 +1,11 @@
 """The settings of a Hugging Face image processor that makes square pictures, such as CLIP's or SigLIP's."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 from typing_extensions import Self
 
 from dali_mm.core.render import UNIT, Filter, Normalisation
@@ -16,7 +18,12 @@ _FILTERS: dict[int, Filter] = {1: "lanczos", 2: "linear", 3: "cubic"}
 _ERROR_PREFIX = "format.processor: not an image processor that makes squares"
 
 
-class _Size(ProcessorSettings):
+def _as_plain_int(value: Any) -> Any:
+    """A processor object holds its filter as a member of Pillow's enum."""
+    return int(value) if isinstance(value, int | float) else value
+
+
+class SizeSettings(ProcessorSettings):
     shortest_edge: Side | None = None
     height: Side | None = None
     width: Side | None = None
@@ -27,14 +34,14 @@ class _Size(ProcessorSettings):
 
 
 class _SquareSettings(ProcessorSettings):
-    size: Side | _Size
-    crop_size: Side | _Size | None = None
+    size: Side | SizeSettings
+    crop_size: Side | SizeSettings | None = None
     do_center_crop: bool | None = None
-    resample: Annotated[Literal[1, 2, 3], BeforeValidator(int)] = 3
+    resample: Annotated[Literal[1, 2, 3], BeforeValidator(_as_plain_int)] = 3
     do_normalize: bool = True
     image_mean: Means | None = None
     image_std: Deviations | None = None
-    rescale_factor: Annotated[float, Field(gt=0.999999 / 255, lt=1.000001 / 255)] = 1 / 255
+    rescale_factor: float = 1 / 255
 
     # Any other value of these keys gives pixels that this format cannot make.
     do_resize: Literal[True] = True
@@ -48,8 +55,23 @@ class _SquareSettings(ProcessorSettings):
     image_grid_pinpoints: None = None
     crop_pct: None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused(cls, settings: Any) -> Any:
+        """The values of a step that is turned off may be anything."""
+        if not isinstance(settings, Mapping):
+            return settings
+        unused = []
+        if settings.get("do_center_crop") is False:
+            unused.append("crop_size")
+        if settings.get("do_normalize") is False:
+            unused += ["image_mean", "image_std"]
+        return {key: value for key, value in settings.items() if key not in unused}
+
     @model_validator(mode="after")
     def _makes_squares(self) -> Self:
+        if not math.isclose(self.rescale_factor, 1 / 255, rel_tol=1e-6):
+            raise ValueError(f"rescale_factor: input should be 1/255, not {self.rescale_factor}")
         self.squares()
         return self
 
@@ -89,5 +111,5 @@ def squares_of(processor: Any, folder: Path) -> Squares:
     return _SquareSettings.parse(settings, _ERROR_PREFIX).squares()
 
 
-def _square_side(size: int | _Size | None) -> int | None:
-    return size.square_side if isinstance(size, _Size) else size
+def _square_side(size: int | SizeSettings | None) -> int | None:
+    return size.square_side if isinstance(size, SizeSettings) else size

@@ -1,9 +1,10 @@
 """The sizes, normalisation and frame sampling that a Qwen-VL processor's saved settings ask for."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt
+from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, model_validator
 
 from dali_mm.core.render import Normalisation, Patches
 from dali_mm.formats.transformers.model_files import ModelFiles
@@ -21,8 +22,22 @@ def _under_any_name(key: str, edge: str) -> AliasChoices:
 
 
 class _PixelLimits(ProcessorSettings):
-    min_pixels: NonNegativeInt = Field(0, validation_alias=_under_any_name("min_pixels", "shortest_edge"))
-    max_pixels: NonNegativeInt = Field(0, validation_alias=_under_any_name("max_pixels", "longest_edge"))
+    min_pixels: float = Field(
+        0, ge=0, allow_inf_nan=False, validation_alias=_under_any_name("min_pixels", "shortest_edge")
+    )
+    max_pixels: float = Field(
+        0, ge=0, allow_inf_nan=False, validation_alias=_under_any_name("max_pixels", "longest_edge")
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_zero_limits(cls, settings: Any) -> Any:
+        """A limit of 0 means that it is not set, so another of its names may still set it."""
+        if not isinstance(settings, Mapping):
+            return settings
+        return {
+            key: value for key, value in settings.items() if value or key not in _PixelLimits.model_fields
+        }
 
 
 class _ImageSettings(_PixelLimits):
@@ -45,7 +60,7 @@ class _VideoSettings(_PixelLimits):
     max_frames: int = 768
     num_frames: int | None = None
     cap_pixels_per_frame: bool = False
-    max_video_tokens: PositiveInt | None = None
+    max_video_tokens: NonNegativeInt | None = None
 
 
 def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_tokens: int) -> Visuals:
@@ -60,8 +75,8 @@ def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_t
     )
 
     recipe_keys = recipe.images.model_dump(exclude_unset=True)
-    min_pixels = image.min_pixels or defaults.images.min_pixels
-    max_pixels = image.max_pixels or defaults.images.max_pixels
+    min_pixels = int(image.min_pixels) or defaults.images.min_pixels
+    max_pixels = int(image.max_pixels) or defaults.images.max_pixels
     limits = {
         "min_pixels": min(min_pixels, recipe_keys.get("max_pixels", min_pixels)),
         "max_pixels": max(max_pixels, recipe_keys.get("min_pixels", max_pixels)),
@@ -81,8 +96,8 @@ def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_t
         videos=VideoOptions.parse(sampling | recipe.videos.model_dump(exclude_unset=True), error_prefix),
         rule=replace(
             defaults.rule,
-            min_pixels=video.min_pixels or defaults.rule.min_pixels,
-            max_pixels=video.max_pixels or defaults.rule.max_pixels,
+            min_pixels=int(video.min_pixels) or defaults.rule.min_pixels,
+            max_pixels=int(video.max_pixels) or defaults.rule.max_pixels,
             token_cap=(video.max_video_tokens or max_video_tokens) if video.cap_pixels_per_frame else None,
         ),
     )
