@@ -25,6 +25,8 @@ def preview(
             "it must name the HTML file, not a folder or a .ply file; point clouds are saved beside it",
             param_hint="--out",
         )
+    if out.suffix.lower() not in (".html", ".htm"):
+        typer.echo(f"{out}: the preview is an HTML page, whatever the file is called", err=True)
     loaded_recipe = Recipe.load(recipe)
     with_all_outputs = loaded_recipe.model_copy(
         update={"outputs": loaded_recipe.outputs.model_copy(update={"omit": ()})}

@@ -6,6 +6,7 @@ from typing import TypeVar
 from dali_mm.core.format import Capacity, Format
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.checked import with_checks
 from dali_mm.formats.g2vlm.format import G2VLM
 from dali_mm.formats.nanovlm.format import NanoVLM
 from dali_mm.formats.padded.format import Padded
@@ -48,7 +49,7 @@ def register_format(name: str) -> Callable[[_FormatType], _FormatType]:
     def register(format_type: _FormatType) -> _FormatType:
         if not (isinstance(format_type, type) and issubclass(format_type, Format)):
             raise RecipeError(f"register_format: {format_type!r} is not a subclass of dali_mm.formats.Format")
-        FORMATS[name] = format_type
+        FORMATS[name] = with_checks(format_type, name)
         return format_type
 
     return register

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
 
 from dali_mm.core.media import ImageRef
 from dali_mm.core.render import VIEWS, Normalisation, Patches, Render
@@ -97,12 +100,16 @@ def resized(
         std: The values that the channels are divided by after that.
         output: The name under which ``collate`` gets the pixels.
     """
+    if not all(isinstance(number, Integral) for number in (width, height, patch)):
+        raise RecipeError(
+            f"resized: width, height and patch must be integers, not {width}, {height}, {patch}"
+        )
     if not (patch >= 1 and all(patch <= side <= MAX_SIDE and side % patch == 0 for side in (width, height))):
         raise RecipeError(
             f"resized: the sides must be multiples of the patch of {patch}, and at most {MAX_SIDE}, "
             f"not {width}x{height}"
         )
-    if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
+    if np.shape(mean) != (3,) or np.shape(std) != (3,) or min(std) <= 0:
         raise RecipeError(
             f"resized: mean and std need three numbers each, and std above 0, not {mean}, {std}"
         )

@@ -39,7 +39,7 @@ class EvaluationRecipe(Recipe):
         changes = {"seed": 0, "epochs": 1, "shuffle": False, "colour": None, "dropout": DropoutOptions()}
         settings = dict(without_augmentation(recipe))
         settings.update(changes, sources=tuple(sources))
-        evaluation = cls.model_construct(**settings)
+        evaluation = cls.model_construct(recipe.model_fields_set | changes.keys(), **settings)
         evaluation._folder, evaluation._training = recipe.folder, recipe
         return evaluation
 

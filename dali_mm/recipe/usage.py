@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator
 
 from dali_mm.errors import RecipeError
-from dali_mm.recipe.options import is_off_default
+from dali_mm.recipe.options import is_off_default, unknown
 from dali_mm.recipe.recipe import Recipe
 
 _SECTIONS = ("packing", "views", "images", "videos", "colour", "dropout", "outputs")
@@ -16,12 +16,16 @@ def check_usage(recipe: Recipe, uses: Collection[str], ignores: Collection[str])
 
     A key that the format lists in ``ignores`` only causes a warning.
     """
+    _check_declared(recipe.format.name, uses)
     ignored_sections = []
     for key in _keys_that_are_set(recipe):
         if _covering_entry(key, uses):
             continue
         if (section := _covering_entry(key, ignores)) is None:
-            raise RecipeError(f"{key}: format {recipe.format.name!r} has no use for it, so remove it")
+            raise RecipeError(
+                f"{key}: format {recipe.format.name!r} has no use for it, so remove it (a format of your own "
+                "must list the key in `uses`)"
+            )
         if section not in ignored_sections:
             ignored_sections.append(section)
     for section in ignored_sections:
@@ -34,6 +38,18 @@ def has_effect(key: str, uses: Collection[str]) -> bool:
     if key.partition(".")[0] not in (*_SECTIONS, "tokenizer"):
         return True
     return _covering_entry(key, uses) is not None or any(used_key.startswith(f"{key}.") for used_key in uses)
+
+
+def _check_declared(format_name: str, uses: Collection[str]) -> None:
+    """Raises ``RecipeError`` if an entry of ``uses`` is not a key or section of a recipe."""
+    if isinstance(uses, str):
+        raise RecipeError(f"format {format_name!r}: `uses` must be a tuple of keys, not the string {uses!r}")
+    known = ["tokenizer", *_SECTIONS]
+    for section in _SECTIONS:
+        known += [f"{section}.{key}" for key in type(Recipe.model_fields[section].default).model_fields]
+    for entry in uses:
+        if entry not in known and not entry.startswith("outputs.omit."):
+            raise RecipeError(f"format {format_name!r}: `uses` has an {unknown('recipe key', entry, known)}")
 
 
 def _covering_entry(key: str, declared: Collection[str]) -> str | None:

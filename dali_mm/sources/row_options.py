@@ -86,4 +86,6 @@ class Transform:
             raise DataError(f"its transform raised {error!r}") from error
         if result is None:
             raise DataError("its transform returned None, so the row is left out", Reason.FILTERED)
+        if not isinstance(result, Mapping | str):
+            raise DataError(f"its transform must return a dict or None, not {result!r:.40}")
         return present_fields(result)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
-from dali_mm import Loader, RecipeError, register_format, viz
-from dali_mm.formats import Capacity, Format, TextSegment
+from dali_mm import DataError, Loader, RecipeError, register_format, viz
+from dali_mm.formats import Capacity, Format, PictureSegment, TextSegment, resized
 from dali_mm.formats.registry import FORMATS
 from dali_mm.viz.pixels import pictures_of
 from tests.support.batches import load
@@ -141,6 +141,63 @@ def test_mistakes_in_registering_are_named(recipe):
         Loader(recipe, device="cpu")
     WithoutCapacity.capacity = Capacity(max_tokens=16, max_sample_tokens=16)
     assert [batch["count"] for batch in load(recipe)[0]] == [8, 8, 8]
+
+
+def test_it_evaluates_and_gives_ranks_equally_many_batches(recipe):
+    recipe["sources"][0]["holdout"] = 5
+    trained, held_out = (
+        {sample.row for batch in load(recipe, mode=mode)[0] for sample in batch.samples}
+        for mode in ("train", "eval")
+    )
+    assert (len(held_out), trained | held_out, trained & held_out) == (5, set(range(24)), set())
+    ranks = [load(recipe, mode="eval", rank=rank, world_size=6)[0] for rank in range(6)]
+    assert [len(batches) for batches in ranks] == [1] * 6
+    (filler,) = (batch for (batch,) in ranks if batch.is_filler)
+    assert (filler.labels >= 0).any()
+
+
+def picture(image, side=28, patch=14, **settings):
+    return PictureSegment((1,), (resized(image, side, side, patch=patch, **settings),))
+
+
+@pytest.mark.parametrize(
+    ("lay_out", "error", "message"),
+    [
+        (lambda image: None, RecipeError, "must return a list of segments"),
+        (lambda image: [(1, 2)], RecipeError, "not a TextSegment"),
+        (lambda image: [TextSegment("words")], RecipeError, "ids are a string"),
+        (lambda image: [TextSegment((1, 2, 3), (2, 3))], RecipeError, "3 ids and 2 labels"),
+        (lambda image: [PictureSegment((1,), (image,))], RecipeError, "renders are not"),
+        (lambda image: [picture(image), picture(image, patch=28)], RecipeError, "two sizes of patch"),
+        (lambda image: [picture(image, side=28.0)], RecipeError, "must be integers"),
+        (lambda image: [picture(image, side=30)], RecipeError, "multiples of the patch"),
+        (lambda image: [picture(image, mean=0.5)], RecipeError, "three numbers"),
+        (lambda image: [], DataError, "without any token"),
+    ],
+)
+def test_mistakes_in_laying_out_are_named(recipe, tmp_path, lay_out, error, message):
+    @register_format("mine")
+    class Mistaken(FORMATS["fuyu"].__base__):
+        def lay_out(self, sample, context):
+            return lay_out(sample.turns[0].parts[0])
+
+    write_rows(tmp_path / "rows.jsonl", [llava("<image>?", "!", image="0.png")])
+    with pytest.raises(error, match=message):
+        load(recipe | {"format": "mine", "epochs": None}, 1)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"uses": "packing"}, "must be a tuple of keys"),
+        ({"uses": ("packing.row",)}, "'packing.row'.*'packing.rows'"),
+        ({"collate": lambda *_: None}, "collate must return a dict"),
+    ],
+)
+def test_other_mistakes_in_a_format_are_named(recipe, members, message):
+    register_format("mine")(type("Mistaken", (FORMATS["fuyu"].__base__,), members))
+    with pytest.raises(RecipeError, match=message):
+        load(recipe | {"format": "mine"}, 1)
 
 
 def test_an_output_that_g2vlm_never_has_cannot_be_omitted_silently(tmp_path, caplog):

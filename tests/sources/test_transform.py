@@ -55,6 +55,12 @@ def test_a_function_that_raises_is_reported_with_its_row(tmp_path, raw_rows):
         load(recipe)
 
 
+def test_a_function_that_returns_no_row_is_blamed(tmp_path, raw_rows):
+    recipe = transformed(write_rows(tmp_path / "raw.jsonl", raw_rows), lambda row: [row], on_error="raise")
+    with pytest.raises(DataError, match="its transform must return a dict"):
+        load(recipe)
+
+
 def test_an_unknown_name_is_refused(tmp_path, raw_rows):
     dali_mm.register_transform("captions")(as_conversation)
     with pytest.raises(RecipeError, match=r"transform.*'caption'.*'captions'"):
