@@ -3,13 +3,16 @@ BIN := .venv/bin
 # Bytecode is written as it is needed; compiling all of it would double the time to install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint docs bench
+.PHONY: demo test test-slow test-gpu lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/dali-mm demo
 
 test: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m "not slow"
+
+test-slow: .venv/.installed
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m slow
 
 # Fails without a GPU, where the tests would only skip.
 test-gpu: .venv/.installed

@@ -10,11 +10,14 @@ from contextlib import suppress
 import nbformat
 import numpy as np
 import psutil
+import pytest
 from nbclient import NotebookClient
 
 from tests.support.files import ROOT
 from tests.support.models import needs_new_transformers
 from tests.support.ranks import torchrun
+
+pytestmark = pytest.mark.slow
 
 
 def run(command, demo, out, kill_at=None):

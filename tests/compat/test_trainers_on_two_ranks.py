@@ -16,6 +16,7 @@ from tests.support.trainers import (
 
 pytest.importorskip("trl")
 pytest.importorskip("lightning")
+pytestmark = pytest.mark.slow
 
 RUNS = {
     "qwen2_vl": ("plain_trainer", "qwen2_vl", "blank"),

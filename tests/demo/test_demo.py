@@ -63,6 +63,7 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
         assert set(batch.vit_token_seqlens.tolist()) == {729}
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_every_contender(demo):
     scenes = demo[0] / "dali-mm-demo/scenes"
     command = [sys.executable, ROOT / "benchmarks/throughput.py", "--quick", "--json", "--scenes", scenes]
@@ -72,6 +73,7 @@ def test_the_benchmark_reports_every_contender(demo):
         assert min(report[key].values()) > 0
 
 
+@pytest.mark.slow
 def test_the_packers_benchmark_reports_fill_and_speed():
     command = [sys.executable, "-m", "benchmarks.packers", "--quick", "--json"]
     report = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)

@@ -160,6 +160,7 @@ def test_two_loaders_share_a_process(tmp_path, renderer):
         assert_identical([one.to("cpu") for one in batches], load(recipe, len(batches), **renderer)[0])
 
 
+@pytest.mark.slow
 def test_threads_files_and_objects_level_off(tmp_path, renderer):
     for row in range(30):
         photo((30 + 11 * row, 360 - 9 * row), row).save(tmp_path / f"{row}.jpg")
