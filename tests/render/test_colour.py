@@ -5,14 +5,15 @@ from itertools import permutations
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from torchvision.transforms import functional
-from transformers import Qwen2VLImageProcessorPil
 
 from dali_mm.core.render import Adjust
 from tests.support.batches import CLIP, load, once, picture_levels, view_levels
 from tests.support.cameras import source_coordinates
 from tests.support.files import intrinsics, llava, photo, write_mix, write_rows, write_scene
+from tests.support.models import needs_new_transformers
 
 TORCHVISION = {
     Adjust.BRIGHTNESS: functional.adjust_brightness,
@@ -72,6 +73,7 @@ def test_jitter_in_every_order_is_torchvisions(tmp_path, renderer, monkeypatch):
         assert np.abs(levels - jittered(np.asarray(by_pillow(image, batch, view)), jitter)).mean() < 1, jitter
 
 
+@needs_new_transformers
 @pytest.mark.parametrize("images", [{}, {"max_pixels": 20000}])
 def test_patches_are_those_of_qwens_processor(tmp_path, renderer, images):
     pictures = [
@@ -84,7 +86,7 @@ def test_patches_are_those_of_qwens_processor(tmp_path, renderer, images):
     )
     (batch,), _ = load(once("conversations", rows, images=images), **renderer)
     limits = {"shortest_edge": 3136, "longest_edge": images.get("max_pixels", 1003520)}
-    expected = Qwen2VLImageProcessorPil(size=limits)(images=pictures, return_tensors="pt")
+    expected = transformers.Qwen2VLImageProcessorPil(size=limits)(images=pictures, return_tensors="pt")
     assert torch.equal(batch.packed_image_grid_thw, expected["image_grid_thw"])
     errors = (batch.packed_vit_images - expected["pixel_values"]).abs() * 255 * CLIP[1].max()
     for error in errors.split(batch.packed_image_grid_thw.prod(1).tolist()):
