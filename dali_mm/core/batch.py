@@ -1,7 +1,9 @@
 """``Batch``, the dict of tensors that a training loop receives."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -13,6 +15,13 @@ from dali_mm.util.key_table import key_table
 _BESIDE_SAMPLES = ("references", "fields")
 """The attributes that some batches have. Each holds one value for each sample."""
 
+_batch_of_key: "WeakValueDictionary[int, Batch]" = WeakValueDictionary()
+"""Each living batch, by the identity of each of its keys.
+
+Trainers rebuild a batch as ``type(batch)(entries)``, and only the key objects pass through that unchanged. So
+each batch has copies of its own, by which a new batch finds the one that it is rebuilt from.
+"""
+
 
 class Origin(NamedTuple):
     """What a preview needs to draw a batch, in addition to the batch's tensors."""
@@ -22,7 +31,7 @@ class Origin(NamedTuple):
     as_html: Callable[["Batch"], str]
 
 
-class Batch(dict[str, Any]):
+class Batch(OrderedDict[str, Any]):
     """A dict with the keys that the format defines. The keys can also be read and set as attributes.
 
     ``samples`` lists where each sample came from, in order. A batch with ``is_filler`` set lists no samples,
@@ -32,22 +41,42 @@ class Batch(dict[str, Any]):
     Prompts for generation also have ``references``, each row's reference answer or None. Batches of the
     format ``transformers`` have ``fields``, a dict of each row's chosen fields. Both follow the order of
     ``samples``, and neither is among the entries, so they do not reach the model.
+
+    A batch that is built from another's keys gets its attributes. They therefore survive when Lightning,
+    Accelerate, DDP or FSDP rebuilds a batch. FSDP keeps the class only of an ``OrderedDict``.
     """
+
+    __eq__, __ne__ = dict.__eq__, dict.__ne__  # The order of the keys does not count.
 
     def __init__(
         self,
-        entries: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        entries: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
         samples: Iterable[SampleId] = (),
         *,
         is_filler: bool = False,
     ) -> None:
-        self.samples: tuple[SampleId, ...] = tuple(samples) or getattr(entries, "samples", ())
-        self.is_filler: bool = is_filler or getattr(entries, "is_filler", False)
-        self._origin: Origin | None = getattr(entries, "_origin", None)
-        for name in _BESIDE_SAMPLES:
-            if isinstance(entries, Batch) and name in vars(entries):
-                vars(self)[name] = () if self.is_filler else vars(entries)[name]
+        self.samples: tuple[SampleId, ...] = ()
+        self.is_filler: bool = False
+        self._origin: Origin | None = None
+        if isinstance(entries, Batch):
+            self._inherit(entries)
         super().__init__(entries)
+        vars(self).update(samples=tuple(samples) or self.samples, is_filler=is_filler or self.is_filler)
+        if self.is_filler:
+            vars(self).update({name: () for name in _BESIDE_SAMPLES if name in vars(self)})
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if type(key) is str and len(key) > 1 and key not in self:  # Python never copies a shorter string.
+            if not self and (source := _batch_of_key.get(id(key))) is not None:
+                self._inherit(source)
+            key = key[0] + key[1:]
+            # The copy must outlive its entry, or another object could take its identity.
+            vars(self).setdefault("_own_keys", []).append(key)
+            _batch_of_key[id(key)] = self
+        super().__setitem__(key, value)
+
+    def _inherit(self, source: "Batch") -> None:
+        vars(self).update({name: value for name, value in vars(source).items() if name != "_own_keys"})
 
     def __getattr__(self, key: str) -> Any:
         try:
@@ -64,8 +93,9 @@ class Batch(dict[str, Any]):
     def __repr__(self) -> str:
         return f"Batch({len(self.samples)} samples: {', '.join(self)})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_origin": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "_own_keys"}
+        return Batch, (), state | {"_origin": None}, None, iter(self.items())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.update(state.pop("_entries", {}))  # The first release pickled the entries under this name.

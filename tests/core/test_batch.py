@@ -50,3 +50,42 @@ def test_a_batch_that_the_first_release_pickled_keeps_its_entries():
     batch = Batch.__new__(Batch)
     batch.__setstate__({"_entries": {"lens": [3]}, "samples": (), "is_filler": True, "_origin": None})
     assert (batch, batch.is_filler) == ({"lens": [3]}, True)
+
+
+def by_lightning(batch):
+    plugins = pytest.importorskip("lightning.pytorch.plugins")
+    return plugins.HalfPrecision("bf16-true").convert_input(batch)
+
+
+def by_accelerate(batch):
+    return pytest.importorskip("accelerate.utils").recursively_apply(torch.clone, batch)
+
+
+REBUILDERS = {
+    "Lightning's bf16-true": by_lightning,
+    "Accelerate": by_accelerate,
+    "DDP": lambda batch: torch.distributed.utils._recursive_to(batch, torch.device("meta"), False)[0],
+    "FSDP": lambda batch: torch.distributed.utils._apply_to_tensors(torch.clone, batch),
+    "Trainer": lambda batch: type(batch)({key: value for key, value in batch.items()}),  # noqa: C416
+    "DataLoader": torch.utils.data.default_convert,
+    "a union": lambda batch: batch | {"more": 1},
+    "a copy": copy.copy,
+    "a deep copy": copy.deepcopy,
+    "pickle": lambda batch: pickle.loads(pickle.dumps(batch)),
+}
+
+
+@pytest.mark.parametrize("name", REBUILDERS)
+def test_attributes_survive_whatever_rebuilds_a_batch(name):
+    real, filler = BATCH.copy(), Batch(ENTRIES, is_filler=True)
+    real.fields = ({"id": 3},)
+    for _ in range(2):  # The second time, the original batches are gone.
+        real, filler = REBUILDERS[name](real), REBUILDERS[name](filler)
+    assert (real.samples, real.fields, real.is_filler) == (BATCH.samples, ({"id": 3},), False)
+    assert (filler.samples, filler.is_filler) == ((), True)
+    assert {type(key) for key in real} == {str}
+
+
+def test_a_batch_with_equal_keys_inherits_nothing():
+    assert Batch(ENTRIES).samples == Batch({"ids": BATCH.ids}).samples == ()
+    assert Batch({"a": 1, "bb": 2}) == Batch({"bb": 2, "a": 1})
