@@ -3,7 +3,10 @@
 import os
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, NoReturn
@@ -14,16 +17,19 @@ from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.position import Position
+from dali_mm.core.step import FramedStep
 from dali_mm.errors import Error, RecipeError
 from dali_mm.formats.transformers.options import for_generation
-from dali_mm.plan.state import States
+from dali_mm.plan.resume import saved_states
+from dali_mm.plan.state import States, unset_kept_values
 from dali_mm.recipe.evaluation import EvaluationRecipe
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.private_api import release_pipelines
 from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.checkpointable import Checkpointable
-from dali_mm.runtime.placement import Placement, require_int
+from dali_mm.runtime.placement import Placement, resolve_device
+from dali_mm.runtime.ranks import require_int
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
 from dali_mm.sources import for_evaluation
@@ -46,13 +52,15 @@ class Loader(DALIGenericIterator):
             in ``batch.references``.
         steps_per_epoch: Gives an endless run a length. A loop ends when the number of batches so far is a
             multiple of this number, and the next loop continues from there.
-        device: The device on which tensors are delivered. ``"auto"`` takes the GPU that torchrun assigned if
-            there is one, and otherwise the CPU.
+        device: The device on which tensors are delivered. ``"auto"`` takes the trainer's GPU if there is
+            one, and otherwise the CPU.
         render: ``"dali"`` processes pixels with DALI's operators, and ``"host"`` with CPU kernels. ``"auto"``
-            chooses between them by the device.
+            chooses between them by the device, and goes on with the kernels if the operators fail.
         rank: The data-parallel rank. The default comes from the process group, or else from torchrun.
         world_size: The number of data-parallel ranks. The default comes from the process group, or else from
             torchrun.
+        group: The trainer's ``DeviceMesh``, or its data-parallel process group, instead of ``rank`` and
+            ``world_size``. The processes that share one copy of the model then get the same batches.
         num_threads: The number of threads for each of reading, decoding and rendering. The default follows
             this rank's share of the CPU cores.
         prefetch: The number of batches that are made ahead of training.
@@ -68,6 +76,7 @@ class Loader(DALIGenericIterator):
         render: str = "auto",
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         num_threads: int | None = None,
         prefetch: int = 2,
     ) -> None:
@@ -88,25 +97,77 @@ class Loader(DALIGenericIterator):
                 )
         self.steps_per_epoch = steps_per_epoch
         require_int("prefetch", prefetch, 1)
-        placement = Placement.resolve(device, render, rank, world_size, num_threads)
-        self.device, self.render = placement.device, placement.render
-        self.rank, self.world_size = placement.rank, placement.world_size
-        self._schedule = schedule = Schedule(self.recipe, placement, has_length=bool(steps_per_epoch))
-        self.tokenizer = schedule.tokenizer
+        self._written_recipe, self._prefetch = self.recipe, prefetch
+        self._chooses_card = str(device) in ("auto", "cuda")
+        self._chooses_rank = rank is None and world_size is None and group is None
+        schedule = self._open(Placement.resolve(device, render, rank, world_size, num_threads, group), {})
+        schedule.require_agreement()
+        self._use(schedule)
+        schedule.begin_counting(schedule.start)
+        # The base class would run its pipelines in every step. Here the engine runs them when they have work.
+        super().__init__(self._batch_maker.renderer.pipeline, output_map=[], prepare_first_batch=False)
+        self.batch_size = None  # A batch holds as many samples as fit.
+
+    @property
+    def render(self) -> str:
+        """The renderer that makes the pixels, which is ``"dali"`` or ``"host"``."""
+        return self._batch_maker.renderer.name
+
+    def _open(self, placement: Placement, kept: Mapping[str, Any]) -> Schedule:
+        return Schedule(self._written_recipe, placement, has_length=bool(self.steps_per_epoch), kept=kept)
+
+    def _use(self, schedule: Schedule) -> None:
+        """Starts at the beginning of a schedule."""
+        self._schedule, self.recipe, self.tokenizer = schedule, schedule.recipe, schedule.tokenizer
+        self.rank, self.world_size = schedule.placement.rank, schedule.placement.world_size
         self._position = schedule.start
+        self._ahead: deque[tuple[FramedStep, Batch | None]] = deque()  # Made, but not returned yet.
         self._has_ended = False  # Whether next() has raised StopIteration.
         # Whether a batch was returned since the start or since a state was loaded.
         self._has_advanced = False
         self._restarts_at_end = False  # Whether reset() was called after the latest batch.
         self._stats = Stats(schedule)
-        batch_maker = BatchMaker(schedule.format, placement, schedule.batch, spare_batches=prefetch + 2)
-        self._stats.times = batch_maker.times
-        self._engine = schedule.engine(batch_maker, prefetch)
+        self._open_engine()
+
+    def _open_engine(self) -> None:
+        schedule = self._schedule
+        self.device = schedule.placement.device
+        self._batch_maker = BatchMaker(
+            schedule.format, schedule.placement, schedule.batch, self._prefetch + 2
+        )
+        self._stats.times = self._batch_maker.times
+        self._engine = schedule.engine(self._batch_maker, self._prefetch)
         self._close = weakref.finalize(self, self._engine.close)
-        schedule.begin_counting(schedule.start)
-        # The base class would run its pipelines in every step. Here the engine runs them when they have work.
-        super().__init__(batch_maker.renderer.pipeline, output_map=[], prepare_first_batch=False)
-        self.batch_size = None  # A batch holds as many samples as fit.
+
+    def _follow_device(self, device: torch.device) -> None:
+        """Delivers later batches on the trainer's card, unless the loader was given a device of its own."""
+        chooses_card, self._chooses_card = self._chooses_card, False
+        if chooses_card and device.type == self.device.type == "cuda" and device != self.device:
+            self._close()
+            self._ahead.clear()
+            self._schedule.placement = replace(self._schedule.placement, device=device)
+            self._open_engine()
+
+    def _follow_ranks(self, rank: int, world_size: int) -> bool:
+        """Takes the trainer's data-parallel rank if it can, and returns whether the loader has that rank."""
+        if (
+            (self.rank, self.world_size) != (rank, world_size)
+            and self._chooses_rank
+            and not self._position.step
+        ):
+            schedule = self._open(
+                replace(self._schedule.placement, rank=rank, world_size=world_size), self._schedule.kept
+            )
+            self._close()
+            self._use(schedule)
+        return (self.rank, self.world_size) == (rank, world_size)
+
+    def _peek(self, count: int) -> list[Batch]:
+        """Returns the next batches, or as many as are left, and does not move past them."""
+        with suppress(StopIteration):
+            while sum(batch is not None for _, batch in self._ahead) < count:
+                self._ahead.append(self._next_step())
+        return [batch for _, batch in self._ahead if batch is not None][:count]
 
     def __iter__(self) -> Iterator[Batch]:
         """Returns an iterator over the remaining batches.
@@ -140,19 +201,28 @@ class Loader(DALIGenericIterator):
         return batch
 
     def _next_batch(self) -> Batch:
+        while True:
+            try:
+                step, batch = self._ahead.popleft() if self._ahead else self._next_step()
+            except StopIteration:
+                self._has_ended = True
+                raise
+            self._position = step.planned.after
+            self._stats.record(step)
+            if batch is not None:
+                return batch
+
+    def _next_step(self) -> tuple[FramedStep, Batch | None]:
+        if self._chooses_card and self.device.type == "cuda":  # The trainer may have chosen since.
+            self._follow_device(resolve_device("cuda"))
         started = time.perf_counter()
         try:
-            while True:
-                step, batch = self._engine.next(partial(self._schedule.steps, self._position))
-                self._position = step.planned.after
-                self._stats.record(step)
-                if batch is not None:
-                    return batch
+            return self._engine.next(partial(self._schedule.steps, self._position))
         except StopIteration:
-            self._has_ended = True
             raise
         except BaseException:
             self._engine.stop()  # The next call tries the same step again, even after Ctrl-C.
+            self._ahead.clear()
             raise
         finally:
             self._stats.wait_seconds += time.perf_counter() - started
@@ -183,6 +253,7 @@ class Loader(DALIGenericIterator):
     def close(self) -> None:
         """Stops the threads and frees the pipelines. Batches that were already returned stay valid."""
         self._close()
+        self._ahead.clear()
         release_pipelines(self)
 
     def reset(self) -> None:
@@ -215,8 +286,14 @@ class Loader(DALIGenericIterator):
                 its position across any change but that of ``seed`` or ``shuffle``.
         """
         self._engine.stop()
-        schedule = self._schedule
+        self._ahead.clear()
+        schedule, kept = self._schedule, unset_kept_values(self._written_recipe, saved_states(state)[0])
+        if kept != schedule.kept:
+            schedule = self._open(schedule.placement, kept)
         position, changes = schedule.load(state, strict)
+        if schedule is not self._schedule:
+            self._close()
+            self._use(schedule)
         self._engine.plan_with(schedule.framer, schedule.rows)
         self._move_to(position)
         return changes
@@ -226,8 +303,8 @@ class Loader(DALIGenericIterator):
     ) -> Checkpointable:
         """Returns an object through which ``torch.distributed.checkpoint`` saves and loads the position.
 
-        ``group`` is the group of processes that have a loader. By default it is all processes. ``strict`` is
-        passed to ``load_state_dict``.
+        ``group`` is the group of processes that have a loader. By default it is the loader's own, or else all
+        processes. ``strict`` is passed to ``load_state_dict``.
         """
         return Checkpointable(self, partial(self._schedule.placement.gathered, group=group), strict)
 
@@ -237,5 +314,6 @@ class Loader(DALIGenericIterator):
 
     def _move_to(self, position: Position) -> None:
         self._engine.stop()
+        self._ahead.clear()
         self._position = position
         self._has_ended = self._has_advanced = self._restarts_at_end = False

@@ -12,7 +12,8 @@ from dali_mm.core.batch import Batch
 from dali_mm.core.pixels import pixel_type
 from dali_mm.core.position import Position
 from dali_mm.errors import Error
-from dali_mm.plan.state import States
+from dali_mm.plan.resume import saved_states
+from dali_mm.plan.state import States, unset_kept_values
 from dali_mm.plan.view_settings import augmentations_in_use
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.dali.graphs import Hook, PatchGraph, ViewGraph, unchanged
@@ -35,6 +36,7 @@ def build_pipeline(
     rank: int | None = None,
     world_size: int | None = None,
     num_threads: int | None = None,
+    group: Any = None,
 ) -> "RecipePipeline":
     """Returns a ``nvidia.dali.Pipeline`` for ``DALIGenericIterator(pipeline, pipeline.output_map)``.
 
@@ -50,8 +52,14 @@ def build_pipeline(
         rank: The data-parallel rank, as for ``Loader``.
         world_size: The number of data-parallel ranks, as for ``Loader``.
         num_threads: The number of threads, as for ``Loader``.
+        group: The trainer's ``DeviceMesh`` or data-parallel process group, as for ``Loader``.
     """
-    schedule = Schedule(Recipe.load(recipe), Placement.resolve(device, "dali", rank, world_size, num_threads))
+    loaded = Recipe.load(recipe)
+    kept = None if state is None else unset_kept_values(loaded, saved_states(state)[0])
+    schedule = Schedule(
+        loaded, Placement.resolve(device, "dali", rank, world_size, num_threads, group), kept=kept
+    )
+    schedule.require_agreement()
     return RecipePipeline(
         schedule, schedule.start if state is None else schedule.load(state)[0], hook or unchanged
     )

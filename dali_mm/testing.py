@@ -1,5 +1,6 @@
 """Checks that you can call from the tests of your own training code."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,11 +11,11 @@ import torch
 
 from dali_mm.core.segments import IGNORED
 from dali_mm.loader import Loader
+from dali_mm.util.overriding import evaluating
 
 __all__ = ["assert_no_leakage"]
 
 _MEDIA = ((1, "pixel_values", "image_grid_thw"), (2, "pixel_values_videos", "video_grid_thw"))
-_PACKING_KEYS = ("position_ids", "labels", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _PACKED_ADVICE = (
     "The model must get the batch's position_ids (all 4 rows, if there are 4) and use_cache=False, and no "
     "attention_mask. Layers with linear attention leak even then, and need packing.strategy: padded."
@@ -46,16 +47,16 @@ def assert_no_leakage(
     """
     device = next(model.parameters()).device
     is_conclusive = False
-    with _evaluating(model), _restoring_position(loader), torch.no_grad():
+    with evaluating(model), _restoring_position(loader), torch.no_grad():
         for batch_number, raw_batch in enumerate(islice(loader, batches)):
             batch = {
                 key: value.to(device) if torch.is_tensor(value) else value for key, value in raw_batch.items()
             }
-            if "cu_seq_lens_q" not in batch and "attention_mask" not in batch:
-                raise AssertionError("without cu_seq_lens_q, a batch does not tell where its samples start")
-            has_grids = "mm_token_type_ids" in batch
+            is_packed = "attention_mask" not in batch
+            if is_packed and "position_ids" not in batch:
+                raise AssertionError("without position_ids, a batch does not tell where its samples start")
+            has_grids = "mm_token_type_ids" in batch and not _has_videos_as_pictures(raw_batch)
             samples = list(_grid_samples(batch) if has_grids else _collated_samples(raw_batch, device))
-            is_packed = "cu_seq_lens_q" in batch
             is_conclusive |= len(samples) > len(batch["input_ids"]) if is_packed else bool(samples)
             inputs = prepare(dict(batch)) if prepare else batch
             _check_batch(model, inputs, samples, tolerance, f"batch {batch_number}", is_packed)
@@ -91,6 +92,12 @@ def _check_batch(
             )
 
 
+def _has_videos_as_pictures(batch: Any) -> bool:
+    origin = getattr(batch, "_origin", None)
+    has_videos = origin is not None and any(render.is_video_frame for render in origin.step.renders)
+    return has_videos and "pixel_values_videos" not in batch and "position_ids" in batch
+
+
 def _collated_samples(batch: Any, device: torch.device) -> Iterator[tuple[slice, dict[str, Any]]]:
     """Yields each sample's slice of the batch's tokens, and a batch of it alone without positions."""
     origin = getattr(batch, "_origin", None)
@@ -110,21 +117,23 @@ def _collated_samples(batch: Any, device: torch.device) -> Iterator[tuple[slice,
         start = number * batch["input_ids"].shape[1] + padding
         for item in items:
             counts: Counter[str] = Counter()
+            widths = {}
             for render in item.renders:
-                counts[render.output] += 3 * render.size.width * render.size.height
-            pixels = {output: values[output][:count] for output, count in counts.items()}
+                widths[render.output], frames = render.patches.values_per_patch, render.patches.frames
+                counts[render.output] += 3 * math.prod(render.size) * frames // render.renders_per_patch
+            pixels = {
+                output: values[output][:count].view(-1, widths[output]) for output, count in counts.items()
+            }
             values |= {output: values[output][count:] for output, count in counts.items()}
-            alone = format_.collate([[item]], pixels, device)
-            sample = {key: value for key, value in alone.items() if key not in _PACKING_KEYS}
-            sample |= {"attention_mask": torch.ones_like(sample["input_ids"]), "use_cache": False}
-            yield slice(start, start + item.tokens), sample
+            yield slice(start, start + item.tokens), format_.entries_alone(item, pixels, device)
             start += item.tokens
 
 
 def _spans(batch: Mapping[str, Any]) -> list[slice]:
     """Returns each sample's slice of the flattened tokens of a packed or padded batch."""
-    if "cu_seq_lens_q" in batch:
-        return [slice(*ends) for ends in pairwise(batch["cu_seq_lens_q"].tolist())]
+    if "attention_mask" not in batch:
+        indexes = batch["position_ids"][0].flatten()
+        return [slice(*ends) for ends in pairwise([*(indexes == 0).nonzero()[:, 0].tolist(), len(indexes)])]
     mask = batch["attention_mask"]
     starts = [number * mask.shape[1] + int(row.argmax()) for number, row in enumerate(mask)]
     return [slice(start, start + length) for start, length in zip(starts, mask.sum(1).tolist(), strict=True)]
@@ -148,17 +157,6 @@ def _grid_samples(batch: Mapping[str, Any]) -> Iterator[tuple[slice, dict[str, A
             if token_type == 2 and "second_per_grid_ts" in batch:
                 sample["second_per_grid_ts"] = batch["second_per_grid_ts"][is_in_sample]
         yield span, sample
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
 
 
 @contextmanager

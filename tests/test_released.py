@@ -47,12 +47,15 @@ def test_a_released_state_gives_the_released_batches(data, name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_new_run_reaches_the_released_state(data, name):
     skip_without_transformers(name)
-    saved = fixture_of(name)["state"]
-    with Loader(data / f"{name}.json", device="cpu") as loader:
+    saved, recipe = fixture_of(name)["state"], json.loads((data / f"{name}.json").read_text())
+    if name.startswith("qwen"):
+        recipe["packing"]["too_long"] = "skip"  # The default of that release.
+    (data / f"{name} again.json").write_text(json.dumps(recipe))
+    with Loader(data / f"{name} again.json", device="cpu") as loader:
         assert len(list(islice(loader, STEPS_BEFORE))) == STEPS_BEFORE
         state = loader.state_dict()
         assert loader.load_state_dict(saved) == []
-        assert loader.state_dict() == state
+        assert loader.state_dict() | {"run": None, "kept": {}} == state | {"run": None}
     position_keys = saved.keys() - {"version", "run"}
     assert {key: state[key] for key in position_keys} == {key: saved[key] for key in position_keys}
 

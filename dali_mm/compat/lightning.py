@@ -1,12 +1,18 @@
-"""Keeps a ``Loader``'s position in Lightning's checkpoints."""
+"""Lets Lightning train on a ``Loader``: exactly resumed, with the mean over labels, and without leaks."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from dali_mm.compat.label_weights import label_weight, without_filler_labels
+from dali_mm.compat.packing_check import is_packed_for_transformers, require_samples_apart
+from dali_mm.core.batch import Batch
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
 from dali_mm.plan.state import read_states
+from dali_mm.util.overriding import replaced
 
 __all__ = ["LoaderCallback"]
 
@@ -17,10 +23,23 @@ class LoaderCallback(Callback):
     """Saves and restores the training ``Loader`` of every rank, and checks that the loaders fit the trainer.
 
     By itself, Lightning keeps only rank 0's state, and ignores it in a checkpoint from the end of an epoch.
+
+    Args:
+        weighs_by_labels: Whether the gradient of an optimizer step is that of the mean over all its labels,
+            across accumulated batches and ranks. ``training_step`` then returns its own batch's mean.
+        logits_of: A function that returns the logits of a batch, given the module and the batch. It serves to
+            prove that packed samples stay apart. By default it calls the module's model of transformers.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, weighs_by_labels: bool = True, logits_of: Callable[[Any, Batch], torch.Tensor] | None = None
+    ) -> None:
+        self._weighs_by_labels, self._logits_of = weighs_by_labels, logits_of or _logits_of_inner_model
         self._saved: dict[str, Any] | None = None
+        self._is_proven = False
+        self._step_weight: float | None = None
+        """The weight of all batches of the current optimizer step, on all ranks."""
+        self._loss_factor = 1.0
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -52,7 +71,8 @@ class LoaderCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Checks the training loader, and restores its position if the run resumes from a checkpoint."""
         loader = _training_loader(trainer)
-        saved, self._saved = self._saved, None
+        self._adopt(trainer, loader)
+        saved, self._saved, self._step_weight = self._saved, None, None
         if saved is None:
             return
         if loader.recipe.epochs is None or loader.world_size == saved["world_size"]:
@@ -66,16 +86,92 @@ class LoaderCallback(Callback):
             )
         _keep_finished_epoch_closed(trainer)
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        """Works out the batch's share of the labels of its optimizer step."""
+        if not (self._weighs_by_labels and pl_module.automatic_optimization):
+            return
+        loader: Any = trainer.train_dataloader
+        accumulation, weight = trainer.accumulate_grad_batches, _weight(loader, batch)
+        if batch_idx % accumulation == 0 or self._step_weight is None:
+            left = int(min(accumulation - batch_idx % accumulation, trainer.num_training_batches - batch_idx))
+            own = weight + sum(_weight(loader, later) for later in loader._peek(left - 1))
+            total = torch.tensor(own, dtype=torch.float64, device=trainer.strategy.root_device)
+            self._step_weight = float(trainer.strategy.reduce(total, reduce_op="sum"))
+        # Lightning divides the loss by the accumulation, and the gradients are averaged over the processes.
+        self._loss_factor = weight * accumulation * trainer.world_size / max(self._step_weight, 1)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        """Scales the gradient of the batch's loss by its share of the labels."""
+        if (factor := self._loss_factor) != 1:
+            loss.register_hook(lambda gradient: gradient * factor)
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Refuses a validation ``Loader`` that was not built with ``mode="eval"``."""
-        loaders = trainer.val_dataloaders
+        """Checks the validation loaders, which must be built with ``mode="eval"``."""
+        self._adopt_for_evaluation(trainer, trainer.val_dataloaders, "val_dataloader")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Checks the test loaders, which must be built with ``mode="eval"``."""
+        self._adopt_for_evaluation(trainer, trainer.test_dataloaders, "test_dataloader")
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Takes the labels from a filler that repeats a sample, so that no metric counts it."""
+        if isinstance(batch, Batch) and batch.is_filler and "use_cache" in batch and "labels" in batch:
+            without_filler_labels(batch)["num_items_in_batch"] = 1  # A mean over no labels would be NaN.
+
+    on_test_batch_start = on_validation_batch_start
+
+    def _adopt_for_evaluation(self, trainer: Trainer, loaders: Any, method: str) -> None:
         if isinstance(loaders, dict):
             loaders = list(loaders.values())
         for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
-            if isinstance(loader, Loader) and loader.mode == "train":
+            if not isinstance(loader, Loader):
+                continue
+            if loader.mode == "train":
                 raise RecipeError(
-                    'val_dataloader: this Loader gives training batches; use Loader(recipe, mode="eval")'
+                    f'{method}: this Loader gives training batches; use Loader(recipe, mode="eval")'
                 )
+            if loader.world_size > 1:  # Otherwise every process evaluates all rows, which is only slower.
+                _require_rank(trainer, loader, method)
+            self._adopt(trainer, loader)
+
+    def _adopt(self, trainer: Trainer, loader: Loader) -> None:
+        """Gives the loader the trainer's card, and proves once that the model keeps packed samples apart."""
+        strategy, module = trainer.strategy, trainer.lightning_module
+        loader._follow_device(strategy.root_device)
+        if self._is_proven or not is_packed_for_transformers(loader):
+            return
+
+        def logits_of(batch: Batch) -> Any:
+            # As one of the module's steps, the model runs inside the strategy's wrappers and precision.
+            return strategy.predict_step(
+                strategy.batch_to_device(strategy.precision_plugin.convert_input(batch))
+            )
+
+        with replaced(module, predict_step=lambda batch: self._logits_of(module, batch)):
+            require_samples_apart(loader, module, logits_of)
+        self._is_proven = True
+
+
+def _weight(loader: Loader, batch: Any) -> int:
+    return label_weight(batch, are_labels_shifted=loader.recipe.format.name == "nanovlm")
+
+
+def _logits_of_inner_model(module: torch.nn.Module, batch: Batch) -> Any:
+    """Runs the outermost model inside the module that generates text, preferring one that is trained."""
+    models = [inner for inner in module.modules() if inner is not module and hasattr(inner, "generate")]
+    trained = [model for model in models if any(weight.requires_grad for weight in model.parameters())]
+    if not models:
+        raise LookupError("the module holds no model of transformers")
+    return (trained or models)[0](**batch)["logits"]
 
 
 def _training_loader(trainer: Trainer) -> Loader:
@@ -92,14 +188,21 @@ def _training_loader(trainer: Trainer) -> Loader:
             "train_dataloader: Lightning reads one batch ahead of a loader without a length, and a resumed "
             "run would lose that batch; give the Loader steps_per_epoch, or the recipe `epochs`"
         )
-    placement = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-    if (loader.rank, loader.world_size) != (placement["rank"], placement["num_replicas"]):
-        raise RecipeError(
-            f"train_dataloader: this Loader is rank {loader.rank} of {loader.world_size}, but the process is "
-            f"rank {placement['rank']} of {placement['num_replicas']}; build it in train_dataloader() or "
-            "setup(), which run after Lightning has started its processes"
-        )
+    _require_rank(trainer, loader, "train_dataloader")
     return loader
+
+
+def _require_rank(trainer: Trainer, loader: Loader, method: str) -> None:
+    placement = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    rank, world_size = placement["rank"], placement["num_replicas"]
+    if (loader.rank, loader.world_size) != (rank, world_size):
+        advice = f"build it in {method}() or setup(), which run after Lightning has started its processes"
+        if world_size < trainer.world_size:
+            advice += ", and pass it group=self.device_mesh"
+        raise RecipeError(
+            f"{method}: this Loader is rank {loader.rank} of {loader.world_size}, but the process is "
+            f"rank {rank} of {world_size}; {advice}"
+        )
 
 
 def _keep_finished_epoch_closed(trainer: Trainer) -> None:

@@ -9,7 +9,7 @@ from dali_mm.errors import RecipeError
 from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.runtime.placement import require_int
+from dali_mm.runtime.ranks import require_int
 from dali_mm.sources import source_options
 from dali_mm.sources.sampling_options import holds_rows_out
 

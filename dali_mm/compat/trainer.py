@@ -13,12 +13,16 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint
 
-from dali_mm.compat.trainer_loss import TokenMeanLoss, replaced, without_filler_labels
+from dali_mm.compat.label_weights import without_filler_labels
+from dali_mm.compat.packing_check import is_packed_for_transformers, require_samples_apart
+from dali_mm.compat.trainer_epochs import RecipeEpochs
+from dali_mm.compat.trainer_loss import TokenMeanLoss
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
 from dali_mm.plan.state import read_states
 from dali_mm.sources.number_files import read_json
 from dali_mm.storage.files import read_text
+from dali_mm.util.overriding import replaced
 from dali_mm.util.versions import require_transformers
 
 __all__ = ["TrainerMixin"]
@@ -37,12 +41,19 @@ class TrainerMixin(TokenMeanLoss):
     checkpoint holds all ranks' loader states.
     """
 
+    callback_handler: Any
+    control: Any
     eval_dataset: Any
     model: Any
+    state: Any
     train_dataset: Any
     _batches_ahead = 0
     """The number of batches by which Trainer's count exceeds the loader's, after a resume with another
     ``gradient_accumulation_steps``."""
+    _unproven: Loader | None = None
+    """A loader of packed batches, until the model has shown that it keeps their samples apart."""
+    _proven_model: Any = None
+    _epochs: RecipeEpochs | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_transformers(OLDEST_TRANSFORMERS, "TrainerMixin", "an older Trainer cannot resume a Loader")
@@ -59,7 +70,7 @@ class TrainerMixin(TokenMeanLoss):
                 f'train_dataset: this Loader has mode="{loader.mode}", so its rows are for evaluation; '
                 "use Loader(recipe)"
             )
-        self._require_whole_batches()
+        self._adopt(loader, "train_dataset")
         return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -70,7 +81,7 @@ class TrainerMixin(TokenMeanLoss):
         if not isinstance(loader, Loader):
             return self._base().get_eval_dataloader(eval_dataset)
         _require_eval_mode(loader)
-        self._require_whole_batches()
+        self._adopt(loader, "eval_dataset")
         return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -93,10 +104,14 @@ class TrainerMixin(TokenMeanLoss):
         batches = len(dataloader) + self._batches_ahead
         if args.max_steps > (steps := math.ceil(batches / args.gradient_accumulation_steps)):
             raise RecipeError(f"max_steps: the recipe's `epochs` last {steps} steps, not {args.max_steps}")
-        return self._base().set_initial_training_values(args, range(batches))
+        self._epochs = RecipeEpochs(self.callback_handler, dataloader.recipe.epochs, steps)
+        with replaced(args, num_train_epochs=min(args.num_train_epochs, 1)):
+            return self._base().set_initial_training_values(args, range(batches))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """Returns the batches of one optimizer step, and the number of their labels."""
+        if self._epochs:
+            self._epochs.begin_step(self.args, self.state, self.control)
         if self.train_dataset.steps_per_epoch is not None:
             epoch_iterator = _across_passes(self.train_dataset)
         batches = [without_filler_labels(batch) for batch in islice(epoch_iterator, num_batches)]
@@ -117,9 +132,11 @@ class TrainerMixin(TokenMeanLoss):
         ):
             if isinstance(dataset, Loader):
                 _require_eval_mode(dataset)
-        if loader.recipe.epochs is not None and self.args.max_steps <= 0 and self.args.num_train_epochs > 1:
-            _log.warning("the recipe's `epochs` sets the length of the run; num_train_epochs is now 1")
-            self.args.num_train_epochs = 1
+        epochs, asked = loader.recipe.epochs, self.args.num_train_epochs
+        if epochs is not None and self.args.max_steps <= 0 and asked > 1 and asked != epochs:
+            _log.warning(
+                "the recipe's `epochs` sets the length of the run to %d, not num_train_epochs", epochs
+            )
         folder = resume_from_checkpoint
         self._batches_ahead = 0
         if folder is True:
@@ -133,7 +150,30 @@ class TrainerMixin(TokenMeanLoss):
             self._batches_ahead = (
                 steps_done * self.args.gradient_accumulation_steps - loader.state_dict()["step"]
             )
-        return self._base().train(resume_from_checkpoint, *args, **kwargs)
+        self._epochs, end_step = None, self.callback_handler.on_step_end
+
+        def on_step_end(*arguments: Any) -> Any:
+            return self._epochs.end_step(end_step, *arguments) if self._epochs else end_step(*arguments)
+
+        with replaced(self.callback_handler, on_step_end=on_step_end):
+            return self._base().train(resume_from_checkpoint, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Runs a step. Before the first, it proves that the model keeps packed samples apart."""
+        self._prove_packing(model)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def prediction_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs a step of evaluation, after the same proof as ``training_step``."""
+        self._prove_packing(model)
+        return super().prediction_step(model, *args, **kwargs)
+
+    def logits_of(self, model: Any, batch: Any) -> Any:
+        """Returns the logits of a batch without labels, for the proof that packed samples stay apart.
+
+        Override it if your ``compute_loss`` does not call the model as ``model(**batch)``.
+        """
+        return model(**batch)["logits"]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves the model. For a checkpoint, it first saves the loader states of all ranks.
@@ -152,11 +192,43 @@ class TrainerMixin(TokenMeanLoss):
         ):
             self._base().save_model(output_dir, _internal_call)
 
-    def _require_whole_batches(self) -> None:
+    def _adopt(self, loader: Loader, argument: str) -> None:
+        """Gives the loader the trainer's card and data-parallel rank, or refuses what it cannot follow."""
+        trainer: Any = self
         if self.args.n_gpu > 1:
             raise RecipeError(
                 "a packed batch cannot be split by DataParallel; use torchrun, or make only one GPU visible"
             )
+        if trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1:
+            raise RecipeError(
+                "parallelism_config: context and sequence parallelism cannot be used with a Loader. They cut "
+                "a batch's tokens but not its pictures, and they let packed samples attend to each other"
+            )
+        if (processes := self.accelerator.num_processes) > 1:
+            # A mesh begins with the stages of a pipeline, and ends with tensor parallelism.
+            sharing = trainer.get_tp_size()
+            split = getattr(getattr(self.model, "config", None), "distributed_config", None)
+            world_size = processes // sharing // (getattr(split, "pp_size", None) or 1)
+            rank = self.accelerator.process_index // sharing % world_size
+            evaluates_all_rows = loader.mode == "eval" and loader.world_size == 1 and not loader._chooses_rank
+            if not (evaluates_all_rows or loader._follow_ranks(rank, world_size)):
+                raise RecipeError(
+                    f"{argument}: this Loader is rank {loader.rank} of {loader.world_size}, but the process "
+                    f"is data-parallel rank {rank} of {world_size}; build it without rank, world_size and "
+                    "group, and take no batch from it before training"
+                )
+        loader._follow_device(self.args.device)
+        if is_packed_for_transformers(loader) and self._proven_model is not self.model:
+            self._unproven = loader
+
+    def _prove_packing(self, model: Any) -> None:
+        trainer: Any = self
+        if self._unproven is not None:
+            with trainer.compute_loss_context_manager():
+                require_samples_apart(
+                    self._unproven, model, lambda batch: self.logits_of(model, trainer._prepare_inputs(batch))
+                )
+            self._unproven, self._proven_model = None, self.model
 
 
 def _require_labels(loader: Loader, argument: str) -> None:

@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 
+from dali_mm.compat.label_weights import label_weight, without_filler_labels
 from dali_mm.core.segments import IGNORED
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.loader import Loader
+from dali_mm.util.overriding import replaced
 
 
 @dataclass
@@ -98,7 +100,10 @@ class TokenMeanLoss:
             if weight == 0:
                 raise DataError("eval_dataset: none of its batches has a label, so it has no loss")
             output.metrics[f"{metric_key_prefix}_loss"] = loss / weight
-        return output._replace(num_samples=int(samples))
+        # The processes that share one model have each counted its samples.
+        return output._replace(
+            num_samples=int(samples) // max(1, self.accelerator.num_processes // dataloader.world_size)
+        )
 
     def _start_step(self, batches: list[Any]) -> torch.Tensor | None:
         """Adds up the weights of an optimizer step's batches. Returns the sum, or None without ``labels``."""
@@ -111,13 +116,7 @@ class TokenMeanLoss:
         return torch.tensor(self._step_weight, device=self.args.device)
 
     def _weight(self, batch: Mapping[str, Any]) -> int:
-        """Returns the number of predicted labels. A filler weighs 0, and a batch without ``labels`` 1."""
-        if getattr(batch, "is_filler", False):
-            return 0
-        if "labels" not in batch:
-            return 1
-        labels = batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"]
-        return int((labels != IGNORED).sum())
+        return label_weight(batch, are_labels_shifted=not self._loss_shifts_labels)
 
     def _with_defined_loss(self, batch: Any) -> Any:
         """Adds one label to a batch that has none, since a mean over no labels is NaN even at weight 0."""
@@ -155,26 +154,3 @@ class TokenMeanLoss:
     def _base(self) -> Any:
         """Returns a proxy for the ``Trainer`` class that follows the mixin among the base classes."""
         return super()
-
-
-def without_filler_labels(batch: Any) -> Any:
-    """Returns the batch, with all labels set to ``IGNORED`` in place if it is a filler.
-
-    A filler that repeats a sample has that sample's labels, which must not reach a loss or a metric.
-    """
-    if getattr(batch, "is_filler", False) and "labels" in batch:
-        batch["labels"] = torch.full_like(batch["labels"], IGNORED)
-    return batch
-
-
-@contextmanager
-def replaced(instance: object, **attributes: Any) -> Iterator[None]:
-    """Sets attributes or overrides methods of one object until the ``with`` block ends."""
-    originals = {name: value for name, value in vars(instance).items() if name in attributes}
-    vars(instance).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(instance)[name]
-        vars(instance).update(originals)

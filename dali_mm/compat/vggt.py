@@ -11,7 +11,8 @@ from dali_mm.errors import RecipeError
 from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
 from dali_mm.recipe.options import unknown
-from dali_mm.runtime.placement import Placement, require_int
+from dali_mm.runtime.placement import Placement
+from dali_mm.runtime.ranks import require_int
 
 __all__ = ["DynamicTorchDataset"]
 

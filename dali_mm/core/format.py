@@ -58,6 +58,13 @@ class Capacity:
     """The maximum number of tokens in a batch that is grouped by length, including its padding."""
     reserved: int = 0
     """The tokens that the format may add to a sequence. ``max_tokens`` already leaves room for them."""
+    blank_tokens: tuple[int, int] = (0, 0)
+    """The tokens that the format may add to a sequence without pictures, and to one with pictures.
+
+    The planner leaves room for them only in such a sequence, and never skips a sample for their sake.
+    """
+    shrinks: bool = False
+    """Whether a sample that is over a limit is laid out again with smaller pictures."""
 
     @classmethod
     def of(
@@ -85,6 +92,7 @@ class Capacity:
             is_packed=is_packed and packing.strategy != "padded",
             groups_by_length=packing.strategy == "padded",
             reserved=reserved,
+            shrinks=packing.too_long == "shrink",
         )
 
 
@@ -169,6 +177,13 @@ class Format(ABC):
             pixels: The rendered pictures of all those segments in order, by the name of their output.
             device: Where the batch's tensors must be.
         """
+
+    def train_on_several_ranks(self) -> None:
+        """Is called before any sample is laid out, if other ranks train the same model on other batches.
+
+        DDP and FSDP then need every batch to run the same parts of the model. By default it does nothing.
+        """
+        return
 
     def resume_key(self) -> Mapping[str, Any]:
         """Returns the settings that a saved state must agree with. By default they are the options."""

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from dali_mm.errors import RecipeError
+from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.inspection.proposal import Proposal
 from dali_mm.inspection.rehearsal import opened_proposal, sampled_items
 from dali_mm.recipe.sections import MAX_TOKENS
-from dali_mm.storage.models import read_model_json
 
 _MIN_TOKENS, _USUAL_CONTEXT = 2048, 32768
 _FITTING_SHARE = 0.98
@@ -32,13 +32,13 @@ def settings_for_model(model: str, proposals: list[Proposal]) -> dict[str, Any]:
     lengths = [_MIN_TOKENS]
     for proposal in conversations:
         proposal.format = {"name": "transformers"}
-        schedule = opened_proposal(proposal, {"tokenizer": model, "packing": {"max_tokens": MAX_TOKENS}})
+        unlimited = {"max_tokens": MAX_TOKENS, "max_sample_tokens": MAX_TOKENS}
+        schedule = opened_proposal(proposal, {"tokenizer": model, "packing": unlimited})
         if tokens := [item.tokens for item in sampled_items(schedule)]:
             lengths.append(int(np.quantile(tokens, _FITTING_SHARE, method="higher")))
         else:
             proposal.doubts.append(f"{model} can use none of the rows that were tried; `check` says why")
             proposal.is_ready = False
-    config = read_model_json(model, "config.json")
-    context = (config.get("text_config") or config).get("max_position_embeddings", _USUAL_CONTEXT)
+    context = ModelFiles.read(model).context_tokens or _USUAL_CONTEXT
     max_tokens = min(1 << (max(lengths) - 1).bit_length(), context)
     return {"tokenizer": model, "packing": {"max_tokens": max_tokens, "too_long": "shrink"}}

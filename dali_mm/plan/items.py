@@ -92,7 +92,7 @@ class ItemBuilder:
         if shape := self._views.fixed_shape(item.id, geometry):
             room -= shape.views * self._format.view_tokens(shape.size)
         excess = self._excess(item, room)
-        if excess and recipe.packing.too_long == "shrink":
+        if excess and capacity.shrinks:
             item = shrink(lay_out, lambda shrunk: not self._excess(shrunk, room))
             excess = self._excess(item, room)
         if excess:

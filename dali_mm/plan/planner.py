@@ -159,11 +159,16 @@ class Planner:
         if not self._capacity.is_packed:
             source = self._mandatory[sequence] if sequence < len(self._mandatory) else None
             return strategies.single(pool, budget, source)
-        if packing.strategy == "balanced":
+        mandatory, is_bag = self._mandatory if sequence == 0 else (), packing.strategy == "balanced"
+        if is_bag:
             random = draws(self._recipe.seed, "bags", self._rank, pool.step, sequence)
-            return strategies.balanced(pool, budget, packing.window, packing.spare_bags, random)
-        mandatory = self._mandatory if sequence == 0 else ()
-        return strategies.tight(pool, budget, mandatory, self._shapes_of_step(pool.step))
+            chosen = strategies.balanced(pool, budget, packing.window, packing.spare_bags, random)
+        else:
+            chosen = strategies.tight(pool, budget, mandatory, self._shapes_of_step(pool.step))
+        blank_tokens = self._capacity.blank_tokens
+        if not (chosen.samples and any(blank_tokens)):
+            return chosen
+        return strategies.with_room_for_blanks(pool, budget, chosen, blank_tokens, mandatory, is_bag=is_bag)
 
     def _shapes_of_step(self, step: int) -> list[Shape]:
         """Returns the Shape that is drawn for the step, and then the smaller ones to fall back on."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from dali_mm.core.position import History, Position
 from dali_mm.core.sample import Source
@@ -24,6 +25,7 @@ def saved_states(states: States) -> list[SavedState]:
     """Parses one state or a list of them, and returns them in the order of their ranks."""
     unchecked = states if isinstance(states, list | tuple) else [states]
     saved = sorted(map(SavedState.read, unchecked), key=lambda state: state.rank)
+    saved = [state for state, _ in groupby(saved)]  # The processes that share a model have equal states.
     if not saved:
         raise RecipeError("state: the list is empty, so it was saved by no rank")
     return saved

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, model_validator
 from typing_extensions import Self
@@ -11,14 +11,19 @@ from dali_mm.core.position import History, Position, Span
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.plan.resume_key import ResumeKey
 from dali_mm.recipe.options import Options
+from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sections import MAX_TOKENS
 from dali_mm.util.parsing import parse_json
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """One rank's saved state, or a list of the states of several ranks."""
 
 _SOURCE_KEY_OF_VERSION_1 = re.compile(r"sources\[(\d{1,9})\]\.(.*)", re.DOTALL)
+_KeptKey = Literal[
+    "packing.max_tokens", "packing.max_sample_tokens", "packing.too_long", "format.always_image"
+]
 _Whole = Annotated[int, Field(ge=0, lt=2**53)]
 _Positive = Annotated[int, Field(ge=1, lt=2**53)]
 _Share = Annotated[float, Field(ge=0, lt=2**53)]
@@ -39,6 +44,9 @@ class SavedState(Options):
     end: _Whole | None = None
     bags: tuple[_Positive, ...] = ()
     histories: tuple[tuple[tuple[tuple[_Whole, _Positive], ...], _Share], ...] = ()
+    kept: dict[_KeptKey, Any] = Field(default_factory=dict)
+    """The values that the run keeps for keys that its recipe does not set, since their defaults have
+    changed."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -71,7 +79,9 @@ class SavedState(Options):
         return self
 
     @classmethod
-    def of(cls, position: Position, key: ResumeKey, rank: int, world_size: int) -> Self:
+    def of(
+        cls, position: Position, key: ResumeKey, rank: int, world_size: int, kept: Mapping[str, Any]
+    ) -> Self:
         """Returns the state of a rank at that position."""
         return cls(
             version=STATE_VERSION,
@@ -86,6 +96,7 @@ class SavedState(Options):
             end=position.end,
             bags=position.bags,
             histories=position.histories,
+            kept=cast(Any, dict(kept)),
         )
 
     @classmethod
@@ -95,6 +106,8 @@ class SavedState(Options):
             raise RecipeError(f"state: must be a dict that state_dict() returned, not {state!r:.80}")
         if state["version"] == 1:
             state = _from_version_1(state)
+        if state["version"] == 2:
+            state = _from_version_2(state)
         if (version := state["version"]) != STATE_VERSION:
             raise RecipeError(
                 f"state: its format version is {version!r:.20}, but this dali-mm reads versions 1 to "
@@ -129,3 +142,42 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
         elif key != "number of sources":
             run[key] = value
     return {**state, "version": 2, "run": run, "sources": [sources[index] for index in sorted(sources)]}
+
+
+def _from_version_2(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts a state of version 2, whose run keeps its limits, so that it loses no row to new ones."""
+    run, kept = state.get("run"), dict[str, Any]()
+    if isinstance(run, Mapping) and run.get("format") == "transformers":
+        limits = {"packing.max_tokens": 36864, "packing.max_sample_tokens": MAX_TOKENS}
+        kept = {key: value for key, value in limits.items() if run.get(key) is None}
+        run = {**run, **kept}
+        if run.get("packing.too_long", "skip") == "skip":
+            kept["packing.too_long"] = "skip"
+        if state.get("end") is not None and not run.get("format.always_image"):
+            kept["format.always_image"] = False  # That end was counted without room for blank pictures.
+    return {**state, "version": 3, "run": run, "kept": kept}
+
+
+def unset_kept_values(recipe: Recipe, state: SavedState) -> dict[str, Any]:
+    """Returns those of a state's kept values whose keys the recipe does not set."""
+    if state.run["format"] != recipe.format.name:
+        return {}
+    return {key: value for key, value in state.kept.items() if not _sets(recipe, key)}
+
+
+def with_kept_values(recipe: Recipe, kept: Mapping[str, Any]) -> Recipe:
+    """Returns the recipe with these values for keys of its sections."""
+    for key, value in kept.items():
+        name, _, field = key.partition(".")
+        section = getattr(recipe, name)
+        changed = section.parse(
+            section.model_dump(exclude_unset=True) | {field: value}, f"state: kept: {name}"
+        )
+        recipe = recipe.model_copy(update={name: changed})
+    return recipe
+
+
+def _sets(recipe: Recipe, key: str) -> bool:
+    name, _, field = key.partition(".")
+    section = getattr(recipe, name)
+    return field in section.model_fields_set and getattr(section, field) is not None

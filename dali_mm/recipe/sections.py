@@ -39,11 +39,12 @@ class PackingOptions(Options):
     """The ``packing`` section of a recipe, which limits how much goes into a batch."""
 
     max_tokens: Length | None = None
-    """The maximum number of tokens in a sequence, which is never exceeded. The default is 36864, but 4096 for
-    the format `nanovlm` and 32768 for `padded`."""
+    """The maximum number of tokens in a sequence. The default is 36864 for the format `g2vlm`, 32768 for
+    `padded`, and 4096 for `transformers` and `nanovlm`."""
     max_sample_tokens: Count | None = None
-    """The maximum number of tokens in one sample. The default is `max_tokens`. The number of views of a scene
-    is drawn so that the scene fits this limit."""
+    """The maximum number of tokens in one sample. The default is `max_tokens`, or in the format
+    `transformers` the model's context if that is shorter. The number of views of a scene is drawn so that the
+    scene fits this limit."""
     max_images: Annotated[int, Field(ge=1, le=2**16)] | None = None
     """The maximum number of pictures in a packed sequence (18 by default for the format `nanovlm`). For the
     format `views`, it is the maximum number of images in a step (48 by default). The format `g2vlm` does not
@@ -61,7 +62,8 @@ class PackingOptions(Options):
     `dense` gives a mask for each sample."""
     too_long: Literal["skip", "shrink"] = "skip"
     """What happens to a sample that is over the limit on tokens or pixels. `skip` leaves it out, and `shrink`
-    scales its pictures and videos down until it fits."""
+    scales its pictures and videos down until it fits. In the format `transformers` the default is `shrink`,
+    unless the recipe sets `images.size`."""
     strategy: Literal["tight", "balanced", "padded"] = "tight"
     """The packing algorithm. `tight` fills each sequence as far as it can, and `balanced` is nanoVLM's
     algorithm. `padded` does not pack: each sample has its own sequence, and samples of similar length share a

@@ -180,6 +180,10 @@ class Renderer(Protocol):
     """The interface of the host renderer and the DALI operator renderer, which turn jobs into tensors."""
 
     @property
+    def name(self) -> str:
+        """The value of a loader's ``render`` that names what makes the pixels now."""
+
+    @property
     def pipeline(self) -> Any:
         """Returns a built DALI pipeline, which ``Loader`` hands to its base class, DALI's iterator."""
 

@@ -8,9 +8,10 @@ import json
 import logging
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, get_rank  # type: ignore[attr-defined]
 from torch.distributed.distributed_c10d import _get_default_store
 
 from dali_mm.errors import RecipeError
@@ -28,12 +29,13 @@ def job_store(subject: str) -> Any:
     return PrefixStore(f"dali_mm/{restarts}/{subject}", _get_default_store())
 
 
-def require_agreement(key: ResumeKey, mode: str, rank: int, world_size: int) -> None:
+def require_agreement(key: ResumeKey, mode: str, peers: Sequence[int]) -> None:
     """Raises ``RecipeError`` on every rank if their resume keys differ, and names what differs.
 
-    The loaders of each ``mode`` are compared in the order in which each rank builds them.
+    The loaders of each ``mode`` are compared in the order in which each rank builds them. A process
+    waits for its ``peers``, but it compares itself with the first process of the whole job.
     """
-    store = job_store(mode)
+    store, rank, world_size = job_store(mode), get_rank(), len(peers)
     meeting = store.add(f"meetings/{rank}", 1)
     while store.add(f"{meeting}/cancelled", 0):
         meeting = store.add(f"meetings/{rank}", 1)
@@ -44,10 +46,11 @@ def require_agreement(key: ResumeKey, mode: str, rank: int, world_size: int) -> 
         store.set(f"{meeting}/message", listed([difference.between(*places) for difference in differences]))
         store.add(f"{meeting}/differing", 1)
 
-    arrived, deadline = store.add(f"{meeting}/arrived", 1), time.monotonic() + WAIT_SECONDS
+    arrivals = f"{meeting}/arrived/{min(peers)}"
+    arrived, deadline = store.add(arrivals, 1), time.monotonic() + WAIT_SECONDS
     while arrived < world_size and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-        arrived = store.add(f"{meeting}/arrived", 0)
+        arrived = store.add(arrivals, 0)
     if store.add(f"{meeting}/differing", 0):
         raise RecipeError(
             f"the ranks differ, so they would repeat some rows and lose others: "

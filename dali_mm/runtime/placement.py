@@ -15,8 +15,11 @@ from typing_extensions import Self
 
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import unknown
+from dali_mm.runtime.cores import cores_of_rank
+from dali_mm.runtime.ranks import int_from_environment, require_int, resolve_ranks
 
 _RENDERERS = ("auto", "dali", "host")
+DEFAULT_RENDERERS = {"cpu": "host", "cuda": "dali"}
 _MAX_DEFAULT_THREADS = 32
 
 
@@ -29,8 +32,12 @@ class Placement:
     device: torch.device
     render: str
     threads: int
-    is_grouped: bool
-    """Whether there are several ranks, and they are those of the default process group."""
+    peers: tuple[int, ...] = ()
+    """The processes of the job that build the same loader, with this one. It is empty if they are unknown."""
+    group: Any = None
+    """A process group that holds every data-parallel rank, or None for the default group."""
+    may_fall_back: bool = False
+    """Whether the host kernels take over if DALI's operators fail."""
 
     @classmethod
     def resolve(
@@ -40,45 +47,24 @@ class Placement:
         rank: int | None,
         world_size: int | None,
         threads: int | None,
+        group: Any = None,
     ) -> Self:
-        """Checks a loader's arguments, and fills in those that are None or ``auto``.
-
-        The rank and the world size default to those of the process group, or else to ``RANK`` and
-        ``WORLD_SIZE``. The threads default to this process's share of the host's cores, up to a limit.
-        """
-        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = (
-                torch.distributed.get_world_size() if has_group else _int_from_environment("WORLD_SIZE", 1)
-            )
-        if rank is None and world_size == 1:
-            rank = 0
-        if rank is None:
-            if not has_group and "RANK" not in os.environ:
-                raise RecipeError(
-                    f"rank: needed with a world_size of {world_size}; pass rank or set the RANK variable"
-                )
-            rank = torch.distributed.get_rank() if has_group else _int_from_environment("RANK", 0)
+        """Checks a loader's arguments, and fills in those that are None or ``auto``."""
+        ranks = resolve_ranks(rank, world_size, group)
         if threads is None:
-            cores = len(os.sched_getaffinity(0)) // max(1, _int_from_environment("LOCAL_WORLD_SIZE", 1))
-            threads = min(max(1, cores), _MAX_DEFAULT_THREADS)
-        require_int("world_size", world_size, 1)
-        require_int("rank", rank, 0)
+            threads = min(cores_of_rank(), _MAX_DEFAULT_THREADS)
         require_int("num_threads", threads, 1)
-        if rank >= world_size:
-            raise RecipeError(f"rank: must be below the world_size of {world_size}, not {rank}")
         if render not in _RENDERERS:
             raise RecipeError(f"render: {unknown('renderer', render, _RENDERERS)}")
-        resolved_device = _device(device)
-        if render == "auto":
-            render = "dali" if resolved_device.type == "cuda" else "host"
-        matches_group = (
-            has_group
-            and get_worker_info() is None  # A forked worker must not use its parent's connections.
-            and rank == torch.distributed.get_rank()
-            and world_size == torch.distributed.get_world_size()
-        )
-        return cls(rank, world_size, resolved_device, render, threads, matches_group and world_size > 1)
+        resolved_device = resolve_device(device)
+        renderer = DEFAULT_RENDERERS[resolved_device.type] if render == "auto" else render
+        place = ranks.rank, ranks.world_size, resolved_device
+        return cls(*place, renderer, threads, ranks.peers, ranks.group, may_fall_back=render == "auto")
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether there are several data-parallel ranks, and a process group holds them all."""
+        return self.world_size > 1 and bool(self.peers)
 
     def refuse_duplicating_workers(self) -> None:
         """Raises ``RecipeError`` in one of several ``DataLoader`` workers, unless each has its own rank."""
@@ -96,8 +82,9 @@ class Placement:
     def gathered(self, value: Any, group: torch.distributed.ProcessGroup | None = None) -> list[Any]:
         """Returns the value of every rank of a process group, which all of them must call this for.
 
-        Without any process group, the list holds only this value.
+        The default is the loader's own group. Without any process group, the list holds only this value.
         """
+        group = group or self.group
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return [value]
         values, device = [value] * torch.distributed.get_world_size(group), self._device_of(group)
@@ -113,28 +100,15 @@ class Placement:
         """
         if not self.is_grouped:
             return list(values)
-        maxima = torch.tensor(values, device=self._device_of(None))
-        torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX)
+        maxima = torch.tensor(values, device=self._device_of(self.group))
+        torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX, self.group)
         return maxima.tolist()
 
     def _device_of(self, group: torch.distributed.ProcessGroup | None) -> torch.device:
         """Returns the device for a group's collective operations: the CPU, or else this rank's card."""
         if "cpu" in torch.distributed.get_backend_config(group):
             return torch.device("cpu")
-        return self.device if self.device.type == "cuda" else _device("cuda")
-
-
-def require_int(name: str, value: object, least: int) -> None:
-    """Raises a ``RecipeError`` that names the argument unless ``value`` is an integer from ``least`` up."""
-    if not isinstance(value, int) or value < least:
-        raise RecipeError(f"{name}: must be a whole number from {least} up, not {value!r}")
-
-
-def _int_from_environment(name: str, default: int) -> int:
-    try:
-        return int(os.environ.get(name) or default)
-    except ValueError:
-        raise RecipeError(f"{name}: must be a whole number, not {os.environ[name]!r}") from None
+        return self.device if self.device.type == "cuda" else resolve_device("cuda")
 
 
 def why_no_gpu() -> str:
@@ -160,7 +134,8 @@ def _warn_of_the_cpu() -> None:
     )
 
 
-def _device(requested: str | torch.device) -> torch.device:
+def resolve_device(requested: str | torch.device) -> torch.device:
+    """Returns the device that a loader's argument names. Without a number, the card is the trainer's."""
     if requested == "auto":
         requested = "cuda" if torch.cuda.is_available() else "cpu"
         if requested == "cpu":
@@ -173,10 +148,10 @@ def _device(requested: str | torch.device) -> torch.device:
     if not torch.cuda.is_available():
         raise RecipeError(f"device: {str(requested)!r} was asked for, but {why_no_gpu()}")
     count = torch.cuda.device_count()
-    # A launcher that shows each process only its own GPU still numbers LOCAL_RANK across the host.
-    index = (
-        int(number) if number else _int_from_environment("LOCAL_RANK", torch.cuda.current_device()) % count
-    )
+    # A card other than the first is current only if the trainer has chosen it. A launcher that shows each
+    # process only its own card still numbers LOCAL_RANK across the host.
+    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    index = int(number) if number else chosen or int_from_environment("LOCAL_RANK", 0) % count
     if index >= count:
         raise RecipeError(f"device: there is no {str(requested)!r}; torch finds {count} CUDA devices")
     return torch.device("cuda", index)

@@ -20,7 +20,7 @@ from dali_mm.plan.framer import Framer
 from dali_mm.plan.planner import Planner
 from dali_mm.plan.resume import Resumption, saved_names, saved_states
 from dali_mm.plan.resume_key import ResumeKey, listed
-from dali_mm.plan.state import SavedState, States
+from dali_mm.plan.state import SavedState, States, with_kept_values
 from dali_mm.recipe.evaluation import EvaluationRecipe
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.agreement import require_agreement
@@ -44,16 +44,28 @@ class Schedule:
     """A recipe opened for one rank, with its sources, tokenizer, format and planner.
 
     Its steps include the fillers that give all ranks the same number of batches. With ``has_length``, even an
-    endless run on one rank gives a batch for every step.
+    endless run on one rank gives a batch for every step. ``kept`` holds the values that a resumed run keeps
+    for keys whose defaults have changed.
     """
 
-    def __init__(self, recipe: Recipe, placement: Placement, *, has_length: bool = False) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        placement: Placement,
+        *,
+        has_length: bool = False,
+        kept: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.kept = dict(kept or {})
+        recipe = with_kept_values(recipe, self.kept)
         self._is_counted = has_length or recipe.epochs is not None or placement.world_size > 1
         self.placement = placement
         placement.refuse_duplicating_workers()
         sources = open_sources(recipe)
         self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
         self.format = open_format(recipe, self.tokenizer)
+        if placement.world_size > 1:
+            self.format.train_on_several_ranks()
         self.start = start = Position.start(len(sources))
         # A run is counted from its start, and again if it is resumed across a change. The ``end`` of a
         # position tells which count applies to it.
@@ -63,9 +75,12 @@ class Schedule:
         if recipe.fillers == "blank" and self._repeats_samples and "fillers" in recipe.model_fields_set:
             raise RecipeError(f"fillers: format {recipe.format.name!r} has no blank filler, so use 'repeat'")
         self._use(recipe, sources)
-        if placement.is_grouped:
-            mode = "eval" if isinstance(recipe, EvaluationRecipe) else "train"
-            require_agreement(self._key, mode, placement.rank, placement.world_size)
+
+    def require_agreement(self) -> None:
+        """Raises ``RecipeError`` unless the other processes have the same recipe, seed and data."""
+        if len(self.placement.peers) > 1:
+            mode = "eval" if isinstance(self.recipe, EvaluationRecipe) else "train"
+            require_agreement(self._key, mode, self.placement.peers)
 
     def begin_counting(self, position: Position) -> None:
         """Begins to count the batches in the background, if several ranks must end the run together."""
@@ -87,7 +102,7 @@ class Schedule:
         """Returns the position as a state for a checkpoint."""
         if position.end == BEING_COUNTED:
             position = replace(position, end=self.end(position))
-        state = SavedState.of(position, self._key, self.placement.rank, self.placement.world_size)
+        state = SavedState.of(position, self._key, self.placement.rank, self.placement.world_size, self.kept)
         return state.model_dump(mode="json")
 
     def load(self, states: States, strict: bool = True) -> tuple[Position, list[str]]:

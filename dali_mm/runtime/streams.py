@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 
@@ -13,8 +14,12 @@ class BatchStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        with torch.cuda.device(device):
-            self._stream = torch.cuda.Stream(device)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """It is made at its first use, since that opens a context on a card that the loader may yet leave."""
+        with torch.cuda.device(self._device):
+            return torch.cuda.Stream(self._device)
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import torch
 from dali_mm import Loader, RecipeError
 from tests.support.batches import load
 from tests.support.models import mean_over_labels, tiny_model, uneven_recipe
-from tests.support.trainers import fit_lightning
+from tests.support.trainers import assert_trained_on_the_mean_over_labels, fit_lightning, steps_by_hand
 
 lightning = pytest.importorskip("lightning")
 
@@ -69,3 +69,20 @@ def test_a_loader_that_would_train_wrongly_is_refused(recipe, settings, argument
     trainer = lightning.Trainer(barebones=True, max_steps=1, limit_val_batches=0, callbacks=LoaderCallback())
     with Loader(recipe | settings, **arguments) as loader, pytest.raises(RecipeError, match=message):
         trainer.fit(BoringModel(), loader)
+
+
+def test_accumulated_batches_give_the_mean_over_their_labels_and_resume(tmp_path, checkpoints):
+    recipe, options = (
+        uneven_recipe(tmp_path, checkpoints["qwen2_vl"]),
+        {"max_epochs": 1, "accumulate_grad_batches": 4},
+    )
+    whole = fit_lightning(recipe, tmp_path, options, AFTER_EACH_BATCH)
+    assert_trained_on_the_mean_over_labels(whole, recipe, steps_by_hand(recipe, 4))
+    rest = fit_lightning(recipe, None, options, None, tmp_path / "step=1.ckpt")
+    assert rest["batches"] == whole["batches"][4:]
+    torch.testing.assert_close(rest["weights"], whole["weights"], rtol=0, atol=0)
+
+
+def test_a_batch_keeps_its_attributes_in_bfloat16(recipe):
+    report = fit_lightning(recipe, None, {"max_epochs": 1, "precision": "bf16-true"})
+    assert report["attributes"] == [(False, len(batch.samples)) for batch in load(recipe)[0]]

@@ -9,13 +9,15 @@ from dali_mm.testing import assert_no_leakage
 from tests.support.batches import load
 from tests.support.files import llava, write_rows
 from tests.support.models import FAMILIES, packed_recipe, tiny_model
-from tests.support.trainers import Trainer, run_trainer
+from tests.support.trainers import Trainer, plain_trainer, run_trainer
 
 
 def train(recipe, out, resume=None, ranks=None, strict=True, **arguments):
     """What the model was given, and the losses."""
     model, given = tiny_model(recipe["tokenizer"]), []
-    model.register_forward_pre_hook(lambda _, __, inputs: given.append(inputs), with_kwargs=True)
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: given.append(inputs) if model.training else None, with_kwargs=True
+    )
     settings = {"use_cpu": True, "save_steps": 1, "logging_steps": 1, "logging_nan_inf_filter": False}
     with Loader(recipe, device="cpu", **ranks or {}) as loader:
         trainer = Trainer(
@@ -128,3 +130,34 @@ def test_a_changed_recipe_resumes_only_without_strict(tmp_path, recipe, caplog):
 def test_only_a_loader_for_training_is_trained_on(tmp_path, recipe, mode, cause):
     with pytest.raises(RecipeError, match=f"train_dataset: .*{cause}"):
         train(recipe, tmp_path, ranks={"mode": mode})
+
+
+def test_the_epoch_strategy_acts_after_each_of_the_recipes_epochs(tmp_path, recipe):
+    class Epochs(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **_):
+            events.append("begin")
+
+        def on_epoch_end(self, args, state, control, **_):
+            events.append(state.epoch)
+
+    recipe, events = recipe | {"epochs": 3}, []
+    arguments = {"save_strategy": "epoch", "eval_strategy": "epoch", "gradient_accumulation_steps": 2}
+    build = lambda *given, callbacks, **options: plain_trainer(*given, callbacks=[Epochs()], **options)  # noqa: E731
+    whole = run_trainer(recipe, tmp_path / "a", arguments | {"num_train_epochs": 3}, build)
+    assert whole["inputs"] == [batch.input_ids.tolist() for batch in load(recipe)[0]]
+    steps = math.ceil(len(whole["inputs"]) / 2)
+    ends = [math.ceil(steps * epoch / 3) for epoch in (1, 2, 3)]
+    assert {folder.name for folder in (tmp_path / "a").iterdir()} == {f"checkpoint-{end}" for end in ends}
+    evaluated = [(entry["epoch"], entry["step"]) for entry in whole["log"] if "eval_loss" in entry]
+    assert evaluated == list(zip((1, 2, 3), ends, strict=True))
+    assert events == ["begin", 1, "begin", 2, "begin", 3]
+    rest = run_trainer(recipe, tmp_path / "b", arguments, resume=tmp_path / f"a/checkpoint-{ends[0]}")
+    assert rest["inputs"] == whole["inputs"][2 * ends[0] :]
+    assert {folder.name for folder in (tmp_path / "b").iterdir()} == {f"checkpoint-{end}" for end in ends[1:]}
+
+
+@pytest.mark.parametrize("method", ["get_cp_size", "get_sp_size"])
+def test_context_and_sequence_parallelism_are_refused(tmp_path, recipe, monkeypatch, method):
+    monkeypatch.setattr(transformers.Trainer, method, lambda self: 2)
+    with pytest.raises(RecipeError, match="context and sequence parallelism"):
+        train(recipe, tmp_path)

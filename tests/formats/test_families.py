@@ -15,6 +15,7 @@ from dali_mm.viz.pixels import pictures_of
 from tests.support.batches import load
 from tests.support.families import MODELS, WITHOUT_VIDEO, by_processor, write_awkward_rows, write_model
 from tests.support.files import llava, write_rows
+from tests.support.flash import use_flash_stand_in
 from tests.support.models import packed_recipe, tiny_model
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -65,7 +66,8 @@ def sample_tokens(batch, key):
     """The entry's values for each real sample."""
     if "attention_mask" in batch:
         return [row[mask == 1] for row, mask in zip(batch[key], batch.attention_mask, strict=True)]
-    lengths = batch.cu_seq_lens_q.diff().tolist()
+    indexes = batch.position_ids.reshape(-1, batch.input_ids.numel())[0]
+    lengths = np.diff([*(indexes == 0).nonzero()[:, 0], len(indexes)]).tolist()
     pairs = zip(batch[key].flatten(0, 1).split(lengths), batch.labels.flatten().split(lengths), strict=True)
     return [values for values, labels in pairs if (labels != -100).any()]
 
@@ -166,3 +168,59 @@ def test_a_filler_has_no_loss_and_reaches_the_vision_encoder(case, tmp_path):
     first = next(value for name, value in case.model.named_parameters() if "patch" in name and "vis" in name)
     (gradient,) = torch.autograd.grad(loss, first)
     assert (loss, gradient.abs().sum()) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "packing",
+    [{}, {"max_tokens": 700, "rows": 2}, {"strategy": "padded"}],
+    ids=["default", "two sequences", "padded"],
+)
+def test_logits_under_flash_attention_are_those_of_the_samples_alone(case, packing):
+    batch = max(load(case.recipe(packing=packing))[0], key=lambda batch: len(batch.samples))
+    alone = [as_in_a_mixed_batch(case, case.alone(sample.row)) for sample in batch.samples]
+    with use_flash_stand_in(case.model) as calls, torch.no_grad():
+        if case.name == "gemma3":  # Its pictures' tokens attend both ways, whoever makes the batch.
+            for inputs in (batch, case.alone(0)):
+                with pytest.raises(ValueError, match="Flash Attention cannot"):
+                    case.model(**inputs)
+            return
+        under_flash = case.model(**batch).logits
+    assert "varlen" in calls or batch.attention_mask.all()
+    assert_logits_equal_those_alone(case, batch, alone)
+    is_real = batch.get("attention_mask", torch.ones_like(batch.input_ids)) == 1
+    torch.testing.assert_close(under_flash[is_real], batch["logits"][is_real], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("packing", [{}, {"strategy": "padded"}], ids=["default", "padded"])
+def test_on_several_ranks_every_batch_runs_the_same_modules_and_keeps_its_loss(case, packing):
+    """DDP needs a gradient for the same weights on all ranks, and FSDP the same calls of modules too."""
+    rows, text, picture, video = json.loads(case.rows.read_text()), 6, 0, 9
+    mixes = [[text], [text, picture]] + [[video], [video, text, picture]] * (case.name not in WITHOUT_VIDEO)
+    names = {module: name for name, module in case.model.named_modules() if "rotary" not in name}
+    calls, runs = [], set()
+    hooks = [
+        module.register_forward_pre_hook(lambda module, _: calls.append(names[module]))
+        for module in names
+        if list(module.parameters(recurse=False)) and not isinstance(module, torch.nn.Embedding)
+    ]
+    for mix in mixes:
+        path = write_rows(case.rows.with_name(f"{case.name} {mix}.json"), [rows[row] for row in mix])
+        recipe = packed_recipe(path, case.folder, packing=packing, shuffle=False)
+        (on_one_rank,), _ = load(recipe)
+        write_rows(path, [rows[row] for row in mix * 2])
+        with Loader(recipe, device="cpu", rank=0, world_size=2) as loader:
+            batch = next(loader)
+        if len(mix) > 1:
+            assert_no_leakage(case.model, [batch])
+            assert pictures_of(batch)
+        calls.clear()
+        loss = case.model(**batch).loss
+        gradients = torch.autograd.grad(loss, list(case.model.parameters()), allow_unused=True)
+        runs.add((tuple(calls), tuple(gradient is None for gradient in gradients)))
+        torch.testing.assert_close(loss, case.model(**on_one_rank).loss)
+    (filler,), _ = load(recipe, rank=8, world_size=9)
+    calls.clear()
+    case.model(**filler)
+    for hook in hooks:
+        hook.remove()
+    assert [modules for modules, _ in runs] == [tuple(calls)]

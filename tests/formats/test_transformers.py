@@ -195,9 +195,10 @@ def test_a_long_sample_is_skipped_or_shrunk_and_counted(tmp_path, format_, rende
     recipe = packed_recipe(
         write_rows(tmp_path / "rows.json", [*rows, llava("?", "!")]), "bytes", format=format_
     )
-    _, stats = load(recipe | {"packing": {"max_tokens": 200}}, **renderer)
+    _, stats = load(recipe | {"packing": {"max_tokens": 200, "too_long": "skip"}}, **renderer)
     assert (stats["samples"], stats["shrunk"], stats["skipped"]) == (1, 0, {"too_long": 3})
-    batches, stats = load(recipe | {"packing": {"max_tokens": 200, "too_long": "shrink"}}, **renderer)
+    shrinks = {} if format_ == "transformers" else {"too_long": "shrink"}  # There it is the default.
+    batches, stats = load(recipe | {"packing": {"max_tokens": 200, **shrinks}}, **renderer)
     assert (stats["samples"], stats["shrunk"], stats["skipped"]) == (3, 2, {"too_long": 1})
     assert "even when shrunk" in stats["problems"][0]
     (batch,) = (batch for batch in batches if batch.samples[0].row == 0)

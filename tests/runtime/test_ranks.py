@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from itertools import islice
 
 import pytest
@@ -11,22 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from dali_mm import Loader, RecipeError
 from tests.support.batches import ids, load, once
-from tests.support.files import ROOT, llava, write_mix, write_rows, write_scene
-from tests.support.ranks import described, torchrun
+from tests.support.files import llava, write_mix, write_rows, write_scene
+from tests.support.ranks import described, run_job
 
 # One worker runs all of these tests, so that the jobs run once.
 pytestmark = pytest.mark.xdist_group("ranks")
-
-
-def run_job(folder, processes, tasks):
-    """For each task, each rank's report."""
-    folder.mkdir()
-    (folder / "tasks.json").write_text(json.dumps(tasks, default=str))
-    subprocess.run(
-        torchrun(processes, "-m", "tests.support.ranks", folder), cwd=ROOT, check=True, timeout=200
-    )
-    reports = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(processes)]
-    return {name: [report[name] for report in reports] for name in tasks}
 
 
 def samples_of(reports):

@@ -1,6 +1,7 @@
 """What each real process of a job does in the tests of many ranks. It leaves a report in JSON."""
 
 import json
+import subprocess
 import sys
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from dali_mm import Error, Loader
 from dali_mm.runtime import agreement
 from dali_mm.runtime.counting import blocks
+from tests.support.files import ROOT
 
 
 def torchrun(processes, *script):
@@ -26,6 +28,17 @@ def torchrun(processes, *script):
         "127.0.0.1",
         *script,
     ]
+
+
+def run_job(folder, processes, tasks):
+    """For each task, each rank's report."""
+    folder.mkdir()
+    (folder / "tasks.json").write_text(json.dumps(tasks, default=str))
+    subprocess.run(
+        torchrun(processes, "-m", "tests.support.ranks", folder), cwd=ROOT, check=True, timeout=200
+    )
+    reports = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(processes)]
+    return {name: [report[name] for report in reports] for name in tasks}
 
 
 def described(batch):
@@ -57,6 +70,9 @@ def train(task, recipe):
     place = {}
     if "world_size" in task:  # The group's processes are only some of the loader's ranks.
         place = {"rank": dist.get_rank(), "world_size": task["world_size"]}
+    if "mesh" in task:
+        mesh = dist.init_device_mesh("cpu", tuple(task["mesh"].values()), mesh_dim_names=tuple(task["mesh"]))
+        place = {"group": mesh.get_group(task["group"]) if "group" in task else mesh}
     with Loader(recipe, device="cpu", num_threads=1, **place) as loader:
         if task.get("counts"):
             with patch.object(blocks, "measure_row", wraps=blocks.measure_row) as measure_row:

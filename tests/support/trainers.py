@@ -11,11 +11,12 @@ import sys
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
 
-from dali_mm import Loader
+from dali_mm import Loader, RecipeError
 from dali_mm.compat.trainer import TrainerMixin
 from tests.support.batches import load
 from tests.support.files import ROOT
@@ -104,28 +105,29 @@ def assert_trained_on_the_mean_over_labels(report, recipe, steps, per_label=None
     """Repeats the run in plain torch, and compares each step's loss and gradient."""
     model = tiny_model(recipe["tokenizer"]).train()
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
-    for batches, loss, gradient in zip(steps, logged(report, "loss"), report["gradients"], strict=True):
+    losses = logged(report, "loss") if "log" in report else [None] * len(steps)  # Lightning logs none.
+    for batches, loss, gradient in zip(steps, losses, report["gradients"], strict=True):
         optimizer.zero_grad()
         expected = mean_over_labels(model, batches, per_label)
         expected.backward()
-        assert abs(loss - expected.item()) < 1e-4 * expected.item()
+        assert loss is None or abs(loss - expected.item()) < 1e-4 * expected.item()
         assert (gradient - flat_gradient(model)).norm() < 1e-4 * flat_gradient(model).norm()
         optimizer.step()
 
 
-def fit_lightning(recipe, out, options, checkpoint=None, resume=None, steps_per_epoch=None):
+def fit_lightning(recipe, out, options, checkpoint=None, resume=None, steps_per_epoch=None, model=None):
     """Saves checkpoints as ``checkpoint`` says, and reports the rows of each epoch's batches."""
     import lightning
     import torchmetrics
 
     from dali_mm.compat.lightning import LoaderCallback
 
-    report = {"batches": [], "val_loss": []}
+    report = {"batches": [], "val_loss": [], "gradients": [], "attributes": []}
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = tiny_model(recipe["tokenizer"]).train()
+            self.model = (model or tiny_model(recipe["tokenizer"])).train()
             self.val_loss = torchmetrics.MeanMetric()
 
         def train_dataloader(self):
@@ -136,7 +138,11 @@ def fit_lightning(recipe, out, options, checkpoint=None, resume=None, steps_per_
 
         def training_step(self, batch):
             report["batches"].append((self.current_epoch, [sample[1:3] for sample in batch.samples]))
+            report["attributes"].append((batch.is_filler, len(batch.fields)))
             return self.model(**batch).loss
+
+        def on_before_optimizer_step(self, optimizer):
+            report["gradients"].append(flat_gradient(self.model))
 
         def validation_step(self, batch):
             self.val_loss.update(self.model(**batch).loss, weight=(batch["labels"] != -100).sum())
@@ -165,6 +171,50 @@ def fit_lightning(recipe, out, options, checkpoint=None, resume=None, steps_per_
     with ExitStack() as stack:
         trainer.fit(module := Module(), ckpt_path=resume)
     return report | {"weights": module.model.state_dict()}
+
+
+def train_sharded(recipe, wrapper):
+    """Returns the whole gradient of all batches under DDP or FSDP2."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = wrapped = tiny_model(recipe["tokenizer"]).train()
+    if wrapper == "fsdp":
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        for layers in (module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
+            for layer in layers:
+                fully_shard(layer, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    else:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    with Loader(recipe, device="cpu") as loader:
+        for batch in loader:
+            wrapped(**batch).loss.backward()
+    if wrapper == "ddp":
+        return flat_gradient(model)
+    whole = [torch.zeros(p.shape) if p.grad is None else p.grad.full_tensor() for p in model.parameters()]
+    return torch.cat([gradient.flatten() for gradient in whole])
+
+
+def train_tensor_parallel(recipe, out, **arguments):
+    """Returns the ids that ``Trainer`` gives a model that is split over both processes, or its refusal."""
+    from transformers.distributed import DistributedConfig
+
+    with patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")):  # Of a CUDA build too.
+        model = transformers.Qwen2VLForConditionalGeneration.from_pretrained(
+            recipe["tokenizer"], distributed_config=DistributedConfig(tp_size=2)
+        )
+    inputs = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, given: inputs.append(given[0].tolist()) if module.training else None
+    )
+    with Loader(recipe, device="cpu", **arguments) as loader:
+        with patch("accelerate.ParallelismConfig._validate_accelerator"):  # It asks for GPUs.
+            trainer = plain_trainer(model, out, {}, train_dataset=loader)
+        try:
+            trainer.train()
+        except RecipeError as error:
+            return {"error": str(error)}
+    return {"inputs": inputs, "log": trainer.state.log_history}
 
 
 def on_two_ranks(folder, calls):

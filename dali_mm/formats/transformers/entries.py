@@ -12,7 +12,7 @@ from dali_mm.core.segments import IGNORED, Segment, TextSegment
 from dali_mm.formats.transformers.family import Family
 from dali_mm.packer.sequence import labels_of, length_of
 
-Samples = list[Sequence[Segment]]
+Samples = Sequence[Sequence[Segment]]
 """The segments of each sample of one sequence."""
 
 
@@ -22,11 +22,11 @@ def concatenated(samples: Samples) -> list[Segment]:
 
 
 def packed_entries(
-    family: Family, sequences: list[Samples], pixels: Pixels, device: torch.device
+    family: Family, sequences: Sequence[Samples], pixels: Pixels, device: torch.device
 ) -> dict[str, Any]:
     """Returns a packed batch's entries. A shorter sequence is padded with one more sample without labels."""
     lengths = [sum(map(length_of, samples)) for samples in sequences]
-    all_samples: Samples = []
+    all_samples: list[Sequence[Segment]] = []
     for samples, length in zip(sequences, lengths, strict=True):
         all_samples += samples
         if length < max(lengths):
@@ -42,24 +42,31 @@ def packed_entries(
         "input_ids": tokens["input_ids"],
         "labels": labels.reshape(len(sequences), -1),
         **tokens,
-        "cu_seq_lens_q": boundaries,
-        "cu_seq_lens_k": boundaries.copy(),
     }
+    if family.takes_borders:
+        arrays |= {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries.copy()}
     media = family.media_entries([concatenated(samples) for samples in sequences], pixels, device)
     batch = _on_device(arrays, media, device)
-    batch["max_length_q"] = batch["max_length_k"] = max(sample_lengths)
+    if family.takes_borders:
+        batch["max_length_q"] = batch["max_length_k"] = max(sample_lengths)
     # With a KV cache the model ignores sample boundaries, and only a batch entry turns the cache off.
     batch["use_cache"] = False
     return batch
 
 
 def padded_entries(
-    family: Family, sequences: list[Samples], pixels: Pixels, device: torch.device, *, are_prompts: bool
+    family: Family,
+    sequences: Sequence[Samples],
+    pixels: Pixels,
+    device: torch.device,
+    *,
+    are_prompts: bool = False,
+    has_positions: bool = False,
 ) -> dict[str, Any]:
     """Returns a padded batch's entries. Prompts are padded on the left, and have no labels."""
     samples: Samples = [concatenated(samples) for samples in sequences]
     side: Literal["left", "right"] = "left" if are_prompts else "right"
-    tokens = family.padded_entries(samples, side)
+    tokens = family.padded_entries(samples, side, has_positions=has_positions)
     media = family.media_entries(samples, pixels, device)
     if are_prompts:
         return _on_device(tokens, media, device)

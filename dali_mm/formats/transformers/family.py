@@ -66,6 +66,14 @@ class Family(ABC):
     """The id that pads the shorter sequences of a batch."""
     blank_picture: Segment
     """The smallest picture that the model takes. It has no renders, and all its pixels are equal."""
+    blank_video: Segment | None = None
+    """The smallest video, if the model runs its vision tower on videos apart and they cannot be pictures."""
+    takes_borders: bool = True
+    """Whether a packed batch may hold ``cu_seq_lens_q`` and the other keys that FlashAttention reads.
+
+    Some models hand them to their vision tower too. Without them, the borders follow from the positions,
+    which FlashAttention looks at only in a batch of one sequence.
+    """
     patches: Patches
     """How pictures are cut into patches."""
 
@@ -142,11 +150,14 @@ class Family(ABC):
         The samples are concatenated, and together they fill ``sequences`` sequences of equal length.
         """
 
-    def padded_entries(self, samples: SegmentLists, side: Literal["left", "right"]) -> dict[str, Integers]:
+    def padded_entries(
+        self, samples: SegmentLists, side: Literal["left", "right"], *, has_positions: bool = False
+    ) -> dict[str, Integers]:
         """Returns ``input_ids``, ``attention_mask`` and any other entry of a padded batch's tokens.
 
         Each sample has a sequence of its own, which is padded on ``side`` to the length of the
-        longest sample. As from the processor, there are no positions, so the model computes its own.
+        longest sample. As from the processor, there are no positions, so the model computes its own. With
+        ``has_positions``, there are those on three axes.
         """
         lengths = np.array([length_of(sample) for sample in samples])
         is_real = np.arange(lengths.max()) < lengths[:, None]
@@ -157,11 +168,23 @@ class Family(ABC):
             if key != "position_ids":
                 entries[key] = np.full(is_real.shape, self.padding_id if key == "input_ids" else 0, np.int64)
                 entries[key][is_real] = values[0]
+            elif has_positions:
+                entries[key] = np.zeros((3, *is_real.shape), np.int64)
+                entries[key][:, is_real] = values[1:, 0]
         return entries | {"attention_mask": is_real.astype(np.int64)}
 
     @abstractmethod
     def media_entries(self, sequences: SegmentLists, pixels: Pixels, device: torch.device) -> dict[str, Any]:
         """Returns the batch entries for the pictures and videos among the segments of each sequence."""
+
+    def in_one_call(
+        self, sequences: Sequence[SegmentLists], pixels: Pixels, *, is_required: bool
+    ) -> tuple[Sequence[SegmentLists], Pixels]:
+        """Returns the samples of each sequence and their pixels, in a form that runs the vision tower once.
+
+        Without ``is_required``, they change only if the model could not take them as they are.
+        """
+        return sequences, pixels
 
     def copies_pixels(self, sequences: int) -> bool:
         """Returns whether ``media_entries`` may read the pixels of a batch of up to so many sequences.

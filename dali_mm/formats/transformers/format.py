@@ -15,12 +15,13 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.readback import SequenceReadback, TokenKind, as_array
 from dali_mm.core.render import Patches
 from dali_mm.core.sample import Sample, SampleId, Turn
-from dali_mm.core.segments import IGNORED, Marks, SampleBreak, Segment
+from dali_mm.core.segments import IGNORED, Marks, SampleBreak, Segment, TextSegment
 from dali_mm.core.step import Item, Sequences, Shape
 from dali_mm.core.tokenizer import Template, Tokenizer
 from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.entries import Samples, concatenated, packed_entries, padded_entries
 from dali_mm.formats.transformers.families import open_family
+from dali_mm.formats.transformers.family import VIDEOS
 from dali_mm.formats.transformers.grounding import Grounding
 from dali_mm.formats.transformers.options import TransformersOptions
 from dali_mm.formats.transformers.prompts import Reference, prompt_and_reference
@@ -31,7 +32,9 @@ from dali_mm.text.chat import Chat, Piece
 from dali_mm.util.seeds import digest
 from dali_mm.util.versions import require_transformers
 
-_DEFAULT_TOKENS = 36864
+_DEFAULT_TOKENS = 4096
+"""The logits of a model with 150,000 tokens in its vocabulary then take about 9 GB in a training step."""
+TRIAL_TOKENS = 12
 _MAX_PADDED_SAMPLES = 256
 """A padded batch has at most this many samples, unless the recipe sets ``packing.rows``."""
 
@@ -78,11 +81,12 @@ class Transformers(Format):
         self._chat = Chat(
             tokenizer, self._template(), media_markers=family.media_markers, allowed=options.tokens_in_text
         )
-        self._adds_blanks = options.always_image and not options.generate
+        self._has_several_ranks = False
+        self._always_has_picture = bool(options.always_image) and not options.generate
         self.capacity = self._capacity()
         sequences = self.capacity.sequences
         # Inserting blank pictures between the real pictures of other sequences copies the pixels.
-        inserts_blanks = self._adds_blanks and self.capacity.is_packed and sequences > 1
+        inserts_blanks = self._always_has_picture and self.capacity.is_packed and sequences > 1
         self.computes_with_pixels = family.copies_pixels(sequences) or inserts_blanks
         compare_with_processor(family, self.segments_of)
 
@@ -101,8 +105,12 @@ class Transformers(Format):
         is_default = "strategy" not in packing.model_fields_set
         if self.options.generate or (is_default and not family.keeps_samples_apart):
             packing = packing.model_copy(update={"strategy": "padded"})
-        reserved = family.blank_picture.length if self._adds_blanks else 0
+        reserved = family.blank_picture.length if self._always_has_picture else 0
         capacity = Capacity.of(packing, _DEFAULT_TOKENS, reserved=reserved)
+        if "too_long" not in packing.model_fields_set:
+            capacity = replace(capacity, shrinks=self.recipe.images.size is None)
+        if packing.max_sample_tokens is None and (context := family.files.context_tokens):
+            capacity = replace(capacity, max_sample_tokens=min(capacity.max_sample_tokens, context))
         if capacity.is_packed:
             require_packing_support()
             if not family.keeps_samples_apart:
@@ -111,11 +119,23 @@ class Transformers(Format):
                     "dali_mm.testing.assert_no_leakage, or remove the key to get padded batches",
                     family.files.location,
                 )
+            if not family.takes_borders:
+                return _as_one_sequence(capacity)
         elif "rows" not in packing.model_fields_set:
             return replace(
                 capacity, sequences=_MAX_PADDED_SAMPLES, max_padded_tokens=capacity.max_tokens + reserved
             )
         return capacity
+
+    def train_on_several_ranks(self) -> None:
+        """Makes every batch run the vision tower equally often, unless ``always_image`` is false."""
+        family = self._family
+        if self.options.always_image is False or self.options.generate:
+            return
+        self._has_several_ranks = self.computes_with_pixels = True
+        video = family.blank_video.length if family.blank_video else 0
+        picture = 0 if self._always_has_picture else family.blank_picture.length
+        self.capacity = replace(self.capacity, blank_tokens=(picture + video, video))
 
     def resume_key(self) -> dict[str, Any]:
         """Returns the family's settings, the format's options and a hash of the chat template's output."""
@@ -123,7 +143,7 @@ class Transformers(Format):
         return self._family.resume_key() | {
             "tokens_in_text": options.tokens_in_text,
             "family": self._family.name,
-            "always_image": options.always_image,
+            "always_image": bool(options.always_image),
             "chat template": f"{digest(self._chat.sample_text()):016x}",
             "chat_template_kwargs": sorted(options.chat_template_kwargs.items()),
             "generate": options.generate,
@@ -172,7 +192,8 @@ class Transformers(Format):
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]
     ) -> dict[str, Any]:
         """Returns a batch that holds one blank picture and has a loss of 0."""
-        batch = Batch(self._entries([[[self._family.blank_picture]]], {}, device))
+        blanks = self._blanks([]) or [self._family.blank_picture]
+        batch = Batch(self._entries([[blanks]], {}, device))
         batch.fields = ()
         if self.options.generate:
             batch.references = ()
@@ -204,28 +225,72 @@ class Transformers(Format):
         return self._family.read_media(batch, list(map(concatenated, self._samples(sequences))), output)
 
     def _samples(self, sequences: Sequences) -> list[Samples]:
-        """Returns the samples of each sequence, with the blank pictures that ``always_image`` adds."""
-        sequence_samples: list[Samples] = [list(map(_model_segments, items)) for items in sequences]
-        if not self._adds_blanks:
-            return sequence_samples
-        without_pictures = [
-            samples
-            for samples in sequence_samples
-            if not any(segment.images for segment in concatenated(samples))
-        ]
-        if self.capacity.is_packed:
-            for samples in without_pictures:
-                samples.append([self._family.blank_picture])
-        elif len(without_pictures) == len(sequence_samples):
-            # The picture follows the shortest sample, whose tokens cannot attend to it.
-            shortest = min(without_pictures, key=lambda samples: length_of(samples[0]))
-            shortest.append([self._family.blank_picture])
-        return sequence_samples
+        """Returns the samples of each sequence, with any blank pictures and videos."""
+        sequence_samples = [[_model_segments(item) for item in items] for items in sequences]
+        if not (self._always_has_picture or self._has_several_ranks):
+            return list(sequence_samples)
+        if self._always_has_picture and self.capacity.is_packed:
+            for samples in sequence_samples:
+                if not any(segment.images for segment in concatenated(samples)):
+                    samples.append([self._family.blank_picture])
+        segments = [segment for samples in sequence_samples for segment in concatenated(samples)]
+        if blanks := self._blanks(segments):
+            # In a padded batch they share a sequence with a sample, whose tokens cannot attend to them.
+            min(sequence_samples, key=lambda samples: length_of(concatenated(samples))).append(blanks)
+        return list(sequence_samples)
 
-    def _entries(self, sequences: list[Samples], pixels: Pixels, device: torch.device) -> dict[str, Any]:
+    def _blanks(self, segments: Sequence[Segment]) -> list[Segment]:
+        """Returns the blank picture and the blank video that a batch of these segments needs."""
+        family, blanks = self._family, []
+        outputs = {segment.renders[0].output for segment in segments if segment.renders}
+        video = family.blank_video if self._has_several_ranks else None
+        # For most models, a video runs the vision tower just as a picture does.
+        needs_picture = self._always_has_picture or (self._has_several_ranks and (video or not outputs))
+        if needs_picture and not any(segment.images for segment in segments):
+            blanks.append(family.blank_picture)
+        if video and VIDEOS not in outputs:
+            blanks.append(video)
+        return blanks
+
+    def _entries(self, sequences: Sequence[Samples], pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        family, has_videos = self._family, VIDEOS in pixels
+        sequences, pixels = family.in_one_call(sequences, pixels, is_required=self._has_several_ranks)
         if self.capacity.is_packed:
-            return packed_entries(self._family, sequences, pixels, device)
-        return padded_entries(self._family, sequences, pixels, device, are_prompts=self.options.generate)
+            return packed_entries(family, sequences, pixels, device)
+        # The model would give a video that comes as a picture the positions of one.
+        has_positions = self._has_several_ranks and has_videos and VIDEOS not in pixels
+        return padded_entries(
+            family, sequences, pixels, device, are_prompts=self.options.generate, has_positions=has_positions
+        )
+
+    def entries_alone(self, item: Item, pixels: Pixels, device: torch.device) -> dict[str, Any]:
+        """Returns one sample as the model's processor would give it, without labels, positions or blanks."""
+        sequences, pixels = self._family.in_one_call([[_model_segments(item)]], pixels, is_required=False)
+        return padded_entries(self._family, sequences, pixels, device, are_prompts=True) | {
+            "use_cache": False
+        }
+
+    def trial_entries(self, texts: Sequence[str], device: torch.device) -> dict[str, Any]:
+        """Returns a packed batch with a sample for each text, which follows a blank picture.
+
+        Each text is cut to the same number of tokens. If batches have several sequences, this one has two.
+        """
+        samples: Samples = [
+            [self._family.blank_picture, TextSegment(tuple(self.tokenizer.encode(text))[:TRIAL_TOKENS])]
+            for text in texts
+        ]
+        return packed_entries(self._family, [samples] * min(self.capacity.sequences, 2), {}, device)
+
+
+def _as_one_sequence(capacity: Capacity) -> Capacity:
+    """Returns the capacity of a batch whose sequences are joined into one."""
+    rows = capacity.sequences
+    return replace(
+        capacity,
+        sequences=1,
+        max_tokens=rows * (capacity.max_tokens + capacity.reserved) - capacity.reserved,
+        max_images=capacity.max_images and rows * capacity.max_images,
+    )
 
 
 def _model_segments(item: Item) -> list[Segment]:

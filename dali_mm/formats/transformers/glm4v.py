@@ -1,25 +1,21 @@
 """GLM-4V: Qwen2-VL's grids of patches, with other markers, and a timestamp after each group of frames."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from random import Random
-from typing import Any, Literal
+from typing import Literal
 
-import torch
 from pydantic import PositiveInt
 
 from dali_mm.core.media import Clip
-from dali_mm.core.pixels import Pixels
-from dali_mm.core.readback import Integers
 from dali_mm.core.render import PICTURES, Patches, Render
 from dali_mm.core.segments import Segment
 from dali_mm.core.tokenizer import Tokenizer
-from dali_mm.formats.transformers.family import VIDEOS, SegmentLists, segments_in
+from dali_mm.formats.transformers.family import VIDEOS
 from dali_mm.formats.transformers.frame_choice import FrameChoice
 from dali_mm.formats.transformers.grid_family import GridFamily, GridTokens, Video
 from dali_mm.formats.transformers.pixel_settings import PixelSettings
 from dali_mm.formats.transformers.qwen_settings import within_recipe_limits
-from dali_mm.packer.sequence import GridSegment
 from dali_mm.packer.visuals import ClipRule, Visuals
 from dali_mm.text.chat import Piece
 
@@ -41,6 +37,7 @@ class Glm4v(GridFamily):
     model_names = ("glm4v", "glm4v_moe", "Glm4vProcessor")
     grounding = "glm4v"
     needs_processor = True
+    takes_mixed_batches = False  # It would fill the same slot token from both.
 
     def read_visuals(self) -> Visuals:
         """Returns the processor's settings. Its limits on pixels count every frame of a patch."""
@@ -90,51 +87,3 @@ class Glm4v(GridFamily):
             group_text = self.processor.hf.replace_frame_token_id(round(times[0], 6), num_image_tokens=0)
             yield Piece(group_text.partition(_END)[2], False)
         yield Piece(self._video_markers[1], False)
-
-    def token_entries(self, samples: SegmentLists, sequences: int) -> dict[str, Integers]:
-        """Returns the entries for tokens. Beside pictures, the tokens of videos have the type of pictures."""
-        entries = super().token_entries(samples, sequences)
-        if _is_mixed(segments_in(samples, GridSegment)):
-            entries["mm_token_type_ids"] = entries["mm_token_type_ids"].clip(max=1)
-        return entries
-
-    def copies_pixels(self, sequences: int) -> bool:
-        """Returns True, since the patches of pictures and videos may have to be joined."""
-        return True
-
-    def media_entries(self, sequences: SegmentLists, pixels: Pixels, device: torch.device) -> dict[str, Any]:
-        """Returns the entries for pictures and videos. Beside pictures, each group of frames is a picture.
-
-        The model cannot take both in one batch, because it fills the same slot token from each. It encodes a
-        group of frames just as it does a picture, so the logits stay the same.
-        """
-        entries, grids = super().media_entries(sequences, pixels, device), segments_in(sequences, GridSegment)
-        if not _is_mixed(grids):
-            return entries
-        patches = {}
-        for output, key in ((PICTURES, "pixel_values"), (VIDEOS, "pixel_values_videos")):
-            counts = [self._patch_count(grid) for grid in grids if grid.output == output]
-            patches[output] = iter(entries[key].to(device).split(counts))
-        return {
-            "pixel_values": torch.cat([next(patches[grid.output]) for grid in grids]),
-            "image_grid_thw": self.patch_grids([grid.grid for grid in grids]),
-        }
-
-    def read_media(
-        self, batch: Mapping[str, Any], sequences: SegmentLists, output: str
-    ) -> list[torch.Tensor]:
-        """Reads one output's patches back for a preview, without any blank pictures."""
-        grids = segments_in(sequences, GridSegment)
-        if not _is_mixed(grids):
-            return super().read_media(batch, sequences, output)
-        patches = batch["pixel_values"].split([self._patch_count(grid) for grid in grids])
-        return [
-            part for grid, part in zip(grids, patches, strict=True) if grid.renders and grid.output == output
-        ]
-
-    def _patch_count(self, segment: GridSegment) -> int:
-        return segment.grid.tokens * self.patches.merge**2
-
-
-def _is_mixed(grids: list[GridSegment]) -> bool:
-    return len({grid.output for grid in grids}) > 1

@@ -67,8 +67,11 @@ class GridFamily(Family):
 
     needs_processor: ClassVar[bool] = False
     """Whether the model's processor must be there, and gives the chat template."""
+    blank_picture: GridSegment
 
     uses_tokens_per_second = False
+    takes_mixed_batches: ClassVar[bool] = True
+    """Whether the model can take pictures and videos in one batch."""
 
     def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
@@ -157,6 +160,34 @@ class GridFamily(Family):
                 video.times[group],
             )
 
+    def in_one_call(
+        self, sequences: Sequence[SegmentLists], pixels: Pixels, *, is_required: bool
+    ) -> tuple[Sequence[SegmentLists], Pixels]:
+        """Turns the videos of a batch that also has pictures into pictures of several frames.
+
+        The model encodes both alike, and the grids keep their positions, so the logits stay the same.
+        """
+        if VIDEOS not in pixels or (self.takes_mixed_batches and not is_required):
+            return sequences, pixels
+        grids = segments_in([sample for samples in sequences for sample in samples], GridSegment)
+        if all(grid.output == VIDEOS for grid in grids):
+            return sequences, pixels
+        rendered = [grid for grid in grids if grid.renders]
+        parts = {
+            output: iter(
+                patches.split([self._patch_count(grid) for grid in rendered if grid.output == output])
+            )
+            for output, patches in pixels.items()
+        }
+        joined = torch.cat([next(parts[grid.output]) for grid in rendered])
+        return [[[*map(_as_picture, sample)] for sample in samples] for samples in sequences], {
+            PICTURES: joined
+        }
+
+    def copies_pixels(self, sequences: int) -> bool:
+        """Returns whether the patches of pictures and videos must be joined even on one rank."""
+        return not self.takes_mixed_batches
+
     def token_entries(self, samples: SegmentLists, sequences: int) -> dict[str, Integers]:
         """Returns ``input_ids``, ``mm_token_type_ids`` and ``position_ids`` [4, sequences, length]."""
         placed = place_segments(samples)
@@ -204,10 +235,13 @@ class GridFamily(Family):
         self, batch: Mapping[str, Any], sequences: SegmentLists, output: str
     ) -> list[torch.Tensor]:
         """Reads one output's patches back for a preview, without any blank pictures."""
-        if output == VIDEOS:
+        if output == VIDEOS and "pixel_values_videos" in batch:
             return [batch["pixel_values_videos"]]
-        pictures = batch["pixel_values"].split(batch["image_grid_thw"].prod(1).tolist())
-        return [picture for picture in pictures if picture.any()]
+        grids = segments_in(sequences, GridSegment)
+        if "pixel_values_videos" in batch:
+            grids = [grid for grid in grids if grid.output == PICTURES]
+        parts = zip(grids, batch["pixel_values"].split([*map(self._patch_count, grids)]), strict=True)
+        return [patches for grid, patches in parts if grid.renders and grid.output == output]
 
     def processor_inputs(self, messages: list[dict[str, Any]], size: Size) -> Mapping[str, Any]:
         """Returns what the processor makes of the conversation, or at least of its picture.
@@ -246,10 +280,15 @@ class GridFamily(Family):
         """Returns the patches of all pictures in order, with zeros inserted for each blank picture."""
         if rendered is not None and all(picture.renders for picture in pictures):
             return rendered
-        patches_per_token = self.patches.merge**2
-        blank = torch.zeros(
-            patches_per_token, self.patches.values_per_patch, dtype=self._pixel_type, device=device
-        )
-        counts = [patches_per_token * picture.grid.tokens for picture in pictures if picture.renders]
+        shape = self._patch_count(self.blank_picture), self.patches.values_per_patch
+        blank = torch.zeros(shape, dtype=self._pixel_type, device=device)
+        counts = [self._patch_count(picture) for picture in pictures if picture.renders]
         real = iter(() if rendered is None else rendered.to(device).split(counts))
         return torch.cat([next(real) if picture.renders else blank for picture in pictures])
+
+    def _patch_count(self, segment: GridSegment) -> int:
+        return segment.grid.tokens * self.patches.merge**2
+
+
+def _as_picture(segment: Segment) -> Segment:
+    return replace(segment, output=PICTURES, video=None) if isinstance(segment, VideoSegment) else segment

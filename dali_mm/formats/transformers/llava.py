@@ -41,6 +41,7 @@ class Llava(TileFamily):
     name = "llava"
     model_names = ("llava", "LlavaProcessor")
     settings_type = _Settings
+    takes_borders = False
 
     @classmethod
     def recognises(cls, files: ModelFiles) -> bool:

@@ -12,13 +12,16 @@ from dali_mm.core.media import Clip
 from dali_mm.core.notice import Notice
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.segments import Segment
+from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.family import VIDEOS, SegmentLists
 from dali_mm.formats.transformers.frame_choice import FrameChoice, respaced
 from dali_mm.formats.transformers.llava_next import LlavaNext
-from dali_mm.formats.transformers.tiles import Layout, TileSegment, tile_segments
+from dali_mm.formats.transformers.model_files import ModelFiles
+from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile_segments
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.placements import padded_to_square
+from dali_mm.recipe.recipe import Recipe
 from dali_mm.text.chat import Piece
 
 
@@ -28,6 +31,13 @@ class LlavaOnevision(LlavaNext):
     name = "llava_onevision"
     model_names = ("llava_onevision", "LlavaOnevisionProcessor")
     takes_video = True
+
+    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+        super().__init__(files, recipe, tokenizer, options)
+        if self.takes_video:
+            inputs = {"pixel_values_videos": shaped(1, 1, 3, self.side, self.side)}
+            tokens = self.media_text.tokens(self.processor.hf.replace_video_token(inputs, 0))
+            self.blank_video = TileSegment(tokens.ids, output=VIDEOS)
 
     def new_frame_choice(self, video_processor: Any) -> FrameChoice:
         """Returns what chooses frames. Raises ``RecipeError`` unless all videos get the same number."""
@@ -71,6 +81,9 @@ class LlavaOnevision(LlavaNext):
         entries = super().media_entries(sequences, pixels, device)
         if VIDEOS in pixels:
             entries["pixel_values_videos"] = pixels[VIDEOS].view(-1, self._frames, 3, self.side, self.side)
+        elif blanks := tile_segments(sequences, VIDEOS):
+            shape = len(blanks), 1, 3, self.side, self.side
+            entries["pixel_values_videos"] = torch.zeros(shape, dtype=self._pixel_type, device=device)
         return entries
 
     def tile_entries(self, tiles: torch.Tensor, sequences: list[list[TileSegment]]) -> dict[str, Any]:

@@ -95,6 +95,23 @@ class ModelFiles:
         return (self.config.get("text_config") or self.config).get("layer_types") or ()
 
     @property
+    def context_tokens(self) -> int | None:
+        """The number of positions that the language model has, if its config or its class says so."""
+        text = self.config.get("text_config") or self.config
+        tokens = text.get("max_position_embeddings")
+        if tokens is None and "model_type" in text:  # A saved config may leave out its class's defaults.
+            from transformers import CONFIG_MAPPING
+
+            if text["model_type"] in CONFIG_MAPPING:
+                defaults = CONFIG_MAPPING[text["model_type"]]().get_text_config()
+                tokens = getattr(defaults, "max_position_embeddings", None)
+        if tokens is not None and not (isinstance(tokens, int) and tokens > 0):
+            raise RecipeError(
+                f"{self.location}: max_position_embeddings must be a whole number above 0, not {tokens!r:.40}"
+            )
+        return tokens
+
+    @property
     def has_plain_attention(self) -> bool:
         """Whether only attention that finds the borders of packed samples mixes the language model's tokens.
 

@@ -17,9 +17,10 @@ _ARGUMENTS_OF_THE_LOADER = (
 class TransformersOptions(FamilyOptions):
     """The recipe keys of ``format: transformers``."""
 
-    always_image: bool = False
-    """Adds the model's smallest picture, blank and without loss, to each packed sequence or padded batch that
-    has no picture, so that DDP finds a gradient for the vision tower."""
+    always_image: bool | None = None
+    """With `true`, each packed sequence or padded batch that has no picture gets the model's smallest
+    picture, blank and without loss. By default, batches get such blanks only where DDP and FSDP need them, on
+    several ranks. `false` turns that off."""
     tokens_in_text: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Where a row's text spells one of these control tokens, such as `<|box_start|>`, it is encoded as that
     token. The spelling of any other control token stays plain text, and is reported."""

@@ -15,6 +15,7 @@ from dali_mm.packer.visuals import ClipRule, Visuals
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import ImageOptions, VideoOptions
 from dali_mm.text.tokenizer import CONTROL_TOKENS
+from dali_mm.util.versions import has_transformers
 
 _PAD_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _DEFAULT_TOKENS_PER_SECOND = 4
@@ -38,6 +39,7 @@ class Qwen2VL(GridFamily):
     def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         self.tokens_per_second = options.tokens_per_second or _saved_tokens_per_second(files)
+        self.takes_borders = has_transformers("5.19") or not has_transformers("5.9")
         if not self.needs_processor:
             self._report_other_template(tokenizer)
         if (

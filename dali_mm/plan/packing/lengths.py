@@ -66,5 +66,7 @@ def _fits(batch: Sequence[WaitingSample], capacity: Capacity) -> bool:
         return False
     if capacity.max_pixels and sum([sample.pixels for sample in batch]) > capacity.max_pixels:
         return False
-    padded_length = max([sample.tokens for sample in batch]) + capacity.reserved
+    lengths = [sample.tokens for sample in batch]
+    blanks = capacity.blank_tokens[any(sample.images for sample in batch)]  # They follow the shortest sample.
+    padded_length = max(max(lengths) + capacity.reserved, min(lengths) + blanks)
     return capacity.max_padded_tokens is None or len(batch) * padded_length <= capacity.max_padded_tokens

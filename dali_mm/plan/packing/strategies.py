@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 
 from dali_mm.core.step import Shape
@@ -79,6 +80,34 @@ def balanced(pool: Pool, budget: Budget, window: int, spare_bags: int, random: R
         pool.waiting = [pool.waiting[index] for bag in bags for index in bag]
         pool.bags = list(map(len, bags))
     return Pack.of(pool.waiting[: pool.bags.pop(0)]) if pool.bags else _EMPTY_PACK
+
+
+def with_room_for_blanks(
+    pool: Pool,
+    budget: Budget,
+    chosen: Pack,
+    blank_tokens: tuple[int, int],
+    mandatory: Sequence[str],
+    *,
+    is_bag: bool,
+) -> Pack:
+    """Returns the sequence, or a shorter one if the format's blank media would not fit beside it.
+
+    A sample that leaves no room for them even by itself gets a sequence of its own. With ``is_bag``,
+    the sequence is one of those that ``balanced`` has packed, and the samples that it loses form the next.
+    """
+    bag = chosen.samples if is_bag else None
+    while chosen.tokens > (room := budget.max_tokens - blank_tokens[any(s.images for s in chosen.samples)]):
+        if chosen.samples[0].tokens > room:
+            chosen = Pack.of(chosen.samples[:1])
+            break
+        shorter = pack(bag or pool.waiting, replace(budget, max_tokens=room), mandatory, (), pool.step)
+        if shorter is None:
+            break
+        chosen = shorter
+    if bag and len(bag) > len(chosen.samples):
+        pool.bags.insert(0, len(bag) - len(chosen.samples))
+    return chosen
 
 
 def _costs(pool: Pool) -> tuple[list[int], list[int]]:

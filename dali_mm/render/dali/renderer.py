@@ -32,6 +32,8 @@ _WARM_UP_IMAGES = 256
 class OperatorRenderer:
     """A ``Renderer`` that runs DALI graphs on GPU number ``gpu``, or on the CPU if that is None."""
 
+    name = "dali"
+
     def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
         self._gpu, self._threads = gpu, threads
         self._device = "cpu" if gpu is None else "gpu"

@@ -44,6 +44,8 @@ class _Output(NamedTuple):
 class HostRenderer:
     """A ``Renderer`` that writes pixels into pooled CPU memory on the threads of ``workers``."""
 
+    name = "host"
+
     def __init__(self, outputs: OutputOptions, threads: int, workers: Executor, spare_batches: int) -> None:
         self._outputs, self._threads, self._workers = outputs, threads, workers
         self._first_decoder = Decoder()

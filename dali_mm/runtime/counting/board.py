@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 import torch.distributed
-from torch.utils.data import get_worker_info
 
 from dali_mm.runtime.agreement import job_store
+from dali_mm.runtime.ranks import has_process_group
 
 
 class Board:
@@ -19,9 +19,7 @@ class Board:
 
     def __init__(self, subject: str, *, is_shared: bool) -> None:
         self._store: Any = None
-        has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-        # A forked worker must not use its parent's connections.
-        if is_shared and has_group and get_worker_info() is None:
+        if is_shared and has_process_group():
             opening = job_store(subject).add(f"opened/{torch.distributed.get_rank()}", 1)
             self._store = job_store(f"{subject}/{opening}")
         self._process = os.getpid()
