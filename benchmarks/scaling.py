@@ -28,7 +28,7 @@ from dali_mm import Loader, Recipe
 from dali_mm.demo.dataset import write_dataset
 from dali_mm.inspection.opening import opened
 from dali_mm.preparation.prepare import Preparation
-from dali_mm.render.dali.graphs import ViewGraph
+from dali_mm.render.dali.views import ColourGraph, GeometryGraph
 from dali_mm.render.runner import Runner
 from dali_mm.runtime.reading import Reader
 from dali_mm.util.stage_times import StageTimes
@@ -112,7 +112,7 @@ def waiting_share(recipe: dict, steps: int) -> float:
 def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
     """All that the host does for a GPU: plan, read, feed and collate. The graph only looks at its inputs."""
     schedule = opened(Recipe.load(recipe), 1)
-    graph = ViewGraph("cpu", schedule.recipe.colour, False, depth=depth)
+    graphs = ColourGraph("cpu", schedule.recipe.colour, True, decodes=True), GeometryGraph("cpu", depth=depth)
     reader = Reader(
         partial(schedule.steps, schedule.start),
         schedule.framer,
@@ -124,14 +124,15 @@ def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
 
     def inputs_alone(source):
         nodes = []
-        graph(lambda *how: nodes.append(source(*how)) or nodes[-1])
+        for graph in graphs:
+            graph(lambda *how: nodes.append(source(*how)) or nodes[-1])
         return [node.shape() for node in nodes]
 
     runner, memory = Runner(inputs_alone, 1), torch.zeros(1)
     for files in reader.steps:
         reader.finish(files)
         jobs = files.jobs
-        runner.run(graph.inputs(jobs))
+        runner.run({"encoded": [job.data for job in jobs]} | graphs[0].inputs(jobs) | graphs[1].inputs(jobs))
         width, height = files.step.shape.size
         planes, points = (
             memory.expand(len(jobs), *shape) for shape in ((3, height, width), (height, width, 3))

@@ -16,8 +16,10 @@ from dali_mm.plan.resume import saved_states
 from dali_mm.plan.state import States, unset_kept_values
 from dali_mm.plan.view_settings import augmentations_in_use
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.render.dali.graphs import Hook, PatchGraph, ViewGraph, unchanged
+from dali_mm.render.dali.operators import Hook, unchanged
+from dali_mm.render.dali.patches import PatchGraph
 from dali_mm.render.dali.plain import SelfFedPipeline
+from dali_mm.render.dali.views import ColourGraph, ViewGraph
 from dali_mm.render.private_api import allow_failed_construction
 from dali_mm.runtime.feed import STEPS_KEPT, Feed
 from dali_mm.runtime.placement import Placement
@@ -77,12 +79,10 @@ class RecipePipeline(SelfFedPipeline):
         self._stats = Stats(schedule)
         self._schedule, self._position = schedule, start
         self._steps = Feed(schedule, start, self._stats.times)
-        views = ViewGraph(
-            device, *augmentations_in_use(recipe), hook, recipe.outputs, rasters=schedule.format.view_rasters
-        )
+        colour = ColourGraph(device, *augmentations_in_use(recipe), hook, recipe.outputs, decodes=True)
         super().__init__(
-            views if has_views else None,
-            PatchGraph(device, patches, hook=hook, outputs=recipe.outputs) if patches else None,
+            ViewGraph(colour, schedule.format.view_rasters) if has_views else None,
+            PatchGraph(device, patches, hook, recipe.outputs, decodes=True) if patches else None,
             self._steps.take,
             num_threads=placement.threads,
             device_id=placement.device.index,

@@ -54,7 +54,7 @@ def main() -> None:
         disable_tqdm=True,
     )
     recipe = {
-        "format": {"name": "transformers", "always_image": True},
+        "format": "transformers",
         "epochs": 4,
         "packing": {"max_tokens": 1024},
         "images": {"max_pixels": 12544},

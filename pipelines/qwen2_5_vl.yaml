@@ -4,7 +4,7 @@ format:
   name: transformers
   family: qwen2_5_vl
   # Videos need the checkpoint's config.json, or `tokens_per_second` here.
-  always_image: true  # So that DDP never waits for a rank with only text.
+  always_image: true  # Every batch has pixel_values, also on one rank.
 packing: {max_tokens: 8192, too_long: shrink}
 images: {max_pixels: 1003520}
 videos: {fps: 2, frames: [4, 128]}

@@ -3,7 +3,7 @@ tokenizer: bytes  # To train, name your checkpoint, such as Qwen/Qwen2-VL-2B-Ins
 format:
   name: transformers
   family: qwen2_vl
-  always_image: true  # So that DDP never waits for a rank with only text.
+  always_image: true  # Every batch has pixel_values, also on one rank.
 packing: {max_tokens: 8192, too_long: shrink}
 images: {max_pixels: 1003520}
 videos: {fps: 2, frames: [4, 128]}

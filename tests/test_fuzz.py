@@ -53,7 +53,11 @@ def is_usable(recipe, steps=3):
         schedule, count = opened(Recipe.load(recipe), 1), 0
         for planned in islice(schedule.steps(schedule.start), steps):
             step = schedule.framer.frame(planned, {})
-            for job in (job for group in reading_groups(step.renders) for job in read_jobs(group)):
+            for job in (
+                job
+                for group in reading_groups(step.renders)
+                for job in read_jobs(group, False, "fixed graph")
+            ):
                 if geometry := job.render.geometry:
                     assert np.isfinite(np.float32([*geometry.pose, *geometry.camera.matrix().flat])).all()
                     assert np.isfinite(job.depth / np.float32(geometry.coding.scale)).all()

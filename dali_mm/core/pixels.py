@@ -15,6 +15,9 @@ metres, ``mask`` [D, H, W] and ``points`` [D, H, W, 3] in world coordinates. Eac
 is [D, H, W], or [D, H, W, 3] for normals. A name without any render is absent.
 """
 
+GEOMETRY_CHANNELS = {"depth": (), "mask": (), "points": (3,)}
+"""The axes that each geometric tensor has after those of the views, the rows and the columns."""
+
 
 def pixel_type(outputs: OutputOptions) -> torch.dtype:
     """Returns the torch dtype that ``outputs.pixels`` names."""

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from dali_mm.core.notice import Notice
 from dali_mm.core.render import UNIT, Render
@@ -24,7 +25,9 @@ from dali_mm.media.rasters import read_raster
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.decoder import Decoder
 from dali_mm.render.jobs import read_jobs, reading_groups
+from dali_mm.runtime.batch_maker import recipient_of
 from dali_mm.runtime.notices import Notices
+from dali_mm.runtime.placement import DEFAULT_RENDERERS
 from dali_mm.sources import for_evaluation, source_options
 from dali_mm.sources.sampling_options import holds_rows_out
 from dali_mm.util.progress import progress_bar
@@ -88,6 +91,9 @@ class _Checker:
     def __init__(self, recipe: Recipe, sample: int | None, threads: int | None) -> None:
         self.schedule = opened(recipe, threads)
         self._sample_size = sample
+        # Files are read as a Loader on this machine would read them.
+        render = DEFAULT_RENDERERS["cuda" if torch.cuda.is_available() else "cpu"]
+        self._recipient = recipient_of(replace(self.schedule.placement, render=render))
         self._thread_local = threading.local()
 
     def reports(self) -> list[SourceReport]:
@@ -163,7 +169,7 @@ class _Checker:
         if not hasattr(self._thread_local, "decoder"):
             self._thread_local.decoder = Decoder()
         try:
-            jobs = read_jobs(group, self.schedule.recipe.accept_truncated)
+            jobs = read_jobs(group, self.schedule.recipe.accept_truncated, self._recipient)
         except DataError as error:
             return 1, [error.with_traceback(None)]
         return 1, list(self._thread_local.decoder.refusals(jobs).values())

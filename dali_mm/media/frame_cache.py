@@ -38,7 +38,8 @@ def read_cached_frames(refs: Sequence[ImageRef]) -> list[bytes]:
                 _extract_jpegs(video, size, frame_cache, {ref.timestamp for ref in refs if ref.timestamp})
             )
             return [jpegs_by_name[name] for name in names]
-    return [bytes(read_colour(ImageRef(Blob(str(inside(frame_cache.folder, name))), size))) for name in names]
+    files = (ImageRef(Blob(str(inside(frame_cache.folder, name))), size) for name in names)
+    return [bytes(read_colour(file)) for file in files]
 
 
 def _extract_jpegs(

@@ -22,6 +22,11 @@ _KNOWN_CHUNK = re.compile(b"|".join((*_PIXEL_CHUNKS, b"IEND")))
 _INFLATE_STEP_BYTES = 1 << 14
 
 
+def is_png(data: bytes | memoryview) -> bool:
+    """Returns whether the file begins as a PNG does."""
+    return bytes(data[: len(SIGNATURE)]) == SIGNATURE
+
+
 def is_plain_grey16(data: bytes) -> bool:
     """Returns whether the file is a 16-bit grey PNG without interlacing."""
     return data[:16] == _HEADER_START and data[24:29] == b"\x10\0\0\0\0"

@@ -17,7 +17,7 @@ from dali_mm.core.media import Blob, Clip, FrameTimestamp, ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.media.animated_webp import decode_webp, is_webp, probe_webp
-from dali_mm.media.colour import as_ppm, to_rgb_on_white
+from dali_mm.media.colour import to_rgb_on_white
 from dali_mm.media.video_scan import Scan, scan_video
 from dali_mm.media.video_stream import decoded, is_mpeg_stream, open_stream, packets_of
 from dali_mm.media.video_times import frame_times
@@ -60,13 +60,13 @@ def _shown_size(name: str, scan: Scan) -> Size:
     return Size(*_upright(np.empty((frame.height, width, 0)), frame).shape[1::-1])
 
 
-def read_frames(refs: Sequence[ImageRef]) -> list[bytes]:
-    """Returns these frames of one video file as PPM files, each resized to its ``ref.size``."""
-    ppms: dict[tuple[FrameTimestamp | None, Size], bytes] = {}
+def read_frames(refs: Sequence[ImageRef]) -> list[NDArray[np.uint8]]:
+    """Returns the pixels [H, W, 3] of these frames of one video file, each resized to its ``ref.size``."""
+    frames: dict[tuple[FrameTimestamp | None, Size], NDArray[np.uint8]] = {}
     for timestamp, pixels in decode_frames(refs[0].blob, {ref.timestamp for ref in refs if ref.timestamp}):
         sizes = {ref.size for ref in refs if ref.timestamp == timestamp}
-        ppms |= {(timestamp, size): as_ppm(size, resized(pixels, size).tobytes()) for size in sizes}
-    return [ppms[ref.timestamp, ref.size] for ref in refs]
+        frames |= {(timestamp, size): np.ascontiguousarray(resized(pixels, size)) for size in sizes}
+    return [frames[ref.timestamp, ref.size] for ref in refs]
 
 
 def decode_frames(

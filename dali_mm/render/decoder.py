@@ -37,7 +37,7 @@ class Decoder(Runner):
                 windows[index] = np.ascontiguousarray(pixels[top:bottom, left:right])
         if rest := [index for index in range(len(jobs)) if index not in windows]:
             inputs = {
-                "encoded": [jobs[index].encoded for index in rest],
+                "encoded": [jobs[index].data for index in rest],
                 "start": np.array([starts[index] for index in rest], np.int32),
                 "end": np.array([ends[index] for index in rest], np.int32),
             }
@@ -62,9 +62,11 @@ class Decoder(Runner):
 
 
 def _decoded_without_dali(job: Job) -> NDArray[np.uint8] | None:
+    if job.is_decoded:
+        return job.data
     if job.decode:
         return job.decode()
-    return decode_checked(_name(job), job.encoded.data) if is_checked(job) else None
+    return decode_checked(_name(job), job.data.data) if is_checked(job) else None
 
 
 def is_checked(job: Job) -> bool:
@@ -74,9 +76,10 @@ def is_checked(job: Job) -> bool:
 
 def check_pictures(jobs: Sequence[Job], threads: int) -> None:
     """Raises ``DataError`` for a ruined JPEG that ``Decoder.decode`` would refuse."""
-    jobs_by_file = {id(job.encoded): job for job in jobs if is_checked(job) and is_jpeg(job.encoded.data)}
+    files = (job for job in jobs if is_checked(job) and not job.is_decoded)
+    jobs_by_file = {id(job.data): job for job in files if is_jpeg(job.data.data)}
     with Workers(threads, "worker") as pool:
-        list(pool.in_order(lambda job: check_body(_name(job), job.encoded.data), jobs_by_file.values()))
+        list(pool.in_order(lambda job: check_body(_name(job), job.data.data), jobs_by_file.values()))
 
 
 def _name(job: Job) -> str:

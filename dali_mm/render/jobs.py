@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Literal, Protocol
 
@@ -18,17 +18,21 @@ from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media import png
-from dali_mm.media.colour import Encoded, as_ppm, decode_colour, encoded_for_dali
+from dali_mm.media.colour import decode_colour, encoded_for_dali
 from dali_mm.media.depth import EncodedDepth, encoded_depth_for_graph, read_depth
 from dali_mm.media.depth_files import Stored
 from dali_mm.media.encoding import encode
 from dali_mm.media.frame_cache import read_cached_frames
 from dali_mm.media.rasters import read_raster
 from dali_mm.media.video import read_frames
+from dali_mm.render.host.resample import Resampler
 from dali_mm.storage.files import Contents, read_together
+from dali_mm.util.limits import Limit
 
 _MAX_EDGE_COORDINATE = 2**24
 _BLANK_SIZE = Size(64, 64)
+_CARD_BYTES_PER_PIXEL = 16
+"""An image is resized on the host if it would fill DALI's share of the card at this rate."""
 
 Refusals = dict[Render, DataError]
 """The Renders whose files the decoder refused, each with its error."""
@@ -36,8 +40,9 @@ Refusals = dict[Render, DataError]
 Recipient = Literal["host", "graph", "fixed graph"]
 """What will render a job, which decides how much is left to it.
 
-The host renderer decodes any picture itself, so no full-size pixels wait for it. DALI's graph takes prepared
-depth files, and turns pictures upright after the resize. The fixed graph of a plain pipeline does neither.
+The host renderer decodes any picture itself, so no full-size pixels wait for it. DALI's graphs take only the
+files that a GPU decodes, prepared depth among them, and the readers' threads decode all others. The fixed
+graph of a plain pipeline takes every image as an upright file, and no depth file.
 """
 
 
@@ -46,16 +51,28 @@ class Job:
     """A Render together with the contents of its files."""
 
     render: Render
-    encoded: NDArray[np.uint8]
-    """The bytes of the colour image. All jobs of one image share the same array."""
+    data: NDArray[np.uint8]
+    """The bytes of the colour file, or its pixels [H, W, 3]. All jobs of one image share the same array."""
     depth: Stored | EncodedDepth | None
     """The finished view's depth [H, W] in stored units, or its undecoded file. It is None for a picture."""
     rasters: Mapping[str, Raster] = field(default_factory=dict)
     """The finished view's rasters by name."""
     orientation: int = 1
-    """The EXIF orientation that is still to be applied to the pixels of ``encoded``."""
+    """The EXIF orientation that is still to be applied to the pixels of ``data``."""
     decode: Callable[[], NDArray[np.uint8]] | None = None
-    """Returns the image's pixels, if the host renderer is not to give ``encoded`` to DALI's decoder."""
+    """Returns the image's pixels, if the host renderer is not to give ``data`` to DALI's decoder."""
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether ``data`` holds pixels."""
+        return self.data.ndim == 3
+
+    def with_decoded_depth(self) -> "Job":
+        """Returns the job with the view's depth in place of an undecoded file."""
+        geometry = self.render.geometry
+        if not (geometry and isinstance(self.depth, EncodedDepth)):
+            return self
+        return replace(self, depth=read_depth(geometry.depth, geometry.view, self.depth.encoded.tobytes()))
 
     @property
     def source_size(self) -> Size:
@@ -87,27 +104,25 @@ def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:
     return list(groups.values())
 
 
-def read_jobs(
-    group: Sequence[Render], accept_truncated: bool = False, recipient: Recipient = "fixed graph"
-) -> list[Job]:
+def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipient) -> list[Job]:
     """Reads the files of one of the ``reading_groups``, and returns a job for each of its Renders.
 
     Raises ``DataError`` for any fault in the files that the host can detect before it decodes colour.
     """
     image = group[0].image
     if image.timestamp:
-        read = read_cached_frames if image.frame_cache else read_frames
-        frames = read([render.image for render in group])
-        return [
-            Job(render, np.frombuffer(data, np.uint8), None)
-            for render, data in zip(group, frames, strict=True)
-        ]
+        refs = [render.image for render in group]
+        frames = (
+            [np.frombuffer(data, np.uint8) for data in read_cached_frames(refs)]
+            if image.frame_cache
+            else read_frames(refs)
+        )
+        return [Job(render, data, None) for render, data in zip(group, frames, strict=True)]
     depth_blobs = [
         render.geometry.depth.blob for render in group if render.geometry and render.geometry.depth
     ]
     colour_contents, *depth_contents = read_together([image.blob, *depth_blobs[:1]])
-    colour, decode = _colour(group, colour_contents, accept_truncated, recipient)
-    encoded = np.frombuffer(colour.data, np.uint8)
+    colour, orientation, decode = _colour(group, colour_contents, accept_truncated, recipient)
     jobs = []
     for render in group:
         depth: Stored | EncodedDepth | None = None
@@ -119,14 +134,14 @@ def read_jobs(
             if depth is None:
                 depth = read_depth(geometry.depth, geometry.view, data)
             rasters = _read_rasters(geometry, data)
-        jobs.append(Job(render, encoded, depth, rasters, colour.orientation, decode))
-    return jobs
+        jobs.append(Job(render, colour, depth, rasters, orientation, decode))
+    return [*map(_shrunk, jobs)] if recipient == "graph" and _is_too_large(image) else jobs
 
 
 def _colour(
     group: Sequence[Render], data: Contents, accept_truncated: bool, recipient: Recipient
-) -> tuple[Encoded, Callable[[], NDArray[np.uint8]] | None]:
-    """Returns the group's image in the form that the recipient takes, and the ``decode`` of its jobs."""
+) -> tuple[NDArray[np.uint8], int, Callable[[], NDArray[np.uint8]] | None]:
+    """Returns the ``data``, the ``orientation`` and the ``decode`` of the group's jobs."""
     image = group[0].image
     encoded = encoded_for_dali(image, accept_truncated, data)
     can_turn = recipient != "fixed graph" and not any(render.geometry or render.view.turn for render in group)
@@ -134,8 +149,26 @@ def _colour(
         encoded = None
     decode = partial(decode_colour, image, accept_truncated, data)
     if recipient == "host" and (encoded is None or png.is_plain_colour(encoded.data)):
-        return Encoded(data), decode
-    return encoded or Encoded(as_ppm(image.size, decode().tobytes())), None
+        return np.frombuffer(data, np.uint8), 1, decode
+    # DALI decodes PNG on the CPU even beside a GPU, and more slowly than the host kernels do.
+    if encoded is None or (recipient == "graph" and (png.is_png(data) or _is_too_large(image))):
+        return np.ascontiguousarray(decode()), 1, None
+    return np.frombuffer(encoded.data, np.uint8), encoded.orientation, None
+
+
+def _is_too_large(image: ImageRef) -> bool:
+    return image.size.width * image.size.height * _CARD_BYTES_PER_PIXEL > Limit.GPU_BYTES.most
+
+
+def _shrunk(job: Job) -> Job:
+    """Returns a job of decoded pixels whose first resize the host has done."""
+    render, first = job.render, job.first_view
+    planes = Resampler(job.source_size, first, render.filter)(job.data, 0, 0)
+    size = first.turned_size
+    render = replace(
+        render, image=replace(render.image, size=size), view=ViewMap.whole(size, render.view.turned_size)
+    )
+    return replace(job, render=render, data=np.stack(list(planes), axis=-1))
 
 
 def _read_rasters(geometry: Geometry, depth_data: Contents | None) -> dict[str, Raster]:
@@ -155,11 +188,12 @@ def blank_job(size: Size, rasters: Iterable[str] = ()) -> Job:
     geometry = Geometry(None, view, Camera(1, 1, 0, 0, size), as_pose(np.eye(4)))
     render = Render(ImageRef(Blob("a blank"), _BLANK_SIZE), view, "cubic", UNIT, geometry=geometry)
     blank_rasters = {name: blank_raster(name, size) for name in rasters}
-    return Job(render, _black_jpeg(), np.zeros(size[::-1], np.uint16), blank_rasters)
+    return Job(render, black_jpeg(), np.zeros(size[::-1], np.uint16), blank_rasters)
 
 
 @cache
-def _black_jpeg() -> NDArray[np.uint8]:
+def black_jpeg() -> NDArray[np.uint8]:
+    """Returns the bytes of a small, black JPEG."""
     return np.frombuffer(encode(Image.new("RGB", _BLANK_SIZE), "JPEG"), np.uint8)
 
 

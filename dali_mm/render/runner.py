@@ -15,8 +15,8 @@ Graph = Callable[[Inputs], Sequence[Any]]
 
 MAX_BATCH = 8192
 """The largest number of samples in one run of a pipeline."""
-MAX_GPU_BATCH, MAX_GPU_THREADS = 256, 4
-"""On a GPU, the hardware decoder reserves memory for the largest batch, and each thread 16 MiB."""
+MAX_GPU_BATCH = 256
+"""On a GPU, the hardware decoder reserves memory for the largest batch."""
 
 
 def prefixed(source: Inputs, prefix: str) -> Inputs:
@@ -49,16 +49,10 @@ def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
     return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
 
 
-def limits(threads: int, device_id: int | None) -> dict[str, int]:
-    """Returns the largest batch and the number of threads for a pipeline on that GPU, or on the CPU."""
-    if device_id is None:
-        return {"batch_size": MAX_BATCH, "num_threads": threads}
-    return {"batch_size": MAX_GPU_BATCH, "num_threads": min(threads, MAX_GPU_THREADS)}
-
-
 def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:
     """Returns an unbuilt pipeline of the graph, whose inputs are fed by name."""
-    pipeline = HandDrivenPipeline(**limits(threads, device_id), device_id=device_id, prefetch_queue_depth=1)
+    batch_size = MAX_BATCH if device_id is None else MAX_GPU_BATCH
+    pipeline = HandDrivenPipeline(batch_size, threads, device_id, prefetch_queue_depth=1)
     with pipeline:
         pipeline.set_outputs(*graph(_fed_by_name))
     pipeline.enable_api_check(False)

@@ -13,6 +13,7 @@ from dali_mm.core.format import Format
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.step import FramedStep
 from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.checked import CheckedRenderer
 from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import Job, Recipient, Renderer, refusals
@@ -25,9 +26,16 @@ from dali_mm.util.threads import Workers
 
 def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
     """Returns the renderer that the placement names: the host renderer, or the one with DALI's operators."""
+    host = HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
     if placement.render == "host":
-        return HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
-    return OperatorRenderer(recipe, placement.threads, placement.device.index)
+        return host
+    operators = OperatorRenderer(recipe, placement.threads, placement.device.index)
+    return CheckedRenderer(recipe, operators, host, may_fall_back=placement.may_fall_back)
+
+
+def recipient_of(placement: Placement) -> Recipient:
+    """Returns what the files are read for under that placement."""
+    return "graph" if placement.render == "dali" else "host"
 
 
 def collate_step(format_: Format, step: FramedStep, pixels: Pixels, device: torch.device) -> Batch:
@@ -61,7 +69,7 @@ class BatchMaker:
         batch_of: Callable[[FramedStep, Pixels], Batch | None],
         spare_batches: int,
     ) -> None:
-        self.recipient: Recipient = "graph" if placement.render == "dali" else "host"
+        self.recipient = recipient_of(placement)
         self._batch_of = batch_of
         self.times = StageTimes()
         self._workers = Workers(placement.threads, "worker", partial(self.times.add, "render"))

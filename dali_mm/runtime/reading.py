@@ -22,7 +22,7 @@ _FILES_AHEAD = 128
 """Planning runs ahead by this many files or samples, but by no fewer than 2 steps and no more than 32."""
 _BYTES_AHEAD = 1 << 29
 """It also stops once the steps ahead would take this many bytes if all their images were decoded."""
-_ReadResults = list[Job | tuple[Render, DataError]]
+_ReadResults = list[tuple[Render, Job | DataError]]
 
 
 @dataclass(slots=True)
@@ -80,12 +80,11 @@ class Reader:
             known_faults = len(files.faults)
             reading, files.reading = files.reading, []
             for future in reading:
-                for result in result_of(future, lambda: self.threads):
+                for render, result in result_of(future, lambda: self.threads):
                     if isinstance(result, Job):
-                        files.read[result.render] = result
+                        files.read[render] = result
                     else:
-                        render, error = result
-                        files.faults[render] = error
+                        files.faults[render] = result
             if len(files.faults) == known_faults:
                 return
             self.frame_again(files)
@@ -119,11 +118,11 @@ class Reader:
             files.reading.append(self._local.submit(self._read, local_groups[first :: self._thread_count]))
 
     def _read(self, groups: Sequence[Sequence[Render]]) -> _ReadResults:
-        """Returns a job for each render that could be read, and the render with its error for each other."""
+        """Returns each render with its job, or with its error if it cannot be read."""
         results: _ReadResults = []
         for group in groups:
             try:
-                results += read_jobs(group, self._accept_truncated, self._recipient)
+                results += zip(group, read_jobs(group, self._accept_truncated, self._recipient), strict=True)
             except DataError as error:
                 if len(group) > 1 and not group[0].image.timestamp:
                     # One crop of a frame may have valid depth while another has none.

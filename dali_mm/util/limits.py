@@ -24,6 +24,7 @@ class Limit(Enum):
     FRAMES = 2_000_000
     INDEX_ENTRIES = 2_000_000_000
     READ_SECONDS = 300
+    GPU_BYTES = 1 << 30
 
     def __init__(self, default: int) -> None:
         self.variable = f"DALI_MM_MAX_{self._name_}"

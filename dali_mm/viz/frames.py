@@ -124,11 +124,12 @@ def _source_tile(render: Render) -> Tile:
     """Returns the source image with its crop outlined, or a blank tile with the error if it is unreadable."""
     caption = f"source: {render.image.size}, {render.image.blob.name.rpartition('/')[2]}"
     try:
-        (job,) = read_jobs([replace(render, geometry=None)], accept_truncated=True)
+        (job,) = read_jobs([replace(render, geometry=None)], True, "fixed graph")
     except DataError as error:
         return Tile(str(error), Image.new("RGB", (TILE_HEIGHT, TILE_HEIGHT), MISSING_COLOUR))
-    with Image.open(io.BytesIO(job.encoded.tobytes())) as file:
-        image = thumbnail(file.convert("RGB"))
+    image = thumbnail(
+        job.data if job.is_decoded else Image.open(io.BytesIO(job.data.tobytes())).convert("RGB")
+    )
     view = render.view
     scale = np.tile(np.divide(image.size, render.image.size), 2)
     box = np.rint(scale * (view.left, view.top, view.right, view.bottom)) - (0, 0, 1, 1)

@@ -64,7 +64,8 @@ def test_the_doctor_compares_the_renderers_and_says_why_there_is_no_gpu(command)
     assert 0 < report["differences"]["colour_levels"] < 1
     assert len(report["milliseconds_per_image"]) == 5
     assert report["libraries"] == {"nvjpeg": "loads", "nvtiff": "loads", "nvcomp": "loads"}
-    assert report["differences"]["tiff_depth"] == 0
+    assert report["differences"]["depth"] == 0
+    assert 0 < report["differences"]["picture_levels"] < 1
     assert report["gpu"] if torch.cuda.is_available() else report["why_no_gpu"]
 
 

@@ -26,7 +26,7 @@ def plain_pass(path):
 
 
 def frames_at(clip, indexes):
-    return [np.asarray(Image.open(io.BytesIO(data))) for data in read_frames([*map(clip.frame, indexes)])]
+    return read_frames([*map(clip.frame, indexes)])
 
 
 def assert_gives_the_plain_pass(path, count):

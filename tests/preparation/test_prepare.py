@@ -63,9 +63,11 @@ def test_the_graph_decodes_tiff_depth_itself(tmp_path, renderer, monkeypatch):
     recipe = once("scenes", write_scene(tmp_path / "raw"), epochs=4, views={"size": 42, "count": 3})
     expected, _ = load(recipe, **renderer)
     prepared, on_host, read_depth = prepare(tmp_path, recipe, depth="tiff"), [], jobs.read_depth
-    monkeypatch.setattr(jobs, "read_depth", lambda *given: on_host.append(1) or read_depth(*given))
+    monkeypatch.setattr(jobs, "read_depth", lambda *given: on_host.append(given[0]) or read_depth(*given))
     assert_identical(load(prepared, **renderer)[0], expected)
-    assert len(on_host) == (12 if renderer["render"] == "host" else 0)
+    assert len([ref for ref in on_host if ref.blob.name != "a trial"]) == (
+        12 if renderer["render"] == "host" else 0
+    )
 
 
 def test_a_view_without_depth_is_still_found_out(tmp_path, renderer):

@@ -13,11 +13,9 @@ from dali_mm.core.render import LEVELS, PICTURES, Canvas, Patches, Render
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.render.dali.graphs import PatchGraph
 from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import read_jobs, render_and_wait
-from dali_mm.render.runner import define
 from tests.support.files import photo
 
 TILES = Patches(16, 1, 1)
@@ -40,7 +38,12 @@ def rendered(name, renders):
         renderer = (
             HostRenderer(recipe.outputs, 1, workers, 1) if is_host else OperatorRenderer(recipe, 1, None)
         )
-        return render_and_wait(renderer, read_jobs(renders))[PICTURES].numpy().round().astype(np.uint8)
+        return (
+            render_and_wait(renderer, read_jobs(renders, False, "host" if is_host else "graph"))[PICTURES]
+            .numpy()
+            .round()
+            .astype(np.uint8)
+        )
 
 
 @pytest.mark.parametrize("name", ["host", "dali"])
@@ -59,10 +62,6 @@ def test_pictures_are_pasted_on_their_canvases(name):
         blocks = np.asarray(pasted).reshape(canvas.size.height // 16, 16, -1, 16, 3)
         expected += list(blocks.transpose(0, 2, 4, 1, 3).reshape(-1, 3 * 16 * 16))
     assert np.array_equal(rendered(name, renders), expected)
-
-
-def test_the_graph_that_pads_and_resizes_twice_can_be_defined_for_a_gpu():
-    assert define(PatchGraph("gpu", TILES, pads=True, resizes_twice=True), 1, None).serialize()
 
 
 @pytest.mark.parametrize("name", ["host", "dali"])

@@ -9,17 +9,22 @@ from nvidia.dali import backend
 
 from dali_mm.core.render import Patches
 from dali_mm.recipe.views import ColourOptions
-from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
+from dali_mm.render.dali.images import ImageGraph
+from dali_mm.render.dali.patches import PatchGraph
+from dali_mm.render.dali.views import ColourGraph, GeometryGraph, ViewGraph
 from dali_mm.render.runner import define
 
 GRAPHS = {
-    "views": lambda device: ViewGraph(device, ColourOptions(gamma=(0.5, 2), blur=0.5), turns=True),
-    "compressed views": lambda device: ViewGraph(device, ColourOptions(jpeg=0.5, blur=0.5), turns=False),
-    "plain views": lambda device: ViewGraph(device, None, turns=False),
-    "encoded depth": lambda device: ViewGraph(device, None, turns=False, depth="encoded"),
-    "pictures": lambda device: PatchGraph(device, Patches()),
-    "clips": lambda device: PatchGraph(device, Patches(), renders_per_patch=2),
+    "files": lambda device: ImageGraph(device, decodes=True),
+    "pixels": lambda device: ImageGraph(device, decodes=False),
+    "views": lambda device: ColourGraph(device, ColourOptions(gamma=(0.5, 2), blur=0.5), turns=True),
+    "compressed views": lambda device: ColourGraph(device, ColourOptions(jpeg=0.5, blur=0.5), turns=False),
+    "plain views": lambda device: ViewGraph(ColourGraph(device, None, turns=False, decodes=True)),
+    "encoded depth": lambda device: GeometryGraph(device, depth="encoded"),
+    "pictures": lambda device: PatchGraph(device, Patches(frames=1), places=True),
+    "plain pictures": lambda device: PatchGraph(device, Patches(), decodes=True),
 }
+WITH_DECODER = ("files", "plain views", "encoded depth", "plain pictures")
 
 
 def operators(graph):
@@ -35,7 +40,9 @@ def operators(graph):
 def test_pixels_are_decoded_to_the_gpu_and_stay_there(name):
     pipeline, found = operators(GRAPHS[name]("gpu"))
     assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
-    assert {device for schema, device, _ in found if "decoders" in schema} == {"mixed"}
+    assert [device for schema, device, _ in found if "decoders" in schema] == ["mixed"] * (
+        name in WITH_DECODER
+    )
     for schema, device, op in found:
         assert device in backend.GetSchema(schema).GetSupportedBackends(), schema
         assert "Python" not in schema
@@ -56,13 +63,13 @@ def test_the_cpu_runs_the_same_operators(name):
 
 
 def test_views_with_jitter_take_at_most_45_operators_on_the_device():
-    found = operators(ViewGraph("gpu", ColourOptions(), turns=False))[1]
+    found = operators(ViewGraph(ColourGraph("gpu", ColourOptions(), turns=False, decodes=True)))[1]
     assert 20 < sum(device != "cpu" and schema != "ExternalSource" for schema, device, _ in found) <= 45
 
 
-def test_decoders_for_a_gpu_reserve_little_memory():
-    on_gpu = define(GRAPHS["encoded depth"]("gpu"), 32, 0)
-    assert (on_gpu.max_batch_size, on_gpu.num_threads) == (256, 4)
+def test_a_decoder_for_a_gpu_has_all_threads_and_a_small_batch():
+    on_gpu = define(GRAPHS["files"]("gpu"), 32, 0)
+    assert (on_gpu.max_batch_size, on_gpu.num_threads) == (256, 32)
 
 
 BUILDS_A_DECODER = """

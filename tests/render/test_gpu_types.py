@@ -18,8 +18,10 @@ from dali_mm.geometry.camera import Size
 from dali_mm.media.depth import EncodedDepth
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.recipe.views import ColourOptions
-from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
+from dali_mm.render.dali.images import ImageGraph
+from dali_mm.render.dali.patches import PatchGraph
 from dali_mm.render.dali.renderer import copy_to_torch, warm_up_jobs
+from dali_mm.render.dali.views import ColourGraph, GeometryGraph
 from dali_mm.render.jobs import blank_job
 from dali_mm.render.runner import Runner
 
@@ -38,9 +40,19 @@ TAKES = {
     "_ArithmeticGenericOp": (ANY_TYPE - {"FLOAT16"}, lambda shape, layout: len(shape) <= 6),
     "CropMirrorNormalize": (SAMPLED | {"INT32", "FLOAT16"}, lambda shape, layout: 3 <= len(shape) <= 5),
     "SequenceRearrange": (ANY_TYPE, lambda shape, layout: layout[:1] in ("", "F")),
+    "Slice": (ANY_TYPE - {"BOOL"}, lambda shape, layout: len(shape) <= 4),
     "Transpose": (ANY_TYPE, lambda shape, layout: len(shape) <= 16),
 } | dict.fromkeys(
-    ["Reshape", "Squeeze", "ExpandDims", "Cat", "Cast", "_TensorSubscript", "_SubscriptDimCheck"],
+    [
+        "Reshape",
+        "Squeeze",
+        "ExpandDims",
+        "Cat",
+        "Cast",
+        "PermuteBatch",
+        "_TensorSubscript",
+        "_SubscriptDimCheck",
+    ],
     (ANY_TYPE, lambda shape, layout: True),
 )
 
@@ -57,21 +69,26 @@ VIEW_JOBS = {
 ALL_COLOUR = ColourOptions(gamma=(0.5, 2), blur=0.5)
 
 
-def patch_job(patches, output="pictures"):
-    render = replace(BLANK.render, patches=patches, output=output, is_video_frame=output == "clips")
-    return replace(BLANK, render=render)
+def colour(options, turns=False, pixels="float32"):
+    return ColourGraph("cpu", options, turns, outputs=OutputOptions(pixels=pixels), decodes=True), BLANK
+
+
+def patches(layout, **options):
+    return PatchGraph("cpu", layout, decodes=True, **options), replace(
+        BLANK, render=replace(BLANK.render, patches=layout)
+    )
 
 
 CASES = {
-    **{depth: (ViewGraph("cpu", ALL_COLOUR, True, depth=depth), job) for depth, job in VIEW_JOBS.items()},
-    **{
-        pixels: (ViewGraph("cpu", None, False, outputs=OutputOptions(pixels=pixels)), BLANK)
-        for pixels in ("uint8", "float16", "bfloat16")
-    },
-    "jpeg": (ViewGraph("cpu", ColourOptions(jpeg=0.5, blur=0.5), False), BLANK),
-    "pictures": (PatchGraph("cpu", Patches(), outputs=OutputOptions(pixels="float16")), patch_job(Patches())),
-    "tiles": (PatchGraph("cpu", Patches(14, 1, 1, True)), patch_job(Patches(14, 1, 1, True))),
-    "clips": (PatchGraph("cpu", Patches(), renders_per_patch=2), patch_job(Patches(), "clips")),
+    "files": (ImageGraph("cpu", decodes=True), BLANK),
+    "pixels": (ImageGraph("cpu", decodes=False), replace(BLANK, data=np.zeros((64, 64, 3), np.uint8))),
+    **{depth: (GeometryGraph("cpu", depth=depth), job) for depth, job in VIEW_JOBS.items()},
+    **{pixels: colour(None, pixels=pixels) for pixels in ("uint8", "float16", "bfloat16")},
+    "all colour": colour(ALL_COLOUR, turns=True),
+    "jpeg": colour(ColourOptions(jpeg=0.5, blur=0.5)),
+    "pictures": patches(Patches(), outputs=OutputOptions(pixels="float16")),
+    "tiles": patches(Patches(14, 1, 1, True)),
+    "turned, resized twice and padded": patches(Patches(frames=1), places=True),
 }
 
 
@@ -91,7 +108,7 @@ def refused_inputs(graph, inputs):
         return taken + outputs
 
     batches, refused = Runner(with_every_input, 1).run(inputs), []
-    assert len(schemas) >= 3
+    assert len(schemas) >= 2
     for schema, batch in zip(schemas, batches, strict=False):
         dtypes, takes_shape = TAKES["reductions" if schema.startswith("reductions") else schema]
         if batch.dtype.name not in dtypes or not takes_shape(batch.shape()[0], batch.layout()):
@@ -102,7 +119,8 @@ def refused_inputs(graph, inputs):
 @pytest.mark.parametrize("name", CASES)
 def test_no_operator_gets_what_its_gpu_form_refuses(name):
     graph, job = CASES[name]
-    assert refused_inputs(graph, graph.inputs([job] * 2)) == []
+    files = {"encoded": [job.data] * 2} if getattr(graph, "decodes", False) else {}
+    assert refused_inputs(graph, graph.inputs([job] * 2) | files) == []
 
 
 def test_an_input_that_only_the_cpu_takes_is_found():
@@ -113,14 +131,13 @@ def test_an_input_that_only_the_cpu_takes_is_found():
     assert refused == [("_ArithmeticGenericOp", "FLOAT")]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_warm_up_is_a_large_batch_that_the_graph_takes(name):
-    graph, job = CASES[name]
-    assert len(Runner(graph, 1).run(graph.inputs(warm_up_jobs(job)))[0]) == 256
+def test_the_warm_up_decodes_the_largest_batch():
+    graph = ImageGraph("cpu", decodes=True)
+    inputs = graph.inputs(warm_up_jobs())
+    assert len(Runner(graph, 1).run(inputs)[0]) == len(set(inputs["first_use"])) == 256
 
 
-def test_parts_are_copied_into_one_tensor_of_torchs_own():
-    runner = Runner(lambda source: [source("values", types.FLOAT, 1) + 1], 1)
+def test_an_output_is_copied_into_a_tensor_of_torchs_own():
     values = np.arange(15, dtype=np.float32).reshape(5, 3)
-    parts = [runner.run({"values": part})[0].as_tensor() for part in (values[:2], values[2:])]
-    assert copy_to_torch(parts, torch.device("cpu")).tolist() == (values + 1).tolist()
+    (output,) = Runner(lambda source: [source("values", types.FLOAT, 1) + 1], 1).run({"values": values})
+    assert copy_to_torch(output.as_tensor(), torch.device("cpu")).tolist() == (values + 1).tolist()

@@ -104,7 +104,7 @@ def test_a_portrait_waits_for_its_renderer_as_a_file(tmp_path, renderer, monkeyp
     read = []
     monkeypatch.setattr(reading, "read_jobs", lambda *a: read.append(jobs.read_jobs(*a)) or read[-1])
     load(once("conversations", rows), **renderer)
-    assert [len(job.encoded) for (job,) in read] == [(tmp_path / "a.jpg").stat().st_size]
+    assert [len(job.data) for (job,) in read] == [(tmp_path / "a.jpg").stat().st_size]
 
 
 def test_reading_ahead_stops_at_a_number_of_bytes(tmp_path, monkeypatch):

@@ -260,6 +260,8 @@ def test_another_world_size_trains_each_answer_once(thinking_recipe):
         with Loader(thinking_recipe, device="cpu", rank=rank, world_size=3) as loader:
             loader.load_state_dict(states)
             batches += [batch for batch in loader if not batch.is_filler]
-    trained = sorted(thinking_recipe["tokenizer"].decode(labels) for _, labels in samples_of(batches))
+    trained = sorted(
+        thinking_recipe["tokenizer"].decode(labels) for _, labels in samples_of(batches) if labels
+    )
     expected = [f"Thought {row}.{n}</think>A{n}<|im_end|>" for row in range(8) for n in range(1 + row % 4)]
     assert trained == expected

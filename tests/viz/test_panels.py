@@ -138,7 +138,7 @@ def test_a_batch_displays_itself_wherever_it_has_been(tmp_path):
     (batch,), _ = load(write_mix(tmp_path), 1)
     assert "<img" in batch.to(torch.bfloat16)._repr_html_()
     assert len(list(scenes_of(batch))) == np.count_nonzero(batch.img_per_seq_lens)
-    for bare in (Batch(batch.to_dict()), pickle.loads(pickle.dumps(batch))):
+    for bare in (Batch({"packed_text_ids": batch.packed_text_ids}), pickle.loads(pickle.dumps(batch))):
         assert "packed_text_ids" in bare._repr_html_()
         with pytest.raises(Error, match="as a Loader gave it"):
             viz.page(bare)

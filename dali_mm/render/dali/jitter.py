@@ -16,6 +16,7 @@ import numpy as np
 from nvidia.dali import fn, math, types
 
 from dali_mm.core.render import GREY, Adjust, Jitter
+from dali_mm.render.dali.operators import on_device
 from dali_mm.render.runner import Inputs, prefixed
 
 _SIDES = ("before.", "after.")
@@ -30,21 +31,17 @@ _SLOPE = 1e6 * (np.roll(_IDENTITY, -1, axis=1) - np.roll(_IDENTITY, 1, axis=1))
 
 def jittered(source: Inputs, pixels: Any, device: str) -> Any:
     """Returns a node of the jittered pixels, as float HWC in [0, 1]."""
-
-    def on_device(name: str, dtype: Any, ndim: int) -> Any:
-        node = source(name, dtype, ndim)
-        return node.gpu() if device == "gpu" else node
-
+    moved = on_device(source, device)
     before, after = _SIDES
-    pixels = _side(prefixed(source, before), prefixed(on_device, before), pixels)
-    pixels = _shift_hue(source, on_device, pixels)
-    pixels = _side(prefixed(source, after), prefixed(on_device, after), pixels)
+    pixels = _side(prefixed(source, before), prefixed(moved, before), pixels)
+    pixels = _shift_hue(source, moved, pixels)
+    pixels = _side(prefixed(source, after), prefixed(moved, after), pixels)
     return fn.coord_transform(pixels, M=source("last", types.FLOAT, 2))
 
 
-def _side(source: Inputs, on_device: Inputs, pixels: Any) -> Any:
+def _side(source: Inputs, moved: Inputs, pixels: Any) -> Any:
     """Returns the pixels after saturation, contrast and saturation, with a clamp before and after each."""
-    whites = [on_device(f"white{slot}", types.FLOAT, 0) for slot in range(4)]
+    whites = [moved(f"white{slot}", types.FLOAT, 0) for slot in range(4)]
     pixels = math.min(pixels, whites[0])
     pixels = math.clamp(fn.coord_transform(pixels, M=source("matrix1", types.FLOAT, 2)), 0.0, whites[1])
     offset = fn.reductions.mean(fn.coord_transform(pixels, M=source("to_offset", types.FLOAT, 2)))
@@ -52,7 +49,7 @@ def _side(source: Inputs, on_device: Inputs, pixels: Any) -> Any:
     return math.clamp(fn.coord_transform(pixels, M=source("matrix3", types.FLOAT, 2)), 0.0, whites[3])
 
 
-def _shift_hue(source: Inputs, on_device: Inputs, pixels: Any) -> Any:
+def _shift_hue(source: Inputs, moved: Inputs, pixels: Any) -> Any:
     """Returns the pixels with their hue shifted, as torchvision shifts it.
 
     As the hue goes round, each channel follows a triangle wave that is cut off at the pixel's least and
@@ -63,7 +60,7 @@ def _shift_hue(source: Inputs, on_device: Inputs, pixels: Any) -> Any:
     greatest = fn.reductions.max(pixels, axes=2, keep_dims=True)
     wave = fn.coord_transform(pixels, M=source("wave", types.FLOAT, 2)) + (least + greatest)
     slope = fn.coord_transform(pixels, M=source("slope", types.FLOAT, 2))
-    step = math.clamp(slope, on_device("step_down", types.FLOAT, 0), on_device("step_up", types.FLOAT, 0))
+    step = math.clamp(slope, moved("step_down", types.FLOAT, 0), moved("step_up", types.FLOAT, 0))
     return math.min(math.max(wave + step * (greatest - least), least), greatest)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from nvidia.dali import Pipeline, fn, types
 
 from dali_mm.core.pixels import Pixels
@@ -22,9 +23,10 @@ from dali_mm.geometry.turns import turn_size
 from dali_mm.media.colour import as_ppm
 from dali_mm.media.header import load_as_stored, open_image
 from dali_mm.render.codecs import building
-from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
+from dali_mm.render.dali.patches import PatchGraph
+from dali_mm.render.dali.views import ViewGraph
 from dali_mm.render.jobs import Job, blank_job, by_output
-from dali_mm.render.runner import limits, prefixed
+from dali_mm.render.runner import MAX_BATCH, prefixed
 
 _MAX_GPU_IMAGES = 2048
 """A step is one batch here, so a GPU's usual largest batch would be too small."""
@@ -49,14 +51,12 @@ class SelfFedPipeline(Pipeline):
         device_id: int | None,
         seed: int,
     ) -> None:
-        self._is_on_gpu, sizes = device_id is not None, limits(num_threads, device_id)
-        sizes["batch_size"] = max(sizes["batch_size"], _MAX_GPU_IMAGES)
+        self._is_on_gpu = device_id is not None
+        max_batch = _MAX_GPU_IMAGES if self._is_on_gpu else MAX_BATCH
         self._was_built = False
-        super().__init__(**sizes, device_id=device_id, seed=seed)
+        super().__init__(max_batch, num_threads, device_id, seed=seed)
         self._graphs = {"views.": views, "pictures.": pictures}
-        feed = _Feed(
-            self._graphs, next_step, FIRST_BATCH["gpu" if self._is_on_gpu else "cpu"], sizes["batch_size"]
-        )
+        feed = _Feed(self._graphs, next_step, FIRST_BATCH["gpu" if self._is_on_gpu else "cpu"], max_batch)
         self._view_outputs = ("colour", *views.names) if views else ()
         self.output_map = ["step", *self._view_outputs]
         if pictures:
@@ -126,7 +126,7 @@ class _Feed:
         """Returns all inputs of a step by name, padded with blank jobs to the same batch size."""
         jobs_by_output = by_output(jobs)
         views = jobs_by_output.pop(VIEWS, [])
-        if views and not self._graphs["views."].turns:
+        if views and not self._graphs["views."].colour.turns:
             views = [_with_turned_source(job) if job.render.view.turn else job for job in views]
         pictures = [job for output_jobs in jobs_by_output.values() for job in output_jobs]
         batch_size, self._min_batch = max(self._min_batch, len(views), len(pictures)), 1
@@ -142,8 +142,16 @@ class _Feed:
                 rasters = graph.rasters if isinstance(graph, ViewGraph) else ()
                 blank = blank_job(graph_jobs[0].render.size if graph_jobs else Size(side, side), rasters)
                 padded = graph_jobs + [blank] * (batch_size - len(graph_jobs))
-                inputs |= {prefix + name: values for name, values in graph.inputs(padded).items()}
+                own = graph.inputs(padded) | {"encoded": [*map(_as_file, padded)]}
+                inputs |= {prefix + name: values for name, values in own.items()}
         return inputs
+
+
+def _as_file(job: Job) -> NDArray[np.uint8]:
+    """Returns the job's image for the graph's decoder, which takes decoded pixels as a PPM."""
+    return (
+        np.frombuffer(as_ppm(job.source_size, job.data.tobytes()), np.uint8) if job.is_decoded else job.data
+    )
 
 
 def _with_turned_source(job: Job) -> Job:
@@ -152,12 +160,12 @@ def _with_turned_source(job: Job) -> Job:
     The graph is built before any scene is read, so it has no operator for frames that lie on their side.
     """
     render = job.render
-    with open_image(render.image.blob.name, io.BytesIO(job.encoded.tobytes())) as image:
+    with open_image(render.image.blob.name, io.BytesIO(_as_file(job).tobytes())) as image:
         pixels = np.rot90(np.asarray(load_as_stored(image).convert("RGB")), render.view.turn)
     size = turn_size(render.image.size, render.view.turn)
     view = render.view.of_turned_source(render.image.size)
     return replace(
         job,
         render=replace(render, image=replace(render.image, size=size), view=view),
-        encoded=np.frombuffer(as_ppm(size, pixels.tobytes()), np.uint8),
+        data=pixels,
     )

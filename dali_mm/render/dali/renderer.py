@@ -1,9 +1,17 @@
-"""Implements ``render="dali"``: all work after reading happens in DALI operators, on a GPU or on the CPU."""
+"""Implements ``render="dali"``: all work after reading happens in DALI operators, on a GPU or on the CPU.
 
-from collections.abc import Iterator, Sequence
+One pipeline decodes files, one uploads pixels that the host has decoded, and one for each kind of output
+takes its images from either. No pipeline depends on what a step holds, and a step is divided into runs that
+each fit ``Limit.GPU_BYTES``. So DALI needs no more of the card later than it claims at the start.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import accumulate, groupby
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,22 +19,29 @@ from nvidia.dali import backend
 from nvidia.dali.plugin.pytorch import feed_ndarray, to_torch_type
 from torch.utils.dlpack import from_dlpack
 
-from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
 from dali_mm.core.render import VIEWS
 from dali_mm.geometry.camera import Size
-from dali_mm.geometry.view_map import ViewMap
-from dali_mm.media.depth import EncodedDepth, read_depth
-from dali_mm.media.encoding import encode_tiff
+from dali_mm.media.depth import EncodedDepth
 from dali_mm.plan.view_settings import augmentations_in_use
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.render.dali.graphs import PatchGraph, ViewGraph
+from dali_mm.render.dali.images import ImageGraph
+from dali_mm.render.dali.operators import IMAGES
+from dali_mm.render.dali.patches import PatchGraph
+from dali_mm.render.dali.views import ColourGraph, DepthInput, GeometryGraph
 from dali_mm.render.decoder import FAILURES, Decoder, check_pictures
 from dali_mm.render.jobs import Job, Refusals, blank_job, by_output
-from dali_mm.render.runner import Runner, limits
+from dali_mm.render.runner import MAX_GPU_BATCH, Runner
+from dali_mm.util.limits import Limit
 
-_Graph = ViewGraph | PatchGraph
+_Graph = ImageGraph | ColourGraph | GeometryGraph | PatchGraph
 
-_WARM_UP_IMAGES = 256
+_VIEW_BYTES, _PATCH_BYTES, _GEOMETRY_BYTES = 96, 48, 64
+"""The bytes that each graph's intermediate results take for one output pixel."""
+_LAUNCHING_THREADS = 2
+"""A GPU pipeline without a decoder only launches kernels, so it needs no more threads."""
+
+_open_on_gpu: "WeakSet[OperatorRenderer]" = WeakSet()
 
 
 class OperatorRenderer:
@@ -37,9 +52,10 @@ class OperatorRenderer:
     def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
         self._gpu, self._threads = gpu, threads
         self._device = "cpu" if gpu is None else "gpu"
-        self._outputs = recipe.outputs
-        colour, turns = augmentations_in_use(recipe)
-        self._view_graph = ViewGraph(self._device, colour, turns, outputs=recipe.outputs, depth="short")
+        self._torch_device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self._outputs, self._max_bytes = recipe.outputs, Limit.GPU_BYTES.most
+        colour = augmentations_in_use(recipe).colour
+        self._colour_graph = ColourGraph(self._device, colour, turns=True, outputs=recipe.outputs)
         self._runners: dict[_Graph, Runner] = {}
         # The GPU decoders fall back on the CPU decoder, so that decoder can find the files that they refuse.
         self._decoder = Decoder()
@@ -58,11 +74,10 @@ class OperatorRenderer:
         try:
             if self._gpu is None:  # Beside a GPU, this would slow the loader to the host's pace.
                 check_pictures(jobs, self._threads)
+            elif jobs and not self._runners:
+                self._claim_card(self._gpu)
             for name, output_jobs in by_output(jobs).items():
-                if name == VIEWS:
-                    pixels |= self._views(output_jobs)
-                else:
-                    pixels[name] = self._patch_rows(output_jobs)
+                pixels |= self._views(output_jobs) if name == VIEWS else {name: self._patches(output_jobs)}
         except FAILURES:
             refused: Future[Refusals] = Future()
             refused.set_result(self._decoder.refusals(jobs))
@@ -72,99 +87,145 @@ class OperatorRenderer:
         return pixels, []
 
     def close(self) -> None:
-        """Drops all pipelines, and releases the GPU memory that DALI no longer uses."""
+        """Drops all pipelines. The last renderer on a GPU also releases the pool that they all share."""
         for runner in (*self._runners.values(), self._decoder):
             runner.close()
-        if self._gpu is not None:
-            backend.ReleaseUnusedMemory()
+        if self in _open_on_gpu:
+            _open_on_gpu.discard(self)
+            if not _open_on_gpu:
+                backend.ReleaseUnusedMemory()
 
-    def _views(self, jobs: Sequence[Job]) -> Pixels:
-        """Returns the views' colour and geometry. Depth stays encoded only if it is so in every job."""
-        graph = replace(self._view_graph, rasters=tuple(jobs[0].rasters))
-        if any(job.render.view.turn for job in jobs):
-            graph = replace(graph, turns=True)
-        if all(isinstance(job.depth, EncodedDepth) for job in jobs):
-            graph = replace(graph, depth="encoded")
-        else:
-            jobs = [_with_decoded_depth(job) for job in jobs]
-            is_float = any(getattr(job.depth, "dtype", None) == "float32" for job in jobs)
-            graph = replace(graph, depth="float" if is_float else "short")
-        parts = [[output.as_tensor() for output in outputs] for outputs in self._run(graph, jobs)]
-        colour, *geometry = map(self._joined, zip(*parts, strict=True))
-        pixels = dict(zip(graph.names, geometry, strict=True))
-        return {VIEWS: colour.to(pixel_type(self._outputs)), **pixels}
+    def _claim_card(self, gpu: int) -> None:
+        """Builds the decoder and fills DALI's pool, which cannot take memory back from torch's later."""
+        _open_on_gpu.add(self)
+        # The hardware decoder permanently keeps the share that it took of its first batch.
+        self._run(ImageGraph(self._device, decodes=True), warm_up_jobs())
+        backend.PreallocateDeviceMemory(int(self._max_bytes), gpu)
 
-    def _patch_rows(self, jobs: Sequence[Job]) -> Any:
+    def _views(self, jobs: Sequence[Job]) -> dict[str, torch.Tensor]:
+        """Returns the views' colour, geometry and rasters."""
+        count, (width, height) = len(jobs), jobs[0].render.size
+        pixels = {VIEWS: self._empty((count, 3, height, width), pixel_type(self._outputs))}
+        for indexes, output in self._rendered(self._colour_graph, jobs, _VIEW_BYTES):
+            _place(self._tensor(output.as_tensor()), indexes, range(count + 1), pixels[VIEWS])
+        for name in self._outputs.geometry:
+            dtype = torch.bool if name == "mask" else torch.float32
+            pixels[name] = self._empty((count, height, width, *GEOMETRY_CHANNELS[name]), dtype)
+        if self._outputs.geometry:
+            graph = GeometryGraph(self._device, self._outputs, depth_input(jobs))
+            jobs = jobs if graph.depth == "encoded" else [job.with_decoded_depth() for job in jobs]
+            for indexes in self._runs(range(count), lambda index: _geometry_bytes(jobs[index])):
+                outputs = self._run(graph, [jobs[index] for index in indexes])
+                for name, output in zip(self._outputs.geometry, outputs, strict=True):
+                    _place(self._tensor(output.as_tensor()), indexes, range(count + 1), pixels[name])
+        for name in jobs[0].rasters:  # They are decoded and sampled on the host.
+            rasters = torch.from_numpy(np.stack([job.rasters[name] for job in jobs]))
+            pixels[name] = rasters.to(self._torch_device)
+        return pixels
+
+    def _patches(self, jobs: Sequence[Job]) -> torch.Tensor:
         """Returns the patches of one output's pictures, as a tensor with one row per patch."""
-        patches = jobs[0].render.patches
+        patches, group = jobs[0].render.patches, jobs[0].render.renders_per_patch
         assert patches is not None
-        graph = PatchGraph(
-            self._device,
-            patches,
-            jobs[0].render.renders_per_patch,
-            outputs=self._outputs,
-            pads=any(job.render.canvas for job in jobs),
-            resizes_twice=any(job.render.via for job in jobs),
-            turns=any(job.first_view.turn for job in jobs),
-        )
-        parts = [
-            output.as_reshaped_tensor([sum(shape[0] for shape in output.shape()), patches.values_per_patch])
-            for (output,) in self._run(graph, jobs)
-        ]
-        return self._joined(parts).to(pixel_type(self._outputs))
+        graph = PatchGraph(self._device, replace(patches, frames=1), outputs=self._outputs, places=True)
+        area = patches.side**2
+        starts = [0, *accumulate(math.prod(job.render.size) // area for job in jobs[::group])]
+        rows = self._empty((starts[-1], 3, patches.frames, area), pixel_type(self._outputs))
+        # A picture fills all frames of its patches, and a video's frames take turns.
+        for frame, target in enumerate(rows.split(patches.frames // group, dim=2)):
+            for indexes, output in self._rendered(graph, jobs[frame::group], _PATCH_BYTES):
+                count = sum(starts[index + 1] - starts[index] for index in indexes)
+                _place(self._tensor(output.as_reshaped_tensor([count, 3, 1, area])), indexes, starts, target)
+        return rows.flatten(1)
 
-    def _run(self, graph: _Graph, jobs: Sequence[Job]) -> Iterator[Sequence[Any]]:
-        """Yields the graph's outputs for each batch of as many jobs as its pipeline takes."""
+    def _rendered(
+        self, graph: ColourGraph | PatchGraph, jobs: Sequence[Job], pixel_bytes: int
+    ) -> Iterator[tuple[list[int], Any]]:
+        """Yields the indexes of the jobs of each run, with the graph's output for them."""
+        for decodes in (True, False):
+            own = [index for index, job in enumerate(jobs) if job.is_decoded != decodes]
+            for indexes in self._runs(own, lambda index: _colour_bytes(jobs[index], pixel_bytes)):
+                run_jobs = [jobs[index] for index in indexes]
+                (images,) = self._run(ImageGraph(self._device, decodes), run_jobs)
+                yield indexes, self._run(graph, run_jobs, {IMAGES: images})[0]
+
+    def _runs(self, indexes: Sequence[int], bytes_of: Callable[[int], float]) -> Iterator[list[int]]:
+        """Divides jobs into runs that fit DALI's share of the card. A job that does not fit runs alone."""
+        run: list[int] = []
+        total = 0.0
+        for index in indexes:
+            needed = bytes_of(index)
+            if run and (total + needed > self._max_bytes or len(run) == MAX_GPU_BATCH):
+                yield run
+                run, total = [], 0
+            run.append(index)
+            total += needed
+        if run:
+            yield run
+
+    def _run(self, graph: _Graph, jobs: Sequence[Job], more: dict[str, Any] | None = None) -> Sequence[Any]:
         if graph not in self._runners:
-            self._runners[graph] = Runner(graph, self._threads, self._gpu)
-            if self._gpu is not None:
-                self._runners[graph].run(graph.inputs(warm_up_jobs(jobs[0])))
-        max_jobs = limits(self._threads, self._gpu)["batch_size"] * jobs[0].render.renders_per_patch
-        for start in range(0, len(jobs), max_jobs):
-            yield self._runners[graph].run(graph.inputs(jobs[start : start + max_jobs]))
+            has_decoder = getattr(graph, "decodes", False) or getattr(graph, "depth", None) == "encoded"
+            threads = self._threads if has_decoder or self._gpu is None else _LAUNCHING_THREADS
+            self._runners[graph] = Runner(graph, threads, self._gpu)
+        return self._runners[graph].run(graph.inputs(jobs) | (more or {}))
 
-    def _joined(self, parts: Sequence[Any]) -> torch.Tensor:
-        """Joins DALI tensors into a torch tensor. On the CPU, one part (the usual case) is not copied."""
-        if self._gpu is not None:
-            return copy_to_torch(parts, torch.device("cuda", self._gpu))
-        tensors = [from_dlpack(part) for part in parts]
-        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._torch_device)
+
+    def _tensor(self, output: Any) -> torch.Tensor:
+        return from_dlpack(output) if self._gpu is None else copy_to_torch(output, self._torch_device)
 
 
-def warm_up_jobs(example: Job) -> list[Job]:
-    """Returns a large batch of blank jobs for the first run of the graph that takes ``example``.
-
-    The hardware decoder permanently keeps the share that it took of the first batch, so that batch is large.
-    """
-    side = example.render.patches.side * example.render.patches.merge if example.render.patches else 2
-    batch_size = _WARM_UP_IMAGES if side <= 64 else _WARM_UP_IMAGES // 4
-    count = batch_size * example.render.renders_per_patch
-    blank = blank_job(Size(side, side), example.rasters)
-    if isinstance(example.depth, EncodedDepth):
-        tiff = np.frombuffer(encode_tiff(np.zeros((side, side), np.uint16)), np.uint8)
-        blank = replace(blank, depth=EncodedDepth(tiff, ViewMap.whole(Size(side, side), Size(side, side))))
-    return [blank] * count
+def depth_input(jobs: Sequence[Job]) -> DepthInput:
+    """Returns how the depth of a step's views is fed. It stays encoded only if it is so in every job."""
+    if all(isinstance(job.depth, EncodedDepth) for job in jobs):
+        return "encoded"
+    return "float" if any(getattr(job.depth, "dtype", None) == "float32" for job in jobs) else "short"
 
 
-def copy_to_torch(parts: Sequence[Any], device: torch.device) -> torch.Tensor:
-    """Returns the DALI tensors concatenated into memory that torch owns.
+def warm_up_jobs() -> list[Job]:
+    """Returns the largest batch of files that a decoder takes, all of them small and blank."""
+    blank = blank_job(Size(2, 2))
+    return [replace(blank, data=blank.data.copy()) for _ in range(MAX_GPU_BATCH)]
+
+
+def copy_to_torch(tensor: Any, device: torch.device) -> torch.Tensor:
+    """Returns a DALI tensor's values in memory that torch owns.
 
     Freeing DALI's memory synchronises the whole device, which is forbidden during a CUDA graph capture.
     """
-    lengths = [part.shape()[0] for part in parts]
-    joined = torch.empty(
-        sum(lengths), *parts[0].shape()[1:], dtype=to_torch_type[parts[0].dtype], device=device
-    )
+    copy = torch.empty(tensor.shape(), dtype=to_torch_type[tensor.dtype], device=device)
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    for part, target in zip(parts, joined.split(lengths), strict=True):
-        feed_ndarray(part, target, stream)
+    feed_ndarray(tensor, copy, stream)
     if stream is not None:
-        stream.synchronize()  # The copies must finish before DALI reuses its memory.
-    return joined
+        stream.synchronize()  # The copy must finish before DALI reuses its memory.
+    return copy
 
 
-def _with_decoded_depth(job: Job) -> Job:
-    geometry = job.render.geometry
-    if not (geometry and isinstance(job.depth, EncodedDepth)):
-        return job
-    return replace(job, depth=read_depth(geometry.depth, geometry.view, job.depth.encoded.tobytes()))
+def _place(values: torch.Tensor, indexes: Sequence[int], starts: Sequence[int], target: torch.Tensor) -> None:
+    """Copies a run's values to their jobs' rows of ``target``, where job n begins at ``starts[n]``."""
+    taken = 0
+    for _, neighbours in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]):
+        own = [index for _, index in neighbours]
+        rows = target[starts[own[0]] : starts[own[-1] + 1]]
+        rows.copy_(values[taken : taken + len(rows)])
+        taken += len(rows)
+
+
+def _colour_bytes(job: Job, pixel_bytes: int) -> float:
+    """Estimates the memory for a job: its image twice, the floats inside two resizes, and its output."""
+    sizes = job.source_size, job.render.first_view.size, job.render.size
+    source, first, last = map(math.prod, sizes)
+    return (
+        6 * source
+        + 12 * (math.sqrt(source * first) + math.sqrt(first * last))
+        + 6 * first
+        + pixel_bytes * last
+    )
+
+
+def _geometry_bytes(job: Job) -> float:
+    depth = job.render.geometry and job.render.geometry.depth
+    decoded = 6 * math.prod(depth.size) if depth and isinstance(job.depth, EncodedDepth) else 0
+    return decoded + _GEOMETRY_BYTES * math.prod(job.render.size)

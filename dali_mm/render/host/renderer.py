@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
 from dali_mm.core.render import LEVELS, VIEWS, Normalisation, Render
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.render.decoder import FAILURES, Decoder, is_checked
@@ -27,7 +27,6 @@ from dali_mm.render.host.resample import Resampler, resized
 from dali_mm.render.host.simd import CARRIERS
 from dali_mm.render.jobs import Job, Refusals, by_output
 
-_CHANNELS = {"depth": (), "mask": (), "points": (3,)}
 _MAX_PIXELS_PER_CALL = 5_500_000
 """The most source pixels in one call to DALI, unless a single image has more. Fewer would need more calls.
 More would not fit in the cache, and would be allocated as fresh pages."""
@@ -66,7 +65,7 @@ class HostRenderer:
             tensors, outputs = self._views(output_jobs) if name == VIEWS else self._patch_rows(output_jobs)
             pixels |= tensors
             for output in outputs:
-                by_image[id(output.job.encoded)].append(output)
+                by_image[id(output.job.data)].append(output)
         chunks = self._chunks(list(by_image.values()))
         return pixels, [self._workers.submit(self._render_chunk, chunk) for chunk in chunks]
 
@@ -83,7 +82,7 @@ class HostRenderer:
         colour = self._pools[VIEWS].take((count, 3, height, width), CARRIERS[self._outputs.pixels])
         geometry = {
             name: self._pools[name].take(
-                (count, height, width, *_CHANNELS[name]), bool if name == "mask" else np.float32
+                (count, height, width, *GEOMETRY_CHANNELS[name]), bool if name == "mask" else np.float32
             )
             for name in self._outputs.geometry
         }
@@ -93,7 +92,7 @@ class HostRenderer:
         }
 
         def write(index: int, planes: NDArray[np.uint8]) -> None:
-            render, stored = jobs[index].render, jobs[index].depth
+            render, stored = jobs[index].render, jobs[index].with_decoded_depth().depth
             # The kernels do not check bounds, so the shapes are checked here.
             if not (
                 render.geometry
