@@ -119,7 +119,7 @@ class Conversations(RowSource):
     def _turns(self, row: dict[str, Any], reader: MessageReader) -> list[Turn]:
         notices = reader.content.notices
         turns = reader.turns(take_messages(row, self._passed_through, notices))
-        own_system = next((turn for turn in turns if turn.role == "system"), None)
+        own_system = next((turn for turn in turns if turn.role == "system"), None) if row else None
         if own_system:  # A system prompt that says something else stays in the row, and is reported.
             take(row, [key for key in _SYSTEM_KEYS if (row.get(key),) == own_system.parts])
         elif system := take(row, _SYSTEM_KEYS):

@@ -25,6 +25,8 @@ class Placeholder:
 
     medium: str
     spellings: re.Pattern[str]
+    initials: str = "<"
+    """The characters with which the spellings begin."""
 
     @property
     def text(self) -> str:
@@ -40,16 +42,17 @@ class Placeholder:
         """Returns a placeholder that also matches ``spelling``, or this one if ``spelling`` is not set."""
         if not spelling:
             return self
-        return replace(self, spellings=re.compile(f"{re.escape(spelling)}|{self.spellings.pattern}"))
+        spellings = re.compile(f"{re.escape(spelling)}|{self.spellings.pattern}")
+        return replace(self, spellings=spellings, initials=self.initials + spelling[0])
+
+    def may_be_in(self, text: str) -> bool:
+        """Returns False for most texts without any spelling, in a fraction of the time of a search."""
+        return any(map(text.__contains__, self.initials))
 
     def count(self, turns: Sequence[Turn]) -> int:
         """Returns how many times the placeholder occurs in the text of the turns."""
-        return sum(
-            len(self.spellings.findall(part))
-            for turn in turns
-            for part in turn.parts
-            if isinstance(part, str)
-        )
+        text = "\0".join([part for turn in turns for part in turn.parts if isinstance(part, str)])
+        return len(self.spellings.findall(text)) if self.may_be_in(text) else 0
 
     def place(self, turns: Sequence[Turn], media: Sequence[Part], *, is_list: bool = False) -> list[Turn]:
         """Returns the turns with each placeholder replaced by the next of ``media``.
@@ -64,9 +67,9 @@ class Placeholder:
             if self.count([turns[index] for index in turn_indexes]) == len(media):
                 remaining_media = list(reversed(media))
                 for index in turn_indexes:
-                    filled_turns[index] = replace(
-                        turns[index], parts=self._fill(turns[index].parts, remaining_media)
-                    )
+                    if remaining_media:
+                        parts = self._fill(turns[index].parts, remaining_media)
+                        filled_turns[index] = replace(turns[index], parts=parts)
                 return filled_turns
         placeholder_count = self.count([turns[index] for index in user_indexes])
         if placeholder_count or not user_indexes:
@@ -140,6 +143,8 @@ def leftover_placeholders(turns: Sequence[Turn], *placeholders: Placeholder) -> 
     """Returns a notice if the text of the turns still holds one of ``placeholders``, or anything like one."""
     texts = [part for turn in turns for part in (*turn.parts, turn.reasoning) if isinstance(part, str)]
     text = "\n".join(texts)
+    if "[" not in text and not any(placeholder.may_be_in(text) for placeholder in placeholders):
+        return []
     for pattern in (_LIKE_A_PLACEHOLDER, *(placeholder.spellings for placeholder in placeholders)):
         # An answer may write its own coordinates between a pair of <bbox> tags.
         spellings = set(pattern.findall(text))

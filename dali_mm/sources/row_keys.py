@@ -74,8 +74,8 @@ def present(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a copy without the keys that are null or NaN. The lists that pandas gives become lists."""
     fields = {}
     for key, value in values.items():
-        if not isinstance(value, str):
-            if isinstance(value, np.ndarray | np.generic) and value.ndim <= 1:
+        if not isinstance(value, (str, list)):
+            if isinstance(value, (np.ndarray, np.generic)) and value.ndim <= 1:
                 value = value.tolist()
             if value is None or (isinstance(value, float) and value != value):
                 continue
@@ -88,13 +88,13 @@ def is_empty(value: object) -> bool:
 
     Rows share a table's columns, and leave the columns that they do not use in one of these states.
     """
-    if isinstance(value, str | bytes):
+    if value is None or isinstance(value, (str, bytes)):
         return not value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return all(map(is_empty, value))
     if isinstance(value, dict):
         return all(map(is_empty, value.values()))
-    return value is None or (isinstance(value, float) and value != value)
+    return isinstance(value, float) and value != value
 
 
 def take(fields: dict[str, Any], names: Iterable[str]) -> Any:
@@ -103,7 +103,7 @@ def take(fields: dict[str, Any], names: Iterable[str]) -> Any:
     Another of the names is removed too if it only repeats the same text.
     """
     taken = None
-    for name in names:
+    for name in names if fields else ():
         if name not in fields:
             continue
         if taken is None and not is_empty(fields[name]):
@@ -118,6 +118,8 @@ def unread_keys(fields: Mapping[str, Any], holder: str, read: Collection[str] = 
 
     ``holder`` says what the keys belong to, as in "a row".
     """
+    if not fields:
+        return []
     keys = [
         f"{key!s:.40}"
         for key, value in fields.items()

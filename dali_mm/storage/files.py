@@ -22,6 +22,7 @@ from dali_mm.storage.remote import open_remote, read_range
 from dali_mm.storage.retries import TransientError, with_retries
 from dali_mm.util.limits import Limit
 from dali_mm.util.parsing import decode_text
+from dali_mm.util.threads import while_reading
 
 _T = TypeVar("_T")
 
@@ -105,18 +106,28 @@ def local_status(name: str) -> os.stat_result | None:
 
 def _with_local_retries(name: str, call: Callable[[], _T]) -> _T:
     """Returns ``call()``, retrying transient OS errors and raising the others as ``DataError``."""
+    try:
+        return while_reading(name, call)  # Nearly all calls succeed, and setting up retries takes as long.
+    except (OSError, ValueError) as error:
+        first_error = _storage_error(name, error)
+    if not isinstance(first_error, TransientError):
+        raise first_error
 
     def attempt(_: int) -> _T:
         try:
             return call()
-        except FileNotFoundError:
-            raise DataError(f"{name}: no such file", Reason.MISSING_FILE) from None
         except (OSError, ValueError) as error:
-            if getattr(error, "errno", None) in _TRANSIENT_ERRNOS:
-                raise TransientError(f"{name}: {error}") from error
-            raise DataError(f"{name}: cannot be read: {error}", Reason.BAD_FILE) from None
+            raise _storage_error(name, error) from error
 
     return with_retries(name, attempt)
+
+
+def _storage_error(name: str, error: Exception) -> Exception:
+    if isinstance(error, FileNotFoundError):
+        return DataError(f"{name}: no such file", Reason.MISSING_FILE)
+    if getattr(error, "errno", None) in _TRANSIENT_ERRNOS:
+        return TransientError(f"{name}: {error}")
+    return DataError(f"{name}: cannot be read: {error}", Reason.BAD_FILE)
 
 
 def _open_local(name: str) -> tuple[int, int]:

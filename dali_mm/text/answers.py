@@ -19,6 +19,8 @@ _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Returns the number of leading characters or ids that are equal in both sequences."""
+    if first[: len(second)] == second:
+        return len(second)
     return sum(takewhile(bool, map(eq, first, second)))
 
 

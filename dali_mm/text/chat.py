@@ -1,12 +1,13 @@
 """Applies a chat template, splits its output into text, control tokens and media, and marks the answers."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import lru_cache
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.notice import Notice
@@ -15,27 +16,21 @@ from dali_mm.core.tokenizer import Messages, Template, Tokenizer, Tools
 from dali_mm.errors import DataError, Reason
 from dali_mm.text.answers import AnswerFinder, common_prefix_length
 from dali_mm.text.escaping import ControlSpellings, Escaper
+from dali_mm.text.jinja import JinjaTemplate
 from dali_mm.text.messages import MessageWriter
 from dali_mm.text.omissions import Omissions
+from dali_mm.text.pieces import Piece
+from dali_mm.text.skeleton import Skeleton, outlined, with_markers
 from dali_mm.util.limits import Limit
 
 _DEFAULT_MEDIA_MARKERS = {"image": "<|an image|>", "video": "<|a video|>"}
 """These markers stand for media if the template writes none itself. They never become tokens."""
 _CACHED_TEXT_LIMIT = 64
 """The ids of texts that have fewer characters than this are cached."""
-
-
-class Piece(NamedTuple):
-    """A part of a templated conversation, and whether it has loss.
-
-    ``value`` is plain text, the id of a control token, or a picture or clip. A picture or clip also stands
-    for the markers around it.
-    """
-
-    value: str | int | ImageRef | Clip
-    loss: bool
-    is_first: bool = False
-    """Whether the template's output starts with this piece."""
+_MAX_SKELETON_TURNS = 1 << 16
+"""The skeletons that are kept have at most this many turns together."""
+_FEW_ANSWERS = 8
+"""Up to this many answers are each found by running the template on all turns before them."""
 
 
 class _Conversation(NamedTuple):
@@ -85,6 +80,8 @@ class Chat:
         self._writer = MessageWriter(template, media_markers)
         self._omissions = Omissions(template, self._writer)
         self._answers = AnswerFinder(template, self._writer, self._spellings.pattern, tokenizer)
+        self._skeletons: dict[Hashable, Skeleton | None] = {}
+        self._skeleton_turns = 0
 
     def sample_text(self) -> str:
         """Returns the template's output for a short fixed exchange, which identifies the template."""
@@ -100,14 +97,49 @@ class Chat:
         once other turns follow, as when it drops earlier reasoning. Such an answer gets a sample of its own,
         which ends with it, so that every answer is trained in the context that it has at inference.
         """
+        row = None if tools else outlined(turns)
+        if row and self._spellings.are_absent_from(row.texts):
+            skeleton = self._skeleton(row.outline, turns)
+            if skeleton and self._writes(turns, skeleton.text(row)):
+                notices += skeleton.notices
+                return [skeleton.pieces(row)]
+        return [pieces for _, pieces in self._samples(turns, tools, notices)]
+
+    def _samples(
+        self, turns: Sequence[Turn], tools: Tools, notices: list[Notice]
+    ) -> list[tuple[_Rendering, list[Piece]]]:
         conversation = self._conversation(turns, tools)
         samples = []
         for rendering in self._renderings(conversation):
             notices += self._omissions.check(
                 conversation.turns[: rendering.turns], tools, rendering.answers, opens_answer=False
             )
-            samples.append(self._pieces(conversation, self._closed(conversation, rendering)))
+            samples.append((rendering, self._pieces(conversation, self._closed(conversation, rendering))))
         return samples
+
+    def _skeleton(self, outline: Hashable, turns: Sequence[Turn]) -> Skeleton | None:
+        """Returns the skeleton for turns of this outline, or None unless they give one whole sample."""
+        skeletons = self._skeletons
+        if outline not in skeletons:
+            self._skeleton_turns += len(turns)
+            if self._skeleton_turns > _MAX_SKELETON_TURNS:
+                self._skeleton_turns = 0
+                skeletons = self._skeletons = {}
+            (marked, media), notices, skeleton = with_markers(turns), list[Notice](), None
+            with suppress(DataError):
+                (rendering, pieces), *others = self._samples(marked, (), notices)
+                if not others and rendering.turns == len(turns):
+                    skeleton = Skeleton(rendering.text, pieces, media, notices)
+            skeletons[outline] = skeleton
+        return skeletons[outline]
+
+    def _writes(self, turns: Sequence[Turn], text: str) -> bool:
+        messages, template = self._writer.messages(turns), self._template
+        return (
+            template.writes(messages, text)
+            if isinstance(template, JinjaTemplate)
+            else template(messages, False) == text
+        )
 
     def pieces(
         self,
@@ -124,31 +156,32 @@ class Chat:
             notices += self._omissions.check(conversation.turns, tools, (), opens_answer)
         return self._pieces(conversation, _Rendering(len(turns), text))
 
-    def encode(self, pieces: Sequence[Piece]) -> Iterator[tuple[tuple[int, ...], bool]]:
-        """Tokenises consecutive text pieces, and yields each run of ids with whether it has loss.
+    def encode(self, pieces: Sequence[Any]) -> list[tuple[tuple[int, ...], bool]]:
+        """Tokenises consecutive text pieces, and returns each run of ids with whether it has loss.
 
         The pieces are tokenised as one string, because splitting a text changes how its tokens merge. The ids
         are then split wherever the loss changes, and a token that spans such a change has loss.
         """
-        text = "".join(str(piece.value) for piece in pieces)
-        is_first = pieces[0].is_first
-        ids = self._encode(text, is_first)
-        first, length = 0, 0
-        for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
-            length += len(str(piece.value))
-            if following is None:
-                yield ids[first:], piece.loss
-            elif following.loss != piece.loss:
-                ids_before = self._encode(text[:length], is_first)
+        text, loss, is_first = pieces[0]
+        if len(pieces) == 1:
+            return [(self._encode(text, is_first), loss)]
+        ids = self._encode("".join([piece.value for piece in pieces]), is_first)
+        runs, first = [], 0
+        for following, following_loss, _ in pieces[1:]:
+            if following_loss != loss:
+                ids_before = self._encode(text, is_first)
                 shared = common_prefix_length(ids, ids_before)
-                ends_inside_token = piece.loss and shared < len(ids_before)
+                ends_inside_token = loss and shared < len(ids_before)
                 stop = max(first, shared + 1 if ends_inside_token else shared)
-                yield ids[first:stop], piece.loss
-                first = stop
+                runs.append((ids[first:stop], loss))
+                first, loss = stop, following_loss
+            text += following
+        return [*runs, (ids[first:], loss)]
 
     def _encode(self, text: str, is_first: bool) -> tuple[int, ...]:
-        encode = self._encode_short if len(text) < _CACHED_TEXT_LIMIT else self._encode_uncached
-        return encode(text, is_first)
+        if len(text) < _CACHED_TEXT_LIMIT:
+            return self._encode_short(text, is_first)
+        return self._encode_uncached(text, is_first)
 
     def _encode_uncached(self, text: str, is_first: bool) -> tuple[int, ...]:
         return self._tokenizer.encode(text) if is_first else self._tokenizer.encode_after_control(text)
@@ -164,17 +197,57 @@ class Chat:
         turns, messages, tools, _ = conversation
         whole = _Rendering(len(turns), self._template(messages, False, tools))
         renderings, characters = [whole], 0
-        for index in reversed([index for index, turn in enumerate(turns) if turn.loss]):
-            is_last = index + 1 == len(turns)
-            text = whole.text if is_last else self._template(messages[: index + 1], False, tools)
-            start = self._answers.start(messages[:index], tools, text)
-            stop = len(text if self._labels_line_break else text.rstrip())
+        answers = [index for index, turn in enumerate(turns) if turn.loss]
+        if len(answers) > _FEW_ANSWERS and (spans := self._spans_by_neighbours(conversation, whole.text)):
+            return [_Rendering(len(turns), whole.text, {index: spans[index] for index in answers})]
+        for index in reversed(answers):
+            known = whole.text if index + 1 == len(turns) else None
+            text, start, stop = self._last_answer(messages[: index + 1], tools, known)
             if not renderings[-1].text.startswith(text[:stop]):
                 renderings.append(_Rendering(index + 1, text))
                 characters += len(text)
                 Limit.CHARACTERS.check(characters, "the row, with one sample for each answer,", "characters")
             renderings[-1].answers[index] = (start, max(start, stop))
         return [rendering for rendering in reversed(renderings) if rendering.answers] or [whole]
+
+    def _last_answer(self, messages: Messages, tools: Tools, text: str | None = None) -> tuple[str, int, int]:
+        """Returns the template's output, unless it is given, and the start and stop of its last answer."""
+        text = text or self._template(messages, False, tools)
+        stop = len(text if self._labels_line_break else text.rstrip())
+        return text, self._answers.start(messages[:-1], tools, text), stop
+
+    def _spans_by_neighbours(
+        self, conversation: _Conversation, whole: str
+    ) -> dict[int, tuple[int, int]] | None:
+        """Returns where each answer is in the whole text, in time that grows only with the number of turns.
+
+        What follows one answer through the next is taken from a short conversation with just those turns and
+        the question before them. It returns None unless that is what the whole text has in that place, and
+        the first, the middle and the last answer are also there by all the turns before them.
+        """
+        turns, messages, tools, _ = conversation
+        system = messages[: next(index for index, turn in enumerate(turns) if turn.role != "system")]
+        answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+        questions = list(accumulate((index * (turn.role == "user") for index, turn in enumerate(turns)), max))
+        with suppress(DataError):
+            exact = {}
+            for index in (answers[0], answers[len(answers) // 2], answers[-1]):
+                text, start, stop = self._last_answer(messages[: index + 1], tools)
+                if not whole.startswith(text[:stop]):
+                    return None
+                exact[index] = start, stop
+            spans = {answers[0]: exact[answers[0]]}
+            for previous, index in pairwise(answers):
+                before = [*system, messages[questions[previous]], messages[previous]]
+                earlier = self._template(before, False, tools)
+                skipped = len(earlier if self._labels_line_break else earlier.rstrip())
+                text, start, stop = self._last_answer([*before, *messages[previous + 1 : index + 1]], tools)
+                shift = spans[previous][1] - skipped
+                if not (skipped <= start <= stop and whole.startswith(text[skipped:stop], skipped + shift)):
+                    return None
+                spans[index] = start + shift, stop + shift
+            return spans if exact.items() <= spans.items() else None
+        return None
 
     def _closed(self, conversation: _Conversation, rendering: _Rendering) -> _Rendering:
         """Gives each answer a last token to stop at, if the template closes answers with none.

@@ -11,6 +11,7 @@ from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Sample, ToolCall, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
+from dali_mm.text.row_text import row_strings
 
 _NUMBER = r"(-?\d{1,6}(?:\.\d{1,20})?)(?!\d)"
 _PAIR = rf"\s*{_NUMBER}\s*,\s*{_NUMBER}\s*"
@@ -29,6 +30,7 @@ _NUMBER_GROUPS = [
 ]
 _TWO_NUMBERS = re.compile(r"\d[^\d]{1,40}\d")
 """A quick test that most texts without coordinates fail."""
+_NEIGHBOURING_NUMBERS = re.compile(r"""\d[\s,"'\\]+(?:-?\d|y)""")
 _NAMES_A_PLACE = re.compile("point|coord|click|box|position", re.IGNORECASE)
 _NAME_REACH = 24
 """A bare pair of numbers is surely a point if such a word comes at most this many characters before it."""
@@ -45,6 +47,15 @@ class Written(NamedTuple):
     has any."""
     is_certain: bool
     """False for a bare pair of numbers inside a sentence, which may well be something else."""
+
+
+def may_hold_coordinates(turns: Sequence[Turn]) -> bool:
+    """Returns False for most conversations that hold no box or point, and does so quickly."""
+    if any(turn.tool_calls for turn in turns):
+        return True
+    text = "\0".join(row_strings(turns))
+    may_have_digits = not text.isascii() or any(map(text.__contains__, "0123456789"))
+    return may_have_digits and bool(_NEIGHBOURING_NUMBERS.search(text))
 
 
 def rewritten(turns: Sequence[Turn], rewrite: Callable[[Written], Sequence[object] | None]) -> list[Turn]:
@@ -123,7 +134,7 @@ def picture_of(written: Written, pictures: Sequence[ImageRef]) -> int:
 
 def stale_coordinates(sample: Sample, resized: Sequence[Size]) -> Iterator[Notice]:
     """Yields a notice if the text seems to hold pixels of a picture whose size is among ``resized``."""
-    for written in written_in(sample.turns):
+    for written in written_in(sample.turns) if may_hold_coordinates(sample.turns) else ():
         if max(written.numbers) <= 1 or not (written.is_certain or sample.coordinates):
             continue
         sizes = [picture.size for picture in sample.pictures[written.pictures.start : written.pictures.stop]]

@@ -38,7 +38,15 @@ class ControlSpellings:
         self._forbidden = spellings_pattern(forbidden)
         self._first_characters = re.compile(f"(?={self._forbidden.pattern}).", re.DOTALL)
         self._beginnings = {token[:length] for token in forbidden for length in range(1, len(token))}
+        self._initials = {token[0] for token in tokens}
         self._longest = max(map(len, forbidden), default=0)
+
+    def are_absent_from(self, texts: Sequence[str]) -> bool:
+        """Returns whether no text holds a spelling, or ends with the beginning of one."""
+        joined = "\0".join(texts)
+        if not any(map(joined.__contains__, self._initials)):
+            return True
+        return not self.pattern.search(joined) and all(self.escaped(text, "\0") == text for text in texts)
 
     def escaped(self, text: str, escape: str) -> str:
         """Returns the text with ``escape`` after the first character of each spelling that is not allowed.

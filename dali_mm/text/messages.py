@@ -42,7 +42,7 @@ class MessageWriter:
         """Returns a message for each turn."""
         if any(turn.tool_calls for turn in turns) and self._needs_call_ids:
             turns = _with_call_ids(turns)
-        return [self._message(turn) for turn in turns]
+        return [*map(self._message, turns)]
 
     def marker_of(self, part: Part) -> str:
         """Returns the text that stands for a picture or a clip in the template's output."""
@@ -81,6 +81,8 @@ class MessageWriter:
 
         Media are typed parts where the template writes their markers. Otherwise the markers are written here.
         """
+        if self._takes_string and len(turn.parts) == 1 and isinstance(turn.parts[0], str):
+            return turn.parts[0]
         has_typed_media = turn.role == "user" and any(map(self._is_typed_medium, turn.parts))
         if self._takes_string and not has_typed_media:
             return "".join(map(self._text, turn.parts))

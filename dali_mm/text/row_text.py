@@ -23,7 +23,8 @@ def row_strings(turns: Sequence[Turn], tools: Tools = ()) -> list[str]:
                 strings.append(part)
             elif isinstance(part, ObjectName):
                 strings.append(part.text)
-        strings += filter(None, (turn.reasoning, turn.tool_name, turn.tool_call_id))
+        if turn.reasoning or turn.role == "tool":
+            strings += filter(None, (turn.reasoning, turn.tool_name, turn.tool_call_id))
         for call in turn.tool_calls:
             strings += _json_strings([call.name, call.id, call.arguments])
     return strings

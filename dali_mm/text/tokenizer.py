@@ -2,15 +2,17 @@
 
 import copy
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from dali_mm.core.tokenizer import Controls, Messages, StandardIds, Template, Tokenizer, Tools
+from dali_mm.core.tokenizer import Controls, StandardIds, Template, Tokenizer
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.storage.models import locate_model
+from dali_mm.text.jinja import JinjaTemplate
 from dali_mm.text.row_text import spellings_pattern
+from dali_mm.text.words import WordCache
 from dali_mm.util.seeds import digest
 
 CONTROL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
@@ -64,6 +66,10 @@ class HuggingFaceTokenizer:
         }
         self._control_ids = set(self.specials.values()) - {tokenizer.unk_token_id}
         self._anchored = _anchored_copy(tokenizer)
+        self._plain_ids = _plain_encoder(tokenizer)
+        self._anchored_ids = None if self._anchored is None else _plain_encoder(self._anchored)
+        has_words = tokenizer.is_fast and WordCache.suits(tokenizer.backend_tokenizer)
+        self._words = WordCache(tokenizer.backend_tokenizer) if has_words else None
         for token in set(CONTROL_TOKENS) & tokenizer.get_added_vocab().keys():
             self.add_control(token)
         self.standard_ids = StandardIds(
@@ -88,37 +94,31 @@ class HuggingFaceTokenizer:
             self._anchored.add_tokens([token], special_tokens=True)
         self.specials[token] = id_ = int(self._tokenizer.convert_tokens_to_ids(token))
         self._control_ids.add(id_)
+        if self._words is not None:
+            self._words.clear()
         return id_
 
     def template(self, source: str | None, variables: Mapping[str, Any] | None = None) -> Template | None:
         """Returns the chat template with that Jinja source, or else the tokenizer's own, or else None."""
         if not (source or self._tokenizer.chat_template):
             return None
-        apply = partial(
-            self._tokenizer.apply_chat_template, tokenize=False, chat_template=source, **(variables or {})
-        )
-
-        def render(messages: Messages, opens_answer: bool, tools: Tools = ()) -> str:
-            try:
-                return str(apply(messages, tools=list(tools) or None, add_generation_prompt=opens_answer))
-            except Exception as error:  # A template may raise anything, and does so to refuse a conversation.
-                raise DataError(f"the chat template refuses the conversation: {error!s:.300}") from error
-
-        return render
+        return JinjaTemplate(self._tokenizer, source, variables or {})
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Returns the ids of the text. The spelling of a control token is encoded as plain text."""
-        _utf8(text)  # This raises a DataError if the text is not valid Unicode.
-        return encode_as_text(partial(_plain_ids, self._tokenizer), text, self._control_ids)
+        _require_unicode(text)
+        return encode_as_text(self._ids, text, self._control_ids)
 
     def encode_after_control(self, text: str) -> tuple[int, ...]:
         """Returns the ids of a text that follows a control token, and so does not start the whole text."""
-        if self._anchored is None or _ANCHOR in text:
+        anchored_ids = self._anchored_ids
+        if anchored_ids is None or _ANCHOR in text:
             return self.encode(text)
-        _utf8(text)
-        return encode_as_text(
-            lambda run: _plain_ids(self._anchored, _ANCHOR + run)[1:], text, self._control_ids
-        )
+        _require_unicode(text)
+        return encode_as_text(lambda run: anchored_ids(_ANCHOR + run)[1:], text, self._control_ids)
+
+    def _ids(self, text: str) -> list[int]:
+        return (self._words and self._words.encode(text)) or self._plain_ids(text)
 
     def decode(self, ids: Any) -> str:
         """Returns the text of the ids, including any control tokens."""
@@ -127,6 +127,17 @@ class HuggingFaceTokenizer:
 
 def _plain_ids(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+
+def _plain_encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+    """Returns a function like ``_plain_ids``, without the slow wrapper around a fast tokenizer."""
+    if not tokenizer.is_fast:
+        return partial(_plain_ids, tokenizer)
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True
+    return lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def _anchored_copy(tokenizer: Any) -> Any:
@@ -148,9 +159,7 @@ def _anchored_copy(tokenizer: Any) -> Any:
     return anchored
 
 
-def encode_as_text(
-    encode: Callable[[str], Sequence[int]], text: str, controls: Collection[int]
-) -> tuple[int, ...]:
+def encode_as_text(encode: Callable[[str], Sequence[int]], text: str, controls: Set[int]) -> tuple[int, ...]:
     """Encodes text so that a spelling such as ``<|im_end|>`` does not become one of the ids ``controls``.
 
     A control token can be part of the base vocabulary, where ordinary text can match it. If that happens, the
@@ -160,7 +169,7 @@ def encode_as_text(
     if "<" not in text and "[" not in text:
         return ids
     for cuts in _CUTS_IN_SPELLINGS:
-        if not any(id_ in controls for id_ in ids):
+        if controls.isdisjoint(ids):
             break
         ids = tuple(id_ for piece in cuts.split(text) for id_ in encode(piece))
     return ids
@@ -212,6 +221,11 @@ def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     """
     probe = tokenizer.encode("Reconstruct the 3D scene: 1024 views, 图片.")
     return f"{digest(tokenizer.vocab_size, tuple(tokenizer.specials.values()), probe):016x}"
+
+
+def _require_unicode(text: str) -> None:
+    if not text.isascii():
+        _utf8(text)
 
 
 def _utf8(text: str) -> bytes:

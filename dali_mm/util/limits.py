@@ -5,6 +5,9 @@ from enum import Enum, unique
 
 from dali_mm.errors import DataError, Reason, RecipeError
 
+_SET_VARIABLES = os.environ._data  # type: ignore[attr-defined]
+"""Limits are read several times for each row, and ``os.environ`` takes 20 times as long to miss a name."""
+
 
 @unique
 class Limit(Enum):
@@ -28,11 +31,12 @@ class Limit(Enum):
 
     def __init__(self, default: int) -> None:
         self.variable = f"DALI_MM_MAX_{self._name_}"
+        self._encoded_variable = os.fsencode(self.variable)
 
     @property
     def most(self) -> float:
         """The limit in effect: the value of the environment variable, or else the default."""
-        if not (text := os.environ.get(self.variable)):
+        if self._encoded_variable not in _SET_VARIABLES or not (text := os.environ[self.variable]):
             return self._value_
         try:
             if float(text) > 0:

@@ -41,4 +41,4 @@ class ScriptTokenizer:
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Returns the token ids of a text. The text of a control token is encoded as ordinary text."""
-        return encode_as_text(self._tokenizer.encode, text, self.controls)
+        return encode_as_text(self._tokenizer.encode, text, set(self.controls))

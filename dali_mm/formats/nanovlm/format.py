@@ -28,8 +28,9 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.packer.sequence import joined, labels_of, length_of, tokenised
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import Count, Length
-from dali_mm.text.chat import Chat, Piece
+from dali_mm.text.chat import Chat
 from dali_mm.text.chatml import bare_chatml
+from dali_mm.text.pieces import Piece
 from dali_mm.text.tokenizer import CONTROL_TOKENS
 
 _MAX_TILES_PER_SIDE = 8

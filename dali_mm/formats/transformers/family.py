@@ -21,8 +21,8 @@ from dali_mm.formats.transformers.processor import Processor
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.sequence import length_of
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.text.chat import Piece
 from dali_mm.text.chatml import chatml_template
+from dali_mm.text.pieces import Piece
 
 VIDEOS = "videos"
 """The name of the output that holds the frames of videos, if the batch keeps them apart from pictures."""
@@ -112,16 +112,17 @@ class Family(ABC):
         parts: list[Piece | Segment] = []
         if self.start_id is not None and pieces[0].value != self.start_id:
             parts.append(Piece(self.start_id, False))
-        pictures = sum(isinstance(piece.value, ImageRef) for piece in pieces)
-        for index, piece in enumerate(pieces):
-            if isinstance(piece.value, ImageRef):
-                parts += self.picture_parts(piece.value, context.scale, pictures)
-            elif isinstance(piece.value, Clip):
+        media = [index for index, piece in enumerate(pieces) if type(piece.value) in (ImageRef, Clip)]
+        pictures, first = sum([isinstance(pieces[index].value, ImageRef) for index in media]), 0
+        for index in media:
+            parts += pieces[first:index]
+            medium, first = pieces[index].value, index + 1
+            if isinstance(medium, ImageRef):
+                parts += self.picture_parts(medium, context.scale, pictures)
+            elif isinstance(medium, Clip):
                 self.require_video()
-                parts += self.video(piece.value, context.random(index), context.scale)
-            else:
-                parts.append(piece)
-        return parts
+                parts += self.video(medium, context.random(index), context.scale)
+        return [*parts, *pieces[first:]]
 
     def require_video(self) -> None:
         """Raises ``DataError`` unless the model takes videos."""

@@ -10,11 +10,11 @@ import torch
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.format import Capacity, Format, LayoutContext
-from dali_mm.core.media import Clip
+from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.readback import SequenceReadback, TokenKind, as_array
 from dali_mm.core.render import Patches
-from dali_mm.core.sample import Sample, SampleId, Turn
+from dali_mm.core.sample import ObjectName, Region, Sample, SampleId, Turn
 from dali_mm.core.segments import IGNORED, Marks, SampleBreak, Segment, TextSegment
 from dali_mm.core.step import Item, Sequences, Shape
 from dali_mm.core.tokenizer import Template, Tokenizer
@@ -28,7 +28,9 @@ from dali_mm.formats.transformers.prompts import Reference, prompt_and_reference
 from dali_mm.formats.transformers.self_check import compare_with_processor
 from dali_mm.packer.sequence import length_of, tokenised
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.text.chat import Chat, Piece
+from dali_mm.text.chat import Chat
+from dali_mm.text.coordinates import may_hold_coordinates
+from dali_mm.text.pieces import Piece
 from dali_mm.util.seeds import digest
 from dali_mm.util.versions import require_transformers
 
@@ -156,11 +158,19 @@ class Transformers(Format):
 
         If the template rewrites earlier answers, the segments are those of several samples.
         """
-        if any(isinstance(part, Clip) for turn in sample.turns for part in turn.parts):
+        kinds = {type(part) for turn in sample.turns for part in turn.parts}
+        if Clip in kinds:
             self._family.require_video()
-        grounding = Grounding(self._family, sample, context)
-        turns = grounding.turns()
-        notes: list[Segment] = [Marks(tuple(grounding.marks))] if grounding.marks else []
+        turns: Sequence[Turn] = sample.turns
+        notes: list[Segment] = []
+        if (
+            Region in kinds
+            or ObjectName in kinds
+            or ((ImageRef in kinds or sample.coordinates) and may_hold_coordinates(turns))
+        ):
+            grounding = Grounding(self._family, sample, context)
+            turns = grounding.turns()
+            notes += [Marks(tuple(grounding.marks))] if grounding.marks else []
         if self.options.generate:
             prompt, reference = prompt_and_reference(turns)
             pieces = self._chat.pieces(prompt, sample.tools, context.notices, opens_answer=True)
@@ -171,7 +181,7 @@ class Transformers(Format):
         return segments[1:]
 
     def _segments(self, pieces: Sequence[Piece], context: LayoutContext) -> list[Segment]:
-        return list(tokenised(self._chat, self._family.parts(pieces, context)))
+        return tokenised(self._chat, self._family.parts(pieces, context))
 
     def segments_of(self, turns: Sequence[Turn]) -> list[Segment]:
         """Returns the segments of a whole conversation, with nothing added to the template's output."""

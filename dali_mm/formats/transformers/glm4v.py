@@ -17,7 +17,7 @@ from dali_mm.formats.transformers.grid_family import GridFamily, GridTokens, Vid
 from dali_mm.formats.transformers.pixel_settings import PixelSettings
 from dali_mm.formats.transformers.qwen_settings import within_recipe_limits
 from dali_mm.packer.visuals import ClipRule, Visuals
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 
 _START, _SLOT, _END = "<|begin_of_image|>", "<|image|>", "<|end_of_image|>"
 _VIDEO_START, _VIDEO_SLOT, _VIDEO_END = "<|begin_of_video|>", "<|video|>", "<|end_of_video|>"

@@ -23,10 +23,18 @@ from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.transformers.processor import Processor, following, saved_image_processor
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.pictures import require_one_size
-from dali_mm.packer.sequence import Grid, GridSegment, length_of, place_segments, rope_positions
+from dali_mm.packer.sequence import (
+    Grid,
+    GridSegment,
+    as_indexes,
+    indexes_in_samples,
+    length_of,
+    place_segments,
+    rope_positions,
+)
 from dali_mm.packer.visuals import Visuals
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 
 _TOKEN_TYPES = {PICTURES: 1, VIDEOS: 2}
 
@@ -200,9 +208,9 @@ class GridFamily(Family):
                 ids[start + 1 : stop - 1] = self.tokens.slot_ids[segment.output]
                 types[start + 1 : stop - 1] = _TOKEN_TYPES[segment.output]
             elif isinstance(segment, TextSegment):
-                ids[start:stop] = segment.ids
+                ids[start:stop] = as_indexes(segment.ids)
         # The model finds the boundary between two samples where this first row of positions restarts at 0.
-        indexes_in_sample = np.concatenate([np.arange(length) for length in lengths])
+        indexes_in_sample = indexes_in_samples(lengths)
         positions = np.vstack([indexes_in_sample, rope_positions(placed)])
         return {
             "input_ids": ids.reshape(sequences, -1),

@@ -22,7 +22,7 @@ from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.placements import padded_to_square
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 
 
 class LlavaOnevision(LlavaNext):

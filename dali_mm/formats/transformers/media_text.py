@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dali_mm.core.segments import Segment
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 from dali_mm.text.row_text import spellings_pattern
 
 _CACHED_OUTLINES = 256

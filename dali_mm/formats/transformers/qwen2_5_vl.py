@@ -15,7 +15,7 @@ from dali_mm.formats.transformers.grid_family import Video, VideoSegment
 from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.transformers.qwen2_vl import Qwen2VL
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 
 _MISSING_RATE_MESSAGE = (
     "format.tokens_per_second: Qwen2.5-VL's videos need this key; see the model's config.json"

@@ -9,7 +9,7 @@ from dali_mm.formats.transformers.grid_family import Video
 from dali_mm.formats.transformers.qwen2_vl import Qwen2VL
 from dali_mm.packer.visuals import ClipRule, Visuals
 from dali_mm.recipe.sections import ImageOptions, VideoOptions
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 
 
 class Qwen3VL(Qwen2VL):

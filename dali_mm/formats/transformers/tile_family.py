@@ -27,11 +27,11 @@ from dali_mm.formats.transformers.pixel_settings import PixelSettings
 from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile_segments
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.placements import Placement, stretched
-from dali_mm.packer.sequence import joined, length_of
+from dali_mm.packer.sequence import indexes_in_samples, joined, length_of
 from dali_mm.packer.visuals import bounded
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.text.chat import Piece
+from dali_mm.text.pieces import Piece
 
 _CACHED_LAYOUTS = 1024
 _SMALLEST_SCALE = 1e-6
@@ -184,7 +184,7 @@ class TileFamily(Family):
         """Returns ``input_ids``, and ``position_ids`` that restart at 0 in each sample."""
         with_ids = TextSegment, TileSegment
         ids = joined([part.ids for sample in samples for part in sample if isinstance(part, with_ids)])
-        positions = np.concatenate([np.arange(length_of(sample)) for sample in samples])
+        positions = indexes_in_samples([*map(length_of, samples)])
         return {"input_ids": ids.reshape(sequences, -1), "position_ids": positions.reshape(sequences, -1)}
 
     def media_entries(self, sequences: SegmentLists, pixels: Pixels, device: torch.device) -> dict[str, Any]:

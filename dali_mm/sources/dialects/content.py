@@ -64,6 +64,10 @@ class ContentReader:
             entries = [json.dumps(as_json_data(value, "a tool's result"), ensure_ascii=False)]
         content = Content()
         typed_parts = [self._part(entry, content) for entry in entries]
+        text = "".join([part for medium, part in typed_parts if medium is None and isinstance(part, str)])
+        if not (self.image.may_be_in(text) or self.video.may_be_in(text)):
+            content.parts = join_text([part for _, part in typed_parts])
+            return content
         # If the text has placeholders and the turn also has image or video parts, those parts are moved to
         # the placeholders.
         text_only = [Turn("user", join_text([part for medium, part in typed_parts if medium is None]))]
@@ -118,7 +122,7 @@ class ContentReader:
         placeholder = self.image if kind == "image" else self.video
         if fields.get("value") == placeholder.text:
             del fields["value"]
-        if any(not is_empty(fields.get(key)) for key in FILE_KEYS):
+        if any(key in FILE_KEYS and not is_empty(value) for key, value in fields.items()):
             return placeholder, self.media.image(fields) if kind == "image" else self.media.video(fields)
         self.notices += unread_keys(fields, "a typed part that names no file", _DESCRIPTIVE_KEYS)
         if kind == "image":

@@ -24,6 +24,7 @@ _IMAGE_KEYS = (
 _FILE_NAME_KEYS = ("file_name", "filename")
 """Keys that name a picture only if the name ends like one."""
 _VIDEO_KEYS = ("video", "videos", "video_path", "video_paths", "video_file", "video_url")
+_MEDIA_KEYS = frozenset({*_IMAGE_KEYS, *_FILE_NAME_KEYS, *_VIDEO_KEYS, "spar_info"})
 _NUMBERED_KEY = re.compile(r"<?image_?(\d{1,4})>?")
 IMAGE_TAG = re.compile(r"<img>([^<>\n]+)</img>")
 """The tags in which Qwen-VL's rows name a picture."""
@@ -69,6 +70,10 @@ def with_media(
     Returns the new turns, and the listed pictures in the order of the row's list.
     """
     image, video, media = reader.image, reader.video, reader.media
+    if _MEDIA_KEYS.isdisjoint(row) and not any("image" in str(key) for key in row):
+        texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+        if not (image.may_be_in(text := "\0".join(texts)) or video.may_be_in(text)):
+            return turns, []
     images, is_list = take_images(row)
     turns, images = _with_tags_read(turns, images, image)
     images = _still_to_place(turns, images, image, ImageRef)

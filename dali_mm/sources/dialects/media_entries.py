@@ -53,7 +53,8 @@ class MediaEntries:
         settings = {key: value for key, value in self._row_settings.items() if key in _PICTURE_SETTINGS}
         overrides = _overrides(settings | _take_numbers(fields, _PICTURE_SETTINGS))
         self._report(fields)
-        return replace(self._media.image(file), overrides=overrides)
+        image = self._media.image(file)
+        return replace(image, overrides=overrides) if overrides else image
 
     def video(self, entry: Any) -> Clip:
         """Opens a video, which is a file, a folder, a list of frames, or an object that holds one."""
@@ -76,7 +77,7 @@ class MediaEntries:
         fields: dict[str, Any] = {}
         while isinstance(entry, dict):
             level = self._keys.apply(entry, FILE_KEYS)
-            key = next((key for key in FILE_KEYS if not is_empty(level.get(key))), None)
+            key = next((key for key in FILE_KEYS if key in level and not is_empty(level[key])), None)
             entry = level.pop(key) if key else None
             if key == "bytes":
                 level.pop("path", None)  # The ``datasets`` library keeps the original name beside the bytes.

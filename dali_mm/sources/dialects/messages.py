@@ -66,7 +66,7 @@ class MessageReader:
         """Returns the turns of the messages. Consecutive messages of the assistant become one answer."""
         turns: list[Turn] = []
         for message in messages:
-            for turn in self._turns_of(message, turns[-1] if turns else None):
+            for turn in self._plain_turn(message) or self._turns_of(message, turns[-1] if turns else None):
                 if not (turns and turn.role == turns[-1].role == "assistant"):
                     turns.append(turn)
                 elif _continues(turns[-1], turn):
@@ -74,7 +74,16 @@ class MessageReader:
                 else:
                     self.content.notices.append(_SEPARATE_ANSWERS)
                     turns.append(turn)
-        return with_results_linked(turns)
+        return with_results_linked(turns) if "tool" in [turn.role for turn in turns] else turns
+
+    def _plain_turn(self, message: Any) -> tuple[Turn] | None:
+        """Reads the usual message, which has only a speaker and a text, or returns None for any other."""
+        if type(message) is dict and len(message) == 2:
+            speaker = message.get("role") or message.get("from")
+            text = message.get("content") or message.get("value")
+            if type(speaker) is type(text) is str and speaker in self.roles and speaker not in self.callers:
+                return (Turn(self.roles[speaker], (text,), self.roles[speaker] == "assistant"),)
+        return None
 
     def _turns_of(self, message: Any, previous: Turn | None) -> Iterator[Turn]:
         if not isinstance(message, dict):

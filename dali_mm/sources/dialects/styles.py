@@ -51,7 +51,10 @@ def take_messages(row: dict[str, Any], passed_through: Collection[str], notices:
 
 
 def _listed_messages(row: dict[str, Any], key: str) -> list[Any]:
-    messages = [message for entry in field(row, key, list) for message in _unpaired(entry)]
+    messages = []
+    for entry in field(row, key, list):
+        is_message = isinstance(entry, dict) and (entry.get("role") or entry.get("from"))
+        messages += [entry] if is_message else _unpaired(entry)
     del row[key]
     for caption_key in ("text", "caption"):  # A tar's row has its caption both here and as its answer.
         caption = row.get(caption_key)
