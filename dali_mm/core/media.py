@@ -30,6 +30,10 @@ class Blob:
     data: bytes | None = field(default=None, repr=False)
     extent: Extent | None = None
 
+    def __hash__(self) -> int:
+        """Hashes only some of the bytes, since all of a large picture would take milliseconds."""
+        return hash((self.name, self.data and self.data[:: 1 + len(self.data) // 64], self.extent))
+
 
 @dataclass(frozen=True, slots=True)
 class Annotation:

@@ -153,9 +153,7 @@ class Render:
     def __hash__(self) -> int:
         """Hashes only the fields that tell a step's renders apart, at a tenth of the cost of all fields."""
         image, view = self.image, self.view
-        return hash(
-            (image.blob.name, image.blob.data, image.blob.extent, image.timestamp, view.left, view.top)
-        )
+        return hash((image.blob, image.timestamp, view.left, view.top))
 
     @property
     def size(self) -> Size:

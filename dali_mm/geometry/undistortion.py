@@ -39,20 +39,28 @@ class Undistortion:
         source = self.source
         return Camera(source.fx / self.widening, source.fy / self.widening, source.cx, source.cy, source.size)
 
-    def smooth(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Returns the undistorted colour image [H, W, 3], interpolated with a cubic filter."""
-        columns, rows = _source_positions(self, *image.shape[:2])
-        return np.asarray(cv2.remap(image, columns, rows, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE))
-
     def nearest(self, values: NDArray[Any], fill: float = 0) -> NDArray[Any]:
         """Returns the undistorted ``values`` [H, W, ...], each taken from the nearest source pixel.
 
         A pixel whose ray misses the source gets the value ``fill``.
         """
         height, width = values.shape[:2]
+        if values.ndim == 2 and values.dtype in (np.uint16, np.float32):  # This is depth.
+            positions = _source_positions(self, height, width)
+            columns, rows = (np.floor(one + 0.5) for one in positions)
+            return cv2.remap(values, columns, rows, cv2.INTER_NEAREST, borderValue=(fill,))
         pixels = values.reshape(height * width, *values.shape[2:])
         pixels = np.concatenate([pixels, np.full_like(pixels[:1], fill)])
         return pixels.take(_nearest_indexes(self, height, width), axis=0)
+
+    def positions(self, columns: Floats, rows: Floats, size: Size) -> tuple[Floats, Floats]:
+        """Returns the source's column and row [rows, columns] that a grid of undistorted pixels shows.
+
+        All count the pixels of images of ``size``.
+        """
+        source, output = self.source.resized(size), self.camera.resized(size)
+        x, y = self.lens.distort((columns - output.cx) / output.fx, (rows[:, None] - output.cy) / output.fy)
+        return x * source.fx + source.cx, y * source.fy + source.cy
 
     def points(self, fractions: Floats) -> Floats:
         """Returns where points [N, 2] of the source lie in the undistorted image, or NaN if they leave it.
@@ -98,14 +106,22 @@ def _source_positions(
     undistortion: Undistortion, height: int, width: int
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Returns the column and the row of the source that each pixel shows, for images of this size."""
-    size = Size(width, height)
-    source, output = undistortion.source.resized(size), undistortion.camera.resized(size)
-    x, y = (np.arange(width) - output.cx) / output.fx, (np.arange(height)[:, None] - output.cy) / output.fy
+    size, lens = Size(width, height), undistortion.lens
+    if lens.model == "pinhole":  # OpenCV knows this model, and takes a tenth of the time.
+        terms = np.array(
+            [lens.k1, lens.k2, lens.p1, lens.p2, lens.k3, lens.k4, lens.k5, lens.k6, lens.sx1, 0, lens.sy1, 0]
+        )
+        source, output = (
+            camera.resized(size).matrix() for camera in (undistortion.source, undistortion.camera)
+        )
+        maps: Any = cv2.initUndistortRectifyMap(source, terms, np.eye(3), output, size, cv2.CV_32FC1)
+        return maps[0], maps[1]
     columns, rows = np.empty((2, height, width), np.float32)
     for top in range(0, height, _ROWS_PER_BAND):  # Bands keep the temporary arrays in the CPU's cache.
         band = slice(top, top + _ROWS_PER_BAND)
-        distorted_x, distorted_y = undistortion.lens.distort(x, y[band])
-        columns[band], rows[band] = distorted_x * source.fx + source.cx, distorted_y * source.fy + source.cy
+        columns[band], rows[band] = undistortion.positions(
+            np.arange(width, dtype=float), np.arange(height, dtype=float)[band], size
+        )
     return columns, rows
 
 

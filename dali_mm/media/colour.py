@@ -1,6 +1,7 @@
 """Checks colour image files, and decodes those that DALI's decoder cannot take."""
 
 import io
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Encoded(NamedTuple):
 
     data: Contents
     orientation: int = 1
+    header: jpeg.PlainHeader | None = None
 
 
 def read_colour(ref: ImageRef, accept_truncated: bool = False, data: Contents | None = None) -> Contents:
@@ -44,13 +46,13 @@ def encoded_for_dali(ref: ImageRef, accept_truncated: bool, data: Contents) -> E
     """Checks a file without decoding it, and returns it for DALI, or None if it needs ``decode_colour``.
 
     DALI gets ordinary JPEG and PNG files, and the TIFF files of prepared shards. It would decode others
-    wrongly or refuse them (transparency, CMYK, 16 bits, rare formats), and cannot draw or undistort.
+    wrongly or refuse them (transparency, CMYK, 16 bits, rare formats), and cannot draw.
     """
-    if ref.annotations or ref.undistortion or bytes(data[: len(hdf5.SIGNATURE)]) == hdf5.SIGNATURE:
+    if ref.annotations or bytes(data[: len(hdf5.SIGNATURE)]) == hdf5.SIGNATURE:
         return None
     header = jpeg.plain_header(data)
     if header and header.shown_size(ref.upright) == ref.size and jpeg.has_end(data, header):
-        return Encoded(data, header.orientation if ref.upright else 1)
+        return Encoded(data, header.orientation if ref.upright else 1, header)
     name, data = ref.blob.name, bytes(data)
     with open_image(name, io.BytesIO(data)) as image:
         expect_size(name, shown_size(image, ref.upright), ref.size)
@@ -68,9 +70,20 @@ def encoded_for_dali(ref: ImageRef, accept_truncated: bool, data: Contents) -> E
 
 
 def decode_colour(ref: ImageRef, accept_truncated: bool, data: Contents) -> NDArray[np.uint8]:
-    """Returns the image's finished RGB pixels [H, W, 3]: upright, annotated and without lens distortion."""
+    """Returns the image's RGB pixels [H, W, 3], upright and annotated, but with any lens distortion."""
     name, data, transpose = ref.blob.name, bytes(data), None
-    if data.startswith(hdf5.SIGNATURE):
+    header, ppm_header = jpeg.plain_header(data), as_ppm(ref.size, b"")
+    is_plain = header and header.size == ref.size and (header.orientation == 1 or not ref.upright)
+    if (
+        header
+        and is_plain
+        and jpeg.has_end(data, header)
+        and (plain := decode_checked(name, data)) is not None
+    ):
+        pixels = plain
+    elif data.startswith(ppm_header) and len(data) == len(ppm_header) + 3 * math.prod(ref.size):
+        pixels = np.frombuffer(data, np.uint8, offset=len(ppm_header)).reshape(*ref.size[::-1], 3)
+    elif data.startswith(hdf5.SIGNATURE):
         expect_size(name, hdf5.colour_size(name, io.BytesIO(data)), ref.size)
         pixels = hdf5.tone_mapped(name, data, ref.exposure_mask)
     else:
@@ -88,7 +101,7 @@ def decode_colour(ref: ImageRef, accept_truncated: bool, data: Contents) -> NDAr
     expect_size(name, Size(pixels.shape[1], pixels.shape[0]), ref.size)
     if ref.annotations:
         pixels = np.asarray(draw_marks(Image.fromarray(pixels), ref.annotations))
-    return ref.undistortion.smooth(pixels) if ref.undistortion else pixels
+    return pixels
 
 
 def _is_plain_tiff(image: Image.Image) -> bool:
@@ -140,7 +153,7 @@ def _decode_png(name: str, data: bytes, header: Image.Image, accept_truncated: b
 
 def as_ppm(size: tuple[int, int], rgb: bytes) -> bytes:
     """Returns a binary PPM file of this (width, height) that holds the raw RGB bytes."""
-    return b"P6 %d %d 255\n" % size + rgb
+    return b"P6\n%d %d\n255\n" % size + rgb
 
 
 def to_rgb_on_white(image: Image.Image) -> Image.Image:

@@ -26,6 +26,7 @@ _ORIENTATION_TAG = 274
 _PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
 _TRANSFORMS = (b"\0", b"\1", b"\2")
 _WHOLE_SPECTRUM = b"\0\x3f\0"
+_QUANTISATION_MARKER = 0xFFDB
 _TAIL_BYTES = 4096
 _SEGMENT_HEADER, _FRAME_HEADER = struct.Struct(">HH"), struct.Struct(">BHHB")
 
@@ -42,6 +43,9 @@ class PlainHeader(NamedTuple):
     """The size as stored."""
     orientation: int
     scan_offset: int
+    is_grey: bool
+    step: float
+    """The mean step of the first quantisation table, or 0 if that is not an ordinary one."""
 
     def shown_size(self, upright: bool) -> Size:
         """Returns the size after the EXIF orientation is applied if ``upright``, and else as stored."""
@@ -54,13 +58,14 @@ def plain_header(data: bytes | memoryview) -> PlainHeader | None:
     None means that the caller must inspect the file with Pillow, which takes ten times as long. That is so
     for any other file, for XMP metadata, and for anything irregular.
     """
-    offset, size, orientations = 2, None, []
-    while is_jpeg(data) and offset + 10 <= len(data):
+    offset, size, orientations, channels, step = 2, None, [], 0, 0.0
+    end = len(data) - 10 if is_jpeg(data) else 0
+    while offset <= end:
         marker, length = _SEGMENT_HEADER.unpack_from(data, offset)
         if marker == _SCAN_MARKER:
             if size is None or None in orientations or len(orientations) > 1:
                 return None
-            return PlainHeader(size, next(filter(None, orientations), 1), offset)
+            return PlainHeader(size, next(filter(None, orientations), 1), offset, channels == 1, step)
         if marker in _FRAME_MARKERS:
             bits, height, width, channels = _FRAME_HEADER.unpack_from(data, offset + 4)
             size = Size(width, height) if bits == 8 and channels in (1, 3) and width * height else None
@@ -68,6 +73,8 @@ def plain_header(data: bytes | memoryview) -> PlainHeader | None:
             break
         elif marker == _EXIF_MARKER:
             orientations.append(_orientation(bytes(data[offset + 4 : offset + 2 + length])))
+        elif marker == _QUANTISATION_MARKER and data[offset + 4] == 0:
+            step = sum(data[offset + 5 : offset + 69]) / 64
         offset += 2 + length
     return None
 

@@ -73,7 +73,7 @@ class Conversion:
                 data = _RUINED_JPEG
                 raise
             becomes_tiff = self.storage.colour == "tiff" and not is_jpeg(data)
-            if size != ref.size or ref.undistortion or data.startswith(hdf5.SIGNATURE) or becomes_tiff:
+            if size != ref.size or data.startswith(hdf5.SIGNATURE) or becomes_tiff:
                 with open_image(ref.blob.name, io.BytesIO(decodable)) as image:
                     encoded = self._encoded(
                         image, size, may_lose=bool(self.storage.max_side) and is_jpeg(data)
@@ -165,7 +165,7 @@ class Conversion:
                 raise
             self.report(error)
             return replace(ref, blob=Blob(ref.blob.name, data))
-        if self.storage.depth == "keep" and size == ref.size and not (ref.masks or ref.undistortion):
+        if self.storage.depth == "keep" and size == ref.size and not ref.masks:
             return replace(ref, blob=Blob(ref.blob.name, data))
         stored = _shrunk(stored, size)
         coding = DepthCoding(ref.coding.scale, far=ref.coding.far)
@@ -186,7 +186,7 @@ class Conversion:
             data = read_blob(ref.blob)
             values = whole_raster(ref, data)
             size = Size(values.shape[1], values.shape[0])
-            if ref.sky_of or ref.undistortion or self._shrunk_size(size) != size:
+            if ref.sky_of or self._shrunk_size(size) != size:
                 data = encode_raster(_shrunk(values, self._shrunk_size(size)))
         except DataError as error:
             self.report(error)

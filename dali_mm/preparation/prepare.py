@@ -85,7 +85,7 @@ class Preparation:
                 "place; their rows may be stored in WebDataset tars"
             )
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
-        schedule = Schedule(with_all_rows(recipe), placement)
+        schedule = Schedule(_with_lenses(with_all_rows(recipe)), placement)
         with Workers(placement.threads, "worker") as workers:
             writers = {name: ShardWriter(schedule, name, workers, self._storage) for name in folders}
             locations = {name: inside(self.out, folder) for name, folder in folders.items()}
@@ -109,7 +109,7 @@ class Preparation:
             Manifest,
             version=PREPARED_VERSION,
             kind=options.kind,
-            settings=settings_of(options),
+            settings={key: key != "undistort" and value for key, value in settings_of(options).items()},
             fingerprint=source.fingerprint,
             origin=_origin(options, schedule.recipe),
             blocks=tuple(source.blocks),
@@ -126,7 +126,7 @@ class Preparation:
         existing = Manifest.read(folder)
         kept = {key: dict(existing)[key] for key in ("version", "settings", "rows_per_shard", "notices")}
         changed = [key for key, value in new_manifest(**kept) if value != dict(existing)[key]]
-        if existing.other_settings(options):
+        if existing.other_settings(options).keys() - {"undistort"}:
             changed.append("settings")
         if changed:
             descriptions = {
@@ -189,6 +189,15 @@ class Preparation:
                         new_entry[key] = value if is_url(value) else [resolve_path(path) for path in value]
             sources.append(new_entry | {"name": name})
         return _HEADING + yaml.safe_dump(document | {"sources": sources}, sort_keys=False)
+
+
+def _with_lenses(recipe: Recipe) -> Recipe:
+    """Returns the recipe without ``undistort``, which loading applies at the size of each view."""
+    entries = (
+        entry.model_copy(update={"undistort": False}) if getattr(options, "undistort", False) else entry
+        for entry, options in zip(recipe.sources, source_options(recipe), strict=True)
+    )
+    return recipe.model_copy(update={"sources": tuple(entries)})
 
 
 def _origin(options: SourceOptions, recipe: Recipe) -> str:

@@ -12,38 +12,26 @@ from dali_mm.render.jobs import Job, Refusals
 from dali_mm.render.runner import Runner, decoded
 from dali_mm.util.threads import Workers
 
-Corners = Sequence[Sequence[int]]
-
 FAILURES = (RuntimeError, ValueError, DataError)
 """The exceptions that DALI raises when a batch fails, and the one for a ruined JPEG."""
 
 
 class Decoder(Runner):
-    """A single-threaded DALI pipeline that decodes a window of each image on the CPU."""
+    """Decodes one image at a time on the CPU, with a single-threaded DALI pipeline where it needs one."""
 
     def __init__(self) -> None:
-        super().__init__(lambda source: [decoded(source, "cpu", window=True)], 1)
+        super().__init__(lambda source: [decoded(source, "cpu")], 1)
 
-    def decode(self, jobs: Sequence[Job], starts: Corners, ends: Corners) -> list[NDArray[np.uint8]]:
-        """Returns each job's image as RGB, from its (row, column) in ``starts`` to that in ``ends``.
+    def decode(self, job: Job) -> NDArray[np.uint8]:
+        """Returns the job's image as RGB.
 
-        The JPEG of a picture is decoded by libjpeg-turbo directly, which is as fast as through DALI and tells
-        whether its body is ruined. That would be slower for a view, of which DALI decodes only the window.
-        The arrays from DALI are views of its memory, not copies.
+        A JPEG is decoded by libjpeg-turbo directly, which is as fast as through DALI and tells whether its
+        body is ruined. An array from DALI is a view of its memory, not a copy.
         """
-        windows: dict[int, NDArray[np.uint8]] = {}
-        for index, (job, (top, left), (bottom, right)) in enumerate(zip(jobs, starts, ends, strict=True)):
-            if (pixels := _decoded_without_dali(job)) is not None:
-                windows[index] = np.ascontiguousarray(pixels[top:bottom, left:right])
-        if rest := [index for index in range(len(jobs)) if index not in windows]:
-            inputs = {
-                "encoded": [jobs[index].data for index in rest],
-                "start": np.array([starts[index] for index in rest], np.int32),
-                "end": np.array([ends[index] for index in rest], np.int32),
-            }
-            (batch,) = self.run(inputs)
-            windows |= {index: np.asarray(batch[position]) for position, index in enumerate(rest)}
-        return [windows[index] for index in range(len(jobs))]
+        if job.is_decoded:
+            return job.data
+        pixels = job.decode() if job.decode else decode_checked(_name(job), job.data.data)
+        return np.asarray(self.run({"encoded": [job.data]})[0][0]) if pixels is None else pixels
 
     def refusals(self, jobs: Sequence[Job]) -> Refusals:
         """Returns an error for each Render whose image file the decoder refuses.
@@ -53,7 +41,7 @@ class Decoder(Runner):
         refused = {}
         for job in jobs:
             try:
-                self.decode([job], [(0, 0)], [job.source_size[::-1]])
+                self.decode(job)
             except DataError as error:
                 refused[job.render] = DataError(str(error), error.reason)
             except FAILURES:
@@ -61,22 +49,9 @@ class Decoder(Runner):
         return refused
 
 
-def _decoded_without_dali(job: Job) -> NDArray[np.uint8] | None:
-    if job.is_decoded:
-        return job.data
-    if job.decode:
-        return job.decode()
-    return decode_checked(_name(job), job.data.data) if is_checked(job) else None
-
-
-def is_checked(job: Job) -> bool:
-    """Returns whether the CPU renderers check the body of the job's JPEG. They do for pictures, not views."""
-    return job.render.geometry is None
-
-
-def check_pictures(jobs: Sequence[Job], threads: int) -> None:
+def check_jpegs(jobs: Sequence[Job], threads: int) -> None:
     """Raises ``DataError`` for a ruined JPEG that ``Decoder.decode`` would refuse."""
-    files = (job for job in jobs if is_checked(job) and not job.is_decoded)
+    files = (job for job in jobs if not job.is_decoded)
     jobs_by_file = {id(job.data): job for job in files if is_jpeg(job.data.data)}
     with Workers(threads, "worker") as pool:
         list(pool.in_order(lambda job: check_body(_name(job), job.data.data), jobs_by_file.values()))

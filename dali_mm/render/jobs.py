@@ -23,9 +23,11 @@ from dali_mm.media.depth import EncodedDepth, encoded_depth_for_graph, read_dept
 from dali_mm.media.depth_files import Stored
 from dali_mm.media.encoding import encode
 from dali_mm.media.frame_cache import read_cached_frames
+from dali_mm.media.jpeg import PlainHeader
 from dali_mm.media.rasters import read_raster
 from dali_mm.media.video import read_frames
-from dali_mm.render.host.resample import Resampler
+from dali_mm.render.host.resample import interleaved, resampled
+from dali_mm.render.host.undistortion import undistorted_view
 from dali_mm.storage.files import Contents, read_together
 from dali_mm.util.limits import Limit
 
@@ -61,6 +63,8 @@ class Job:
     """The EXIF orientation that is still to be applied to the pixels of ``data``."""
     decode: Callable[[], NDArray[np.uint8]] | None = None
     """Returns the image's pixels, if the host renderer is not to give ``data`` to DALI's decoder."""
+    header: PlainHeader | None = None
+    """The header of an ordinary JPEG, if it has been read already."""
 
     @property
     def is_decoded(self) -> bool:
@@ -92,12 +96,17 @@ class Job:
         """Checks the region, since DALI hangs if it is not finite and crashes if it misses the image."""
         view, image = self.render.view, self.render.image
         edges = view.left, view.top, view.right, view.bottom
-        if not (all(abs(edge) < _MAX_EDGE_COORDINATE for edge in edges) and view.part_inside(image.size) > 0):
+        is_whole = edges == (0, 0, *image.size)
+        if not (
+            is_whole or (sum(map(abs, edges)) < _MAX_EDGE_COORDINATE and view.part_inside(image.size) > 0)
+        ):
             raise DataError(f"{image.blob.name}: the region {edges} does not overlap the {image.size} image")
 
 
 def reading_groups(renders: Sequence[Render]) -> list[list[Render]]:
     """Groups the Renders that are read together: the frames of one video, or the Renders of one image."""
+    if len(renders) == 1:
+        return [[*renders]]
     groups: dict[object, list[Render]] = {}
     for render in renders:
         groups.setdefault(render.image.blob if render.image.timestamp else render.image, []).append(render)
@@ -122,7 +131,7 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
         render.geometry.depth.blob for render in group if render.geometry and render.geometry.depth
     ]
     colour_contents, *depth_contents = read_together([image.blob, *depth_blobs[:1]])
-    colour, orientation, decode = _colour(group, colour_contents, accept_truncated, recipient)
+    colour, orientation, decode, header = _colour(group, colour_contents, accept_truncated, recipient)
     jobs = []
     for render in group:
         depth: Stored | EncodedDepth | None = None
@@ -134,41 +143,46 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
             if depth is None:
                 depth = read_depth(geometry.depth, geometry.view, data)
             rasters = _read_rasters(geometry, data)
-        jobs.append(Job(render, colour, depth, rasters, orientation, decode))
-    return [*map(_shrunk, jobs)] if recipient == "graph" and _is_too_large(image) else jobs
+        jobs.append(Job(render, colour, depth, rasters, orientation, decode, header))
+    is_resized_here = image.undistortion or (recipient == "graph" and _is_too_large(image))
+    return [*map(_resized, jobs)] if is_resized_here else jobs
 
 
 def _colour(
     group: Sequence[Render], data: Contents, accept_truncated: bool, recipient: Recipient
-) -> tuple[NDArray[np.uint8], int, Callable[[], NDArray[np.uint8]] | None]:
-    """Returns the ``data``, the ``orientation`` and the ``decode`` of the group's jobs."""
+) -> tuple[NDArray[np.uint8], int, Callable[[], NDArray[np.uint8]] | None, PlainHeader | None]:
+    """Returns the ``data``, the ``orientation``, the ``decode`` and the ``header`` of the group's jobs."""
     image = group[0].image
+    if image.undistortion:  # It is removed at the size of each view.
+        return np.ascontiguousarray(decode_colour(image, accept_truncated, data)), 1, None, None
     encoded = encoded_for_dali(image, accept_truncated, data)
     can_turn = recipient != "fixed graph" and not any(render.geometry or render.view.turn for render in group)
     if encoded and encoded.orientation != 1 and not can_turn:
         encoded = None
     decode = partial(decode_colour, image, accept_truncated, data)
     if recipient == "host" and (encoded is None or png.is_plain_colour(encoded.data)):
-        return np.frombuffer(data, np.uint8), 1, decode
+        return np.frombuffer(data, np.uint8), 1, decode, None
     # DALI decodes PNG on the CPU even beside a GPU, and more slowly than the host kernels do.
     if encoded is None or (recipient == "graph" and (png.is_png(data) or _is_too_large(image))):
-        return np.ascontiguousarray(decode()), 1, None
-    return np.frombuffer(encoded.data, np.uint8), encoded.orientation, None
+        return np.ascontiguousarray(decode()), 1, None, None
+    return np.frombuffer(encoded.data, np.uint8), encoded.orientation, None, encoded.header
 
 
 def _is_too_large(image: ImageRef) -> bool:
     return image.size.width * image.size.height * _CARD_BYTES_PER_PIXEL > Limit.GPU_BYTES.most
 
 
-def _shrunk(job: Job) -> Job:
-    """Returns a job of decoded pixels whose first resize the host has done."""
+def _resized(job: Job) -> Job:
+    """Returns a job of decoded pixels after its first resize, and without any lens distortion."""
     render, first = job.render, job.first_view
-    planes = Resampler(job.source_size, first, render.filter)(job.data, 0, 0)
+    if undistortion := render.image.undistortion:
+        pixels = undistorted_view(job.data, undistortion, first, render.filter)
+    else:
+        pixels = interleaved(resampled(job.data, first, render.filter))
     size = first.turned_size
-    render = replace(
-        render, image=replace(render.image, size=size), view=ViewMap.whole(size, render.view.turned_size)
-    )
-    return replace(job, render=render, data=np.stack(list(planes), axis=-1))
+    image = replace(render.image, size=size, undistortion=None)
+    render = replace(render, image=image, view=ViewMap.whole(size, render.view.turned_size))
+    return replace(job, render=render, data=pixels)
 
 
 def _read_rasters(geometry: Geometry, depth_data: Contents | None) -> dict[str, Raster]:

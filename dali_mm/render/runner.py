@@ -29,11 +29,11 @@ def _fed_by_name(name: str, dtype: Any, ndim: int) -> Any:
     return fn.external_source(name=name, dtype=dtype, ndim=ndim, layout="", no_copy=True)
 
 
-def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
+def decoded(source: Inputs, device: str) -> Any:
     """Returns a node that decodes the input ``encoded`` to RGB.
 
-    With ``window``, only the pixels between the inputs ``start`` and ``end`` are decoded. The decoder ignores
-    EXIF orientation, because the host has already handled it by the same rule that planning used.
+    The decoder ignores EXIF orientation, because the host has already handled it by the same rule that
+    planning used.
     """
     encoded = source("encoded", types.UINT8, 1)
     options = {
@@ -43,10 +43,7 @@ def decoded(source: Inputs, device: str, *, window: bool = False) -> Any:
         # This matches libjpeg-turbo. The GPU's default differs from that by up to 55 levels.
         "jpeg_fancy_upsampling": True,
     }
-    if not window:
-        return fn.decoders.image(encoded, **options)
-    start, end = source("start", types.INT32, 1), source("end", types.INT32, 1)
-    return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
+    return fn.decoders.image(encoded, **options)
 
 
 def define(graph: Graph, threads: int, device_id: int | None) -> Pipeline:

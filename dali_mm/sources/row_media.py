@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from dali_mm.core.media import Blob, Clip, ImageRef
 from dali_mm.errors import DataError, Reason
-from dali_mm.media.header import probe
+from dali_mm.media.colour import as_ppm, to_rgb_on_white
+from dali_mm.media.header import UPRIGHT, orientation, probe
 from dali_mm.sources.clips import listed_clip, open_clip, trimmed
 from dali_mm.storage.locations import Location, kind_of, locate
 
@@ -118,14 +119,18 @@ def _unwrapped(entry: Any) -> Any:
 
 
 def _encoded(image: Image.Image) -> bytes:
-    """Returns a Pillow image, which a registered source may give, as an upright, uncompressed PNG."""
+    """Returns a Pillow image as an upright PPM, whose pixels are later used where they lie."""
     file = io.BytesIO()
     try:
-        upright = ImageOps.exif_transpose(image)
-        savable = (
-            upright if upright.mode in ("RGB", "RGBA", "L", "LA", "P", "I;16") else upright.convert("RGB")
-        )
-        savable.save(file, "PNG", compress_level=0)
+        image.load()  # This turns a TIFF upright, and removes its orientation.
+        if (transpose := UPRIGHT.get(orientation(image))) is not None:
+            image = image.transpose(transpose)
+        if image.mode != "RGB" or image.has_transparency_data:
+            image = to_rgb_on_white(image.convert("RGB") if image.mode in ("I", "F") else image)
+        file.seek(len(as_ppm(image.size, b"")) + 3 * image.width * image.height - 1)
+        file.write(b"\0")  # A buffer that grows as it is written would be copied many times.
+        file.seek(0)
+        image.save(file, "PPM")
     except (OSError, ValueError) as error:
         raise DataError(f"an image inside the row is damaged: {error}", Reason.BAD_FILE) from None
     return file.getvalue()

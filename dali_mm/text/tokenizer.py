@@ -76,6 +76,12 @@ class HuggingFaceTokenizer:
             tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Sets the library's tokenizers up again, since a copy of one parses control tokens in text."""
+        vars(self).update(state)
+        self._plain_ids = _plain_encoder(self._tokenizer)
+        self._anchored_ids = None if self._anchored is None else _plain_encoder(self._anchored)
+
     @cached_property
     def controls(self) -> Controls:
         """The ids of ChatML's control tokens. The first access adds those that the tokenizer lacks."""
@@ -137,7 +143,11 @@ def _plain_encoder(tokenizer: Any) -> Callable[[str], list[int]]:
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = True
-    return lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return partial(_backend_ids, backend)
+
+
+def _backend_ids(backend: Any, text: str) -> Any:
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def _anchored_copy(tokenizer: Any) -> Any:

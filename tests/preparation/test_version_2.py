@@ -42,7 +42,7 @@ def test_batches_are_those_of_the_raw_files(tmp_path, renderer, depth, undistort
     shutil.rmtree(scene)
     recipe = wall.wall_recipe(tmp_path / "out/data", {"undistort": undistorts != "never"})
     assert_identical(load(recipe, **renderer)[0], expected)
-    assert (scene_of(recipe).frames[0].colour.undistortion is None) == (undistorts != "when loading")
+    assert (scene_of(recipe).frames[0].colour.undistortion is None) == (undistorts == "never")
 
 
 def test_facts_names_and_covisibility_are_kept_and_a_state_goes_on(tmp_path):
@@ -88,8 +88,20 @@ def test_a_missing_raster_costs_only_the_recipes_that_ask_for_it(tmp_path):
             load(wall.wall_recipe(path, on_error="raise"))
 
 
-def test_distortion_cannot_be_put_back(tmp_path):
-    prepare(tmp_path, wall.wall_recipe(wall.write_wall(tmp_path / "raw", "barrel"), {"undistort": True}))
+def test_shards_keep_the_photos_and_their_lens(tmp_path):
+    scene = wall.write_wall(tmp_path / "raw", "barrel", suffix="jpg")
+    prepare(tmp_path, wall.wall_recipe(scene, {"undistort": True}))
+    assert (scene / "colour.jpg").read_bytes() in (tmp_path / "out/data/shard-000000.tar").read_bytes()
+    assert_identical(
+        load(wall.wall_recipe(tmp_path / "out/data", {"undistort": False}))[0],
+        load(wall.wall_recipe(scene, {"undistort": False}))[0],
+    )
+
+
+def test_the_distortion_that_a_release_removed_cannot_be_put_back(tmp_path):
+    prepare(tmp_path, wall.wall_recipe(wall.write_wall(tmp_path / "raw")))
+    manifest = json.loads((file := tmp_path / "out/data/prepared.json").read_text())
+    file.write_text(json.dumps(manifest | {"settings": manifest["settings"] | {"undistort": True}}))
     with pytest.raises(RecipeError, match=r"undistort: .* was prepared with True"):
         load(wall.wall_recipe(tmp_path / "out/data", {"undistort": False}))
 

@@ -23,15 +23,13 @@ def encoded(image, **options):
     ids=str,
 )
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_a_window_holds_pillows_pixels_and_ignores_exif(options, mode):
+def test_the_decoder_gives_pillows_pixels_and_ignores_exif(options, mode):
     exif = Image.Exif()
     exif[274] = 6
     data = encoded(photo((97, 61)).convert(mode), exif=exif, **options)
     expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
-    runner = Runner(lambda source: [decoded(source, "cpu", window=True)], 1)
-    for start, end in [((0, 0), (61, 97)), ((17, 33), (48, 80)), ((16, 16), (17, 17)), ((5, 90), (61, 97))]:
-        (batch,) = runner.run({"encoded": [data], "start": np.int32([start]), "end": np.int32([end])})
-        assert np.array_equal(batch[0], expected[start[0] : end[0], start[1] : end[1]])
+    (batch,) = Runner(lambda source: [decoded(source, "cpu")], 1).run({"encoded": [data]})
+    assert np.array_equal(batch[0], expected)
 
 
 def test_a_failed_batch_costs_only_itself_and_outputs_outlive_the_pipeline():

@@ -18,7 +18,7 @@ from dali_mm.render.host.buffers import BufferPool
 from dali_mm.render.host.colour import finish_view
 from dali_mm.render.host.patches import write_patches
 from dali_mm.render.host.points import unproject
-from dali_mm.render.host.resample import Resampler
+from dali_mm.render.host.resample import resampled
 from tests.support.files import pose
 
 sizes = st.builds(Size, st.integers(1, 70), st.integers(1, 70))
@@ -47,13 +47,12 @@ def guarded(shape, offset):
     sizes,
     st.lists(st.floats(-0.2, 0.4), min_size=4, max_size=4),
     st.sampled_from(["cubic", "lanczos"]),
+    st.sampled_from([1, 3]),
 )
-def test_resampling_is_two_matrix_products(source, size, insets, filter_):
-    image = np.random.default_rng(0).integers(0, 256, (source.height, source.width, 3), np.uint8)
+def test_resampling_is_two_matrix_products(source, size, insets, filter_, channels):
+    image = np.random.default_rng(0).integers(0, 256, (source.height, source.width, channels), np.uint8)
     view = ViewMap(*np.multiply([insets[0], insets[1], 1 - insets[2], 1 - insets[3]], source * 2), size)
-    resampler = Resampler(source, view, filter_)
-    (top, left), (bottom, right) = resampler.start, resampler.end
-    planes = resampler(image[top:bottom, left:right].copy(), top, left)
+    planes = resampled(image, view, filter_)
     vertical = weights(view.top, view.bottom, size.height, source.height, filter_)
     horizontal = weights(view.left, view.right, size.width, source.width, filter_)
     assert np.abs(planes - (vertical @ image.transpose(2, 0, 1) @ horizontal.T).clip(0, 255)).max() < 0.51

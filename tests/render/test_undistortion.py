@@ -4,11 +4,14 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from dali_mm import DataError
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.lens import Lens
 from dali_mm.geometry.undistortion import Undistortion, widest_undistortion
+from dali_mm.geometry.view_map import ViewMap
+from dali_mm.render.host.undistortion import undistorted_view
 from dali_mm.sources.scenes.layouts import LAYOUTS
 from tests.support import wall
 from tests.support.batches import load
@@ -49,8 +52,13 @@ def test_pixels_come_from_where_opencv_takes_them_and_all_from_inside(case):
     assert abs(taken - np.dstack([rows, columns])).max() < 0.501
     assert np.diff(columns[240]).min() > 0 < np.diff(rows.diagonal()).min()
     image = np.asarray(photo(camera.size))
-    expected = cv2.remap(image, columns, rows, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
-    assert abs(undistortion.smooth(image).astype(int) - expected).mean() < 0.01
+    whole = cv2.remap(image, columns, rows, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
+    unchanged = undistorted_view(image, undistortion, ViewMap.whole(camera.size, camera.size), "cubic")
+    assert abs(unchanged.astype(int) - whole).mean() < 0.01
+    for box, size in [((80, 0, 560, 480), (224, 224)), ((10.5, 20, 630, 400), (98, 56))]:
+        expected = Image.fromarray(whole).resize(size, Image.BICUBIC, box)
+        view = undistorted_view(image, undistortion, ViewMap(*box, Size(*size)), "cubic")
+        assert abs(view.astype(int) - np.asarray(expected)).mean() < 1
 
 
 @pytest.mark.parametrize("case", ["kinect", "rational"])

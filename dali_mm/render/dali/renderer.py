@@ -29,7 +29,7 @@ from dali_mm.render.dali.images import ImageGraph
 from dali_mm.render.dali.operators import IMAGES
 from dali_mm.render.dali.patches import PatchGraph
 from dali_mm.render.dali.views import ColourGraph, DepthInput, GeometryGraph
-from dali_mm.render.decoder import FAILURES, Decoder, check_pictures
+from dali_mm.render.decoder import FAILURES, Decoder, check_jpegs
 from dali_mm.render.jobs import Job, Refusals, blank_job, by_output
 from dali_mm.render.runner import MAX_GPU_BATCH, Runner
 from dali_mm.util.limits import Limit
@@ -73,7 +73,7 @@ class OperatorRenderer:
         pixels: dict[str, torch.Tensor] = {}
         try:
             if self._gpu is None:  # Beside a GPU, this would slow the loader to the host's pace.
-                check_pictures(jobs, self._threads)
+                check_jpegs(jobs, self._threads)
             elif jobs and not self._runners:
                 self._claim_card(self._gpu)
             for name, output_jobs in by_output(jobs).items():

@@ -42,6 +42,7 @@ def hue_offsets(shift: float) -> tuple[float, float, float]:
 
 
 @lru_cache
+@lru_cache(maxsize=16)
 def scale_and_offset(normalisation: Normalisation) -> Float32s:
     """Returns the scales and offsets [2, 3] that normalise channels in [0, 1] as ``x * scale + offset``."""
     mean, std = np.array(normalisation.mean), np.array(normalisation.std)

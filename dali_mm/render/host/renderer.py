@@ -1,7 +1,4 @@
-"""Implements ``render="host"``: each worker decodes a few images with DALI and runs the kernels on them.
-
-The kernels read the decoded pixels from DALI's memory, without a copy.
-"""
+"""Implements ``render="host"``: a worker decodes each image, and runs the kernels on it at once."""
 
 import threading
 from collections import defaultdict
@@ -18,18 +15,18 @@ from numpy.typing import NDArray
 from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
 from dali_mm.core.render import LEVELS, VIEWS, Normalisation, Render
 from dali_mm.recipe.sections import OutputOptions
-from dali_mm.render.decoder import FAILURES, Decoder, is_checked
+from dali_mm.render.decoder import FAILURES
 from dali_mm.render.host.buffers import BufferPool
 from dali_mm.render.host.colour import finish_view
+from dali_mm.render.host.decoding import HostDecoder
 from dali_mm.render.host.patches import on_canvas, write_patches
 from dali_mm.render.host.points import unproject
-from dali_mm.render.host.resample import Resampler, resized
+from dali_mm.render.host.resample import resized
 from dali_mm.render.host.simd import CARRIERS
 from dali_mm.render.jobs import Job, Refusals, by_output
 
-_MAX_PIXELS_PER_CALL = 5_500_000
-"""The most source pixels in one call to DALI, unless a single image has more. Fewer would need more calls.
-More would not fit in the cache, and would be allocated as fresh pages."""
+_MAX_PIXELS_PER_TASK = 5_500_000
+"""The most source pixels in one task of a worker, unless a single image has more."""
 
 
 class _Output(NamedTuple):
@@ -47,7 +44,7 @@ class HostRenderer:
 
     def __init__(self, outputs: OutputOptions, threads: int, workers: Executor, spare_batches: int) -> None:
         self._outputs, self._threads, self._workers = outputs, threads, workers
-        self._first_decoder = Decoder()
+        self._first_decoder = HostDecoder()
         self._thread_local = threading.local()
         self._decoders = [self._first_decoder]
         self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
@@ -150,7 +147,7 @@ class HostRenderer:
         pixel_count = 0
         for outputs in images:
             width, height = outputs[0].job.render.image.size
-            if chunk and (len(chunk) == max_images or pixel_count + width * height > _MAX_PIXELS_PER_CALL):
+            if chunk and (len(chunk) == max_images or pixel_count + width * height > _MAX_PIXELS_PER_TASK):
                 yield chunk
                 chunk, pixel_count = [], 0
             chunk.append(outputs)
@@ -159,36 +156,20 @@ class HostRenderer:
             yield chunk
 
     def _render_chunk(self, images: Sequence[Sequence[_Output]]) -> Refusals:
-        """Writes the outputs of these images, or returns the refusals if the decoder refuses a file.
-
-        Each image is decoded once, and only within the window that its outputs read.
-        """
+        """Writes the outputs of these images, and returns the refusals of those that do not decode."""
         if not hasattr(self._thread_local, "decoder"):
-            self._thread_local.decoder = Decoder()
+            self._thread_local.decoder = HostDecoder()
             self._decoders.append(self._thread_local.decoder)
-        resamplers = [
-            [Resampler(job.source_size, job.first_view, job.render.filter) for job, _ in outputs]
-            for outputs in images
-        ]
-        starts = [
-            tuple(map(min, zip(*(resampler.start for resampler in image_resamplers), strict=True)))
-            for image_resamplers in resamplers
-        ]
-        ends = [
-            tuple(map(max, zip(*(resampler.end for resampler in image_resamplers), strict=True)))
-            for image_resamplers in resamplers
-        ]
-        # A file that serves a picture as well as a view is decoded as the picture, which is checked.
-        strictest_jobs = [max((output.job for output in outputs), key=is_checked) for outputs in images]
-        try:
-            windows = self._thread_local.decoder.decode(strictest_jobs, starts, ends)
-        except FAILURES:
-            jobs = [output.job for outputs in images for output in outputs]
-            refused: Refusals = self._thread_local.decoder.refusals(jobs)
-            if not refused:
-                raise
-            return refused
-        for outputs, image_resamplers, window, start in zip(images, resamplers, windows, starts, strict=True):
-            for output, resampler in zip(outputs, image_resamplers, strict=True):
-                output.write(resampler(window, *start))
-        return {}
+        decoder, refused = self._thread_local.decoder, Refusals()
+        for outputs in images:
+            jobs = [output.job for output in outputs]
+            try:
+                views = decoder.first_views(jobs)
+            except FAILURES:
+                if not (own := decoder.refusals(jobs)):
+                    raise
+                refused |= own
+                continue
+            for output, planes in zip(outputs, views, strict=True):
+                output.write(planes)
+        return refused

@@ -8,6 +8,7 @@ the horizontal pass has one row in each SIMD lane.
 
 import math
 
+import cv2
 import numba
 import numpy as np
 from numpy.typing import NDArray
@@ -20,67 +21,48 @@ from dali_mm.util.compiled import kernel
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
 Starts = NDArray[np.int64]
-Axis = tuple[float, float, int, int, int]
+Axis = tuple[float, float, int, int, int, float]
 """One axis of a resample: the region's start and end in the source, the output's length and the source's
-length in pixels, and the number of the filter's lobes."""
+length in pixels, the number of the filter's lobes, and the oversampling."""
 
 _LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _RUN = 4 * LANES
 """The number of bytes that the vertical pass takes at once. Four sums hide the latency of a multiply-add."""
 
 
-class Resampler:
-    """Resamples one view from its source image.
+def resampled(image: Bytes, view: ViewMap, filter_: str, oversampling: float = 1.0) -> Bytes:
+    """Returns a view of an RGB or grey image [h, w, 3 or 1] as [3, H, W], turned and mirrored as it says.
 
-    ``start`` and ``end`` are the (row, column) corners of the window of the source that the view reads.
+    With ``oversampling``, the filter is as wide as for a view with that many times fewer pixels on each side.
     """
-
-    def __init__(self, source: Size, view: ViewMap, filter_: str) -> None:
-        self._view = view
-        lobes = _LOBES[filter_]
-        self._vertical_axis = float(view.top), float(view.bottom), view.size.height, source.height, lobes
-        self._horizontal_axis = float(view.left), float(view.right), view.size.width, source.width, lobes
-        (top, bottom), (left, right) = _span(*self._vertical_axis), _span(*self._horizontal_axis)
-        self.start, self.end = (top, left), (bottom, right)
-
-    def __call__(self, window: Bytes, top: int, left: int) -> Bytes:
-        """Returns the view as [3, H, W], turned and mirrored as its ``ViewMap`` specifies.
-
-        ``window`` [h, w, 3] is a part of the source that begins at row ``top`` and column ``left``. It must
-        cover ``start`` to ``end``.
-        """
-        height, width, channels = window.shape
-        view = self._view
-        is_inside = top <= self.start[0] and left <= self.start[1] and self.end[0] <= top + height
-        if not (is_inside and self.end[1] <= left + width and channels == 3 and window.flags.c_contiguous):
-            raise ValueError(
-                f"expected contiguous RGB pixels that cover {self.start} to {self.end}, "
-                f"but got an array of shape {window.shape}"
-            )
-        if 3 * width < _RUN:
-            window = np.pad(window, ((0, 0), (0, _RUN), (0, 0)))
-        window = window.view()
-        window.flags.writeable = False  # Numba would compile the kernel once for each value of this flag.
-        planes = np.empty((3, view.size.height, view.size.width), np.uint8)
-        _resample(window, top, left, self._vertical_axis, self._horizontal_axis, planes)
-        planes = np.rot90(planes, view.turn, axes=(1, 2)) if view.turn else planes
-        return np.ascontiguousarray(planes[..., ::-1] if view.is_mirrored else planes)
+    height, width, channels = image.shape
+    if channels not in (1, 3) or image.dtype != np.uint8 or not image.flags.c_contiguous:
+        raise ValueError(f"expected contiguous RGB or grey pixels, but got an array of shape {image.shape}")
+    if channels == 3 and oversampling == 1 and view == ViewMap.whole(view.size, Size(width, height)):
+        return np.ascontiguousarray(image.transpose(2, 0, 1))
+    lobes, size = _LOBES[filter_], view.size
+    vertical = float(view.top), float(view.bottom), size.height, height, lobes, oversampling
+    horizontal = float(view.left), float(view.right), size.width, width, lobes, oversampling
+    image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image.view()
+    image.flags.writeable = False  # Numba would compile the kernel once for each value of this flag.
+    planes = np.empty((3, size.height, size.width), np.uint8)
+    _resample(image, vertical, horizontal, planes)
+    if channels == 1:
+        planes[1:] = planes[0]
+    planes = np.rot90(planes, view.turn, axes=(1, 2)) if view.turn else planes
+    return np.ascontiguousarray(planes[..., ::-1] if view.is_mirrored else planes)
 
 
 def resized(planes: Bytes, size: Size, filter_: str) -> Bytes:
     """Returns the whole of ``planes`` [3, H, W], resized to ``size``."""
-    source = Size(planes.shape[2], planes.shape[1])
-    return Resampler(source, ViewMap.whole(source, size), filter_)(np.stack(list(planes), axis=-1), 0, 0)
+    return resampled(
+        interleaved(planes), ViewMap.whole(Size(planes.shape[2], planes.shape[1]), size), filter_
+    )
 
 
-def _span(start: float, end: float, out_length: int, source_length: int, lobes: int) -> tuple[int, int]:
-    """Returns the start and end of the source pixels that an axis reads, with a spare pixel on each side."""
-    step = (end - start) / out_length
-    support = lobes * max(step, 1.0)
-    taps = min(math.ceil(2 * support), source_length)
-    first = math.floor(start + step / 2 - 0.5 - support)
-    last = math.floor(end - step / 2 - 0.5 - support) + 2
-    return max(0, min(first, source_length - taps)), max(0, min(last, source_length - taps)) + taps
+def interleaved(planes: Bytes) -> Bytes:
+    """Returns ``planes`` [3, H, W] as pixels [H, W, 3]."""
+    return np.asarray(cv2.merge(list(planes)))
 
 
 @numba.njit(inline="always", error_model="numpy")
@@ -100,11 +82,11 @@ def _cubic(x: float) -> float:
 
 @numba.njit(error_model="numpy")
 def _taps(
-    start: float, end: float, out_length: int, source_length: int, lobes: int
+    start: float, end: float, out_length: int, source_length: int, lobes: int, oversampling: float
 ) -> tuple[Starts, Weights]:
     """Returns each output pixel's first source pixel and its weights. No tap lies outside the source."""
     step = (end - start) / out_length
-    stretch = max(step, 1.0)
+    stretch = max(step * oversampling, 1.0)
     support = lobes * stretch
     angle = math.pi / 3 / stretch
     reach = math.ceil(2 * support)
@@ -135,24 +117,23 @@ def _taps(
 
 
 @kernel
-def _resample(
-    image: Bytes, top: int, left: int, vertical_axis: Axis, horizontal_axis: Axis, planes: Bytes
-) -> None:
-    """Fills ``planes`` [3, H, W] from ``image``, the source window that begins at ``top`` and ``left``.
+def _resample(image: Bytes, vertical_axis: Axis, horizontal_axis: Axis, planes: Bytes) -> None:
+    """Fills ``planes`` [3, H, W] from ``image``. A grey image fills only the first plane.
 
     The two passes take turns along each block of rows, so that what they share stays in the fastest cache.
     """
     (tops, vertical), (lefts, horizontal) = _taps(*vertical_axis), _taps(*horizontal_axis)
-    tops, lefts = tops - top, 3 * (lefts - left)  # From here on, columns count bytes of the window.
-    pitch, reach = 3 * image.shape[1], 3 * horizontal.shape[1]
-    _, height, width = planes.shape
+    (_, height, width), channels = planes.shape, image.shape[2]
+    for x in range(width):
+        lefts[x] *= channels  # From here on, columns count bytes of the image.
+    pitch, reach = channels * image.shape[1], channels * horizontal.shape[1]
     block_rows = 0
     for block in range(0, height, LANES):
         block_rows = max(block_rows, tops[min(block + LANES, height) - 1] + vertical.shape[1] - tops[block])
     source_rows, strip = aligned(block_rows * _RUN), aligned(LANES * _RUN)
     capacity = 2 * reach + 3 * _RUN
     columns = aligned(capacity * LANES)
-    resampled = np.zeros((3, width + LANES, LANES), np.uint8)
+    finished = np.zeros((channels, width + LANES, LANES), np.uint8)
 
     for block in range(0, height, LANES):
         rows = min(LANES, height - block)
@@ -170,9 +151,9 @@ def _resample(
                 transpose(strip, part, _RUN, columns, (run + part - first) * LANES, LANES)
             end = run + _RUN
             while x < width and lefts[np.uint64(x)] + reach <= end:
-                _horizontal_pass(columns, lefts[np.uint64(x)] - first, horizontal, x, resampled)
+                _horizontal_pass(columns, lefts[np.uint64(x)] - first, horizontal, x, finished)
                 x += 1
-        _write_block(resampled, block, rows, planes)
+        _write_block(finished, block, rows, planes)
 
 
 @numba.njit(inline="always")
@@ -187,7 +168,7 @@ def _vertical_pass(
     strip: Weights,
 ) -> None:
     """Fills ``strip`` with ``rows`` output rows from ``block`` on, for the bytes from ``run`` on."""
-    pitch, taps, first_row = 3 * image.shape[1], weights.shape[1], tops[np.uint64(block)]
+    pitch, taps, first_row = image.shape[2] * image.shape[1], weights.shape[1], tops[np.uint64(block)]
     for row in range(tops[np.uint64(block + rows - 1)] + taps - first_row):
         offset = (first_row + row) * pitch + run
         # More rows are read at once than the hardware prefetcher can track.
@@ -211,33 +192,38 @@ def _vertical_pass(
 
 
 @numba.njit(inline="always")
-def _horizontal_pass(columns: Weights, first: int, weights: Weights, x: int, resampled: Bytes) -> None:
-    """Computes column ``x`` of ``resampled`` [3, columns, rows] from ``columns[first:]``."""
+def _horizontal_pass(columns: Weights, first: int, weights: Weights, x: int, finished: Bytes) -> None:
+    """Computes column ``x`` of ``finished`` [channels, columns, rows] from ``columns[first:]``."""
     red = green = blue = splat(0)
     offset = first * LANES
+    if len(finished) == 1:
+        for tap in range(weights.shape[1]):
+            red = red + load(columns, offset + tap * LANES) * splat(weights[np.uint64(x), np.uint64(tap)])
+        store(finished, x * LANES, red)
+        return
     for tap in range(weights.shape[1]):
         weight = splat(weights[np.uint64(x), np.uint64(tap)])
         red = red + load(columns, offset) * weight
         green = green + load(columns, offset + LANES) * weight
         blue = blue + load(columns, offset + 2 * LANES) * weight
         offset += 3 * LANES
-    store(resampled, x * LANES, red)
-    store(resampled, (resampled.shape[1] + x) * LANES, green)
-    store(resampled, (2 * resampled.shape[1] + x) * LANES, blue)
+    store(finished, x * LANES, red)
+    store(finished, (finished.shape[1] + x) * LANES, green)
+    store(finished, (2 * finished.shape[1] + x) * LANES, blue)
 
 
 @numba.njit
-def _write_block(resampled: Bytes, block: int, rows: int, planes: Bytes) -> None:
-    """Transposes ``resampled`` [3, columns, rows] into ``rows`` rows of ``planes``, from row ``block`` on."""
+def _write_block(finished: Bytes, block: int, rows: int, planes: Bytes) -> None:
+    """Transposes ``finished`` [channels, columns, rows] into ``rows`` rows of ``planes`` from ``block``."""
     _, height, width = planes.shape
     tile = np.empty((LANES, LANES), np.uint8)
-    for channel in range(3):
+    for channel in range(len(finished)):
         for x in range(0, width, LANES):
-            start = (channel * resampled.shape[1] + x) * LANES
+            start = (channel * finished.shape[1] + x) * LANES
             if rows == LANES and x + LANES <= width:
-                transpose(resampled, start, LANES, planes, (channel * height + block) * width + x, width)
+                transpose(finished, start, LANES, planes, (channel * height + block) * width + x, width)
                 continue
-            transpose(resampled, start, LANES, tile, 0, LANES)
+            transpose(finished, start, LANES, tile, 0, LANES)
             for row in range(rows):
                 for column in range(min(LANES, width - x)):
                     planes[channel, block + row, x + column] = tile[row, column]

@@ -52,6 +52,7 @@ def undistorted_sample(sample: Sample) -> Sample:
     """Returns the sample with a scene whose frames are undistorted as they are read."""
     if not isinstance(scene := sample.geometry, Scene):
         return sample
+    sample = replace(sample, notices=tuple(one for one in sample.notices if one.topic != "lens distortion"))
     return with_scene(sample, replace(scene, frames=_UndistortedFrames(scene.frames), distortion=0.0))
 
 

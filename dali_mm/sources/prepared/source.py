@@ -31,9 +31,9 @@ class Prepared(Source):
             manifest.other_settings(options) if options.kind == manifest.kind else {"kind": manifest.kind}
         )
         # Version 2 keeps the lenses, so their distortion can still be removed as the shards are read.
-        undistorts = manifest.version > 1 and differences.get("undistort") is False
-        if undistorts:
+        if manifest.version > 1 and differences.get("undistort") is False:
             del differences["undistort"]
+        undistorts = bool(getattr(options, "undistort", False) or manifest.settings.get("undistort"))
         for key, value in ({"kind": options.kind} | settings_of(options)).items():
             if key in options.model_fields_set and key in differences:
                 raise RecipeError(

@@ -1,0 +1,104 @@
+"""A JPEG is decoded at a reduced scale only where the result stays within 1 grey level of Pillow's."""
+
+import io
+from functools import cache
+from pydoc_data.topics import topics
+
+import matplotlib
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+from dali_mm.core.media import Blob
+from dali_mm.core.render import LEVELS, Render
+from dali_mm.geometry.camera import Size
+from dali_mm.geometry.view_map import ViewMap
+from dali_mm.media.header import probe
+from dali_mm.render.host import decoding
+from dali_mm.render.jobs import read_jobs
+
+ASSETS = matplotlib.get_data_path()
+SIZE = (1603, 1205)
+
+
+def portrait():
+    return Image.open(f"{ASSETS}/sample_data/grace_hopper.jpg")
+
+
+def smooth_photo():
+    return portrait().crop((0, 0, 512, 384)).resize(SIZE, Image.LANCZOS)
+
+
+def sharp_photo():
+    image = Image.new("RGB", SIZE)
+    for top, left in np.ndindex(5, 7):
+        image.paste(portrait().resize((256, 300), Image.LANCZOS), (256 * left, 300 * top))
+    return image
+
+
+def page(height, paper, inks):
+    image, words = Image.new("RGB", SIZE, paper), " ".join(topics.values()).split()
+    font = ImageFont.truetype(f"{ASSETS}/fonts/ttf/DejaVuSans.ttf", height)
+    for line, top in enumerate(range(0, SIZE[1], height * 4 // 3)):
+        text = " ".join(words[40 * line : 40 * line + 40])
+        ImageDraw.Draw(image).text((20, top), text, inks[line % len(inks)], font)
+    return image
+
+
+def stripes(period):
+    waves = 35 * np.sin(2 * np.pi * np.arange(SIZE[0]) / period)[:, None]
+    return Image.fromarray(np.uint8(0.7 * np.asarray(smooth_photo()) + 38 + waves))
+
+
+def window_with_a_photo():
+    image = Image.new("RGB", SIZE, "white")
+    image.paste(page(14, "#f0f0f8", ["black", "#00e"]).crop((0, 0, 500, SIZE[1])))
+    image.paste(portrait(), (800, 300))
+    return image
+
+
+PICTURES = {
+    "smooth photo": smooth_photo,
+    "sharp photo": sharp_photo,
+    "scan": lambda: page(30, "#f4f0e8", ["#111"]).filter(ImageFilter.GaussianBlur(0.8)),
+    "grey scan": lambda: page(24, "white", ["black"]).convert("L"),
+    "screenshot": lambda: page(12, "white", ["black", "#00e", "#c00"]),
+    "dark screenshot": lambda: page(22, "#1e1e1e", ["#d4d4d4", "#569cd6", "#ce9178"]),
+    "red on green": lambda: page(14, (0, 130, 0), ["red"]),
+    "window": window_with_a_photo,
+    "fine stripes": lambda: stripes(2.2),
+    "stripes": lambda: stripes(4.3),
+}
+
+
+@cache
+def jpeg(name, quality):
+    PICTURES[name]().save(file := io.BytesIO(), "JPEG", quality=quality)
+    return file.getvalue()
+
+
+def difference(data, size, box=(0, 0, *SIZE)):
+    render = Render(probe(Blob("a.jpg", data), upright=True), ViewMap(*box, Size(*size)), "cubic", LEVELS)
+    (planes,) = decoding.HostDecoder().first_views(read_jobs([render], False, "host"))
+    expected = Image.open(io.BytesIO(data)).convert("RGB").resize(size, Image.BICUBIC, box)
+    return np.abs(planes.transpose(1, 2, 0).astype(int) - np.asarray(expected)).mean()
+
+
+@pytest.mark.parametrize("quality", [70, 92])
+@pytest.mark.parametrize("name", PICTURES)
+def test_every_kind_of_picture_stays_within_one_level(name, quality):
+    for size in [(532, 392), (392, 280), (252, 196), (112, 84)]:
+        assert difference(jpeg(name, quality), size) < 1, size
+    assert difference(jpeg(name, quality), (224, 224), (301.5, 3, 1501.5, 1203)) < 1
+
+
+def test_a_smooth_photo_is_reduced_and_small_text_is_not(monkeypatch):
+    widths, resampled = [], decoding.resampled
+    monkeypatch.setattr(decoding, "resampled", lambda *all: widths.append(all[0].shape[1]) or resampled(*all))
+    for name, size in [
+        ("smooth photo", (252, 196)),
+        ("smooth photo", (532, 392)),
+        ("screenshot", (532, 392)),
+    ]:
+        difference(jpeg(name, 92), size)
+    assert widths == [401, 802, 1603]
