@@ -3,6 +3,7 @@
 The frames are those that FFmpeg gives when it decodes the file from its start to its end.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import dropwhile
@@ -60,13 +61,14 @@ def _shown_size(name: str, scan: Scan) -> Size:
     return Size(*_upright(np.empty((frame.height, width, 0)), frame).shape[1::-1])
 
 
-def read_frames(refs: Sequence[ImageRef]) -> list[NDArray[np.uint8]]:
-    """Returns the pixels [H, W, 3] of these frames of one video file, each resized to its ``ref.size``."""
-    frames: dict[tuple[FrameTimestamp | None, Size], NDArray[np.uint8]] = {}
-    for timestamp, pixels in decode_frames(refs[0].blob, {ref.timestamp for ref in refs if ref.timestamp}):
-        sizes = {ref.size for ref in refs if ref.timestamp == timestamp}
-        frames |= {(timestamp, size): np.ascontiguousarray(resized(pixels, size)) for size in sizes}
-    return [frames[ref.timestamp, ref.size] for ref in refs]
+def read_frames(refs: Sequence[ImageRef]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """Yields the index and the pixels [H, W, 3] of each of these frames of one video, as it is decoded."""
+    indexes = defaultdict(list)
+    for index, ref in enumerate(refs):
+        indexes[ref.timestamp].append(index)
+    for timestamp, pixels in decode_frames(refs[0].blob, [timestamp for timestamp in indexes if timestamp]):
+        for index in indexes[timestamp]:
+            yield index, np.ascontiguousarray(resized(pixels, refs[index].size))
 
 
 def decode_frames(

@@ -7,6 +7,7 @@ and the result is kept in the cache of indexes.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -16,7 +17,14 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
-from dali_mm.media.video_stream import decoded, is_mpeg_stream, open_stream, packets_of, shows_frame
+from dali_mm.media.video_stream import (
+    decoded,
+    is_mpeg_stream,
+    open_stream,
+    packets_of,
+    shows_frame,
+    without_pixels,
+)
 from dali_mm.media.video_times import NO_TIMESTAMP, Timing
 from dali_mm.storage.cache import cached_array
 from dali_mm.storage.files import open_blob
@@ -67,11 +75,17 @@ class _Packets:
 
 def scan_video(blob: Blob) -> Scan:
     """Lists the video's frames. Raises ``DataError`` if it is damaged or cut short."""
+    with suppress(DataError):
+        return _scan(blob, skips_pixels=True)
+    return _scan(blob, skips_pixels=False)
+
+
+def _scan(blob: Blob, skips_pixels: bool) -> Scan:
     with open_stream(blob) as stream:
         container_name, may_jump = stream.container.format.name, is_mpeg_stream(stream)
         # AVI stores only decoding timestamps. They give the right times, but they do not identify frames.
         is_avi = container_name == "avi"
-        packets = _read_packets(blob.name, stream, "dts" if is_avi else "pts")
+        packets = _read_packets(blob.name, stream, "dts" if is_avi else "pts", skips_pixels)
         if container_name == "jpeg_pipe" and len(packets.timestamps) == 1:
             raise DataError(f"{blob.name}: it is a still picture, not a video", Reason.BAD_FILE)
         _check_whole(blob, stream, packets)
@@ -96,7 +110,7 @@ def scan_video(blob: Blob) -> Scan:
     return Scan(timing, is_key, None if is_counted else key_timestamps, packets.first_frames[0], pixel_aspect)
 
 
-def _read_packets(name: str, stream: Any, timestamp_field: str) -> _Packets:
+def _read_packets(name: str, stream: Any, timestamp_field: str, skips_pixels: bool) -> _Packets:
     """Reads all packets, and decodes as many as it takes to get the first frame."""
     packets, codec, max_frames = _Packets(), stream.codec_context.name, Limit.FRAMES.most
 
@@ -124,7 +138,9 @@ def _read_packets(name: str, stream: Any, timestamp_field: str) -> _Packets:
             yield packet
 
     unread = recorded()
-    for frame in decoded(stream, until_first_frame()):
+    for frame in decoded(
+        stream, without_pixels(stream, until_first_frame()) if skips_pixels else until_first_frame()
+    ):
         packets.first_frames.append(frame)
     packets.decoded_count = len(packets.timestamps)
     for _ in unread:

@@ -19,6 +19,7 @@ _OPEN_OPTIONS = {
     "format_whitelist": f"{_CONTAINERS},{_RAW_STREAMS},{_PICTURES}",
     "protocol_whitelist": "none",
 }
+_SLICE_HEADER_BYTES = 256
 _MAX_BYTES_OF_EMPTY_PACKET = 128
 """An H.264 or HEVC packet that is larger than this is taken to hold a picture."""
 
@@ -111,6 +112,25 @@ def decoded(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
     yield from decoder.decode(None)
 
 
+def without_pixels(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
+    """Yields packets whose frames have the right size, order and side data, but may lack their pixels.
+
+    Of the slices of H.264 only the start is kept, which makes decoding twenty times as fast.
+    """
+    import av
+
+    if is_h264 := stream.codec_context.name == "h264":
+        stream.codec_context.options = {"ec": "0"}  # It would paint over what is missing.
+    for packet in packets:
+        if not (is_h264 and not packet.is_discard and (units := _units(bytes(packet)))):
+            yield packet
+            continue
+        units = [unit[:_SLICE_HEADER_BYTES] if 1 <= unit[0] & 0x1F <= 5 else unit for unit in units]
+        short = av.Packet(b"".join(len(unit).to_bytes(4, "big") + unit for unit in units))
+        short.pts, short.dts, short.is_keyframe = packet.pts, packet.dts, packet.is_keyframe
+        yield short
+
+
 def shows_frame(codec: str, packet: Any) -> bool:
     """Returns False if the packet's own header says that it gives no frame to show.
 
@@ -132,12 +152,16 @@ def shows_frame(codec: str, packet: Any) -> bool:
 
 def _has_slice(codec: str, data: bytes) -> bool:
     """Returns whether an H.264 or HEVC packet has a NAL unit with a part of a picture."""
-    headers, offset = [], 0
-    while offset + 4 < len(data):  # In MP4 and Matroska, four bytes of length come before each unit.
-        headers.append(data[offset + 4])
-        offset += 4 + int.from_bytes(data[offset : offset + 4], "big")
-    if offset != len(data):
-        headers = [unit[0] for unit in data.split(b"\0\0\1")[1:] if unit]
+    headers = [unit[0] for unit in _units(data) or data.split(b"\0\0\1")[1:] if unit]
     if codec.startswith("h264"):
         return not headers or any(1 <= header & 0x1F <= 5 for header in headers)
     return not headers or any(header >> 1 < 32 for header in headers)
+
+
+def _units(data: bytes) -> list[bytes]:
+    """Returns the NAL units of a packet with four bytes of length before each, as in MP4, or else none."""
+    units, offset = [], 0
+    while offset + 4 < len(data):
+        start, offset = offset + 4, offset + 4 + int.from_bytes(data[offset : offset + 4], "big")
+        units.append(data[start:offset])
+    return [unit for unit in units if unit] if offset == len(data) else []

@@ -10,7 +10,6 @@ from dali_mm.core.media import ImageRef
 from dali_mm.core.render import PICTURES, Filter, Normalisation, Patches, Render
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.packer.visuals import bounded
 
 Offset = Callable[[int], int]
 """A function that takes the number of pixels by which a side exceeds the square, and returns the crop's
@@ -60,7 +59,6 @@ class Squares:
         resized = square = Size(self.side, self.side)
         if self.short_side is not None:
             resized = Size(*(int(self.short_side * side / min(image.size)) for side in image.size))
-        image = bounded(image, resized)
         left, top = offset(resized.width - self.side), offset(resized.height - self.side)
         scale_x, scale_y = image.size.width / resized.width, image.size.height / resized.height
         view = ViewMap(

@@ -16,10 +16,6 @@ from dali_mm.packer.pictures import fit_area, picture_size, shrunk
 from dali_mm.packer.sequence import Grid
 from dali_mm.recipe.sections import ImageOptions, VideoOptions
 
-_MAX_OVERSIZE = 3
-"""A decoded video frame is held until its step at no more than this many times its final width and height,
-which bounds memory use."""
-
 
 @dataclass(frozen=True, slots=True)
 class ClipRule:
@@ -103,7 +99,7 @@ class Visuals:
         sides = Size(*images.size[::-1]) if images.size else clip.size
         size = settings._frame_size(clip, full_count)
         size = shrunk(sides, size, self.block, scale * full_count / len(indexes), images.min_pixels)
-        return [self._render(bounded(clip.frame(index), size), size) for index in indexes]
+        return [self._render(clip.frame(index), size) for index in indexes]
 
     def _with(self, overrides: Overrides | None) -> "Visuals":
         """Returns these settings with the values that a row gives for one picture or video."""
@@ -145,16 +141,3 @@ class Visuals:
             frames * self.videos.min_pixels if self.videos.min_pixels else min(min_pixels, max_pixels)
         )
         return fit_area(clip.name, sides, self.block, min_pixels, max(min_pixels, max_pixels), frames)
-
-
-def bounded(frame: ImageRef, size: Size) -> ImageRef:
-    """Returns a video frame with its sides limited to ``_MAX_OVERSIZE`` times those of the final ``size``.
-
-    Still pictures and frames that use a frame cache are returned unchanged.
-    """
-    if frame.timestamp is None or frame.frame_cache:
-        return frame
-    width, height = (
-        min(side, _MAX_OVERSIZE * final_side) for side, final_side in zip(frame.size, size, strict=True)
-    )
-    return replace(frame, size=Size(width, height))

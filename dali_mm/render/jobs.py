@@ -1,5 +1,6 @@
 """Reads the files of Renders into jobs, and defines the interface of the renderers that take those jobs."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -120,13 +121,7 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
     """
     image = group[0].image
     if image.timestamp:
-        refs = [render.image for render in group]
-        frames = (
-            [np.frombuffer(data, np.uint8) for data in read_cached_frames(refs)]
-            if image.frame_cache
-            else read_frames(refs)
-        )
-        return [Job(render, data, None) for render, data in zip(group, frames, strict=True)]
+        return _frame_jobs(group)
     depth_blobs = [
         render.geometry.depth.blob for render in group if render.geometry and render.geometry.depth
     ]
@@ -146,6 +141,21 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
         jobs.append(Job(render, colour, depth, rasters, orientation, decode, header))
     is_resized_here = image.undistortion or (recipient == "graph" and _is_too_large(image))
     return [*map(_resized, jobs)] if is_resized_here else jobs
+
+
+def _frame_jobs(group: Sequence[Render]) -> list[Job]:
+    refs = [render.image for render in group]
+    if refs[0].frame_cache:
+        files = zip(group, read_cached_frames(refs), strict=True)
+        return [Job(render, np.frombuffer(data, np.uint8), None) for render, data in files]
+    jobs = {}
+    for index, pixels in read_frames(refs):
+        job = Job(group[index], pixels, None)
+        # A large frame is shrunk at once, since it would wait in memory for its step.
+        jobs[index] = (
+            _resized(job) if math.prod(job.source_size) > 2 * math.prod(job.first_view.size) else job
+        )
+    return [jobs[index] for index in range(len(group))]
 
 
 def _colour(

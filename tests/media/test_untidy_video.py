@@ -26,7 +26,8 @@ def plain_pass(path):
 
 
 def frames_at(clip, indexes):
-    return read_frames([*map(clip.frame, indexes)])
+    frames = dict(read_frames([*map(clip.frame, indexes)]))
+    return [frames[index] for index in range(len(frames))]
 
 
 def assert_gives_the_plain_pass(path, count):

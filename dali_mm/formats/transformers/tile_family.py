@@ -28,7 +28,6 @@ from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile
 from dali_mm.geometry.camera import Size
 from dali_mm.packer.placements import Placement, stretched
 from dali_mm.packer.sequence import indexes_in_samples, joined, length_of
-from dali_mm.packer.visuals import bounded
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.text.pieces import Piece
@@ -165,7 +164,7 @@ class TileFamily(Family):
         """Returns the segment that has a tile for each of the frames, and the text around it."""
         text = self.processor.hf.replace_video_token(self.video_inputs(clip, indexes), 0)
         tokens = self.media_text.tokens(text)
-        frames = [bounded(clip.frame(index), Size(self.side, self.side)) for index in indexes]
+        frames = [clip.frame(index) for index in indexes]
         renders = tuple(
             self.render(frame, self.frame_placement(clip, frame.size), self.video_settings, output)
             for frame in frames
