@@ -34,7 +34,7 @@ class Cut3r(ViewListStyle):
     def stacked_entries(self, scenes: StackedScenes) -> dict[str, torch.Tensor | None]:
         """Returns the views as CUT3R's datasets make them. Depth is -1 in the sky, and 1 if there is none."""
         pixels, labels, flags = scenes.pixels, scenes.labels, scenes.flags
-        rays, poses = scenes.rays(), scenes.cameras(scenes.poses)
+        poses = scenes.cameras(scenes.poses)
         camera_only = scenes.booleans([label.id is not None and not label.has_depth for label in labels])
         sky = pixels[SKY] & ~pixels["mask"]
         depth = pixels["depth"].masked_fill(sky, -1).masked_fill_(camera_only.view(-1, 1, 1, 1), 1)
@@ -48,8 +48,8 @@ class Cut3r(ViewListStyle):
             "depthmap": depth,
             "valid_mask": depth > 0,
             "sky_mask": depth < 0,
-            "pts3d": _moved(rays * depth[..., None], poses),
-            "ray_map": _ray_map(rays, scenes.cameras(np.linalg.solve(scenes.poses[:, :1], scenes.poses))),
+            "pts3d": scenes.points(depth, poses),
+            "ray_map": scenes.ray_map(scenes.cameras(np.linalg.solve(scenes.poses[:, :1], scenes.poses))),
             "camera_pose": poses,
             "camera_intrinsics": scenes.intrinsics,
             "img_mask": ~rays_only,
@@ -87,25 +87,3 @@ class Cut3r(ViewListStyle):
             return False
         numbers = [int(name.rpartition("/")[2]) for name in label.names]
         return self._settings[label.id.source].views.sampler == "sequence" and numbers == sorted(numbers)
-
-
-def _moved(points: torch.Tensor, poses: torch.Tensor) -> torch.Tensor:
-    """Returns points [B, S, H, W, 3] transformed by poses [B, S, 4, 4].
-
-    A matrix product is avoided, because a trainer may let it run at reduced precision on a GPU.
-    """
-    columns = poses[:, :, None, None, :3]
-    moved = torch.addcmul(columns[..., 3], points[..., 0, None], columns[..., 0])
-    return moved.addcmul_(points[..., 1, None], columns[..., 1]).addcmul_(
-        points[..., 2, None], columns[..., 2]
-    )
-
-
-def _ray_map(rays: torch.Tensor, relative_poses: torch.Tensor) -> torch.Tensor:
-    """Returns each pixel's origin and direction in the first view's frame.
-
-    CUT3R's direction includes the camera's translation. Its models are trained on that, so it is kept.
-    """
-    directions = _moved(rays, relative_poses)
-    directions /= torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_(min=1e-12)
-    return torch.cat([relative_poses[:, :, None, None, :3, 3].expand_as(directions), directions], dim=-1)

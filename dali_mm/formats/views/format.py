@@ -29,12 +29,14 @@ from dali_mm.geometry.camera import Floats, Size, as_pose
 from dali_mm.packer.rasters import missing_rasters
 from dali_mm.packer.views import blank_cameras, blank_views, check_view_size, view_cameras
 from dali_mm.recipe.recipe import Recipe
+from dali_mm.render.host.buffers import BufferPool
 from dali_mm.sources import source_options
 from dali_mm.sources.geometry_options import GeometryOptions
 
 DEFAULT_IMAGES = 48
 """The maximum number of views in a batch if the recipe does not set ``packing.max_images``."""
 
+_SPARE_BUFFERS = 6
 _STYLES: dict[str, type[Style]] = {"vggt": Vggt, "pi3": Pi3, "mapanything": MapAnything, "cut3r": Cut3r}
 
 
@@ -62,6 +64,7 @@ class ViewBatches(Format):
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         self._style = style = _STYLES[self.options.style](self.options, recipe)
+        self._pool = BufferPool(_SPARE_BUFFERS)
         self.view_patch, self.view_normalisation = self.options.patch, style.normalisation
         self.view_rasters = tuple(dict.fromkeys((*recipe.outputs.rasters, *style.rasters)))
         self.mixes_single_views = style.mixes_single_views
@@ -164,5 +167,6 @@ class ViewBatches(Format):
             pixels={name: by_scene(tensor) for name, tensor in pixels.items()},
             poses=poses.reshape(len(labels), -1, 4, 4),
             intrinsics=by_scene(torch.from_numpy(intrinsics.astype(np.float32))),
+            pool=self._pool,
         )
         return self._style.entries(scenes.normalised() if self.options.normalise else scenes)

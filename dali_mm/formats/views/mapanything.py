@@ -31,28 +31,28 @@ class MapAnything(ViewListStyle):
 
     def stacked_entries(self, scenes: StackedScenes) -> dict[str, torch.Tensor | None]:
         """Returns the pixels and the cameras, and the geometry in the factored form that the loss reads."""
-        pixels, rays, poses = scenes.pixels, scenes.rays(), scenes.cameras(scenes.poses)
-        depth, ray_lengths = pixels["depth"][..., None], torch.linalg.vector_norm(rays, dim=-1, keepdim=True)
+        pixels, depth, poses = scenes.pixels, scenes.pixels["depth"], scenes.cameras(scenes.poses)
         quaternions = torch.from_numpy(_quaternions(scenes.poses[..., :3, :3]).astype(np.float32))
         rasters = scenes.rasters
         if SKY not in self.recipe.outputs.rasters:
             del rasters[SKY]
         return {
             "img": pixels[VIEWS],
-            "depthmap": depth,
-            "depth_along_ray": depth * ray_lengths,
+            "depthmap": depth[..., None],
+            "depth_along_ray": scenes.ray_lengths().mul_(depth)[..., None],
             "valid_mask": pixels["mask"],
             "non_ambiguous_mask": ~pixels[SKY],
-            "pts3d": torch.where(pixels["mask"][..., None], pixels["points"], poses[:, :, None, None, :3, 3]),
-            "pts3d_cam": depth * rays,
-            "ray_directions_cam": rays / ray_lengths,
+            "pts3d": scenes.points(depth, poses),
+            "pts3d_cam": scenes.points(depth),
+            "ray_directions_cam": scenes.directions(),
             "camera_pose": poses,
             "camera_pose_quats": quaternions.to(scenes.device),
             "camera_pose_trans": poses[..., :3, 3].clone(),
             "camera_intrinsics": scenes.intrinsics,
             "is_metric_scale": scenes.flags["is_metric"],
             "is_synthetic": scenes.booleans([label.facts.is_synthetic for label in scenes.labels]),
-        } | rasters
+            **rasters,
+        }
 
     def entries(self, scenes: StackedScenes) -> dict[str, Any]:
         """Returns the list of views, each of which also names its normalisation."""

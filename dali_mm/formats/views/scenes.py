@@ -11,7 +11,9 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import VIEWS
 from dali_mm.core.sample import SampleId
 from dali_mm.core.scene import SceneFacts
+from dali_mm.formats.views.rays import along_rays
 from dali_mm.geometry.camera import Floats
+from dali_mm.render.host.buffers import BufferPool
 
 
 class SceneLabel(NamedTuple):
@@ -35,6 +37,7 @@ class StackedScenes:
     poses: Floats
     """The camera-to-world poses [B, S, 4, 4], before any scaling."""
     intrinsics: torch.Tensor
+    pool: BufferPool
     scales: torch.Tensor | None = None
     """What each scene's lengths were divided by, or None if the scenes are not normalised."""
     is_normalised: torch.Tensor | None = None
@@ -87,20 +90,40 @@ class StackedScenes:
         pixels["points"] = pixels["points"] / scales.view(-1, 1, 1, 1, 1)
         return replace(self, pixels=pixels, scales=scales, is_normalised=counts > 0)
 
-    def camera_points(self, depth: torch.Tensor) -> torch.Tensor:
-        """Unprojects depth [B, S, H, W] into points [B, S, H, W, 3] in each camera's own frame."""
-        x, y = self._image_plane()
-        return torch.stack([x * depth, y * depth, depth], dim=-1)
+    def points(self, depth: torch.Tensor, poses: torch.Tensor | None = None) -> torch.Tensor:
+        """Unprojects depth [B, S, H, W] into points [B, S, H, W, 3], by default in each camera's frame."""
+        return self._along_rays(poses, depth.flatten(0, 1))
 
-    def rays(self) -> torch.Tensor:
-        """Returns each pixel's ray [B, S, H, W, 3] in its camera's frame, with a z of 1."""
+    def directions(self) -> torch.Tensor:
+        """Returns each pixel's unit ray [B, S, H, W, 3] in its camera's frame."""
+        return self._along_rays(None, None)
+
+    def ray_map(self, poses: torch.Tensor) -> torch.Tensor:
+        """Returns each pixel's origin and direction [B, S, H, W, 6].
+
+        As in CUT3R, the direction includes the camera's translation. Its models are trained on that.
+        """
+        return self._along_rays(poses, None, has_origins=True)
+
+    def ray_lengths(self) -> torch.Tensor:
+        """Returns the length [B, S, H, W] of each pixel's ray at a z of 1."""
         x, y = self._image_plane()
-        return torch.stack(torch.broadcast_tensors(x, y, x.new_ones(())), dim=-1)
+        return ((x * x)[..., None, :] + (y * y + 1)[..., None]).sqrt_()
+
+    def _along_rays(
+        self, poses: torch.Tensor | None, depth: torch.Tensor | None, has_origins: bool = False
+    ) -> torch.Tensor:
+        x, y = (one.flatten(0, 1) for one in self._image_plane())
+        poses = (
+            torch.eye(4, device=self.device).expand(len(x), 4, 4) if poses is None else poses.flatten(0, 1)
+        )
+        vectors = along_rays(x, y, poses, depth, self.pool, has_origins=has_origins)
+        return vectors.view(*self.intrinsics.shape[:2], *vectors.shape[1:])
 
     def _image_plane(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the x [B, S, 1, W] of each pixel column and the y [B, S, H, 1] of each row, at a z of 1."""
+        """Returns the x [B, S, W] of each pixel column and the y [B, S, H] of each row, at a z of 1."""
         height, width = self.pixels[VIEWS].shape[-2:]
         k = self.intrinsics[..., None]
         x = (torch.arange(width, device=self.device) - k[..., 0, 2, :]) / k[..., 0, 0, :]
         y = (torch.arange(height, device=self.device) - k[..., 1, 2, :]) / k[..., 1, 1, :]
-        return x[..., None, :], y[..., :, None]
+        return x, y

@@ -37,7 +37,7 @@ class Vggt(Style):
             "point_masks": pixels.get("mask"),
             "extrinsics": scenes.cameras(np.linalg.inv(scenes.poses)[..., :3, :]),
             "intrinsics": scenes.intrinsics,
-            "cam_points": scenes.camera_points(pixels["depth"]) if self._has_camera_points else None,
+            "cam_points": scenes.points(pixels["depth"]) if self._has_camera_points else None,
             "world_points": pixels.get("points"),
             "ids": torch.tensor(frame_numbers, device=scenes.device),
             "seq_name": [scene[0].rpartition("/")[0] for scene in names],

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 
 class BufferPool:
-    """A pool of output buffers, from which only one thread may take.
+    """A pool of output buffers.
 
     The pool allocates a new buffer rather than wait for one, and keeps at most ``spare`` idle buffers.
     """
@@ -25,7 +25,10 @@ class BufferPool:
         size = count * np.dtype(dtype).itemsize
         if size > self._capacity:
             self._capacity = size + size // 2  # Pages that are never written cost nothing.
-        buffer = self._idle.pop() if self._idle else None
+        try:
+            buffer = self._idle.pop()
+        except IndexError:
+            buffer = None
         if buffer is None or len(buffer) < size:
             buffer = np.empty(self._capacity, np.uint8)
         # The lease is built on a memoryview, so that every slice and tensor keeps the lease alive, rather
