@@ -32,6 +32,7 @@ from dali_mm.runtime.placement import Placement, resolve_device
 from dali_mm.runtime.ranks import require_int
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
+from dali_mm.runtime.supply import Supply
 from dali_mm.sources import for_evaluation
 
 _MODES = ("train", "eval", "generate")
@@ -136,8 +137,8 @@ class Loader(DALIGenericIterator):
             schedule.format, schedule.placement, schedule.batch, self._prefetch + 2
         )
         self._stats.times = self._batch_maker.times
-        self._engine = schedule.engine(self._batch_maker, self._prefetch)
-        self._close = weakref.finalize(self, self._engine.close)
+        self._supply = Supply(schedule, self._batch_maker, self._prefetch)
+        self._close = weakref.finalize(self, self._supply.close)
 
     def _follow_device(self, device: torch.device) -> None:
         """Delivers later batches on the trainer's card, unless the loader was given a device of its own."""
@@ -217,11 +218,11 @@ class Loader(DALIGenericIterator):
             self._follow_device(resolve_device("cuda"))
         started = time.perf_counter()
         try:
-            return self._engine.next(partial(self._schedule.steps, self._position))
+            return self._supply.next(self._ahead[-1][0].planned.after if self._ahead else self._position)
         except StopIteration:
             raise
         except BaseException:
-            self._engine.stop()  # The next call tries the same step again, even after Ctrl-C.
+            self._supply.stop()  # The next call tries the same step again, even after Ctrl-C.
             self._ahead.clear()
             raise
         finally:
@@ -285,7 +286,7 @@ class Loader(DALIGenericIterator):
             strict: Whether a state of another recipe or other data is refused. If false, each source keeps
                 its position across any change but that of ``seed`` or ``shuffle``.
         """
-        self._engine.stop()
+        self._supply.stop()
         self._ahead.clear()
         schedule, kept = self._schedule, unset_kept_values(self._written_recipe, saved_states(state)[0])
         if kept != schedule.kept:
@@ -294,7 +295,7 @@ class Loader(DALIGenericIterator):
         if schedule is not self._schedule:
             self._close()
             self._use(schedule)
-        self._engine.plan_with(schedule.framer, schedule.rows)
+        self._supply.replan()
         self._move_to(position)
         return changes
 
@@ -313,7 +314,7 @@ class Loader(DALIGenericIterator):
         return self._stats.summary()
 
     def _move_to(self, position: Position) -> None:
-        self._engine.stop()
+        self._supply.stop()
         self._ahead.clear()
         self._position = position
         self._has_ended = self._has_advanced = self._restarts_at_end = False

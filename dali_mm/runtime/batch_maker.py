@@ -89,9 +89,17 @@ class BatchMaker:
                 pixels, writing = self.renderer.render(jobs)
             if not self._collates_while_writing and refusals(writing):
                 return None, writing
-            with self.times.timing("collate"):
-                batch = self._batch_of(step, pixels)
-        return batch, writing
+        return self.collate(step, pixels), writing
+
+    def collate(self, step: FramedStep, pixels: Pixels) -> Batch | None:
+        """Returns the batch of a step whose pixels have been rendered."""
+        with nullcontext() if self._stream is None else self._stream.current(), self.times.timing("collate"):
+            return self._batch_of(step, pixels)
+
+    def free_buffers(self) -> None:
+        """Frees the memory that the host kernels keep for later batches."""
+        if isinstance(self.renderer, HostRenderer):
+            self.renderer.free_buffers()
 
     def hand_over(self, result: Batch) -> None:
         """Keeps torch from reusing a freed batch's memory while the consumer's stream still reads it."""

@@ -64,16 +64,14 @@ class Engine(Generic[_Result]):
         prefetch: int,
         on_close: Callable[[], None],
     ) -> None:
-        self._on_close = on_close
+        self.on_close = [on_close]
         self._recipe = recipe
         self._framer = framer
         self._rows_by_source = rows_by_source
         self._output = output
         self._threads, self._prefetch, self._process = threads, prefetch, os.getpid()
-        self._running: (
-            tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]], ErrorBudget] | None
-        )
-        self._running = None
+        self._running: tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]]] | None = None
+        self._error_budget: ErrorBudget | None = None
         _engines.add(self)
 
     def next(self, steps: StepSource) -> tuple[FramedStep, _Result | None]:
@@ -90,17 +88,22 @@ class Engine(Generic[_Result]):
         if self._running is None:
             self._start(steps)
         assert self._running is not None
-        reader, results, error_budget = self._running
+        reader, results = self._running
         wait_for(results.wait, lambda: reader.threads)
         files, result, writing = next(results)
         while refused := refusals(writing):
             files.faults |= refused
             reader.frame_again(files)
             files, result, writing = self._make(reader, files)
-        error_budget.add_step(files.step)
+        self.deliver(files.step, result)
+        return files.step, result
+
+    def deliver(self, step: FramedStep, result: _Result | None) -> None:
+        """Charges the step's faults to the error budget, and prepares its result for the consumer."""
+        self._error_budget = self._error_budget or ErrorBudget(self._recipe, self._rows_by_source)
+        self._error_budget.add_step(step)
         if result is not None:
             self._output.hand_over(result)
-        return files.step, result
 
     def plan_with(self, framer: Framer, rows_by_source: Mapping[str, int]) -> None:
         """Replaces the framer and the sources' sizes, from the next start on."""
@@ -108,8 +111,13 @@ class Engine(Generic[_Result]):
 
     def stop(self) -> None:
         """Drops what was prefetched, and waits for the threads. The next call of ``next`` starts anew."""
+        self.pause()
+        self._error_budget = None
+
+    def pause(self) -> None:
+        """Is like ``stop``, but the error budget remembers the steps so far."""
         if self._running is not None:
-            reader, results, _ = self._running
+            reader, results = self._running
             self._running = None
             results.stop()
             reader.stop()
@@ -125,7 +133,8 @@ class Engine(Generic[_Result]):
             threading.Thread(target=self.close).start()
             return
         self.stop()
-        self._on_close()
+        while self.on_close:
+            self.on_close.pop()()
         self._output.close()
 
     def _start(self, steps: StepSource) -> None:
@@ -138,7 +147,7 @@ class Engine(Generic[_Result]):
             times=self._output.times,
         )
         results = Prefetcher(map(partial(self._make, reader), reader.steps), self._prefetch, "render")
-        self._running = reader, results, ErrorBudget(self._recipe, self._rows_by_source)
+        self._running = reader, results
 
     def _make(self, reader: Reader, files: StepFiles) -> tuple[StepFiles, _Result | None, Writing]:
         reader.finish(files)

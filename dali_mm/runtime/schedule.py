@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from random import Random
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from dali_mm.core.position import BEING_COUNTED, Position
 from dali_mm.core.sample import Sample, Source
 from dali_mm.core.step import FramedStep, PlannedStep, Shape
 from dali_mm.errors import DataError, RecipeError
-from dali_mm.formats.registry import open_format
+from dali_mm.formats.registry import BUILT_IN_FORMATS, open_format
 from dali_mm.geometry.camera import Size
 from dali_mm.plan.framer import Framer
 from dali_mm.plan.planner import Planner
@@ -30,7 +31,9 @@ from dali_mm.runtime.counting.task import CountTask
 from dali_mm.runtime.engine import Engine, StepOutput
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources import contents, open_sources
+from dali_mm.sources.kinds import BUILT_IN_KINDS
 from dali_mm.text.tokenizer import load_tokenizer
+from dali_mm.util.forks import may_fork
 from dali_mm.util.threads import Workers
 
 _Result = TypeVar("_Result")
@@ -66,6 +69,13 @@ class Schedule:
         self.format = open_format(recipe, self.tokenizer)
         if placement.world_size > 1:
             self.format.train_on_several_ranks()
+        # A user's own code may read or change what the training process holds.
+        self.can_fork = (
+            may_fork()
+            and recipe.format.name in BUILT_IN_FORMATS
+            and all(entry.kind in BUILT_IN_KINDS for entry in recipe.sources)
+            and all(source.can_be_cached for source in sources.values())
+        )
         self.start = start = Position.start(len(sources))
         # A run is counted from its start, and again if it is resumed across a change. The ``end`` of a
         # position tells which count applies to it.
@@ -174,6 +184,15 @@ class Schedule:
         self.begin_counting(start)
         return self._steps(start, fetchers)
 
+    def steps_with_samples(self, start: Position, fetchers: Workers) -> Iterator[PlannedStep]:
+        """Yields the steps up to the first that has no samples. The caller is left to ``check_count``."""
+        for step in takewhile(lambda step: step.items, self.planner.steps(start, fetchers)):
+            yield replace(step, needs_batch=self._is_counted)
+
+    def check_count(self, step: int, position: Position) -> None:
+        """Handles a step that lies past the end, if the batches have been counted by now."""
+        self._check_count(step, self._promised_end(position, waits=False))
+
     def engine(self, output: StepOutput[_Result], prefetch: int) -> Engine[_Result]:
         """Returns an engine for the steps of this schedule."""
         return Engine(
@@ -219,7 +238,7 @@ class Schedule:
         step_to_repeat = self.planner.step_to_repeat if self._repeats_samples else None
         self.framer = Framer(recipe, self.format, rank, step_to_repeat)
         self._key = ResumeKey(recipe, sources, self.format)
-        self._counter = BatchCounter(recipe, sources, self.format, self.placement, self._key)
+        self._counter = BatchCounter(recipe, sources, self.format, self.placement, self._key, self.can_fork)
 
     def _count_from(self, position: Position) -> CountTask:
         """Returns the count that applies to a position. It is begun if it is not running or finished."""
@@ -232,7 +251,7 @@ class Schedule:
         last_batch = -1
         for step in self.planner.steps(position, fetchers):
             if step.items:
-                self._check_count(step.number, self._promised_end(position, waits=False))
+                self.check_count(step.number, position)
                 # If batches are not counted, a step that loses all its samples needs no filler.
                 needs_batch = self._is_counted
             else:

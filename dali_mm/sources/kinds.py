@@ -56,6 +56,7 @@ KINDS = {
     "vggface": Kind(FaceOptions, Faces, "tokens"),
 }
 """Every kind by its name in recipes. ``register_source`` adds to this table."""
+BUILT_IN_KINDS = frozenset(KINDS)
 
 
 def named_kinds() -> list[str]:

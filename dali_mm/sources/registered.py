@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, create_model
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import unknown
-from dali_mm.sources.kinds import KINDS, Content, Kind, named_kinds
+from dali_mm.sources.kinds import BUILT_IN_KINDS, KINDS, Content, Kind
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.sequence import SequenceTable
 from dali_mm.sources.rows.table import file_digest
@@ -37,7 +37,6 @@ _RESERVED_KEYS = frozenset(
     }
 )
 """The keys that never go to an opener. The list is closed, so that a new key takes nothing from an opener."""
-_BUILT_IN = frozenset(named_kinds())
 
 
 class _WithExtraKeys(BaseModel):
@@ -56,7 +55,7 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
         kind: A name that no built-in kind has. Registering a name again replaces the earlier kind.
         form: The built-in kind whose rows have the same fields as the dataset's dicts.
     """
-    if kind in _BUILT_IN:
+    if kind in BUILT_IN_KINDS:
         raise RecipeError(f"register_source: the kind {kind!r} is built in")
     forms = {name: entry.of_registered_rows for name, entry in KINDS.items() if entry.of_registered_rows}
     if form not in forms:

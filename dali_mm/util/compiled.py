@@ -4,6 +4,7 @@ Every use of Numba's private API is in this file. ``tests/render/test_private_ap
 disappears.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,8 +12,12 @@ from typing import Any
 import numba
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock as _lock
 
 __all__ = ["cgutils", "has_half_conversion", "kernel"]
+
+# A fork that copied the lock while another thread was compiling could never compile.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _FaultTolerantCache(FunctionCache):

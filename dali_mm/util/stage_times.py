@@ -41,6 +41,12 @@ class StageTimes:
             yield value
             started = time.perf_counter()
 
+    def taken(self) -> dict[str, float]:
+        """Returns the seconds of each stage, and starts again from 0."""
+        with self._lock:
+            seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
+        return seconds
+
     def summary(self) -> dict[str, object]:
         """Returns the entries of ``stats()``."""
         seconds = dict(self._seconds)

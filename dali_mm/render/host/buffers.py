@@ -3,10 +3,18 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+Allocate = Callable[[int], NDArray[np.uint8]]
+
+
+def private_bytes(size: int) -> NDArray[np.uint8]:
+    """Returns so many uninitialised bytes of this process's own memory."""
+    return np.empty(size, np.uint8)
 
 
 class BufferPool:
@@ -15,7 +23,8 @@ class BufferPool:
     The pool allocates a new buffer rather than wait for one, and keeps at most ``spare`` idle buffers.
     """
 
-    def __init__(self, spare: int) -> None:
+    def __init__(self, spare: int, allocate: Allocate = private_bytes) -> None:
+        self._allocate = allocate
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=spare)
         self._capacity = 0
 
@@ -30,7 +39,7 @@ class BufferPool:
         except IndexError:
             buffer = None
         if buffer is None or len(buffer) < size:
-            buffer = np.empty(self._capacity, np.uint8)
+            buffer = self._allocate(self._capacity)
         # The lease is built on a memoryview, so that every slice and tensor keeps the lease alive, rather
         # than only the buffer behind it. The buffer returns to the pool when the lease is collected.
         lease = np.frombuffer(buffer.data, dtype, count)

@@ -16,7 +16,7 @@ from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
 from dali_mm.core.render import LEVELS, VIEWS, Normalisation, Render
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.render.decoder import FAILURES
-from dali_mm.render.host.buffers import BufferPool
+from dali_mm.render.host.buffers import Allocate, BufferPool, private_bytes
 from dali_mm.render.host.colour import finish_view
 from dali_mm.render.host.decoding import HostDecoder
 from dali_mm.render.host.patches import on_canvas, write_patches
@@ -42,12 +42,19 @@ class HostRenderer:
 
     name = "host"
 
-    def __init__(self, outputs: OutputOptions, threads: int, workers: Executor, spare_batches: int) -> None:
+    def __init__(
+        self,
+        outputs: OutputOptions,
+        threads: int,
+        workers: Executor,
+        spare_batches: int,
+        allocate: Allocate = private_bytes,
+    ) -> None:
         self._outputs, self._threads, self._workers = outputs, threads, workers
         self._first_decoder = HostDecoder()
         self._thread_local = threading.local()
         self._decoders = [self._first_decoder]
-        self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
+        self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches, allocate))
 
     @property
     def pipeline(self) -> Any:
@@ -70,8 +77,12 @@ class HostRenderer:
         """Drops the decoders' pipelines and frees the idle buffers."""
         for decoder in self._decoders:
             decoder.close()
-        for pool in self._pools.values():
-            pool.clear()
+        self.free_buffers()
+
+    def free_buffers(self) -> None:
+        """Frees the idle buffers, and the others when their batches are dropped."""
+        while self._pools:
+            self._pools.popitem()[1].clear()
 
     def _views(self, jobs: Sequence[Job]) -> tuple[Pixels, list[_Output]]:
         """Returns the views' unfilled tensors, and an ``_Output`` that fills them for each job."""

@@ -7,6 +7,7 @@ one.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -23,6 +24,7 @@ from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.counting.blocks import Block, SourceBlocks
 from dali_mm.runtime.counting.board import Board
+from dali_mm.runtime.counting.processes import ForkedFunction, visit_all
 from dali_mm.runtime.counting.task import CountTask
 from dali_mm.runtime.placement import Placement
 from dali_mm.storage.cache import cached_array, find_array, forget
@@ -31,6 +33,7 @@ from dali_mm.util.seeds import digest, draws
 from dali_mm.util.threads import stop_if_asked
 
 _CACHED_FROM_ROWS = 1000
+FORKED_FROM_ROWS = 2000
 _RULES_VERSION = 3
 """The version of the rules by which rows are measured and packed. It is part of every name in the cache."""
 _KEYS_OF_THE_ORDER = ("seed", "epochs", "shuffle", "name", "weight", "repeat")
@@ -48,6 +51,7 @@ class BatchCounter:
         format_: Format,
         placement: Placement,
         key: ResumeKey,
+        can_fork: bool,
     ) -> None:
         # Counting skips damaged rows. With ``on_error: raise``, the run itself raises when it reaches them.
         self._recipe = recipe.model_copy(update={"on_error": "skip"})
@@ -56,6 +60,7 @@ class BatchCounter:
         self._entries = dict(zip(sources, recipe.sources, strict=True))
         passes = {name: (recipe.epochs or 0) * entry.repeat for name, entry in self._entries.items()}
         self._drawn_rows = sum(len(source) * passes[name] for name, source in sources.items())
+        self._processes = placement.threads if can_fork and self._drawn_rows >= FORKED_FROM_ROWS else 0
         self._locations = [
             [str(value) for key, value in entry if key not in _KEYS_OF_THE_ORDER and _names_locations(value)]
             for entry in recipe.sources
@@ -100,14 +105,21 @@ class BatchCounter:
             for name, source in self._sources.items()
         ]
         places = [(index, start) for index, blocks in enumerate(sources) for start in blocks.starts]
-        others = places.copy()
+        others = [place for number, place in enumerate(places) if number % self._world_size != self._rank]
         # Ranks that take over should not all take the same block.
         draws("others", self._rank).shuffle(others)
         names = [self._name_of_sizes(index) for index in range(len(sources))]
         found: dict[tuple[int, int], Block] = {}
-        for index, start in (*places[self._rank :: self._world_size], *others):
-            if (index, start) not in found:
-                found[index, start] = self._block(task, sources[index], start, f"{names[index]} from {start}")
+
+        def measure(index: int, start: int) -> bytes:
+            return sources[index].measure(start, task.advance).encoded()
+
+        def visit(place: tuple[int, int], measure: Callable[..., bytes]) -> None:
+            index, start = place
+            name = f"{names[index]} from {start}"
+            found[place] = self._block(task, sources[index], start, name, partial(measure, *place))
+
+        visit_all([*places[self._rank :: self._world_size], *others], visit, measure, task, self._processes)
         sizes = {
             blocks.name: RowSizes(
                 blocks.name, blocks.block_rows, (found[index, start].sizes for start in blocks.starts)
@@ -116,7 +128,9 @@ class BatchCounter:
         }
         return sizes, digest([found[place].checksum for place in places])
 
-    def _block(self, task: CountTask, blocks: SourceBlocks, start: int, name: str) -> Block:
+    def _block(
+        self, task: CountTask, blocks: SourceBlocks, start: int, name: str, measure: Callable[[], bytes]
+    ) -> Block:
         """Returns a block from the cache or from another rank, or else measures and shares it."""
         rows, posted_as = len(blocks.rows_from(start)), f"sizes/{blocks.name}/{start}"
         can_cache = self._can_cache(self._sources[blocks.name])
@@ -130,7 +144,7 @@ class BatchCounter:
         if data := task.board.get(posted_as) or b"":
             task.advance(rows)
         else:
-            data = blocks.measure(start, task.advance).encoded()
+            data = measure()
             if self._world_size > 1:
                 task.board.post(posted_as, data)
         if can_cache:
@@ -152,7 +166,9 @@ class BatchCounter:
         can_cache = all(map(self._can_cache, self._sources.values()))
         if not (can_cache and (end := self._cached(name))):
             planner = Planner(self._recipe, self._sources, self._format, rank, self._world_size)
-            end = b"%d" % planner.count(start, sizes, task.advance)
+            count = partial(planner.count, start, sizes, task.advance)
+            with closing(ForkedFunction(count, task, self._processes > 0)) as forked:
+                end = b"%d" % forked()
             if can_cache:
                 self._cache(name, end)
         return int(board.post(posted_as, end))

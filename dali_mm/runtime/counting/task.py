@@ -1,6 +1,6 @@
 """Runs a count on a thread of its own, at a gentle pace until somebody waits for it."""
 
-import threading
+import mmap
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -14,7 +14,7 @@ from dali_mm.util.threads import Stopped, Thread, own_thread, stop_if_asked, wai
 BAR_AFTER_SECONDS = 1.0
 _SLICE_SECONDS = 0.002
 _REST_PER_WORK = 3
-"""The thread rests this many times as long as it works, which leaves the GIL to training."""
+"""A count rests this many times as long as it works, which leaves the CPU and the GIL to training."""
 _POLL_SECONDS = 0.2
 
 
@@ -22,12 +22,27 @@ class CountTask:
     """Calls ``count`` in the background, with the task as its argument. ``total`` is its work, in rows."""
 
     def __init__(self, count: Callable[["CountTask"], int], total: int, board: Board) -> None:
-        self.board, self.done_rows, self._total = board, 0, total
+        self.board, self._total = board, total
+        self._shared = memoryview(mmap.mmap(-1, 16)).cast("q")
+        """The rows that are done, and whether the count is awaited. Forks of the count share both."""
         self._result: Future[int] = Future()
-        self._is_awaited = threading.Event()
         self._rested_at = self._polled_at = time.monotonic()
         self._thread = Thread(lambda: self._run(count), "count")
         self._thread.start()
+
+    @property
+    def done_rows(self) -> int:
+        """The work that is done. Several forks may add to it at once, so it only suits a progress bar."""
+        return self._shared[0]
+
+    @done_rows.setter
+    def done_rows(self, rows: int) -> None:
+        self._shared[0] = rows
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether any rank waits for the count."""
+        return bool(self._shared[1])
 
     @property
     def is_done(self) -> bool:
@@ -45,18 +60,17 @@ class CountTask:
         now = time.monotonic()
         if now - self._rested_at < _SLICE_SECONDS:
             return
-        if not self._is_awaited.is_set() and now - self._polled_at > _POLL_SECONDS:
+        if not self.is_awaited and now - self._polled_at > _POLL_SECONDS:
             self._polled_at = now
             if self.board.get("awaited"):
-                self._is_awaited.set()
-        self._is_awaited.wait(_REST_PER_WORK * _SLICE_SECONDS)
-        stop_if_asked()
+                self._shared[1] = True
+        stop_if_asked(0 if self.is_awaited else _REST_PER_WORK * _SLICE_SECONDS)
         self._rested_at = time.monotonic()
 
     def result(self) -> int:
         """Has every rank count at full speed, and returns the result. A long wait shows a progress bar."""
         if not self._result.done():
-            self._is_awaited.set()
+            self._shared[1] = True
             self.board.post("awaited")
             try:
                 with ExitStack() as stack:
@@ -69,7 +83,6 @@ class CountTask:
     def stop(self) -> None:
         """Ends the count if it is still running, and waits for its thread."""
         self._thread.stopping.set()
-        self._is_awaited.set()
         self._thread.end()
 
     def _run(self, count: Callable[["CountTask"], int]) -> None:

@@ -1,8 +1,10 @@
 """Reads Parquet files one row group at a time."""
 
 import inspect
+import os
 import threading
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -23,11 +25,11 @@ class RowGroups:
 
     def __init__(self) -> None:
         self._read = lru_cache(maxsize=WINDOW_BLOCKS)(_read_group)
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)  # A fork needs its own.
 
     def get(self, path: Location, group: int) -> Any:
         """Returns a row group as an Arrow table, or the error message if it cannot be read."""
-        with self._lock:  # Without the lock, threads that need the same group would each fetch it.
+        with self._locks[os.getpid()]:  # Threads that need the same group would each fetch it.
             return self._read(path, group)
 
 

@@ -1,0 +1,86 @@
+"""Gives a ``Loader`` its batches: from threads at first, and from a helper process once training is busy.
+
+Threads start at once and cost the least CPU time, but they share the GIL with the training thread.
+"""
+
+import logging
+import math
+import os
+import time
+from functools import partial
+
+from dali_mm.core.batch import Batch
+from dali_mm.core.position import Position
+from dali_mm.core.step import FramedStep
+from dali_mm.runtime.batch_maker import BatchMaker
+from dali_mm.runtime.helper import Helper
+from dali_mm.runtime.schedule import Schedule
+from dali_mm.util.forks import ForkError
+
+BUSY_SECONDS = 0.4
+"""The helper starts once the training thread has used so much CPU time between batches."""
+_MIN_BUSY_STEPS = 3
+_PATIENCE_AFTER_FAILURE = 8
+
+_log = logging.getLogger("dali_mm")
+
+
+class Supply:
+    """Prefetches the batches of a schedule. Which of the two ways made a batch does not show in it."""
+
+    def __init__(self, schedule: Schedule, maker: BatchMaker, prefetch: int) -> None:
+        self._schedule, self._maker, self._prefetch = schedule, maker, prefetch
+        self._helper: Helper | None = None
+        self._engine = schedule.engine(maker, prefetch)
+        self._engine.on_close.append(self._end_helper)
+        self._process = os.getpid()
+        self._needed_seconds = BUSY_SECONDS if schedule.can_fork else math.inf
+        self._busy_seconds, self._busy_steps, self._returned_at = 0.0, 0, math.inf
+
+    def next(self, position: Position) -> tuple[FramedStep, Batch | None]:
+        """Returns the step at ``position``, which follows the one before unless the supply was stopped."""
+        self._busy_seconds += max(0, time.thread_time() - self._returned_at)
+        self._busy_steps += 1
+        result = self._from_helper(position) if os.getpid() == self._process else None
+        result = result or self._engine.next(partial(self._schedule.steps, position))
+        self._returned_at = time.thread_time()
+        return result
+
+    def replan(self) -> None:
+        """Follows the schedule's sources, from the next start on."""
+        self._engine.plan_with(self._schedule.framer, self._schedule.rows)
+
+    def stop(self) -> None:
+        """Drops what was prefetched."""
+        self._end_helper()
+        self._engine.stop()
+
+    def close(self) -> None:
+        """Ends all threads and processes."""
+        self._engine.close()
+
+    def _from_helper(self, position: Position) -> tuple[FramedStep, Batch | None] | None:
+        if not self._helper:
+            if self._busy_seconds < self._needed_seconds or self._busy_steps <= _MIN_BUSY_STEPS:
+                return None
+            self._engine.pause()
+            self._maker.free_buffers()
+        try:
+            self._helper = self._helper or Helper(self._schedule, position, self._maker, self._prefetch)
+            result = self._helper.next()
+        except ForkError as error:
+            _log.info("threads take over from the helper process at step %d: %s", position.step, error)
+            self._needed_seconds *= _PATIENCE_AFTER_FAILURE
+            result = None
+        if result is None:
+            self._end_helper()
+            return None
+        self._schedule.check_count(result[0].planned.number, position)
+        self._engine.deliver(*result)
+        return result
+
+    def _end_helper(self) -> None:
+        helper, self._helper = self._helper, None
+        self._busy_seconds, self._busy_steps, self._returned_at = 0.0, 0, math.inf
+        if helper and os.getpid() == self._process:
+            helper.close()
