@@ -141,6 +141,8 @@ class Format(ABC):
     computes_with_pixels = True
     """Whether ``collate`` reads or copies pixel values. If not, it runs while they are still being
     written."""
+    keeps_whole_text = False
+    """Whether all text of a row becomes tokens. A text that is far too long is then refused by its start."""
     has_blank_filler = False
     """Whether the format implements ``blank_filler``. If not, its fillers repeat a real sample."""
     takes_tools_and_regions = False

@@ -170,12 +170,15 @@ def _gather(stored: Stored, top: float, bottom: float, left: float, right: float
     """
     height, width = stored.shape
     row_step, column_step = (bottom - top) / out.shape[0], (right - left) / out.shape[1]
-    columns = np.floor(left + (np.arange(out.shape[1]) + 0.5) * column_step).astype(np.int64)
-    first, end = np.searchsorted(columns, 0), np.searchsorted(columns, width)
-    inside_columns = columns[first:end].astype(np.uint32)
-    column_minima = np.full(out.shape[1], np.inf, np.float32)
+    # Plain loops compile five times as fast as NumPy's functions.
+    columns, column_minima = np.empty(out.shape[1], np.uint32), np.empty(out.shape[1], np.float32)
+    first = end = 0
+    for x in range(out.shape[1]):
+        column, column_minima[x] = math.floor(left + (x + 0.5) * column_step), np.inf
+        first, end, columns[x] = first + (column < 0), end + (column < width), column
+    inside_columns = columns[first:end]
     for y in range(out.shape[0]):
-        row, target = int(np.floor(top + (y + 0.5) * row_step)), out[y]
+        row, target = math.floor(top + (y + 0.5) * row_step), out[y]
         target[:] = 0
         if 0 <= row < height:
             source, target_inside = stored[row], target[first:end]
@@ -184,4 +187,7 @@ def _gather(stored: Stored, top: float, bottom: float, left: float, right: float
             for x in range(len(target)):
                 value = np.float32(target[x])
                 column_minima[x] = value if (value > 0) & (value < column_minima[x]) else column_minima[x]
-    return float(column_minima.min())
+    smallest = np.inf
+    for minimum in column_minima:
+        smallest = float(minimum) if minimum < smallest else smallest
+    return smallest

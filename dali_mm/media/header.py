@@ -11,7 +11,7 @@ from dali_mm.errors import DataError, Error, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.media import hdf5, jpeg
 from dali_mm.media.image_formats import identify
-from dali_mm.storage.files import open_blob
+from dali_mm.storage.files import is_remote, open_blob, read_blob
 from dali_mm.util.limits import check_image
 
 _HEAD_BYTES = 1 << 13
@@ -85,16 +85,23 @@ def probe(blob: Blob, *, upright: bool = False) -> ImageRef:
 
     With ``upright``, the EXIF orientation applies to the size, and later to the pixels.
     """
+    if not is_remote(blob) and (ref := _plain_jpeg(blob, read_blob(blob, 0, _HEAD_BYTES), upright)):
+        return ref  # This saves opening a stream.
     with open_blob(blob) as file:
-        head = file.read(_HEAD_BYTES)
-        if header := jpeg.plain_header(head):
-            check_image(blob.name, *header.size)
-            return ImageRef(blob, header.shown_size(upright), upright)
+        if ref := _plain_jpeg(blob, head := file.read(_HEAD_BYTES), upright):
+            return ref
         file.seek(0)
         if head.startswith(hdf5.SIGNATURE):
             return ImageRef(blob, hdf5.colour_size(blob.name, file), upright)
         with open_image(blob.name, file) as image:
             return ImageRef(blob, shown_size(image, upright), upright)
+
+
+def _plain_jpeg(blob: Blob, head: bytes, upright: bool) -> ImageRef | None:
+    if header := jpeg.plain_header(head):
+        check_image(blob.name, *header.size)
+        return ImageRef(blob, header.shown_size(upright), upright)
+    return None
 
 
 def expect_size(name: str, actual: Size, expected: Size) -> None:

@@ -8,14 +8,13 @@ transposition then turns those columns into SIMD vectors.
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from dali_mm.util.compiled import kernel
+from dali_mm.util.compiled import kernel, kernel_part
 
 _BAND = 16
 
@@ -173,7 +172,7 @@ def unfilter_colour(filtered: NDArray[np.uint8], channels: int, rgb: NDArray[np.
     return True
 
 
-@numba.njit
+@kernel_part
 def _load_row(line: NDArray[np.uint8], channels: int, pixels: NDArray[np.uint32]) -> None:
     if channels == 4:
         target = pixels.view(np.uint8)
@@ -185,7 +184,7 @@ def _load_row(line: NDArray[np.uint8], channels: int, pixels: NDArray[np.uint32]
         pixels[x] = red | green << 8 | blue << 16
 
 
-@numba.njit
+@kernel_part
 def _store_row(pixels: NDArray[np.uint32], channels: int, rgb: NDArray[np.uint8]) -> None:
     for x in range(len(pixels)):
         pixel = pixels[x]

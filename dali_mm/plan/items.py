@@ -19,6 +19,8 @@ from dali_mm.text.row_text import row_strings, spellings_pattern
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import draws
 
+_LONG_TEXT, _TEXT_PIECE = 500_000, 20_000
+
 
 class ItemBuilder:
     """Turns samples into items that are ready to pack. It has no mutable state, so any thread may call it."""
@@ -125,7 +127,9 @@ class ItemBuilder:
         strings = row_strings(sample.turns, sample.tools)
         if not strings:
             return []
-        Limit.CHARACTERS.check(sum(map(len, strings)), "the sample", "characters")
+        Limit.CHARACTERS.check(characters := sum(map(len, strings)), "the sample", "characters")
+        if characters > _LONG_TEXT and self._format.keeps_whole_text and not self._format.takes_prompts:
+            self._check_start_of_text(sample)
         spelling = self._control_spellings.search("\0".join(strings))
         if spelling is None or sample.turns[0].role is None:
             return []
@@ -137,6 +141,18 @@ class ItemBuilder:
                 " List it in format.tokens_in_text if the token is meant, or else remove it from the rows."
             )
         return [Notice("spelt-out control token", message)]
+
+    def _check_start_of_text(self, sample: Sample) -> None:
+        """Raises ``DataError`` if the start of the text has too many tokens. All of it could take a GB."""
+        limit, tokens = self._capacity.max_sample_tokens, 0
+        # Templates may drop earlier reasoning.
+        parts = (part for turn in sample.turns for part in turn.parts if isinstance(part, str))
+        for text in (part.rpartition("</think>")[2] for part in parts):
+            for start in range(0, len(text), _TEXT_PIECE):
+                tokens += len(self._format.tokenizer.encode(text[start : start + _TEXT_PIECE]))
+                if tokens > 2 * limit + _TEXT_PIECE:
+                    cause = f"the sample has more than {tokens // 2} tokens; the limit is {limit}"
+                    raise DataError(cause, Reason.TOO_LONG)
 
     def _lay_out(
         self, sample: Sample, context: LayoutContext, draw_index: int, notices: tuple[Notice, ...]

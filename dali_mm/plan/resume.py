@@ -1,5 +1,6 @@
 """Finds the position from which a rank goes on, given saved states and the run that is to continue them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -38,12 +39,15 @@ def saved_names(saved: Sequence[Values], current: Sequence[Values]) -> dict[str,
     """
     names: dict[int, str] = {}
     for keys in (("name", "rows", "data"), ("rows", "data"), ("name",)):
+        matched, unmatched = set(names.values()), defaultdict(list)
+        for new in reversed(current):
+            if new["name"] not in matched:
+                unmatched[tuple(new[key] for key in keys)].append(new["name"])
         for index, old in enumerate(saved):
-            unmatched = (new for new in current if new["name"] not in names.values())
             # Rows without a fingerprint are known only by their number, which must not outrank a name.
             is_comparable = index not in names and ("name" in keys or old["data"])
-            if is_comparable and (new := next((new for new in unmatched if _agree(old, new, keys)), None)):
-                names[index] = new["name"]
+            if is_comparable and (candidates := unmatched[tuple(old[key] for key in keys)]):
+                names[index] = candidates.pop()
     return {names[index]: saved[index]["name"] for index in sorted(names)}
 
 

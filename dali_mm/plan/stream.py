@@ -38,7 +38,7 @@ class Stream:
         self._rows_ahead = FETCHERS if options.has_urls and not source.is_indexed else 0
         self._rows, self._repeat, self._rank, self._world_size = len(source), repeat, rank, world_size
         self._order_key = (recipe.seed, "order", name) if recipe.shuffle else None
-        self._scene_weights = weights_by_frames(recipe, name, source)
+        self._scene_weights = weights_by_frames(recipe, name, options, source)
         self._length: int | None = None
         if recipe.epochs is not None:
             self._length = share_length(len(source) * repeat * recipe.epochs, rank, world_size)

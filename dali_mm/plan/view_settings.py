@@ -44,8 +44,8 @@ def view_settings(recipe: Recipe) -> dict[str, ViewSettings]:
     """Returns the settings of each source by name. Raises ``RecipeError`` for a key that has no effect."""
     if isinstance(recipe, EvaluationRecipe):
         view_settings(recipe.training)  # Only the keys that the user wrote are checked.
-    named_options = zip(recipe.source_names, source_options(recipe), strict=True)
-    settings = {name: _settings_of(recipe, name, options) for name, options in named_options}
+    named_options = enumerate(zip(recipe.source_names, source_options(recipe), strict=True))
+    settings = {name: _settings_of(recipe, index, name, options) for index, (name, options) in named_options}
     has_jpeg = any(source.colour and source.colour.jpeg for source in settings.values())
     return {name: replace(source, blurs_last=has_jpeg) for name, source in settings.items()}
 
@@ -65,11 +65,11 @@ def augmentations_in_use(recipe: Recipe) -> Augmentations:
     return Augmentations(colours[0].model_copy(update=widest), turns)
 
 
-def _settings_of(recipe: Recipe, name: str, options: SourceOptions) -> ViewSettings:
+def _settings_of(recipe: Recipe, index: int, name: str, options: SourceOptions) -> ViewSettings:
     sampling, is_evaluation = sampling_of(options), isinstance(recipe, EvaluationRecipe)
     views = recipe.views.model_copy(update=keys_that_are_set(sampling.views))
     if not is_evaluation:
-        _refuse_unused_keys(recipe, name, sampling, views, KINDS[options.kind].content == "scenes")
+        _refuse_unused_keys(recipe, index, sampling, views, KINDS[options.kind].content == "scenes")
     folder = sampling.covisibility_folder or Path("covisibility", file_stem(name))
     return ViewSettings(
         views=views,
@@ -90,9 +90,9 @@ def _colour(of_recipe: ColourOptions | None, of_source: ColourOptions | None) ->
 
 
 def _refuse_unused_keys(
-    recipe: Recipe, name: str, sampling: SamplingOptions, views: ViewOptions, has_scenes: bool
+    recipe: Recipe, index: int, sampling: SamplingOptions, views: ViewOptions, has_scenes: bool
 ) -> None:
-    where = f"sources[{recipe.source_names.index(name)}]"
+    where = f"sources[{index}]"
     if not has_scenes:
         for key, default in SamplingOptions():
             if key != "colour" and getattr(sampling, key) != default:

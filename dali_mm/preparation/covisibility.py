@@ -102,8 +102,10 @@ class CovisibilityJob:
             raise DataError(f"{scene.name}: no frame has valid depth, so its overlaps cannot be measured")
         maps = [depth if isinstance(depth, SmallDepth) else None for depth in depths]
         ids = [None if isinstance(depth, SmallDepth) else depth for depth in depths]
-        overlaps = Overlaps(maps, self.tolerance) if any(maps) else SharedPoints(ids)
-        matrix = np.array(list(workers.in_order(overlaps.row, frames)))
+        if any(maps):
+            matrix = np.column_stack(list(workers.in_order(Overlaps(maps, self.tolerance).column, frames)))
+        else:
+            matrix = np.array(list(workers.in_order(SharedPoints(ids).row, frames)))
         store_covisibility(scene, report.folder, matrix)
         covisibility = Covisibility(matrix, np.arange(len(frames)))
         report.computed += 1

@@ -19,7 +19,12 @@ from dali_mm.media.depth import read_depth
 from dali_mm.util.compiled import kernel
 
 Float32s = NDArray[np.float32]
+Indexes = NDArray[np.int64]
 
+MAX_COMPARISONS = 15_000_000_000
+"""If comparing each pixel with each frame takes more, an even sample of each frame's pixels is compared."""
+_MIN_PIXELS = 2048
+_RUN = 1024
 _RELATIVE_TOLERANCE = 0.005
 _MIN_DEPTH = 0.04
 
@@ -46,7 +51,7 @@ def small_depth(frame: Frame, side: int) -> SmallDepth:
 
 
 class Overlaps:
-    """Computes the rows of a scene's covisibility matrix. Any thread may call it.
+    """Computes the columns of a scene's covisibility matrix. Any thread may call it.
 
     Args:
         depths: The depth of each frame, or None for a frame without any, which overlaps no frame.
@@ -56,30 +61,44 @@ class Overlaps:
     def __init__(self, depths: Sequence[SmallDepth | None], tolerance: float) -> None:
         self._frames, self._max_error = len(depths), tolerance * (1 + math.log(2))
         self._depths = {index: depth for index, depth in enumerate(depths) if depth is not None}
-        self._indexes = np.array(list(self._depths))
-        self._projections = np.array([depth.projection for depth in self._depths.values()])
-        self._shapes = np.array([depth.metres.shape for depth in self._depths.values()])
+        most = max(_MIN_PIXELS, MAX_COMPARISONS // len(self._depths) ** 2)
+        pixels = [_compared_pixels(depth.metres, most) for depth in self._depths.values()]
+        self._totals = np.array([min(most, depth.metres.size) for depth in self._depths.values()])
+        self._starts = np.cumsum([0, *(one.shape[1] for one in pixels)])
+        self._pixels = np.concatenate(pixels, axis=1)
+        self._to_world = np.linalg.inv([depth.projection for depth in self._depths.values()])
+        self._corners = np.array([_corners(depth.metres) for depth in self._depths.values()])
 
-    def row(self, frame: int) -> Float32s:
-        """Returns the share of the frame's pixels that each frame of the scene sees."""
+    def column(self, frame: int) -> Float32s:
+        """Returns the share of each frame's pixels that this frame sees."""
         shares = np.zeros(self._frames, np.float32)
         if (depth := self._depths.get(frame)) is None:
             return shares
-        transforms = self._projections @ np.linalg.inv(depth.projection)
-        in_sight = self._may_see(depth.metres, transforms)
-        for index, transform in zip(self._indexes[in_sight].tolist(), transforms[in_sight], strict=True):
-            matches = _count_matches(depth.metres, transform, self._depths[index].metres, self._max_error)
-            shares[index] = matches / depth.metres.size
+        transforms, (height, width) = depth.projection @ self._to_world, depth.metres.shape
+        # A frame whose whole frustum lies beyond one of the edges needs no comparison.
+        uz, vz, z, _ = (transforms @ self._corners).swapaxes(0, 1)
+        sides = (z > 0, uz > -z, vz > -z, uz < width * z, vz < height * z)
+        in_sight = np.flatnonzero(np.all([inside.any(axis=1) for inside in sides], axis=0))
+        matches = _count_matches(
+            self._pixels, self._starts, in_sight, transforms.astype(np.float32), depth.metres, self._max_error
+        )
+        shares[list(self._depths)] = matches / self._totals
         return shares
 
-    def _may_see(self, metres: Float32s, transforms: Floats) -> NDArray[np.bool_]:
-        """Returns false for each camera that has the whole frustum of ``metres`` beyond one of its edges."""
-        extremes = (0, metres.shape[1]), (0, metres.shape[0]), (0, float(metres.max()))
-        corners = np.array([(u * z, v * z, z, 1) for u, v, z in product(*extremes)])
-        uz, vz, z, _ = (transforms @ corners.T).swapaxes(0, 1)
-        heights, widths = self._shapes.T[..., None]
-        sides = (z > 0, uz > -z, vz > -z, uz < widths * z, vz < heights * z)
-        return np.asarray(np.all([inside.any(axis=1) for inside in sides], axis=0))
+
+def _compared_pixels(metres: Float32s, most: int) -> Float32s:
+    """Returns u * z, v * z and z for those with depth among all pixels, or among ``most`` from all over."""
+    indexes = np.arange(metres.size)
+    if most < metres.size:  # The golden ratio keeps the pixels from lining up in columns.
+        runs = np.arange(most)
+        indexes = ((runs + runs * 0.6180339887 % 1) * metres.size / most).astype(int)
+    v, u = np.divmod(indexes[metres.ravel()[indexes] > 0], metres.shape[1])
+    return np.array([u * metres[v, u], v * metres[v, u], metres[v, u]], np.float32)
+
+
+def _corners(metres: Float32s) -> Floats:
+    extremes = (0, metres.shape[1]), (0, metres.shape[0]), (0, float(metres.max()))
+    return np.array([(u * z, v * z, z, 1) for u, v, z in product(*extremes)]).T
 
 
 class SharedPoints:
@@ -103,21 +122,35 @@ class SharedPoints:
 
 
 @kernel
-def _count_matches(source: Float32s, transform: Floats, target: Float32s, max_error: float) -> int:
-    """Counts the pixels of ``source`` that ``transform`` puts on a pixel of ``target`` with a like depth."""
-    height, width = target.shape
-    matches = 0
-    for v in range(source.shape[0]):
-        ray_u = transform[0, 1] * v + transform[0, 2]
-        ray_v = transform[1, 1] * v + transform[1, 2]
-        ray_z = transform[2, 1] * v + transform[2, 2]
-        for u in range(source.shape[1]):
-            depth = source[v, u]
-            z = (transform[2, 0] * u + ray_z) * depth + transform[2, 3]
-            if depth > 0 and z > _MIN_DEPTH:
-                column = ((transform[0, 0] * u + ray_u) * depth + transform[0, 3]) / z + 0.5
-                row = ((transform[1, 0] * u + ray_v) * depth + transform[1, 3]) / z + 0.5
-                if 0 <= column < width and 0 <= row < height:
-                    seen = target[int(row), int(column)]
-                    matches += seen > 0 and abs(seen - z) < max_error + _RELATIVE_TOLERANCE * z
-    return matches
+def _count_matches(
+    pixels: Float32s,
+    starts: Indexes,
+    frames: Indexes,
+    transforms: Float32s,
+    target: Float32s,
+    max_error: float,
+) -> Indexes:
+    """Counts the pixels of ``frames`` that ``transforms`` put on a pixel of ``target`` with a like depth."""
+    (height, width), seen = target.shape, target.reshape(-1)
+    counts = np.zeros(len(transforms), np.int64)
+    places, depths = np.empty(_RUN, np.uint32), np.empty(_RUN, np.float32)
+    half, near, absolute = np.float32(0.5), np.float32(_MIN_DEPTH), np.float32(max_error)
+    for frame in frames:
+        t = transforms[frame]
+        a, b, c, d, e, f, g, h = t[0, 0], t[0, 1], t[0, 2], t[0, 3], t[1, 0], t[1, 1], t[1, 2], t[1, 3]
+        i, j, k, m = t[2, 0], t[2, 1], t[2, 2], t[2, 3]
+        for start in range(starts[frame], starts[frame + 1], _RUN):
+            xs, ys, zs = pixels[0, start:], pixels[1, start:], pixels[2, start:]
+            length, matches = min(_RUN, starts[frame + 1] - start), 0
+            for n in range(length):  # This loop has no lookup and no branch, so it is vectorised.
+                z = i * xs[n] + j * ys[n] + k * zs[n] + m
+                u = (a * xs[n] + b * ys[n] + c * zs[n] + d) / z + half
+                v = (e * xs[n] + f * ys[n] + g * zs[n] + h) / z + half
+                inside = (z > near) & (u >= 0) & (u < np.float32(width)) & (v >= 0) & (v < np.float32(height))
+                places[n] = np.int32(v) * np.int32(width) + np.int32(u) if inside else np.int32(0)
+                depths[n] = z if inside else np.float32(np.nan)
+            for n in range(length):
+                found, z = seen[places[n]], depths[n]
+                matches += (found > 0) & (abs(found - z) < absolute + np.float32(_RELATIVE_TOLERANCE) * z)
+            counts[frame] += matches
+    return counts

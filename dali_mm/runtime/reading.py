@@ -13,7 +13,7 @@ from dali_mm.render.jobs import Job, Recipient, read_jobs, reading_groups
 from dali_mm.storage.files import is_remote
 from dali_mm.util.prefetcher import Prefetcher
 from dali_mm.util.stage_times import StageTimes
-from dali_mm.util.threads import FETCHERS, Thread, Workers, result_of
+from dali_mm.util.threads import FETCHERS, Thread, Workers, in_turn, result_of
 
 StepSource = Callable[[Workers], Iterator[PlannedStep]]
 """A function that returns an iterator of planned steps, given threads on which it may read rows ahead."""
@@ -60,7 +60,7 @@ class Reader:
         self._accept_truncated, self._recipient = accept_truncated, recipient
         self._local = Workers(threads, "reader", partial(times.add, "read"))
         self._remote = Workers(max(FETCHERS, 8 * threads), "fetcher", partial(times.add, "read"))
-        begun = times.timed("plan", map(self._begin, planned_steps(self._remote)))
+        begun = times.timed("plan", map(self._begin, _each_in_turn(planned_steps(self._remote))))
         self.steps = Prefetcher(begun, _FILES_AHEAD, "plan", _prefetch_weight)
 
     @property
@@ -130,6 +130,15 @@ class Reader:
                 else:  # The error is copied because its traceback would keep the file's bytes in memory.
                     results += [(render, DataError(str(error), error.reason)) for render in group]
         return results
+
+
+def _each_in_turn(steps: Iterator[PlannedStep]) -> Iterator[PlannedStep]:
+    while True:
+        with in_turn():
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
 
 
 def _prefetch_weight(files: StepFiles) -> int:

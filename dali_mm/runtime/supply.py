@@ -19,8 +19,11 @@ from dali_mm.util.forks import ForkError
 
 BUSY_SECONDS = 0.4
 """The helper starts once the training thread has used so much CPU time between batches."""
-_MIN_BUSY_STEPS = 3
+_LEAST_STEP_SECONDS, _MOST_STEP_SECONDS = 0.001, 0.05
+"""A step counts with at most so much, so that a single pause, as for a checkpoint, does not start it."""
 _PATIENCE_AFTER_FAILURE = 8
+_STEPS_OF_A_SOUND_HELPER = 100
+"""If a helper fails sooner, the next one waits longer before it starts."""
 
 _log = logging.getLogger("dali_mm")
 
@@ -35,12 +38,12 @@ class Supply:
         self._engine.on_close.append(self._end_helper)
         self._process = os.getpid()
         self._needed_seconds = BUSY_SECONDS if schedule.can_fork else math.inf
-        self._busy_seconds, self._busy_steps, self._returned_at = 0.0, 0, math.inf
+        self._busy_seconds, self._helped_steps, self._returned_at = 0.0, 0, math.inf
 
     def next(self, position: Position) -> tuple[FramedStep, Batch | None]:
         """Returns the step at ``position``, which follows the one before unless the supply was stopped."""
-        self._busy_seconds += max(0, time.thread_time() - self._returned_at)
-        self._busy_steps += 1
+        if (seconds := time.thread_time() - self._returned_at) > _LEAST_STEP_SECONDS:
+            self._busy_seconds += min(seconds, _MOST_STEP_SECONDS)
         result = self._from_helper(position) if os.getpid() == self._process else None
         result = result or self._engine.next(partial(self._schedule.steps, position))
         self._returned_at = time.thread_time()
@@ -61,7 +64,7 @@ class Supply:
 
     def _from_helper(self, position: Position) -> tuple[FramedStep, Batch | None] | None:
         if not self._helper:
-            if self._busy_seconds < self._needed_seconds or self._busy_steps <= _MIN_BUSY_STEPS:
+            if self._busy_seconds < self._needed_seconds:
                 return None
             self._engine.pause()
             self._maker.free_buffers()
@@ -70,17 +73,21 @@ class Supply:
             result = self._helper.next()
         except ForkError as error:
             _log.info("threads take over from the helper process at step %d: %s", position.step, error)
-            self._needed_seconds *= _PATIENCE_AFTER_FAILURE
+            was_sound = self._helped_steps > _STEPS_OF_A_SOUND_HELPER
+            self._needed_seconds = (
+                BUSY_SECONDS if was_sound else self._needed_seconds * _PATIENCE_AFTER_FAILURE
+            )
             result = None
         if result is None:
             self._end_helper()
             return None
+        self._helped_steps += 1
         self._schedule.check_count(result[0].planned.number, position)
         self._engine.deliver(*result)
         return result
 
     def _end_helper(self) -> None:
         helper, self._helper = self._helper, None
-        self._busy_seconds, self._busy_steps, self._returned_at = 0.0, 0, math.inf
+        self._busy_seconds, self._helped_steps, self._returned_at = 0.0, 0, math.inf
         if helper and os.getpid() == self._process:
             helper.close()

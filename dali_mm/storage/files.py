@@ -109,9 +109,8 @@ def _with_local_retries(name: str, call: Callable[[], _T]) -> _T:
     try:
         return while_reading(name, call)  # Nearly all calls succeed, and setting up retries takes as long.
     except (OSError, ValueError) as error:
-        first_error = _storage_error(name, error)
-    if not isinstance(first_error, TransientError):
-        raise first_error
+        if getattr(error, "errno", None) not in _TRANSIENT_ERRNOS:
+            raise _storage_error(name, error) from None
 
     def attempt(_: int) -> _T:
         try:

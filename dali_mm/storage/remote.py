@@ -3,9 +3,16 @@
 fsspec finds credentials and endpoints in its usual environment variables and configuration files.
 """
 
+import os
+import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, BinaryIO
+
+from fsspec import AbstractFileSystem
+from fsspec.config import conf
+from fsspec.core import url_to_fs
 
 from dali_mm.errors import DataError, Reason, RecipeError, StorageError
 from dali_mm.storage.ranges import open_ranges
@@ -15,6 +22,12 @@ from dali_mm.util.threads import Workers, own_thread
 
 _MAX_REQUEST_BYTES = 1 << 25
 
+_MAX_CONNECTIONS = 1024
+_HUB = "hf://"
+_stores: dict[object, Any] = {}
+"""The clients of each process. A fork must not drop its parent's, since that would close their
+connections."""
+_listing_locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
 _hosts_that_answered: set[str] = set()
 
 
@@ -43,7 +56,18 @@ def call_file_system(url: str, request: str, **arguments: Any) -> Any:
             store.invalidate_cache(path)
         seconds = Limit.READ_SECONDS.most / 2 ** max(1, 4 - attempt)
         timeout = {"timeout": seconds} if store.async_impl else {}
-        return getattr(store, request)(path, **arguments, **timeout)
+        if url.startswith(_HUB):  # It lists a file's folder first, which one thread should do for all.
+            with _listing_locks[os.getpid()]:
+                info = store.info(path)
+            if request == "info":
+                return info
+        # fsspec's own cat_file opens the file, and would read megabytes ahead.
+        opens_file = (
+            request == "cat_file" and getattr(store.cat_file, "__func__", None) is AbstractFileSystem.cat_file
+        )
+        return getattr(store, request)(
+            path, **arguments, **timeout, **{"cache_type": "none"} if opens_file else {}
+        )
 
     return with_retries(url, lambda attempt: _call_store(url, partial(call, attempt)))
 
@@ -64,12 +88,24 @@ def upload(file: str, url: str) -> None:
         raise StorageError(f"{url}: cannot be written, because its bucket or folder does not exist") from None
 
 
+def _store_of(url: str) -> tuple[Any, str]:
+    """Returns the file system of a URL, and the path in it."""
+    options: dict[str, Any] = {"encoded": True} if is_http(url) else {}
+    if url.startswith(("s3://", "s3a://")):  # Its client keeps to 10 connections unless it is told otherwise.
+        own = conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": _MAX_CONNECTIONS, **own}
+    store, path = url_to_fs(url, **options)
+    # Each thread gets a client of the Hub of its own, which would list the repository again.
+    key = os.getpid(), repr(conf.get("hf")) if url.startswith(_HUB) else store.async_impl and id(store)
+    if not key[1]:
+        return store, path
+    return _stores.setdefault(key, store), path
+
+
 def _call_store(url: str, call: Callable[[Any, str], Any]) -> Any:
     """Returns ``call(file_system, path)``, and raises a failure as ``DataError`` or ``TransientError``."""
-    from fsspec.core import url_to_fs
-
     try:
-        store, path = url_to_fs(url, **{"encoded": True} if is_http(url) else {})
+        store, path = _store_of(url)
     except (ImportError, ValueError) as error:
         extra = "; install dali-mm's `s3` extra" if url.startswith("s3") else ""
         raise RecipeError(f"{url}: fsspec cannot open such URLs: {error}{extra}") from None

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock as _lock
 
-__all__ = ["cgutils", "has_half_conversion", "kernel"]
+__all__ = ["cgutils", "has_half_conversion", "kernel", "kernel_part"]
 
 # A fork that copied the lock while another thread was compiling could never compile.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -47,7 +47,12 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     The compiled function runs without the GIL, checks no bounds, and divides by zero as NumPy does.
     """
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # Numba raises this if it finds no writable folder for the cache.
         compiled._cache = _FaultTolerantCache(function)
     return compiled
+
+
+def kernel_part(function: Callable[..., Any]) -> Any:
+    """Compiles a function that only kernels call. Leaving out its wrappers for Python shortens compiling."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)

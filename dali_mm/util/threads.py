@@ -5,12 +5,13 @@ from exiting.
 """
 
 import concurrent.futures
+import os
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ FETCHERS = 64
 
 _TICK_SECONDS = 0.2
 _SHUTDOWN_STALL_SECONDS = 1.0
+_MAX_WAIT_FOR_TURN_SECONDS = 0.04
+_turns: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
 _T = TypeVar("_T")
 
@@ -91,6 +94,21 @@ def stop_if_asked(after_seconds: float = 0) -> None:
         raise Stopped
     if thread.read:
         thread.read = thread.read[0], time.monotonic()
+
+
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """Waits briefly for another thread's turn to end.
+
+    Two threads that pass the GIL back and forth for each small picture take longer than one after the other.
+    """
+    turn = _turns[os.getpid()]
+    has_turn = turn.acquire(timeout=_MAX_WAIT_FOR_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if has_turn:
+            turn.release()
 
 
 def wait_for(is_done: Callable[[float], object], threads: Callable[[], Iterable[Thread]]) -> None:

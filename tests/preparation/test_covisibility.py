@@ -63,6 +63,13 @@ def test_the_matrix_of_a_wall_is_the_shared_width(recipe, side):
     np.testing.assert_allclose(stored(recipe), np.maximum(0, 1 - distances / 2.56), atol=1e-6)
 
 
+def test_a_sample_of_the_pixels_gives_nearly_the_same_matrix(recipe, monkeypatch):
+    monkeypatch.setattr("dali_mm.preparation.overlap.MAX_COMPARISONS", 1)
+    compute(recipe)
+    exact = np.maximum(0, 1 - np.abs(np.subtract.outer(POSITIONS, POSITIONS)) / 2.56)
+    assert 0 < np.abs(stored(recipe) - exact).max() < 0.01
+
+
 def test_holes_and_occluded_pixels_do_not_count(recipe, tmp_path):
     depth = np.full((48, 64), 2000, np.uint16)
     depth[:12], depth[12:24] = 0, 1500

@@ -18,7 +18,7 @@ from dali_mm.preparation.prepare import Preparation
 from dali_mm.render import jobs
 from tests.support.batches import assert_identical, ids, load, once, view_levels
 from tests.support.damage import spoil
-from tests.support.far_store import Latency
+from tests.support.far_store import Gate
 from tests.support.files import ROOT, llava, photo, save_recipe, write_mix, write_rows, write_scene
 from tests.support.markup import element, markup_recipe
 from tests.support.videos import write_video
@@ -143,13 +143,13 @@ def test_planning_opens_no_media_and_a_frame_is_one_read_of_many_in_flight(tmp_p
     recipe = once("scenes", write_scene(tmp_path / "raw"), epochs=40, packing={"max_tokens": 200})
     prepare(tmp_path, recipe)
     recipe["sources"][0]["path"] = f"far://{tmp_path}/out/data"
-    far.before = latency = Latency(0.05)
+    far.before = gate = Gate(16, lambda path: path.endswith(".tar"))
     with Loader(recipe, device="cpu") as loader:
         assert len(loader) > 10
         assert not [path for path in far.reads if path.endswith(".tar")]
         views = sum(len(batch.packed_depths) for batch in loader)
     assert len([path for path in far.reads if path.endswith(".tar")]) <= views == 80
-    assert latency.most >= 16
+    assert gate.was_full
 
 
 def test_shards_are_written_to_an_object_store_and_read_there(tmp_path, bucket):

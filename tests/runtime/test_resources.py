@@ -5,7 +5,9 @@ import os
 import resource
 import shutil
 import tarfile
+import threading
 import time
+from concurrent.futures import wait
 
 import pytest
 from PIL import Image
@@ -118,7 +120,11 @@ def test_reading_ahead_stops_at_a_number_of_bytes(tmp_path, monkeypatch):
         read.clear()
         with Loader(recipe, device="cpu") as loader:
             next(loader)
-            time.sleep(0.5)
+            reader = loader._supply._engine._running[0]
+            while reader.steps._free_capacity > 0:
+                time.sleep(0.01)
+            for files, _ in list(reader.steps._ready):
+                wait(files.reading)
             counts.append(len(read))
     assert counts[1] <= 10 < counts[0]
 
@@ -127,10 +133,15 @@ def test_reading_ahead_stops_at_a_number_of_bytes(tmp_path, monkeypatch):
 def test_stats_name_the_slowest_stage(tmp_path, monkeypatch, stage):
     photo((56, 56)).save(tmp_path / "a.jpg")
     recipe = once("conversations", write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image="a.jpg")] * 4))
-    load(recipe)  # Compiles the kernels.
     owner, name = {"plan": (Conversations, "sample"), "read": (reading, "read_jobs")}[stage]
     real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: time.sleep(0.2) or real(*arguments))
+    clock = threading.local()  # Only the slow function moves it, on its own thread.
+    monkeypatch.setattr(time, "perf_counter", lambda: getattr(clock, "seconds", 0))
+    monkeypatch.setattr(
+        owner,
+        name,
+        lambda *arguments: setattr(clock, "seconds", time.perf_counter() + 0.2) or real(*arguments),
+    )
     _, stats = load(recipe, num_threads=1)
     assert (stats["slowest_stage"], [*stats["stage_seconds"]]) == (
         stage,

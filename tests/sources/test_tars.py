@@ -10,7 +10,7 @@ import pytest
 from dali_mm import DataError
 from tests.support.batches import assert_identical, load, once, texts
 from tests.support.damage import as_bytes, spoil
-from tests.support.far_store import Latency
+from tests.support.far_store import Gate
 from tests.support.files import llava, photo, write_rows
 
 PICTURES = [as_bytes(photo((64, 48), number), "JPEG") for number in range(12)]
@@ -66,9 +66,9 @@ def test_a_folder_of_captioned_pictures_as_img2dataset_leaves_it(tmp_path):
 
 def test_rows_of_a_store_are_read_ahead_and_once(tmp_path, far):
     tar = write_tar(tmp_path / "rows.tar", captions(range(100)))
-    far.before = latency = Latency(0.05)
+    far.before = gate = Gate(16, lambda path: len(far.reads) > 10)
     assert_identical(load(once("conversations", f"far://{tar}"))[0], load(once("conversations", tar))[0])
-    assert latency.most >= 16
+    assert gate.was_full
     assert len(far.reads) < 110
 
 

@@ -1,7 +1,7 @@
 """A file system over local folders that is slow, fails or hangs on demand, as an object store may."""
 
 import threading
-import time
+from contextlib import suppress
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -26,17 +26,20 @@ class FarStore(LocalFileSystem):
             return file.read(-1 if end is None else end - (start or 0))
 
 
-class Latency:
-    """Sleeps, and counts how many do so at once."""
+class Gate:
+    """Holds each request for a matching path until ``count`` are waiting, and then stays open."""
 
-    def __init__(self, seconds):
-        self.seconds, self.waiting, self.most = seconds, set(), 0
+    def __init__(self, count, holds=lambda path: True):
+        self._barrier, self._holds, self.was_full = threading.Barrier(count, self._open), holds, False
+
+    def _open(self):
+        self.was_full = True
 
     def __call__(self, path):
-        self.waiting.add(threading.get_ident())
-        self.most = max(self.most, len(self.waiting))
-        time.sleep(self.seconds)
-        self.waiting.discard(threading.get_ident())
+        if self._holds(path) and not self.was_full:
+            with suppress(threading.BrokenBarrierError):
+                self._barrier.wait(60)
+                self._barrier.abort()
 
 
 fsspec.register_implementation("far", FarStore, clobber=True)

@@ -1,12 +1,11 @@
-"""A web server for a folder."""
+"""Web servers on loopback."""
 
 import threading
 from contextlib import contextmanager
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 
-@contextmanager
 def serving(folder, status_of=lambda path: None, without_length=False):
     """Serves a folder on loopback, with range requests, and yields its URL.
 
@@ -34,7 +33,29 @@ def serving(folder, status_of=lambda path: None, without_length=False):
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+    return _running(partial(Handler, directory=folder))
+
+
+def answering(answer):
+    """Serves the status and the body that ``answer(path, headers)`` returns, and yields its URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = answer(self.path, self.headers)
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    return _running(Handler)
+
+
+@contextmanager
+def _running(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.socket.listen(128)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

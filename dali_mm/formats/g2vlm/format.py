@@ -57,6 +57,7 @@ class G2VLM(Format):
 
     options_type = G2VLMOptions
     options: G2VLMOptions
+    keeps_whole_text = True
     source_kinds = ("scenes", "scene_qa", "conversations")
     uses = (
         "tokenizer",

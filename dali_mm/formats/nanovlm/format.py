@@ -87,6 +87,7 @@ class NanoVLM(Format):
 
     options_type = NanoVLMOptions
     options: NanoVLMOptions
+    keeps_whole_text = True
     source_kinds = ("conversations",)
     uses = (
         "tokenizer",

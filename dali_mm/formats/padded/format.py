@@ -111,6 +111,7 @@ class Padded(Format):
 
     options_type = PaddedOptions
     options: PaddedOptions
+    keeps_whole_text = True
     source_kinds = ("markup",)
     uses = (
         "tokenizer",

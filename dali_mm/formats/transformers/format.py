@@ -48,6 +48,7 @@ class Transformers(Format):
 
     options_type = TransformersOptions
     options: TransformersOptions
+    keeps_whole_text = True
     source_kinds = ("conversations",)
     uses = (
         "tokenizer",

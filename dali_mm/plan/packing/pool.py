@@ -1,5 +1,7 @@
 """The samples that a rank has drawn from its sources and that wait to be packed."""
 
+import heapq
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
@@ -45,6 +47,7 @@ class Pool:
         """If the waiting samples are already packed, the number of samples in each of their sequences."""
         self.sizes: Mapping[str, RowSizes] = {}
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
+        self._queue: list[tuple[float, int, Stream]] = []
         self._skips: list[Skip] = []
         self._histories: tuple[History, ...] = ()
 
@@ -69,8 +72,7 @@ class Pool:
         The row comes from ``source`` if one is named, and otherwise from the source that is due first. The
         list is empty if no row is left.
         """
-        while streams := [self.streams[source]] if source else self.running():
-            stream = min(streams, key=lambda stream: stream.due) if len(streams) > 1 else streams[0]
+        while stream := self.streams[source] if source else self._due_first():
             while not stream.has_ended:
                 samples, errors = self._next_row(stream)
                 if samples:
@@ -106,11 +108,11 @@ class Pool:
 
     def position(self, end: int | None) -> Position:
         """Returns the position from which the current step is made."""
-        names, streams = list(self.streams), self.streams.values()
+        numbers, streams = {name: number for number, name in enumerate(self.streams)}, self.streams.values()
         return Position(
             step=self.step,
             cursors=tuple((stream.position, stream.admitted) for stream in streams),
-            waiting=tuple(_saved(sample, names.index(sample.item.id.source)) for sample in self.waiting),
+            waiting=tuple(_saved(sample, numbers[sample.item.id.source]) for sample in self.waiting),
             backlog=tuple(span for stream in streams for span in stream.backlog),
             end=end,
             bags=tuple(self.bags),
@@ -125,6 +127,7 @@ class Pool:
         for number, (stream, cursor) in enumerate(zip(streams, start.cursors, strict=True)):
             backlog = (span for span in start.backlog if span.source == number)
             stream.move_to(*cursor, backlog, start.history(number), fetchers)
+        self._queue = [(-math.inf, number, stream) for number, stream in enumerate(streams) if stream.weight]
         samples_by_row: dict[tuple[int, int], list[WaitingSample]] = {}
         for source, index, since, *part in start.waiting:
             if (source, index) not in samples_by_row:
@@ -133,6 +136,18 @@ class Pool:
                 sample for sample in samples_by_row[source, index] if part in ([], [sample.part])
             ]
         self.bags = list(start.bags) if sum(start.bags) == len(self.waiting) else []
+
+    def _due_first(self) -> Stream | None:
+        """Returns the running stream that is due first. An entry is brought up to date when it is on top."""
+        while self._queue:
+            due, number, stream = self._queue[0]
+            if stream.has_ended:
+                heapq.heappop(self._queue)
+            elif len(self._queue) > 1 and stream.due != due:
+                heapq.heapreplace(self._queue, (stream.due, number, stream))
+            else:
+                return stream
+        return None
 
     def _next_row(self, stream: Stream) -> tuple[list[WaitingSample], list[DataError]]:
         index = stream.next_index()

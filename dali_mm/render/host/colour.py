@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 import cv2
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +21,7 @@ from dali_mm.render.host.simd import (
     stream,
     where_less,
 )
-from dali_mm.util.compiled import kernel
+from dali_mm.util.compiled import kernel, kernel_part
 
 Float32s = NDArray[np.float32]
 
@@ -97,22 +96,22 @@ def _kernel_arguments(jitter: Jitter) -> tuple[Any, ...]:
     return levels, np.array(list(adjustments), np.int64), np.array(values, np.float32).reshape(-1, 3)
 
 
-@numba.njit
+@kernel_part
 def _clamp(value: Any) -> Any:
     return lesser(greater(value, splat(0)), splat(1))
 
 
-@numba.njit
+@kernel_part
 def _grey(red: Any, green: Any, blue: Any) -> Any:
     return splat(GREY[0]) * red + splat(GREY[1]) * green + splat(GREY[2]) * blue
 
 
-@numba.njit
+@kernel_part
 def _load_rgb(run: Float32s, i: int) -> Any:
     return load(run, i), load(run, _RUN + i), load(run, 2 * _RUN + i)
 
 
-@numba.njit
+@kernel_part
 def _blend(run: Float32s, channel_factor: float, grey_factor: float, constant: float) -> None:
     """Sets each channel to ``channel_factor * channel + grey_factor * grey + constant``, clamped to [0, 1].
 
@@ -125,7 +124,7 @@ def _blend(run: Float32s, channel_factor: float, grey_factor: float, constant: f
             store(run, channel * _RUN + i, _clamp(splat(channel_factor) * pixels[channel] + shared))
 
 
-@numba.njit
+@kernel_part
 def _shift_hue(run: Float32s, offsets: tuple[float, float, float]) -> None:
     """Shifts the hue exactly as in HSV space, but without branches.
 

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -24,9 +25,12 @@ from dali_mm.render.host.points import unproject
 from dali_mm.render.host.resample import resized
 from dali_mm.render.host.simd import CARRIERS
 from dali_mm.render.jobs import Job, Refusals, by_output
+from dali_mm.util.threads import in_turn
 
 _MAX_PIXELS_PER_TASK = 5_500_000
 """The most source pixels in one task of a worker, unless a single image has more."""
+_MANY_IMAGES = 12
+"""A task with so many has small images, for which a lone worker takes turns with planning."""
 
 
 class _Output(NamedTuple):
@@ -71,7 +75,7 @@ class HostRenderer:
             for output in outputs:
                 by_image[id(output.job.data)].append(output)
         chunks = self._chunks(list(by_image.values()))
-        return pixels, [self._workers.submit(self._render_chunk, chunk) for chunk in chunks]
+        return pixels, [self._workers.submit(self._render_in_turn, chunk) for chunk in chunks]
 
     def close(self) -> None:
         """Drops the decoders' pipelines and frees the idle buffers."""
@@ -165,6 +169,10 @@ class HostRenderer:
             pixel_count += width * height
         if chunk:
             yield chunk
+
+    def _render_in_turn(self, images: Sequence[Sequence[_Output]]) -> Refusals:
+        with in_turn() if self._threads == 1 and len(images) >= _MANY_IMAGES else nullcontext():
+            return self._render_chunk(images)
 
     def _render_chunk(self, images: Sequence[Sequence[_Output]]) -> Refusals:
         """Writes the outputs of these images, and returns the refusals of those that do not decode."""

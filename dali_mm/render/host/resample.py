@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.render.host.simd import LANES, aligned, load, prefetch, splat, store, transpose
-from dali_mm.util.compiled import kernel
+from dali_mm.util.compiled import kernel, kernel_part
 
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
@@ -39,7 +39,9 @@ def resampled(image: Bytes, view: ViewMap, filter_: str, oversampling: float = 1
     if channels not in (1, 3) or image.dtype != np.uint8 or not image.flags.c_contiguous:
         raise ValueError(f"expected contiguous RGB or grey pixels, but got an array of shape {image.shape}")
     if channels == 3 and oversampling == 1 and view == ViewMap.whole(view.size, Size(width, height)):
-        return np.ascontiguousarray(image.transpose(2, 0, 1))
+        planes = np.empty((3, height, width), np.uint8)
+        cv2.split(image, list(planes))
+        return planes
     lobes, size = _LOBES[filter_], view.size
     vertical = float(view.top), float(view.bottom), size.height, height, lobes, oversampling
     horizontal = float(view.left), float(view.right), size.width, width, lobes, oversampling
@@ -65,7 +67,7 @@ def interleaved(planes: Bytes) -> Bytes:
     return np.asarray(cv2.merge(list(planes)))
 
 
-@numba.njit(inline="always", error_model="numpy")
+@kernel_part
 def _lanczos(x: float, sine: float) -> float:
     """Returns the Lanczos-3 weight at distance ``x``. ``sine`` is sin(pi x / 3), which gives sin(pi x)."""
     if x < 1e-5 or x >= 3:
@@ -73,14 +75,14 @@ def _lanczos(x: float, sine: float) -> float:
     return 3 * sine * sine * (3 - 4 * sine * sine) / (math.pi * x) ** 2
 
 
-@numba.njit(inline="always")
+@kernel_part
 def _cubic(x: float) -> float:
     if x < 1:
         return (1.5 * x - 2.5) * x * x + 1
     return ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0.0
 
 
-@numba.njit(error_model="numpy")
+@kernel_part
 def _taps(
     start: float, end: float, out_length: int, source_length: int, lobes: int, oversampling: float
 ) -> tuple[Starts, Weights]:
@@ -212,7 +214,7 @@ def _horizontal_pass(columns: Weights, first: int, weights: Weights, x: int, fin
     store(finished, (2 * finished.shape[1] + x) * LANES, blue)
 
 
-@numba.njit
+@kernel_part
 def _write_block(finished: Bytes, block: int, rows: int, planes: Bytes) -> None:
     """Transposes ``finished`` [channels, columns, rows] into ``rows`` rows of ``planes`` from ``block``."""
     _, height, width = planes.shape

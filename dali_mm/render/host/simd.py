@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-from dali_mm.util.compiled import cgutils, has_half_conversion
+from dali_mm.util.compiled import cgutils, has_half_conversion, kernel_part
 
 LANES = 16
 """The number of floats in a vector."""
@@ -51,7 +51,7 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), lanes))
 
 
-@numba.njit
+@kernel_part
 def aligned(count: int) -> NDArray[np.float32]:
     """Returns float32 zeros that start on a cache line.
 
@@ -216,13 +216,13 @@ def absolute(typing: Any, vector: Any) -> Any:
     return _vector(_vector), emit
 
 
-@numba.njit
+@kernel_part
 def lesser(first: Any, second: Any) -> Any:
     """Returns the minimum of two vectors, lane by lane."""
     return where_less(first, second, first, second)
 
 
-@numba.njit
+@kernel_part
 def greater(first: Any, second: Any) -> Any:
     """Returns the maximum of two vectors, lane by lane."""
     return where_less(second, first, first, second)
@@ -242,7 +242,7 @@ def _store_non_temporal(typing: Any, array: Any, index: Any, vector: Any) -> Any
     return types.void(array, types.intp, _vector), emit
 
 
-@numba.njit(nogil=True)
+@kernel_part
 def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[Any], out_start: int) -> None:
     """Copies ``count`` values from an ``aligned`` array to ``out``, without reading ``out`` into the caches.
 

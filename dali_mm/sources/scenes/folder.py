@@ -16,6 +16,7 @@ DEPTH_SUFFIXES = (".png", ".tif", ".tiff", ".npy", ".pfm", ".exr", ".h5", ".hdf5
 """The file suffixes of depth maps."""
 
 _MAX_PATH_DEPTH = 100
+_FIRST_NAMES = 8
 
 IMAGE = f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 """A regular expression that matches any of ``IMAGE_SUFFIXES``."""
@@ -38,13 +39,16 @@ class Folder:
         self.path, self._max_names = path, max_names
         self._names: dict[str, dict[str, str]] = {}
         self._folded: dict[str, dict[str, str]] = {}
+        self.uncached_files: list[str] = []
+        """The files that were read for the listing, and whose contents are not checked as frames are
+        drawn."""
         self.is_truncated = False
 
     def names(self, subfolder: str = "") -> dict[str, str]:
         """Returns the paths of a subfolder's entries by name. A missing subfolder has no entries."""
         if subfolder not in self._names:
             on_disk = self.get(subfolder) if subfolder else ""
-            names = [] if on_disk is None else self._list(on_disk)
+            names = [] if on_disk is None else self._list(on_disk, self._max_names)
             self._names[subfolder] = {name: os.path.join(on_disk or "", name) for name in sorted(names)}
         return self._names[subfolder]
 
@@ -63,7 +67,12 @@ class Folder:
 
     def has(self, pattern: str, subfolder: str = "") -> bool:
         """Returns whether any whole name in a subfolder matches a regular expression, ignoring case."""
-        return any(map(_compiled(pattern).fullmatch, self.names(subfolder)))
+        fits = _compiled(pattern).fullmatch
+        if subfolder and subfolder not in self._names and (on_disk := self.get(subfolder)):
+            first_names = self._list(on_disk, _FIRST_NAMES)  # Listing all frames takes milliseconds.
+            if any(map(fits, first_names)):
+                return True
+        return any(map(fits, self.names(subfolder)))
 
     def get(self, *paths: str) -> str | None:
         """Returns the first of ``paths`` that exists, as it is spelt on disk, or None.
@@ -87,6 +96,11 @@ class Folder:
                 return os.path.join(subfolder, name)
         return None
 
+    def consulted(self) -> list[str]:
+        """Returns the folders that have been listed so far, and the ``uncached_files``."""
+        listed = (self.get(subfolder) if subfolder else "" for subfolder in list(self._names))
+        return [*(subfolder or "" for subfolder in listed), *self.uncached_files]
+
     def find(self, path: str, suffixes: Iterable[str] = ()) -> str:
         """Returns ``path`` as it is spelt on disk, trying it as given and then with each of ``suffixes``.
 
@@ -100,10 +114,10 @@ class Folder:
         """Returns the full path of a file in the folder. Raises ``DataError`` if there is no such file."""
         return self.path / self.find(path)
 
-    def _list(self, subfolder: str) -> list[str]:
+    def _list(self, subfolder: str, max_names: int | None) -> list[str]:
         try:
             with os.scandir(self.path / subfolder) as entries:
-                names = [entry.name for entry in islice(entries, self._max_names)]
+                names = [entry.name for entry in islice(entries, max_names)]
         except (OSError, ValueError) as error:
             if (subfolder and not isinstance(error, PermissionError)) or os.path.isabs(subfolder):
                 return []

@@ -33,6 +33,7 @@ from dali_mm.sources.scenes.file_reader import CachedFile
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNKNOWN_SIZE, Listing
+from dali_mm.sources.scenes.listing_cache import forget_listing
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.sources.undistorted import undistorted
 
@@ -199,6 +200,7 @@ class FolderFrames:
     def _changed_frame(self, number: int, cached: CachedFile) -> Frame:
         """Returns a frame whose pose or camera was edited after it had been cached."""
         cached.forget(self.folder)
+        forget_listing(self.folder)
         scene = self.reopened()
         (indexes,) = np.nonzero(scene.listing.numbers == number)
         if not len(indexes):

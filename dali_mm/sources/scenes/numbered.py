@@ -40,6 +40,7 @@ def list_numbered(folder: Folder, colours: Numbered, depths: Numbered, poses: Nu
     read_pose = FileReader(
         folder.path, poses.values(), lambda file: checked_pose(read_numbers(file), file), 16
     )
+    folder.uncached_files += [path for path in poses.values() if not read_pose.cached(path)]
     kinds = {"colour": colours, "pose": poses}
     if depths:
         kinds["depth"] = depths

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.number_files import read_json
+from dali_mm.storage.mapping import mapped_bytes
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
 
@@ -88,7 +89,7 @@ def _map_field(folder: Path, name: str, entry: Mapping[str, Any]) -> NDArray[Any
     try:
         if (size := path.stat().st_size) != expected:
             raise ValueError(f"it has {size} bytes, but shape {list(shape)} of {dtype} needs {expected}")
-        return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+        return mapped_bytes(path).view(dtype).reshape(shape)
     except (OSError, ValueError, TypeError) as error:
         raise DataError(f"{path}: field {name!r} cannot be read: {error}", Reason.BAD_FILE) from None
 

@@ -11,6 +11,7 @@ from dali_mm.sources.matrices import read_camera
 from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
+from dali_mm.sources.scenes.listing_cache import with_cache
 from dali_mm.sources.scenes.numbered import list_numbered, numbered
 
 _SENSOR_SIZES = (Size(640, 480), Size(1296, 968))
@@ -63,7 +64,7 @@ def _camera(folder: Folder, size: Size) -> Camera:
 LAYOUT = Layout(
     dataset="scannet",
     fits=lambda folder: folder.has("color") and folder.has("pose|intrinsic"),
-    list_frames=_list_frames,
+    list_frames=with_cache(_list_frames),
     camera=_camera,
     colour_camera=_colour_camera,
     coding=DepthCoding(far=80),

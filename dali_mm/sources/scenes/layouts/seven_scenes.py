@@ -11,6 +11,7 @@ from dali_mm.sources.matrices import checked_camera, read_camera
 from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
+from dali_mm.sources.scenes.listing_cache import with_cache
 from dali_mm.sources.scenes.numbered import list_numbered, numbered
 from dali_mm.storage.files import read_text
 
@@ -62,7 +63,7 @@ def _camera(folder: Folder, size: Size) -> Camera:
 LAYOUT = Layout(
     dataset="7scenes",
     fits=lambda folder: folder.has(r"frame-\d+\.(color|depth|pose)\..*"),
-    list_frames=_list_frames,
+    list_frames=with_cache(_list_frames),
     camera=_camera,
     colour_camera=partial(_camera_in_info, "Color"),
     coding=DepthCoding(invalid=(65535,)),

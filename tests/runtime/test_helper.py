@@ -1,0 +1,234 @@
+"""A helper process changes nothing but who does the work, and never outlives its loader."""
+
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from dali_mm import DataError, Loader, RecipeError, register_transform
+from dali_mm.runtime import helper, supply
+from dali_mm.runtime.counting import counter
+from dali_mm.sources.conversations import Conversations
+from dali_mm.util import forks
+from tests.support.batches import assert_identical, load, once
+from tests.support.files import ROOT, llava, photo, write_mix, write_rows
+from tests.support.models import packed_recipe
+from tests.support.videos import write_video
+
+
+@pytest.fixture
+def children():
+    before = set(psutil.Process().children())
+    return lambda: list(set(psutil.Process().children()) - before)
+
+
+@pytest.fixture
+def helped(monkeypatch):
+    """Calling it makes later loaders start their helper at once. It returns the steps that helpers give."""
+
+    def begin():
+        steps, finished = [], helper._finished
+        monkeypatch.setattr(supply, "BUSY_SECONDS", 0)
+        monkeypatch.setattr(
+            helper, "_finished", lambda *all: steps.append(all[1].planned.number) or finished(*all)
+        )
+        return steps
+
+    return begin
+
+
+def without_times(stats):
+    return {key: value for key, value in stats.items() if "seconds" not in key and key != "slowest_stage"}
+
+
+def rows(folder, count=30, **settings):
+    photo((56, 56)).save(folder / "a.jpg")
+    path = write_rows(
+        folder / "rows.jsonl", [llava("?", "!" * (1 + n % 9), image="a.jpg") for n in range(count)]
+    )
+    return once("conversations", path, packing={"max_tokens": 200}, **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"outputs": {"pixels": "bfloat16"}}])
+def test_batches_and_stats_are_those_of_the_threads(tmp_path, renderer, helped, children, settings):
+    recipe = write_mix(tmp_path, epochs=2, **settings)
+    (tmp_path / "7-0.jpg").write_bytes((tmp_path / "7-0.jpg").read_bytes()[:-40])
+    (tmp_path / "scenes/room1/depth/3.png").write_bytes(b"ruined")
+    expected, expected_stats = load(recipe, **renderer)
+    steps = helped()
+    batches, stats = load(recipe, **renderer)
+    assert steps == list(range(len(expected)))
+    assert_identical(batches, expected)
+    assert without_times(stats) == without_times(expected_stats)
+    assert stats["problems"]
+    assert min(stats["stage_seconds"].values()) > 0
+    assert children() == []
+
+
+def test_videos_fields_and_pages_pass_too(tmp_path, checkpoints, helped):
+    write_video(tmp_path / "a.mp4")
+    path = write_rows(
+        tmp_path / "rows.jsonl", [llava("<video>?", "!", video="a.mp4", id=n) for n in range(3)]
+    )
+    recipe = packed_recipe(path, checkpoints["qwen2_vl"])
+    recipe["sources"][0]["fields"] = "id"
+    (expected,), _ = load(recipe)
+    steps = helped()
+    (batch,), _ = load(recipe)
+    assert steps == [0]
+    assert_identical([batch], [expected])
+    assert batch.fields == expected.fields
+    assert batch._repr_html_() == expected._repr_html_()
+
+
+def test_it_starts_once_training_is_busy_and_not_for_one_long_pause(tmp_path, monkeypatch, children):
+    recipe, clock = write_mix(tmp_path), [0.0]
+    expected, _ = load(recipe, 30)
+    monkeypatch.setattr(time, "thread_time", lambda: clock[0])
+    with Loader(recipe, device="cpu") as loader:
+        batches, counts = [], []
+        for seconds in [0] * 5 + [60] + [0] * 4 + [0.09] * 20:
+            batches.append(next(loader))
+            counts.append(len(children()))
+            clock[0] += seconds
+        state = loader.state_dict()
+        following = next(loader)
+        loader.load_state_dict(state)
+        assert children() == []
+        assert_identical([next(loader)], [following])
+    assert (set(counts[:15]), set(counts[20:])) == ({0}, {1})
+    assert_identical(batches, expected)
+
+
+def test_ranks_end_together_with_their_fillers(tmp_path, helped):
+    recipe = rows(tmp_path, 7)
+    expected = [load(recipe, rank=rank, world_size=5)[0] for rank in range(5)]
+    assert helped() == []
+    for rank, batches in enumerate(expected):
+        found, _ = load(recipe, rank=rank, world_size=5)
+        assert_identical(found, batches)
+        assert [batch.is_filler for batch in found] == [batch.is_filler for batch in batches]
+
+
+def test_an_error_is_raised_here_at_its_own_step(tmp_path, helped):
+    recipe = rows(tmp_path, 400, on_error="raise", shuffle=False)
+    with open(tmp_path / "rows.jsonl", "a") as file:
+        file.write("{}\n")
+
+    def until_the_error():
+        with Loader(recipe, device="cpu") as loader, pytest.raises(DataError, match="row 400") as raised:
+            list(loader)
+        return loader.stats()["batches"], str(raised.value)
+
+    expected, steps = until_the_error(), helped()
+    assert until_the_error() == expected
+    assert steps
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_threads_take_over_from_a_helper_that_dies_or_hangs(
+    tmp_path, monkeypatch, helped, children, caplog, fate
+):
+    recipe = rows(tmp_path)
+    expected, _ = load(recipe)
+    helped()
+    monkeypatch.setattr(forks, "STALL_SECONDS", 1)
+    with Loader(recipe, device="cpu") as loader, caplog.at_level(logging.INFO, "dali_mm"):
+        first = next(loader)
+        for child in children():
+            child.send_signal(fate)
+        assert_identical([first, *iter(loader.__next__, None)], expected)
+    assert "threads take over" in caplog.text
+    assert children() == []
+
+
+def test_a_users_transform_stays_in_the_training_process(tmp_path, helped):
+    seen, steps = [], helped()
+    register_transform("sees the process")(lambda row: seen.append(os.getpid()) or row)
+    recipe = rows(tmp_path)
+    recipe["sources"][0]["transform"] = "sees the process"
+    load(recipe)
+    assert (set(seen), steps) == ({os.getpid()}, [])
+
+
+def test_helpers_can_be_turned_off(tmp_path, monkeypatch, helped):
+    steps = helped()
+    monkeypatch.setenv("DALI_MM_PROCESSES", "0")
+    assert load(rows(tmp_path))[0]
+    assert steps == []
+    monkeypatch.setenv("DALI_MM_PROCESSES", "no")
+    with pytest.raises(RecipeError, match="DALI_MM_PROCESSES"):
+        load(rows(tmp_path))
+
+
+def test_kept_pixels_outlive_the_helper_and_the_others_are_reused(tmp_path, helped, children):
+    recipe = write_mix(tmp_path)
+    helped()
+    loader, kept, addresses = Loader(recipe, device="cpu"), [], set()
+    for number in range(120):
+        if (images := next(loader).get("packed_dino_image_tensor_list")) is not None:
+            addresses.add(images.data_ptr())
+            kept += [(images[0], images[0].clone())] * (number < 8)
+    del loader, images
+    assert children() == []
+    gc.collect()
+    assert kept
+    assert all(torch.equal(*pair) for pair in kept)
+    assert len(addresses) < 30
+
+
+def test_ctrl_c_ends_the_helper_and_loses_nothing(tmp_path, monkeypatch, helped, children):
+    recipe, parent, sample = rows(tmp_path), os.getpid(), Conversations.sample
+    expected, _ = load(recipe)
+    helped()
+
+    def interrupting(*arguments):
+        if os.getpid() != parent and not (tmp_path / "sent").exists():
+            (tmp_path / "sent").touch()
+            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(parent, signal.SIGINT)
+            threading.Event().wait()
+        return sample(*arguments)
+
+    monkeypatch.setattr(Conversations, "sample", interrupting)
+    with Loader(recipe, device="cpu") as loader:
+        with pytest.raises(KeyboardInterrupt):
+            next(loader)
+        assert children() == []
+        assert_identical(list(loader), expected)
+
+
+def test_a_count_in_forks_is_the_same_and_reads_no_row_here(tmp_path, monkeypatch, children):
+    recipe, read, sample = rows(tmp_path, 500), [], Conversations.sample
+    expected = len(load(recipe)[0])
+    monkeypatch.setattr(counter, "FORKED_FROM_ROWS", 0)
+    monkeypatch.setattr(Conversations, "sample", lambda *all: read.append(all[1]) or sample(*all))
+    with Loader(recipe, device="cpu", num_threads=3) as loader:
+        assert len(loader) == expected
+        assert (read, children()) == ([], [])
+
+
+@pytest.mark.slow
+def test_no_process_outlives_a_parent_that_is_killed(tmp_path):
+    recipe = rows(tmp_path, 50_000)
+    recipe["sources"][0]["path"] = str(recipe["sources"][0]["path"])
+    script = (
+        "import dali_mm, dali_mm.runtime.supply as supply; supply.BUSY_SECONDS = 0;"
+        f"loader = dali_mm.Loader({recipe}, device='cpu', rank=0, world_size=2); next(loader);"
+        "print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as parent:
+        parent.stdout.readline()
+        helpers = psutil.Process(parent.pid).children()
+        parent.kill()
+        parent.stdout.read()  # It ends when every process that holds the pipe has ended.
+    assert helpers
