@@ -33,8 +33,9 @@ lint: .venv/.installed
 	$(BIN)/lint-imports
 
 bench: .venv/.installed
-	$(BIN)/python benchmarks/throughput.py --workload all --chart docs/throughput.png
-	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python -m benchmarks.throughput --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.training_step --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.reliability
 	$(BIN)/python -m benchmarks.packers
 

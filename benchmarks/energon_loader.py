@@ -9,10 +9,12 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import torch_loader
 import webdataset
 from megatron import energon
 from megatron.energon.flavors import BaseWebdatasetFactory
+
+from benchmarks import torch_loader
+from benchmarks.measuring import keep_pages
 
 RUN = 12
 
@@ -57,6 +59,7 @@ class Encoder(energon.TaskEncoder):
     def encode_sample(self, sample: dict) -> dict:
         if self.rng is None:
             cv2.setNumThreads(1)
+            keep_pages()
             self.rng = random.Random(energon.WorkerConfig.active_worker_config.rank_worker_id())
         return torch_loader.draw_pack([frames_of(sample)], self.recipe, self.rng, sample.__getitem__)
 

@@ -171,10 +171,3 @@ class Packs(torch.utils.data.IterableDataset):
             chosen = draw_views(self.scenes, count, repeats, rng)
             views = [load_view(files, size, *draw_crop(rng)) for files in chosen]
             yield collate(views, JITTER if rng.random() < 0.7 else jitter_each) | {"worker": worker}
-
-
-def data_loader(scenes: list[list[FrameFiles]], recipe: dict, workers: int) -> torch.utils.data.DataLoader:
-    """Out of order, so that no worker waits for another's larger pack."""
-    return torch.utils.data.DataLoader(
-        Packs(scenes, recipe), batch_size=None, num_workers=workers, in_order=False
-    )

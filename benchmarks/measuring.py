@@ -1,6 +1,7 @@
 """Times a stream of batches in a process of its own, forked after the imports that all contenders share."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import platform
@@ -11,15 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
-MEMORY_INTERVAL = 0.2
+MEMORY_INTERVAL = 0.5
 FORK = multiprocessing.get_context("fork")
 
 
 class Delivery(NamedTuple):
     frames: int
-    tokens: int
+    """Its views, or else its samples."""
     producer: int = 0
     """Which of a contender's independent workers made it."""
 
@@ -46,12 +45,31 @@ def forked(function, *arguments):
     return finish(*start(function, *arguments))
 
 
-def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+def keep_pages(worker: int = 0) -> None:
+    """Has glibc keep freed memory, so that a rival pays for no page faults. It is a ``worker_init_fn``."""
+    no_maps, trim_threshold = (-4, 0), (-1, 1 << 30)
+    for option in (no_maps, trim_threshold):
+        ctypes.CDLL(None).mallopt(*option)
+
+
+def family() -> list[int]:
+    """This process and all of its descendants."""
+    parents, found = {}, [os.getpid()]
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[int(path.parent.name)] = int(path.read_text().rpartition(")")[2].split()[1])
+    for process in found:
+        found += [child for child, parent in parents.items() if parent == process]
+    return found
 
 
 def cpu_seconds() -> float:
-    return sum(sum(one.cpu_times()[:2]) for one in family())
+    return sum(time.clock_gettime(~process << 3 | 2) for process in family())
+
+
+def kibibytes(file: str, key: str) -> int:
+    texts = (Path(f"/proc/{process}/{file}").read_text() for process in family())
+    return sum(int(text.partition(f"\n{key}:")[2].split()[0]) for text in texts)
 
 
 def rates(batches: Iterator[Delivery], producers: int, warm_up: float, seconds: float) -> dict:
@@ -64,13 +82,9 @@ def rates(batches: Iterator[Delivery], producers: int, warm_up: float, seconds: 
         elif now - began.setdefault(batch.producer, now) >= warm_up:
             first[batch.producer], warm = now, (now, cpu_seconds())
         if sum(len(counted[p]) >= 2 and last[p] - first[p] >= seconds for p in first) == producers:
-            frames, tokens = (
-                sum(sum(one[field] for one in counted[p]) / (last[p] - first[p]) for p in first)
-                for field in (0, 1)
-            )
+            frames = sum(sum(one.frames for one in counted[p]) / (last[p] - first[p]) for p in first)
             return {
                 "frames_per_second": frames,
-                "tokens_per_second": tokens,
                 "cpu_ms_per_frame": 1000 * (cpu_seconds() - warm[1]) / (now - warm[0]) / frames,
                 "first_batch_seconds": min(began.values()) - called,
             }
@@ -86,13 +100,21 @@ def measure(batches: Iterator[Delivery], producers: int, warm_up: float, seconds
     process, receiver = start(rates, batches, producers, warm_up, seconds)
     height = peak = 0
     while not receiver.poll(MEMORY_INTERVAL):
-        with contextlib.suppress(psutil.Error):
-            if (resident := sum(one.memory_info().rss for one in family())) > 1.02 * height:
-                height, peak = resident, max(peak, sum(one.memory_full_info().pss for one in family()))
-    return finish(process, receiver) | {"peak_memory_mib": peak / 2**20}
+        with contextlib.suppress(OSError, IndexError):
+            if (resident := kibibytes("status", "VmRSS")) > 1.02 * height:
+                height, peak = resident, max(peak, kibibytes("smaps_rollup", "Pss"))
+    return finish(process, receiver) | {"peak_memory_mib": peak / 1024}
 
 
 def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return f"{len(os.sched_getaffinity(0))} cores of {next(names, platform.machine())}"
+
+
+def require(name: str, differences: dict[str, tuple[float, float]]) -> dict[str, float]:
+    """Each difference comes with the most that it may be."""
+    for what, (found, most) in differences.items():
+        if not found <= most:
+            raise SystemExit(f"{name} does not deliver what dali-mm does: {what} is {found:.3g}, over {most}")
+    return {what: float(found) for what, (found, _) in differences.items()}

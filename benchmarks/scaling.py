@@ -4,26 +4,21 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
-import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
-import deflate
 import fsspec
 import psutil
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from measuring import Delivery, forked, hardware, measure
-from numba.core.dispatcher import Dispatcher
-from nvidia.dali import Pipeline
-from workloads import Scenes, ours
 
+from benchmarks import contenders
+from benchmarks.measuring import Delivery, forked, hardware, measure
+from benchmarks.scene_workload import Scenes
 from dali_mm import Loader, Recipe
 from dali_mm.demo.dataset import write_dataset
 from dali_mm.inspection.opening import opened
@@ -54,59 +49,13 @@ class Distant(LocalFileSystem):
 fsspec.register_implementation("distant", Distant)
 
 
+def ours(recipe: dict, threads: int) -> Iterator[Delivery]:
+    return contenders.ours("dali-mm", recipe, {}, threads)
+
+
 def on_cores(recipe: dict, cores: int) -> Iterator[Delivery]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     yield from ours(recipe, cores)
-
-
-def serial_share(recipe: dict, steps: int) -> dict:
-    """At most: the CPU time of Python's threads, less the workers' few calls that release the GIL."""
-    released = Counter()
-
-    def timed(function):
-        def call(*arguments):
-            before = time.thread_time()
-            result = function(*arguments)
-            released[threading.current_thread()] += time.thread_time() - before
-            return result
-
-        return call
-
-    def clocks() -> Counter:
-        seconds = Counter(all=time.process_time())
-        for thread in threading.enumerate():
-            own = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-            seconds[thread.name] += own - released[thread] * thread.name.endswith(("reader", "worker"))
-        return seconds
-
-    with Loader(recipe, device="cpu", num_threads=2) as loader:
-        next(loader)  # A kernel must be compiled before what it calls is replaced.
-        for module in [module for name, module in sys.modules.items() if name.startswith("dali_mm.")]:
-            for name, value in [*vars(module).items()]:
-                if isinstance(value, Dispatcher) and value.targetoptions.get("nogil"):
-                    setattr(module, name, timed(value))
-        for owner, name in ((Pipeline, "share_outputs"), (os, "pread"), (deflate, "zlib_decompress")):
-            setattr(owner, name, timed(getattr(owner, name)))
-        sum(1 for _ in islice(loader, 4))
-        before = clocks()
-        frames = sum(len(batch.packed_depths) for batch in islice(loader, steps))
-        used = clocks() - before
-    total = used.pop("all")
-    return {"share": used.total() / total} | {f"{name}, ms": 1000 * s / frames for name, s in used.items()}
-
-
-def waiting_share(recipe: dict, steps: int) -> float:
-    """Training sleeps, as it does while it waits for its GPU, for half as long again as a batch takes."""
-    with Loader(recipe, device="cpu") as loader:
-        next(loader)
-        started = time.perf_counter()
-        sum(1 for _ in islice(loader, 10))
-        step = 1.5 * (time.perf_counter() - started) / 10
-        time.sleep(3 * step)
-        before = loader.stats()["wait_seconds"]
-        for _ in islice(loader, steps):
-            time.sleep(step)
-        return (loader.stats()["wait_seconds"] - before) / (steps * step)
 
 
 def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
@@ -139,7 +88,7 @@ def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
         )
         pixels = {"views": planes, "depth": planes[:, 0], "mask": planes[:, 0], "points": points}
         schedule.batch(files.step, pixels)
-        yield Delivery(len(jobs), 0)
+        yield Delivery(len(jobs))
 
 
 def growth(recipe: dict, steps: int) -> tuple[float, float]:
@@ -153,7 +102,7 @@ def growth(recipe: dict, steps: int) -> tuple[float, float]:
 
 def run(scratch: Path, quick: bool) -> dict:
     forked(write_dataset, scratch, *((1, 12) if quick else (4, 48)))
-    scenes, cores = Scenes(scratch / "scenes", scratch, quick), min(8, len(os.sched_getaffinity(0)))
+    scenes, cores = Scenes(scratch / "scenes", scratch, 518), min(8, len(os.sched_getaffinity(0)))
     raw, (rounds, seconds, steps) = scenes.recipe, (1, 1.0, 10) if quick else (3, 4.0, 60)
 
     @cache
@@ -169,13 +118,9 @@ def run(scratch: Path, quick: bool) -> dict:
         "distant": lambda: ours(prepared("keep", "distant://"), cores),
         "png": lambda: host_half(raw, "short"),
         "tiff": lambda: host_half(prepared("tiff"), "encoded"),
-        "g2vlm": lambda: scenes.deliveries("g2vlm", 0, cores),
     }
     found = [
-        {
-            name: measure(stream(), *((cores, 0) if name == "g2vlm" else (1, seconds / 2)), seconds)
-            for name, stream in streams.items()
-        }
+        {name: measure(stream(), 1, seconds / 2, seconds) for name, stream in streams.items()}
         for _ in range(rounds)
     ]
 
@@ -194,13 +139,10 @@ def run(scratch: Path, quick: bool) -> dict:
     base, more_rows, more_steps = (
         forked(growth, *one) for one in ((few, 2 * steps), (many, 2 * steps), (few, 20 * steps))
     )
-    cpu = {name: median(name, "cpu_ms_per_frame") for name in ("png", "tiff", "g2vlm")}
+    cpu = {name: median(name, "cpu_ms_per_frame") for name in ("png", "tiff")}
     return {
         "two threads against one": median("two") / median("one"),
-        "work under the GIL or on one thread": forked(serial_share, raw, steps),
-        "time in next() over the training step": forked(waiting_share, raw, steps),
         "host CPU ms a frame": cpu,
-        "g2vlm's CPU time over the host's half": {name: cpu["g2vlm"] / cpu[name] for name in ("png", "tiff")},
         "first batch, seconds": median("two", "first_batch_seconds"),
         "throughput at 50 ms a read, over local": median("distant") / median("local"),
         "ten times the rows": {"time": more_rows[0] / base[0], "memory": more_rows[1] / base[1]},

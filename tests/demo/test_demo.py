@@ -72,13 +72,23 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
 
 
 @pytest.mark.slow
-def test_the_benchmark_reports_every_contender(demo):
-    scenes = demo[0] / "dali-mm-demo/scenes"
-    command = [sys.executable, ROOT / "benchmarks/throughput.py", "--quick", "--json", "--scenes", scenes]
-    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    for key in ("frames_per_second", "peak_memory_mib"):
-        assert report[key].keys() >= {"dali-mm", "dali-ops", "g2vlm", "torch", "floor"}
-        assert min(report[key].values()) > 0
+def test_the_benchmark_reports_every_contender(tmp_path):
+    arguments = ["--quick", "--json", tmp_path / "report.json", "jpeg-224"]
+    subprocess.run([sys.executable, "-m", "benchmarks.throughput", *arguments], cwd=ROOT, check=True)
+    found = json.loads((tmp_path / "report.json").read_text())["workloads"]["jpeg-224"]["contenders"]
+    assert found.keys() == {"dali-mm", "uint8", "helper", "processor", "best", "in-process", "floor"}
+    assert all(min(one.values()) > 0 for one in found.values())
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_to_its_end(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu", "--quick", "--out", tmp_path], cwd=ROOT, check=True
+    )
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert report["parity"]["renderers_agree"]
+    assert report["workloads"]["scenes"].keys() == {"dali-ops", "dali-mm", "best", "nvjpeg"}
+    assert (tmp_path / "gpu.md").read_text().count("| Scenes to 518 |") == 4
 
 
 @pytest.mark.slow

@@ -1,0 +1,98 @@
+"""How much longer a training step of 90 ms that is bound by Python takes beside a loader."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import inputs
+from benchmarks.measuring import Delivery, forked, hardware
+from benchmarks.workloads import TITLES, Workloads, add_input_options
+from dali_mm import Loader
+
+STEP_SECONDS = 0.09
+STEPS_IN_A_ROUND = 6
+COUNTED_ROWS = 200_000
+ONES = torch.ones(8)
+STEPS = {
+    "small torch calls": lambda: (ONES.add(1), sum(range(60))),
+    "pure Python": lambda: sum(range(120)),
+}
+"""A call of torch releases the GIL for a moment, and pure Python holds it until it is asked."""
+
+
+def timed(step: Callable, batches: Iterator | None) -> tuple[float, float, int]:
+    """Returns a step's seconds, those in which its thread did not run, and its samples."""
+    started, used, samples = time.perf_counter(), time.thread_time(), 0
+    for _ in range(STEPS_IN_A_ROUND):
+        samples += next(batches).frames if batches else 0
+        step()
+    seconds = time.perf_counter() - started
+    return tuple(one / STEPS_IN_A_ROUND for one in (seconds, seconds - (time.thread_time() - used), samples))
+
+
+def losses(batches: Iterator[Delivery], work: Callable, rounds: int) -> dict:
+    torch.set_num_threads(1)
+
+    def repeated(count: int) -> None:
+        for _ in range(count):
+            work()
+
+    count = int(3000 * STEP_SECONDS / min(timed(partial(repeated, 3000), None)[0] for _ in range(3)))
+    step, found = partial(repeated, count), []
+    for _ in range(4):
+        timed(step, batches)
+    for _ in range(rounds):
+        time.sleep(0.2)
+        alone, (seconds, stalled, samples) = timed(step, None)[0], timed(step, batches)
+        found.append((seconds / alone - 1, stalled / alone, 1000 * stalled / samples))
+    longer, stalled, milliseconds = map(statistics.median, zip(*found, strict=True))
+    return {"samples": samples, "longer": longer, "stalled": stalled, "milliseconds": milliseconds}
+
+
+def counting(recipe: dict) -> Iterator[Delivery]:
+    with Loader(recipe, device="cpu", num_threads=1, rank=0, world_size=2) as loader:
+        yield from (Delivery(len(batch.samples)) for batch in loader)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_input_options(parser)
+    parser.add_argument("--quick", action="store_true", help="one workload and two rounds")
+    options = parser.parse_args()
+    print(f"{hardware()}\n\n| Workload | Samples | Beside | {' | '.join(STEPS)} |\n{'|---' * 5}|")
+    with tempfile.TemporaryDirectory() as scratch:
+        workloads = Workloads(Path(scratch), options)
+        for name in ["jpeg-640"] if options.quick else ["text", "jpeg-224", "jpeg-640", "small-scenes"]:
+            with redirect_stdout(sys.stderr):
+                workload = workloads.open(name)
+            streams = {who: partial(workload.deliveries, who, 0, 1) for who in ("dali-mm", "best")}
+            if name == "jpeg-640":
+                rows = inputs.write_rows(
+                    Path(scratch, "many.jsonl"), COUNTED_ROWS, 1, "image", workload.files
+                )
+                finite = {"epochs": 1, "sources": [{"kind": "conversations", "path": str(rows)}]}
+                streams["dali-mm, counting"] = partial(counting, workload.recipe | finite)
+            for who, stream in streams.items():
+                found = [
+                    forked(losses, stream(), work, 2 if options.quick else 11) for work in STEPS.values()
+                ]
+                cells = (
+                    f"{one['longer']:+.1%}, stalled {one['stalled']:.1%} ({one['milliseconds']:.2f} ms)"
+                    for one in found
+                )
+                print(
+                    f"| {TITLES[name]} | {found[0]['samples']:.0f} | {who} | {' | '.join(cells)} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
