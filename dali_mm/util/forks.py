@@ -43,7 +43,7 @@ def may_fork() -> bool:
 class Fork:
     """A copy of this process, which calls ``function`` on request. It dies with the thread that made it."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
+    def __init__(self, function: Callable[..., object], niceness: int = 0) -> None:
         parent, set_option = os.getpid(), ctypes.CDLL(None).prctl
         try:
             with _ready_to_fork():
@@ -53,7 +53,7 @@ class Fork:
                     if not self._process:
                         set_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
                         self._connection.close()
-                        _serve(function, other_end, parent)
+                        _serve(function, other_end, parent, niceness)
         except OSError as error:
             raise ForkError(error) from None
 
@@ -98,8 +98,9 @@ def _ready_to_fork() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve(function: Callable[..., object], connection: Connection, parent: int) -> NoReturn:
+def _serve(function: Callable[..., object], connection: Connection, parent: int, niceness: int) -> NoReturn:
     try:
+        os.nice(niceness)
         gc.freeze()  # The parent's garbage is the parent's to finalise, and visiting it would copy its pages.
         while os.getppid() == parent:
             connection.send((True, function(*connection.recv())))

@@ -23,12 +23,17 @@ class ForkedFunction(Generic[_Result]):
         self._function, self._task = function, task
         self._tries_left = _MAX_FAILURES * may_fork
         self._fork: Fork | None = None
+        self._gives_way = False
 
     def __call__(self, *arguments: Any) -> _Result:
         """Returns the function's result."""
+        if self._gives_way and self._task.is_awaited:
+            self.close()  # A process cannot raise its priority again.
         if self._tries_left:
             with suppress(ForkError):
-                self._fork = self._fork or Fork(self._function)
+                if self._fork is None:
+                    self._gives_way = not self._task.is_awaited
+                    self._fork = Fork(self._function, niceness=19 * self._gives_way)
                 result: _Result = self._fork.call(*arguments, while_waiting=lambda: self._task.advance(0))
                 self._task.advance(0)
                 return result
