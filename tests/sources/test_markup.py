@@ -116,6 +116,7 @@ def test_a_store_that_fails_is_not_taken_for_bad_data(media, bucket, monkeypatch
         raise PermissionError("access denied")
 
     monkeypatch.setattr(store, "cat_file", refuse)
+    monkeypatch.setattr("dali_mm.storage.remote.url_to_fs", lambda url, **options: (store, url))
     with pytest.raises(Error, match=r"0\.png: PermissionError: access denied") as caught:
         only_batch([element("0.png"), "text"], url)
     assert not isinstance(caught.value, DataError)
