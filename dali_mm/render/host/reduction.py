@@ -31,6 +31,8 @@ _LEAST_DETAIL = {4: 1.65, 2: 0.9}
 moire."""
 _USUAL_COLOUR_SHARE = 0.18
 _SAMPLES = 6000
+_GOLDEN = 0x9E3779B9
+"""The fractional part of the golden ratio, in 32 bits."""
 
 
 def promising_factor(header: PlainHeader, file_bytes: int, views: Sequence[ViewMap]) -> int:
@@ -80,7 +82,10 @@ def _detail(pixels: NDArray[np.uint8]) -> tuple[float, float]:
     across = down = colour = 0.0
     for sample in range(_SAMPLES):
         # The golden ratio spreads the samples, so that no lines of text fall between them.
-        y, x = 1 + sample * (height - 2) // _SAMPLES, 1 + int(sample * 0.6180339887 % 1 * (width - 2))
+        y, x = (
+            1 + sample * (height - 2) // _SAMPLES,
+            1 + ((sample * _GOLDEN & 0xFFFFFFFF) * (width - 2) >> 32),
+        )
         for dy in range(2):
             dx = 1 - dy
             red = 2.0 * pixels[y, x, 0] - pixels[y - dy, x - dx, 0] - pixels[y + dy, x + dx, 0]
