@@ -55,7 +55,12 @@ def from_store(codes: int, batches: int, format_: dict, packing: dict) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         write_store(Path(folder), fields)
         format_ = {"name": "tokens", "img_token_shift": 32001, **format_}
-        recipe = {"format": format_, "packing": packing, "sources": [{"kind": "tokens", "path": folder}]}
+        recipe = {
+            "tokenizer": "bytes",
+            "format": format_,
+            "packing": packing,
+            "sources": [{"kind": "tokens", "path": folder}],
+        }
         with Loader(recipe, device="cpu", num_threads=1) as loader:
             next(loader)
             started = time.perf_counter()

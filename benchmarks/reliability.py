@@ -46,6 +46,7 @@ def damage_costs(folder: Path, quick: bool) -> dict:
             else {"path": rows, "media_root": folder / state}
         )
         return {
+            "tokenizer": "bytes",
             "packing": {"max_tokens": 18800},
             "views": {"count": 8, "aspect": 0.85},
             "sources": [{"kind": kind, **own}],
@@ -78,7 +79,12 @@ def soak(folder: Path, render: str, steps: int) -> dict:
         {"kind": "conversations", "path": rows},
         {"kind": "scenes", "path": write_scene(folder / "room")},
     ]
-    recipe = {"packing": {"max_tokens": 256}, "images": {"max_pixels": 40_000}, "sources": sources}
+    recipe = {
+        "tokenizer": "bytes",
+        "packing": {"max_tokens": 256},
+        "images": {"max_pixels": 40_000},
+        "sources": sources,
+    }
     process, found = psutil.Process(), {"mib": [], "threads": [], "files": []}
     with Loader(recipe | {"views": {"size": 56, "count": [1, 4]}}, device="cpu", render=render) as loader:
         for _ in range(4):

@@ -133,7 +133,12 @@ def run(scratch: Path, quick: bool) -> dict:
             "".join(json.dumps(rows[n % len(rows)]) + "\n" for n in range(count))
         )
         sources = [{"kind": "conversations", "path": str(path)}]
-        return {"images": {"size": 224}, "packing": {"max_tokens": 2048}, "sources": sources}
+        return {
+            "tokenizer": "bytes",
+            "images": {"size": 224},
+            "packing": {"max_tokens": 2048},
+            "sources": sources,
+        }
 
     few, many = (with_rows(count * steps) for count in (1000, 10_000))
     base, more_rows, more_steps = (

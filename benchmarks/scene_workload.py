@@ -29,7 +29,12 @@ class Scenes:
         self.size = side, 14 * (int(0.85 * side) // 14)
         budget = 16 * (self.size[0] * self.size[1] // 14**2 + 2) + 16 // views * 100
         source = {"kind": "scenes", "path": str(path), "undistort": True}
-        self.recipe = {"packing": {"max_tokens": budget}, "views": shape, "sources": [source]}
+        self.recipe = {
+            "tokenizer": "bytes",
+            "packing": {"max_tokens": budget},
+            "views": shape,
+            "sources": [source],
+        }
         (scenes,) = open_sources(Recipe.load(self.recipe)).values()
         opened = [scenes.sample(row).geometry.frames for row in range(len(scenes))]  # This fills the caches.
         self.scenes = [

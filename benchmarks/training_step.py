@@ -78,7 +78,11 @@ def main() -> None:
                 rows = inputs.write_rows(
                     Path(scratch, "many.jsonl"), COUNTED_ROWS, 1, "image", workload.files
                 )
-                finite = {"epochs": 1, "sources": [{"kind": "conversations", "path": str(rows)}]}
+                finite = {
+                    "tokenizer": "bytes",
+                    "epochs": 1,
+                    "sources": [{"kind": "conversations", "path": str(rows)}],
+                }
                 streams["dali-mm, counting"] = partial(counting, workload.recipe | finite)
             for who, stream in streams.items():
                 found = [

@@ -104,7 +104,10 @@ class Workloads:
         path = self.options.scenes or self.rooms
         if name != "prepared":
             return Scenes(path, self.scratch, 224 if name == "small-scenes" else 518)
-        recipe = {"sources": [{"name": "scenes", "kind": "scenes", "path": str(path.resolve())}]}
+        recipe = {
+            "tokenizer": "bytes",
+            "sources": [{"name": "scenes", "kind": "scenes", "path": str(path.resolve())}],
+        }
         (file := stem.with_suffix(".json")).write_text(json.dumps(recipe))
         depth = "tiff" if torch.cuda.device_count() else "keep"  # As the manual advises.
         forked(Preparation(stem, depth=depth).run, file)

@@ -68,6 +68,11 @@ class Reason(str, Enum):
         """
         return self in ("bad_row", "bad_file", "missing_file", "unsupported", "over_limit")
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether a sample that the user wants is lost, to damage or to a limit, and not filtered out."""
+        return self.is_damage or self in ("too_long", "too_many_images", "no_room", "needs_labels")
+
 
 class DataError(Error):
     """A row or a file cannot be used. The message names the row or file and the cause."""

@@ -30,6 +30,7 @@ from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.checkpointable import Checkpointable
 from dali_mm.runtime.placement import Placement, resolve_device
 from dali_mm.runtime.ranks import require_int
+from dali_mm.runtime.resumed_holdouts import kept_by_training, note_training
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
 from dali_mm.runtime.supply import Supply
@@ -42,7 +43,7 @@ class Loader(DALIGenericIterator):
     """Iterates over the packed batches that a recipe describes.
 
     One ``for`` loop covers all epochs. After a ``break``, the next loop continues with the next batch. After
-    the last batch, the next loop starts from the beginning. All ranks of a finite run give the same number of
+    the last batch, the next loop gives new epochs. All ranks of a finite run give the same number of
     batches. They count them in the background, and ``len()`` waits for that.
 
     Args:
@@ -101,7 +102,9 @@ class Loader(DALIGenericIterator):
         self._written_recipe, self._prefetch = self.recipe, prefetch
         self._chooses_card = str(device) in ("auto", "cuda")
         self._chooses_rank = rank is None and world_size is None and group is None
-        schedule = self._open(Placement.resolve(device, render, rank, world_size, num_threads, group), {})
+        schedule = self._open(
+            Placement.resolve(device, render, rank, world_size, num_threads, group), self._kept_by_training()
+        )
         schedule.require_agreement()
         self._use(schedule)
         schedule.begin_counting(schedule.start)
@@ -127,6 +130,9 @@ class Loader(DALIGenericIterator):
         # Whether a batch was returned since the start or since a state was loaded.
         self._has_advanced = False
         self._restarts_at_end = False  # Whether reset() was called after the latest batch.
+        self._is_checked = False
+        if self.mode == "train":
+            note_training(schedule)
         self._stats = Stats(schedule)
         self._open_engine()
 
@@ -163,6 +169,16 @@ class Loader(DALIGenericIterator):
             self._use(schedule)
         return (self.rank, self.world_size) == (rank, world_size)
 
+    def _kept_by_training(self) -> dict[str, Any]:
+        return {} if self.mode == "train" else kept_by_training(self._written_recipe)
+
+    def _follow_training(self) -> None:
+        """Holds out the same rows as the training loader, which may have resumed since this one was built."""
+        if (kept := self._kept_by_training()) and kept != self._schedule.kept and self._close.alive:
+            schedule = self._open(self._schedule.placement, kept)
+            self._close()
+            self._use(schedule)
+
     def _peek(self, count: int) -> list[Batch]:
         """Returns the next batches, or as many as are left, and does not move past them."""
         with suppress(StopIteration):
@@ -176,6 +192,7 @@ class Loader(DALIGenericIterator):
         In evaluation, it always starts at the first batch.
         """
         if self.mode != "train":
+            self._follow_training()
             self._move_to(self._schedule.start)
             return iter(self.__next__, None)  # Calling iter() on this iterator does not start again.
         if self.steps_per_epoch:
@@ -196,7 +213,8 @@ class Loader(DALIGenericIterator):
             # batch was the last.
             if not self._restarts_at_end:
                 raise
-            self._move_to(self._schedule.start)
+            self._supply.stop()
+            self._move_to(self._schedule.next_loop())
             batch = self._next_batch()
         self._has_advanced, self._restarts_at_end = True, False
         return batch
@@ -216,6 +234,9 @@ class Loader(DALIGenericIterator):
     def _next_step(self) -> tuple[FramedStep, Batch | None]:
         if self._chooses_card and self.device.type == "cuda":  # The trainer may have chosen since.
             self._follow_device(resolve_device("cuda"))
+        if not self._is_checked:
+            self._schedule.require_safe_recipe()
+            self._is_checked = True
         started = time.perf_counter()
         try:
             return self._supply.next(self._ahead[-1][0].planned.after if self._ahead else self._position)
@@ -237,6 +258,8 @@ class Loader(DALIGenericIterator):
             return self.steps_per_epoch
         if self.recipe.epochs is None:
             raise TypeError("an endless Loader has no length; set `epochs` in the recipe, or steps_per_epoch")
+        if self.mode != "train":
+            self._follow_training()
         return self._schedule.end(self._position)
 
     def __bool__(self) -> bool:
@@ -258,12 +281,13 @@ class Loader(DALIGenericIterator):
         release_pipelines(self)
 
     def reset(self) -> None:
-        """Goes back to the start if the last batch has been returned.
+        """Begins new epochs if the last batch has been returned.
 
         Before the last batch it has no effect, as with every DALI iterator.
         """
-        if self._has_ended:
-            self._move_to(self._schedule.start)
+        if self._has_ended or self._schedule.is_at_end(self._position):
+            self._supply.stop()
+            self._move_to(self._schedule.next_loop())
         else:
             self._restarts_at_end = True
 

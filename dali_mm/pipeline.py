@@ -61,6 +61,7 @@ def build_pipeline(
     schedule = Schedule(
         loaded, Placement.resolve(device, "dali", rank, world_size, num_threads, group), kept=kept
     )
+    schedule.require_safe_recipe()
     schedule.require_agreement()
     return RecipePipeline(
         schedule, schedule.start if state is None else schedule.load(state)[0], hook or unchanged

@@ -54,6 +54,7 @@ def main() -> None:
         disable_tqdm=True,
     )
     recipe = {
+        "tokenizer": "bytes",
         "format": "transformers",
         "epochs": 4,
         "packing": {"max_tokens": 1024},

@@ -2,7 +2,6 @@
 # As it stands it reads what `make demo` writes. Relative paths start at this folder.
 format: g2vlm
 tokenizer: bytes  # To train, name your checkpoint's, such as Qwen/Qwen2-VL-2B-Instruct.
-fillers: repeat  # G2VLM's loss is NaN on a blank batch.
 packing: {max_tokens: 36864, max_sample_tokens: 16384, attention: flex}
 views: {size: 518}
 images: {size: [768, 768]}  # Rounded to 756, which is 729 tokens a picture.

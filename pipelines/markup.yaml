@@ -8,6 +8,6 @@ format:
   max_frames: 16
   max_units: 8
   frame_pattern: "<TIMESTAMP><frame>\n"
-packing: {max_tokens: 8192, rows: 4, max_pixels: 4000000, too_long: shrink}
+packing: {max_tokens: 8192, rows: 4, max_pixels: 4000000}
 sources:
   - {name: rows, kind: markup, path: ../dali-mm-demo/markup.jsonl, frame_choice: 1fps}

@@ -7,7 +7,6 @@ views:  # What all sources share, and the defaults that a source can replace.
   sizes: [[518, 392], [518, 336], [518, 294], [518, 252]]  # Evaluation uses the first.
   framing: centre
 colour: {brightness: 0.3, contrast: 0.4, saturation: 0.2, probability: 0.75, blur: 0.05}
-fillers: repeat
 sources:
   - name: photos  # Frames without an order, chosen by their overlap.
     kind: scenes

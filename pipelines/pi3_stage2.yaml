@@ -15,7 +15,6 @@ colour:
   jpeg_quality: [20, 99]
   blur: 0.5
   blur_sigma: [0.4, 1.1]  # As strong on average as Pi3's blur, which shrinks and enlarges the view.
-fillers: repeat
 sources:  # The datasets and weights of Pi3's example. It turns its normal loss on by the `dataset`.
   - name: scannet
     kind: scenes

@@ -4,7 +4,7 @@ format:
   name: transformers
   family: qwen3_vl
   always_image: true  # Every batch has pixel_values, also on one rank.
-packing: {max_tokens: 8192, too_long: shrink}
+packing: {max_tokens: 8192}
 images: {max_pixels: 1003520}
 videos: {fps: 2, frames: [4, 128]}
 sources:

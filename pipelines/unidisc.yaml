@@ -9,6 +9,5 @@ format:
   image: {size: 256, crop: random, flip: 0.5}  # The size is its data.resolution.
   image_length: 256  # Its model.img_length: slots of -1 for the codes of a picture.
 packing: {max_tokens: 384, rows: 8}
-fillers: repeat  # UniDisc refuses a batch without both text and an image.
 sources:
   - {name: raw, kind: tokens, path: ../dali-mm-demo/captions.jsonl, holdout: 0.1}

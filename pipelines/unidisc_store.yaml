@@ -5,6 +5,5 @@ format:
   name: tokens
   img_token_shift: 260  # The size of the text vocabulary.
 packing: {max_tokens: 320, rows: 8}  # The demo's store has 64 text ids and 256 codes in a row.
-fillers: repeat  # UniDisc refuses a batch without both text and an image.
 sources:
   - {name: store, kind: tokens, path: ../dali-mm-demo/store, holdout: 0.1}

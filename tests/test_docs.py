@@ -71,7 +71,9 @@ def test_python_samples_run(page, checkout, checkpoints, monkeypatch):
             exec(compile(block, page, "exec"), names)
     if KINDS.get("captions"):
         (checkout / "rows.csv").write_text("dali-mm-demo/scenes/room00/color/0.jpg,A room.")
-        with Loader({"sources": [{"kind": "captions", "path": "rows.csv"}], "epochs": 1}) as loader:
+        with Loader(
+            {"tokenizer": "bytes", "sources": [{"kind": "captions", "path": "rows.csv"}], "epochs": 1}
+        ) as loader:
             assert len(next(loader).packed_image_grid_thw) == 1
         del KINDS["captions"]
     FORMATS.pop("pairs", None)
@@ -120,7 +122,7 @@ def test_the_schema_takes_the_manuals_recipes_and_the_ready_ones():
     validator = jsonschema.Draft202012Validator(SCHEMA)
     texts = [block for page in PAGES for block in blocks(page, "yaml")]
     for text in texts + [path.read_text() for path in ROOT.glob("pipelines/*.yaml")]:
-        recipe = {"sources": [{"kind": "dummy"}]} | yaml.safe_load(text)
+        recipe = {"tokenizer": "bytes", "sources": [{"kind": "dummy"}]} | yaml.safe_load(text)
         validator.validate(recipe)
         Recipe.load(recipe)
 
@@ -133,13 +135,13 @@ def test_the_schema_takes_the_manuals_recipes_and_the_ready_ones():
         {"format": {"name": "tokens", "tile": 8}},
         {"views": {"count": [1, 2, 3]}},
         {"outputs": {"omit": "colour"}},
-        {"sources": [{"kind": "dummy", "layout": "auto"}]},
-        {"sources": [{"kind": "scenes", "path": ".", "layout": "scanet"}]},
-        {"sources": [{"kind": "scenes"}]},
+        {"tokenizer": "bytes", "sources": [{"kind": "dummy", "layout": "auto"}]},
+        {"tokenizer": "bytes", "sources": [{"kind": "scenes", "path": ".", "layout": "scanet"}]},
+        {"tokenizer": "bytes", "sources": [{"kind": "scenes"}]},
     ],
 )
 def test_the_schema_refuses_what_the_loader_refuses(wrong):
-    recipe = {"format": "tokens", "sources": [{"kind": "dummy"}]} | wrong
+    recipe = {"tokenizer": "bytes", "format": "tokens", "sources": [{"kind": "dummy"}]} | wrong
     assert not jsonschema.Draft202012Validator(SCHEMA).is_valid(recipe)
     with pytest.raises(RecipeError):
         opened(Recipe.load(recipe))

@@ -135,7 +135,9 @@ def test_each_limit_is_adjustable(tmp_path, monkeypatch, limit, low, kind):
 def test_brackets_in_text_and_ordinary_aliases_are_no_nesting(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [llava('\\"[{' * 300, "!", boxes=[[1, 2]] * 300)])
     source = f"&s {{kind: conversations, path: {rows}}}"
-    (tmp_path / "recipe.yaml").write_text(f"epochs: 1\nsources: [{source}, {{<<: *s, name: again}}]")
+    (tmp_path / "recipe.yaml").write_text(
+        f"tokenizer: bytes\nepochs: 1\nsources: [{source}, {{<<: *s, name: again}}]"
+    )
     assert load(tmp_path / "recipe.yaml")[1]["samples"] == 2
     (tmp_path / "recipe.yaml").write_text("sources: &s [*s]")
     with pytest.raises(RecipeError, match="an alias lies inside what it names"):
@@ -159,9 +161,13 @@ def test_a_videos_name_cannot_lead_out_of_the_frame_cache(tmp_path):
     write_video(tmp_path / "media/...mp4", 12)
     source = {"frame_cache": tmp_path / "a/b/cache"}
     before = set(tmp_path.rglob("*"))
-    assert load(markup_recipe([element("../inner/../...mp4", "v")], tmp_path / "media/inner", source=source))[
-        0
-    ]
+    assert load(
+        markup_recipe(
+            [element("../inner/../...mp4", "v")],
+            [tmp_path / "media/inner", tmp_path / "media"],
+            source=source,
+        )
+    )[0]
     written = [path for path in set(tmp_path.rglob("*")) - before if path.is_file()]
     assert {path.parent.parent for path in written} == {tmp_path / "a/b/cache"}
 

@@ -22,7 +22,9 @@ def skip_without_transformers(name):
 
 
 def fixture_of(name):
-    return json.loads((FIXTURES / f"{name}.json").read_text())
+    text = (FIXTURES / f"{name}.json").read_text()
+    # Pi3 now gets its own spelling of the dataset's name.
+    return json.loads(text.replace('"scannet"', '"ScanNet"') if name == "views-pi3" else text)
 
 
 def approximately(value):
@@ -48,8 +50,12 @@ def test_a_released_state_gives_the_released_batches(data, name):
 def test_a_new_run_reaches_the_released_state(data, name):
     skip_without_transformers(name)
     saved, recipe = fixture_of(name)["state"], json.loads((data / f"{name}.json").read_text())
-    if name.startswith("qwen"):
-        recipe["packing"]["too_long"] = "skip"  # The default of that release.
+    # These were the defaults of that release.
+    recipe["tokenizer"] = "bytes"
+    if not name.startswith(("tokens", "views")):
+        recipe["packing"]["too_long"] = "skip"
+    for source in recipe["sources"]:
+        source |= {"undistort": False} if source["kind"] == "scenes" else {}
     (data / f"{name} again.json").write_text(json.dumps(recipe))
     with Loader(data / f"{name} again.json", device="cpu") as loader:
         assert len(list(islice(loader, STEPS_BEFORE))) == STEPS_BEFORE

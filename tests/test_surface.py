@@ -76,7 +76,7 @@ def flags():
 
 
 def surface():
-    _, stats = load({"format": "tokens", "sources": [{"kind": "dummy"}]}, 1)
+    _, stats = load({"tokenizer": "bytes", "format": "tokens", "sources": [{"kind": "dummy"}]}, 1)
     return [
         *names(),
         *keys(),

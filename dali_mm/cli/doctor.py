@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dali_mm.recipe.recipe import Recipe
 
 _SETTINGS = {
+    "tokenizer": "bytes",
     "epochs": 1,
     "packing": {"max_tokens": 12000},
     "views": {"count": 4, "aspect": 0.75},

@@ -62,7 +62,10 @@ def prepare(
     sources = preparation.run(recipe)
     problems = {source.name: sorted(set(map(str, source.problems))) for source in sources}
     if as_json:
-        reports = [asdict(source) | {"problems": problems[source.name]} for source in sources]
+        reports = [
+            asdict(source) | {"problems": problems[source.name], "lost": len(source.lost)}
+            for source in sources
+        ]
         print_json({"recipe": inside(location, RECIPE_NAME), "sources": reports})
         return
     console = plain_console()
@@ -73,7 +76,7 @@ def prepare(
             f"{counted(source.frames, 'posed frame')})"
         )
         if source.shards_kept:
-            summary += f"; {source.shards_kept} already existed and were not read again"
+            summary += f"; {source.shards_kept} already existed and were kept"
         console.print(summary)
         if source_problems := problems[source.name]:
             console.print(

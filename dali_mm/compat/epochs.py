@@ -43,7 +43,7 @@ class TrainingEpochs:
 
 
 def load_views_recipe(recipe: Any, style: str) -> Recipe:
-    """Loads a recipe, checks that the trainer of that style can read it, and sets ``fillers: repeat``."""
+    """Loads a recipe, and checks that the trainer of that style can read it."""
     loaded = Recipe.load(recipe)
     format_keys = dict(loaded.format)
     if (format_keys["name"], format_keys.get("style", "vggt")) != ("views", style):
@@ -52,9 +52,9 @@ def load_views_recipe(recipe: Any, style: str) -> Recipe:
         raise RecipeError(
             "outputs.pixels: this trainer needs pixels from 0 to 1, which 'uint8' does not give"
         )
-    if loaded.fillers == "blank" and "fillers" in loaded.model_fields_set:
+    if loaded.fillers == "blank":
         raise RecipeError("fillers: this trainer cannot learn from 'blank' fillers, so use 'repeat'")
-    return loaded.model_copy(update={"fillers": "repeat"})
+    return loaded
 
 
 def warn_of_differences(settings: Mapping[str, tuple[Any, Any]]) -> None:

@@ -75,16 +75,20 @@ class LoaderCallback(Callback):
         saved, self._saved, self._step_weight = self._saved, None, None
         if saved is None:
             return
-        if loader.recipe.epochs is None or loader.world_size == saved["world_size"]:
+        if loader.recipe.epochs is None or loader.world_size == saved["world_size"] or saved["is_finished"]:
             loader.load_state_dict(read_states(saved["states"], trainer.ckpt_path))
-            loader.reset()  # A state from the end of an epoch would otherwise give an empty epoch.
-        elif not saved["is_finished"]:  # After a finished epoch, the new loader is already where it must be.
+            _follow_length(trainer, loader)
+        else:
             raise RecipeError(
                 f"{trainer.ckpt_path}: it was saved inside an epoch by {saved['world_size']} ranks, and "
                 f"Lightning cannot change that epoch's length for {loader.world_size}; resume from the end "
                 "of an epoch"
             )
         _keep_finished_epoch_closed(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Gives the epoch the length of the loader's next loop."""
+        _follow_length(trainer, _training_loader(trainer))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -203,6 +207,21 @@ def _require_rank(trainer: Trainer, loader: Loader, method: str) -> None:
             f"{method}: this Loader is rank {loader.rank} of {loader.world_size}, but the process is "
             f"rank {rank} of {world_size}; {advice}"
         )
+
+
+def _follow_length(trainer: Trainer, loader: Loader) -> None:
+    """Begins a finished loader's next loop. Its rows are packed anew, so its length may differ a little."""
+    if loader.recipe.epochs is None:
+        return
+    if loader._position.step >= len(loader):
+        loader.reset()
+    old_length, length = trainer.fit_loop.max_batches, len(loader)
+    if length != old_length and repr(trainer.limit_train_batches) == "1.0":
+        trainer.fit_loop.max_batches = length
+        if fetcher := trainer.fit_loop._data_fetcher:
+            fetcher.length = length
+        if isinstance(trainer.val_check_interval, float):
+            trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
 
 
 def _keep_finished_epoch_closed(trainer: Trainer) -> None:

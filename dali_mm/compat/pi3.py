@@ -74,13 +74,6 @@ def _test_recipe(cfg: Mapping[str, Any]) -> Recipe:
 
 
 def _warn_of_mismatches(recipe: Recipe, train: Mapping[str, Any]) -> None:
-    for name, source in zip(recipe.source_names, recipe.sources, strict=True):
-        if not getattr(source, "dataset", None):
-            _log.warning(
-                "source %r has no `dataset`; Pi3 applies its normal loss only to datasets that it knows by "
-                "name, such as ScanNet",
-                name,
-            )
     views = recipe.views
     sizes = views.sizes or [[views.size, round(views.size * aspect)] for aspect in sorted(set(views.aspect))]
     warn_of_differences(

@@ -4,7 +4,7 @@ import logging
 from dataclasses import fields
 from typing import Any
 
-import datasets  # type: ignore[import-untyped]
+import datasets
 from trl.trainer import sft_trainer
 from trl.trainer.sft_config import SFTConfig
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from dali_mm.core.media import Blob
-from dali_mm.geometry.camera import Camera, Size
+from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.undistortion import Undistortion
 
 DepthForm = Literal["plain", "packed_float", "half", "points"]
@@ -37,6 +37,8 @@ class DepthCoding:
     """The values among which ``percentile`` is taken. ``valid`` are those that the masks and the sky
     leave, ``near`` are the valid ones that are nearer than ``far``, and ``all`` are all pixels before the
     masks, with 0 for those without depth."""
+    masks_saturation: bool = True
+    """Whether a frame's largest value is masked if it is the limit of a number type or a far background."""
 
 
 class MaskRule(NamedTuple):
@@ -48,6 +50,21 @@ class MaskRule(NamedTuple):
     """The stored value above which a pixel is light. The default is half of the mask's largest value."""
     is_sky: bool = False
     """Whether the pixels that the mask removes are sky."""
+
+
+class Registration(NamedTuple):
+    """A depth sensor and a colour camera of the same size, which face the same way."""
+
+    sensor: Camera
+    colour: Camera
+    baseline: float
+    """The metres by which the colour camera sits to the right of the sensor."""
+
+    def colour_poses(self, poses: Floats) -> Floats:
+        """Returns the colour camera's camera-to-world poses [..., 4, 4], given those of the sensor."""
+        moved = poses.copy()
+        moved[..., 3] += self.baseline * poses[..., 0]
+        return moved
 
 
 class DepthMask(NamedTuple):
@@ -75,6 +92,8 @@ class DepthRef:
     """
     undistortion: Undistortion | None = None
     """The removal of lens distortion that is applied as the map is read, after its masks and cuts."""
+    registration: Registration | None = None
+    """The move into the colour camera that is applied as the map is read, after its masks and cuts."""
 
     @property
     def marks_sky(self) -> bool:

@@ -68,7 +68,13 @@ class Capacity:
 
     @classmethod
     def of(
-        cls, packing: PackingOptions, default_tokens: int, *, reserved: int = 0, is_packed: bool = True
+        cls,
+        packing: PackingOptions,
+        default_tokens: int,
+        *,
+        reserved: int = 0,
+        is_packed: bool = True,
+        can_shrink: bool = False,
     ) -> "Capacity":
         """Returns the limits that a recipe's ``packing`` section sets.
 
@@ -77,6 +83,8 @@ class Capacity:
             default_tokens: The length of a sequence if the recipe does not set ``max_tokens``.
             reserved: The tokens of each sequence that the format keeps for itself.
             is_packed: Whether a sequence may hold several samples.
+            can_shrink: Whether the trainer takes smaller pictures, so that ``too_long`` is ``shrink`` by
+                default.
         """
         max_tokens = (packing.max_tokens or default_tokens) - reserved
         image_limits = [
@@ -92,7 +100,7 @@ class Capacity:
             is_packed=is_packed and packing.strategy != "padded",
             groups_by_length=packing.strategy == "padded",
             reserved=reserved,
-            shrinks=packing.too_long == "shrink",
+            shrinks=packing.too_long == "shrink" if "too_long" in packing.model_fields_set else can_shrink,
         )
 
 
@@ -136,6 +144,12 @@ class Format(ABC):
     """
     ignores: tuple[str, ...] = ()
     """The keys and sections that only cause a warning, so that several formats can share one recipe."""
+    dataset_names: Mapping[str, str] = {}
+    """The trainer's own spellings of datasets' names, by the names in lower case and without punctuation."""
+    structure = ""
+    """A text that spells the special tokens with which the format marks turns and media."""
+    is_blank_filler_safe = True
+    """Whether the trainer's loss is finite on a blank filler. If not, fillers repeat a sample by default."""
     capacity: Capacity
     """How much a batch can hold."""
     computes_with_pixels = True
@@ -160,6 +174,11 @@ class Format(ABC):
     """The names of the rasters, such as ``sky_mask``, that ``collate`` gets with the pixels of views."""
     mixes_single_views = False
     """Whether a scene without poses may give unrelated frames. If not, all its views show one frame."""
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        """Whether batches hold ids that the recipe's tokenizer decides."""
+        return "tokenizer" in self.uses
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         options = self.options_type.parse(dict(recipe.format), "format")

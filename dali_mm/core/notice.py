@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+MIXED_SPLITS = "mixed splits"
+"""The topic of a source that holds test data beside its training data. No run starts on such a source."""
+
 
 class Notice(NamedTuple):
     """Something in a row or a source that a user should know of, such as a key that is not read.
@@ -13,3 +16,12 @@ class Notice(NamedTuple):
     """A few words that are equal for all cases of one finding, such as ``unread key 'photo'``."""
     message: str
     """Full sentences that say what was found, and what the user can do about it."""
+
+
+def mixed_splits(training: object, other: object) -> Notice:
+    """Returns the notice for a source that reads both of these."""
+    message = (
+        f"The source reads both {training!s:.120} and {other!s:.120}, so test or validation data is mixed "
+        "with training data. Set `split: train` in the source, or `split: all` to read everything."
+    )
+    return Notice(MIXED_SPLITS, message)

@@ -50,12 +50,14 @@ class Position:
     """If the waiting samples are already packed, the number of samples in each of their sequences."""
     histories: tuple[History, ...] = ()
     """The history of each source, or none if the run has never changed."""
+    first_epoch: int = 0
+    """The number of epochs that earlier loops over a finite run have given. It seeds this loop's order."""
 
     def history(self, source: int) -> History:
         """Returns the history of the source with that index."""
         return self.histories[source] if self.histories else History()
 
     @classmethod
-    def start(cls, sources: int) -> "Position":
+    def start(cls, sources: int, first_epoch: int = 0) -> "Position":
         """Returns the position at the start of a run with this number of sources."""
-        return cls(0, ((0, 0),) * sources)
+        return cls(0, ((0, 0),) * sources, first_epoch=first_epoch)

@@ -4,7 +4,7 @@ A sample holds turns of text, tokens, pictures, clips and scenes, but no pixels.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -171,6 +171,10 @@ class Source(ABC):
     """The lengths of the blocks, which are runs of consecutive rows that are cheap to read together."""
     fingerprint: str
     """A digest that changes when the rows change, but not when they move to another location."""
+    contents = 0
+    """A digest of more of the rows than the fingerprint covers, which notices another order. 0 is unknown."""
+    has_shared_keys = False
+    """Whether ``shared_keys`` can return anything."""
     sample_without_scene: Sample | None = None
     """If every row is a ``Scene``, a sample with the content that all rows have in common beside the
     scene."""
@@ -198,12 +202,16 @@ class Source(ABC):
         """Returns the row number for an index below ``len(self)``. The two differ in a subset of the rows."""
         return index
 
-    def fingerprint_of_first(self, rows: int) -> str:
-        """Returns the fingerprint that the source had when it held only its first ``rows`` rows.
+    def earlier_fingerprints(self, rows: int) -> Iterable[str]:
+        """Returns the fingerprints that the source may have had when it held only its first ``rows`` rows.
 
-        It is empty if the source cannot tell. A resumed run uses it to recognise that rows were appended.
+        A resumed run uses them to recognise that rows were appended.
         """
-        return ""
+        return ()
+
+    def shared_keys(self, row: int) -> Sequence[str]:
+        """Returns names for whatever a row may share with others, such as pictures. It opens none of them."""
+        return ()
 
     def scene_names(self) -> Sequence[str] | None:
         """Returns each row's scene name, or None if rows have no scenes. A damaged row has an empty name."""

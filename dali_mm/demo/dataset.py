@@ -21,6 +21,7 @@ COLOUR_CAMERA = DEPTH_CAMERA.resized(Size(1296, 968))
 
 RECIPE = """\
 # Made by `dali-mm demo`. Try: dali-mm run recipe.yaml --steps 10
+tokenizer: bytes  # To train, name your model's.
 packing: {max_tokens: 16384}
 views: {count: [2, 8]}
 images: {max_pixels: 200704}

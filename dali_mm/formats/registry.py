@@ -12,6 +12,7 @@ from dali_mm.formats.nanovlm.format import NanoVLM
 from dali_mm.formats.padded.format import Padded
 from dali_mm.formats.tokens.format import TokenBatches
 from dali_mm.formats.transformers.format import Transformers
+from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.views import ViewBatches
 from dali_mm.recipe.evaluation import EvaluationRecipe
 from dali_mm.recipe.options import unknown
@@ -66,6 +67,7 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
     # Evaluation overrides some keys, so the checks use the training recipe that the user wrote.
     user_recipe = recipe.training if isinstance(recipe, EvaluationRecipe) else recipe
     _check_source_kinds(user_recipe, FORMATS[name].source_kinds)
+    _check_default_format(user_recipe)
     format_ = FORMATS[name](recipe, tokenizer)
     if not (isinstance(getattr(format_, "capacity", None), Capacity) and hasattr(format_, "options")):
         raise RecipeError(
@@ -73,7 +75,20 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
             "set self.capacity"
         )
     check_usage(user_recipe, format_.uses, format_.ignores)
+    if allow_in_text := getattr(tokenizer, "allow_in_text", None):
+        # The format's own keys may spell the tokens that it puts around a picture.
+        reserved = f"{format_.structure} {dict(recipe.format)}"
+        format_.tokens_in_text = (*format_.tokens_in_text, *allow_in_text(reserved))
     return format_
+
+
+def _check_default_format(recipe: Recipe) -> None:
+    model = None if "format" in recipe.model_fields_set else ModelFiles.of(recipe, None).model_name
+    if model and not model.lower().startswith(("qwen2_vl", "qwen2vl", "g2vlm")):
+        raise RecipeError(
+            f"format: the tokenizer is that of a {model}, but the default format is G2VLM's, which is built "
+            "on Qwen2-VL; set `format: transformers`"
+        )
 
 
 def _check_source_kinds(recipe: Recipe, contents: tuple[str, ...]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -79,3 +80,11 @@ def rank_by_pose(poses: Floats, anchor: int) -> NDArray[np.intp]:
     centred = poses.copy()
     centred[:, :3, 3] -= poses[:, :3, 3].mean(axis=0)
     return np.argsort(pose_distances(centred, anchor), kind="stable")
+
+
+def interpolated(first: Floats, second: Floats, share: float) -> Floats:
+    """Returns the camera-to-world pose that lies ``share`` of the way from one 4x4 pose to another."""
+    pose = (1 - share) * first + share * second
+    turn = cv2.Rodrigues(first[:3, :3].T @ second[:3, :3])[0]
+    pose[:3, :3] = first[:3, :3] @ cv2.Rodrigues(share * turn)[0]
+    return pose

@@ -17,11 +17,13 @@ from dali_mm.core.sample import SampleId, Skip
 from dali_mm.core.scene import Frame, Scene, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.view_map import ViewMap
+from dali_mm.inspection.alignment import misalignment
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.opening import opened
 from dali_mm.inspection.saturation import saturation_notices
 from dali_mm.media.depth import read_depth
 from dali_mm.media.rasters import read_raster
+from dali_mm.plan.error_budget import ALWAYS_ALLOWED_ROWS
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.decoder import Decoder
 from dali_mm.render.jobs import read_jobs, reading_groups
@@ -48,6 +50,9 @@ class SourceReport:
 
     name: str
     rows: int
+    error_budget: float
+    lost_rows: int = 0
+    """The rows that training would lose, to damage or to limits."""
     rows_read: int = 0
     rows_usable: int = 0
     files_read: int = 0
@@ -62,10 +67,11 @@ class SourceReport:
 
     @property
     def is_sound(self) -> bool:
-        """Whether the source has a usable row, no damaged data and no scene whose views do not fit."""
+        """Whether the source has enough usable rows, no damaged data and no scene whose views do not fit."""
         is_misread = any(verdict.kind in ("fault", "inconsistent") for _, _, verdict in self.verdicts)
         is_damaged = any(finding.reason.is_damage for finding in self.findings)
-        return self.rows_usable > 0 and not is_misread and not is_damaged
+        lost = self.lost_rows > max(ALWAYS_ALLOWED_ROWS, self.error_budget * self.rows_read)
+        return self.rows_usable > 0 and not (is_misread or is_damaged or lost)
 
 
 _Outcome = tuple[int, list[DataError]] | tuple[str, Verdict] | list[Notice]
@@ -90,6 +96,7 @@ def check_sources(
 class _Checker:
     def __init__(self, recipe: Recipe, sample: int | None, threads: int | None) -> None:
         self.schedule = opened(recipe, threads)
+        self.schedule.require_safe_recipe()
         self._sample_size = sample
         # Files are read as a Loader on this machine would read them.
         render = DEFAULT_RENDERERS["cuda" if torch.cuda.is_available() else "cpu"]
@@ -103,7 +110,7 @@ class _Checker:
     def _source(self, name: str) -> SourceReport:
         """Checks one source on a pool of threads, and returns its report."""
         source, threads = self.schedule.sources[name], self.schedule.placement.threads
-        report = SourceReport(name, len(source))
+        report = SourceReport(name, len(source), self.schedule.recipe.error_budget)
         indexes = _evenly_spaced(len(source), self._sample_size)
         report.stray_folders = source.stray_folders
         report.notices.add(name, None, source.notices)
@@ -156,6 +163,7 @@ class _Checker:
                     yield partial(self._read_frames, geometry, indexes[start : start + _FRAMES_PER_TASK])
             usable, errors = self.schedule.planner.items.build_all(sample, SampleId(report.name, 0, row))
         except DataError as error:
+            report.lost_rows += error.reason.is_loss
             report.findings.append(Skip(report.name, row, error.reason, str(error)))
         else:
             report.rows_usable += 1
@@ -201,7 +209,11 @@ def _read_whole_depth(frame: Frame) -> None:
 
 def _verdict(geometry: Scene | Views) -> _Outcome:
     name = geometry.name if isinstance(geometry, Scene) else geometry.frames[0].colour.blob.name
-    return name, diagnose(geometry)
+    verdict = diagnose(geometry)
+    if verdict.kind in ("consistent", "undecided") and (pixels := misalignment(geometry)):
+        cause = f"its colour lies about {pixels:.0f} pixels off its depth; are `colour_intrinsics` missing?"
+        verdict = Verdict("inconsistent", cause, verdict.fit)
+    return name, verdict
 
 
 def _record(report: SourceReport, row: int, outcome: _Outcome) -> None:

@@ -41,4 +41,4 @@ def settings_for_model(model: str, proposals: list[Proposal]) -> dict[str, Any]:
             proposal.is_ready = False
     context = ModelFiles.read(model).context_tokens or _USUAL_CONTEXT
     max_tokens = min(1 << (max(lengths) - 1).bit_length(), context)
-    return {"tokenizer": model, "packing": {"max_tokens": max_tokens, "too_long": "shrink"}}
+    return {"tokenizer": model, "packing": {"max_tokens": max_tokens}}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dali_mm.core.notice import MIXED_SPLITS
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import Item
 from dali_mm.errors import DataError, Error
@@ -39,15 +40,21 @@ def add_notices(proposals: list[Proposal], settings: Mapping[str, Any]) -> None:
     for proposal in proposals:
         if not proposal.is_ready:
             continue
-        notices = Notices()
+        notices, own_settings = Notices(), settings if proposal.format == proposals[0].format else {}
         try:
-            schedule = opened_proposal(proposal, settings if proposal.format == proposals[0].format else {})
+            schedule = opened_proposal(proposal, own_settings)
+            sources = schedule.sources.values()
+            if any(notice.topic == MIXED_SPLITS for source in sources for notice in source.notices):
+                proposal.source["split"] = "train"
+                proposal.comments["split"] = "The data has other splits too."
+                schedule = opened_proposal(proposal, own_settings)
+            items = list(sampled_items(schedule))
         except Error as error:
             proposal.doubts.append(str(error))
             proposal.is_ready = False
             continue
         for source in schedule.sources.values():
             notices.add("", None, source.notices)
-        for item in sampled_items(schedule):
+        for item in items:
             notices.add("", item.id.row, item.notices)
         proposal.doubts += [notice["message"] for notice in notices.summary()]

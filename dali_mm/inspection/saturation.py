@@ -10,16 +10,14 @@ from dali_mm.errors import DataError
 from dali_mm.media.depth import whole_depth
 
 _FRAMES_READ = 6
-_TYPE_LIMITS = (32767, 65504, 65535)
-"""The largest values of int16, float16 and uint16."""
-_SHARE_AT_TYPE_LIMIT, _SHARE_AT_OTHER_VALUE = 0.001, 0.01
+_MIN_SHARE = 0.01
 
 
 def saturation_notices(geometry: Scene | Views) -> list[Notice]:
     """Returns a notice if many pixels of a few evenly spaced frames have the largest valid depth.
 
-    One such frame is enough if that value is the limit of a number type. Any other value might be a wall that
-    faces the camera, so it must be the same from two camera positions. Masked depth does not count.
+    That value might be a wall that faces the camera, so it must be the same from two camera positions. Masked
+    depth does not count.
     """
     peaks: list[tuple[Frame, float, float]] = []
     count = len(geometry.frames)
@@ -32,10 +30,8 @@ def saturation_notices(geometry: Scene | Views) -> list[Notice]:
                 if 0 < np.float32(largest) / np.float32(coding.scale) < np.float32(coding.far):
                     peaks.append((frame, float(largest), np.count_nonzero(stored == largest) / stored.size))
     value = max((largest for _, largest, _ in peaks), default=0.0)
-    is_limit = value in _TYPE_LIMITS
-    min_share = _SHARE_AT_TYPE_LIMIT if is_limit else _SHARE_AT_OTHER_VALUE
-    clipped = [(frame, share) for frame, largest, share in peaks if largest == value and share >= min_share]
-    if len({frame.pose for frame, _ in clipped}) < (1 if is_limit else 2):
+    clipped = [(frame, share) for frame, largest, share in peaks if largest == value and share >= _MIN_SHARE]
+    if len({frame.pose for frame, _ in clipped}) < 2:
         return []
     frame, share = max(clipped, key=lambda pair: pair[1])
     assert frame.depth is not None

@@ -20,6 +20,8 @@ from dali_mm.media.header import UPRIGHT, expect_size, load_as_stored, open_imag
 from dali_mm.media.jpeg_body import check_body, decode_checked
 from dali_mm.storage.files import Contents, read_blob
 
+_MIN_16_BIT_MAXIMUM = 1 << 12
+
 
 class Encoded(NamedTuple):
     """A file that DALI decodes correctly, and the EXIF orientation that its pixels still need."""
@@ -160,9 +162,18 @@ def to_rgb_on_white(image: Image.Image) -> Image.Image:
     """Returns the image as 8-bit RGB, with transparent pixels composited onto white."""
     if image.mode.startswith(("I", "F")):  # Pillow's conversion to RGB would clip these modes at 255.
         values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        least, most = values.min(), values.max()
+        is_32_bit = image.mode == "I" and image.format in ("TIFF", None)
+        if image.mode == "F" or least < 0 or most > 65535:
             raise ValueError("its pixel values are neither 8-bit nor 16-bit unsigned integers")
-        grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+        if (255 if is_32_bit else 0) < most < _MIN_16_BIT_MAXIMUM:
+            raise ValueError(
+                f"its values reach only {most} of 65535, so it would be nearly black; it may have 10 or 12 "
+                "bits, so scale it to 8 or 16"
+            )
+        grey = np.where(
+            values == image.info.get("transparency", -1), 255, values >> 8 if most > 255 else values
+        )
         return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
     if not image.has_transparency_data:
         return image.convert("RGB")

@@ -14,14 +14,19 @@ from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth_files import Stored, decode_depth, probe_depth
 from dali_mm.media.header import load_as_stored, open_image
+from dali_mm.media.registration import registered
 from dali_mm.media.sparse_depth import Points, decode_points, draw_points, pixels_of
 from dali_mm.storage.files import Contents, read_blob
 from dali_mm.util.compiled import kernel
 
 _FLOAT_MASK_SUFFIXES = (".exr", ".npy")
-_MAX_VALID_DEPTH = 1e24
-"""Float depth from this value up is invalid. Synthetic data has the largest float for the sky, which would
-overflow when it is unprojected to a point."""
+_MAX_VALID_DEPTH = 1e9
+"""Float depth from this value up is invalid. Blender has 1e10 for the background, and others the largest
+float."""
+_TYPE_LIMITS = (32767, 65504, 65535)
+"""The largest values of int16, float16 and uint16."""
+_BACKGROUND_METRES, _BACKGROUND_SHARE = 99.0, 0.001
+"""No real surface so far away has one exact depth in such a share of the pixels. A clipping plane does."""
 
 
 class EncodedDepth(NamedTuple):
@@ -76,6 +81,10 @@ def whole_depth(ref: DepthRef, data: Contents | None = None) -> Stored:
             stored = np.where((stored > 0) & (stored < _MAX_VALID_DEPTH), stored, np.float32(0))
     for invalid in ref.coding.invalid:
         stored[stored == invalid] = 0
+    # The graph decodes a file with a valid square as it is.
+    saturated = (
+        _saturated(stored, ref.coding) if ref.coding.masks_saturation and not ref.valid_square else None
+    )
     if ref.rays and ref.coding.sky < math.inf:  # As z, the sky would be nearer than its limit.
         stored[_is_as_far_as(stored, ref.coding.sky, ref.coding)] = 0
     if ref.coding.percentile_of == "all":
@@ -84,6 +93,10 @@ def whole_depth(ref: DepthRef, data: Contents | None = None) -> Stored:
         stored[_removed_by(mask, ref.size)] = 0
     if ref.coding.percentile_of != "all":
         _cut_at_percentile(stored, ref.coding)
+    if saturated is not None:
+        stored[saturated] = 0
+    if ref.registration:
+        stored = registered(stored, ref.registration, ref.coding.scale)
     return ref.undistortion.nearest(stored) if ref.undistortion else stored
 
 
@@ -123,6 +136,16 @@ def _decoded(ref: DepthRef, data: Contents | None) -> Stored:
 
 def _is_as_far_as(stored: Stored, metres: float, coding: DepthCoding) -> NDArray[np.bool_]:
     return stored >= np.float32(metres * coding.scale)
+
+
+def _saturated(stored: Stored, coding: DepthCoding) -> NDArray[np.bool_] | None:
+    """Returns where the largest value is, if a number type ends there, or a renderer's background does."""
+    largest = float(stored.max())
+    if largest in _TYPE_LIMITS or largest >= _BACKGROUND_METRES * coding.scale:
+        is_largest: NDArray[np.bool_] = stored == largest
+        if largest in _TYPE_LIMITS or np.count_nonzero(is_largest) > _BACKGROUND_SHARE * stored.size:
+            return is_largest
+    return None
 
 
 def _cut_at_percentile(stored: Stored, coding: DepthCoding) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image
 
@@ -15,6 +15,7 @@ from dali_mm.storage.files import is_remote, open_blob, read_blob
 from dali_mm.util.limits import check_image
 
 _HEAD_BYTES = 1 << 13
+_SUBFILE_TYPE_TAG = 254
 
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -94,7 +95,19 @@ def probe(blob: Blob, *, upright: bool = False) -> ImageRef:
         if head.startswith(hdf5.SIGNATURE):
             return ImageRef(blob, hdf5.colour_size(blob.name, file), upright)
         with open_image(blob.name, file) as image:
-            return ImageRef(blob, shown_size(image, upright), upright)
+            ref = ImageRef(blob, shown_size(image, upright), upright)
+            if image.format == "TIFF" and _has_second_page(image):
+                cause = "the TIFF has several pages; save each as a picture of its own"
+                raise DataError(f"{blob.name}: {cause}", Reason.UNSUPPORTED)
+            return ref
+
+
+def _has_second_page(tiff: Any) -> bool:
+    """Returns whether the next image in the file is neither a smaller copy of the first nor a mask."""
+    if not tiff.is_animated:
+        return False
+    tiff.seek(1)
+    return not tiff.tag_v2.get(_SUBFILE_TYPE_TAG, 0) & 0b101
 
 
 def _plain_jpeg(blob: Blob, head: bytes, upright: bool) -> ImageRef | None:

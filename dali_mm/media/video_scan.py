@@ -94,6 +94,7 @@ def _scan(blob: Blob, skips_pixels: bool) -> Scan:
         rate = stream.average_rate or stream.guessed_rate or _RATE_IF_UNKNOWN
         if timestamps.max() == NO_TIMESTAMP and (duration := int(np.median(packets.durations))):
             rate = (1 / (duration * tick)).limit_denominator(1001)  # A raw stream always claims a rate of 25.
+        stated_ticks = stream.duration if "mp4" in container_name else None
         pixel_aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or Fraction(1)
     last_duration = packets.durations[timestamps.argmax()]
     if are_packets_frames:
@@ -107,6 +108,15 @@ def _scan(blob: Blob, skips_pixels: bool) -> Scan:
     # A frame of an animated picture is painted over the earlier ones, whatever its packet says.
     is_counted = is_avi or container_name in ("gif", "apng") or not _is_increasing(timestamps)
     timing = Timing(timestamps, tick, rate, last_duration, may_jump)
+    # Where the pieces of an edit list meet, FFmpeg's timestamps can be off by a few frames.
+    usual = int(np.median(packets.durations))
+    is_even = (
+        usual
+        and len(set(packets.durations[:-1])) == 1
+        and abs((stated_ticks or 0) - usual * len(timestamps)) < usual
+    )
+    if is_even:
+        timing = timing._replace(is_even=True, rate=1 / (usual * tick))
     return Scan(timing, is_key, None if is_counted else key_timestamps, packets.first_frames[0], pixel_aspect)
 
 

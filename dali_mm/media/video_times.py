@@ -29,6 +29,8 @@ class Timing(NamedTuple):
     """The number of ticks for which the last frame is shown, or 0 if that is unknown."""
     may_jump: bool = False
     """Whether the clock may jump forwards, as it does where MPEG streams were joined."""
+    is_even: bool = False
+    """Whether the header proves that the rate is constant, whatever the timestamps say."""
 
 
 def frame_times(timing: Timing) -> tuple[Floats, float]:
@@ -38,7 +40,7 @@ def frame_times(timing: Timing) -> tuple[Floats, float]:
     """
     times, rate = _repaired_times(timing), timing.rate
     constant_rate_times = np.arange(len(times)) / float(rate)
-    if np.abs(times - constant_rate_times).max() <= min(1.01 * timing.tick, 0.25 / rate):
+    if timing.is_even or np.abs(times - constant_rate_times).max() <= min(1.01 * timing.tick, 0.25 / rate):
         return constant_rate_times, float(len(times) / rate)
     return times, float(times[-1] + (timing.last_duration * timing.tick or times[-1] / (len(times) - 1)))
 

@@ -21,15 +21,18 @@ def after_growth(
     rank: int,
     world_size: int,
 ) -> Position:
-    """Returns the position after rows were appended. They follow the old rows of the latest pass."""
+    """Returns the position after rows were appended. They follow the old rows of each unfinished pass."""
     passes = passes_begun(old_positions, source, old_rows)
     backlog = [
         run for span in position.backlog if span.source == source for run in _runs(span, old_rows, rows)
     ]
-    if passes:
-        first = (passes - 1) * rows + old_rows + share_start(rows - old_rows, rank, world_size)
-        if count := share_length(rows - old_rows, rank, world_size):
+    for pass_ in range(max(0, min(_passes_finished(old_positions, source, old_rows), passes - 1)), passes):
+        # Each pass deals its remainder to other ranks.
+        share = (rank + passes - 1 - pass_) % world_size
+        first = pass_ * rows + old_rows + share_start(rows - old_rows, share, world_size)
+        if count := share_length(rows - old_rows, share, world_size):
             backlog.append(Span(source, 0, 1, first, first + count))
+    backlog.sort(key=lambda span: span.start // rows)
     waiting = [
         (source, index // old_rows * rows + index % old_rows, *rest)
         for waiting_source, index, *rest in position.waiting
@@ -52,6 +55,12 @@ def at_start_of_pass(
     world_size: int,
 ) -> Position:
     """Returns the position after the rows were replaced, which is the start of the first unfinished pass."""
+    drawn = share_length(_passes_finished(old_positions, source, old_rows) * rows, rank, world_size)
+    return _with_source(position, source, drawn, (), (), History())
+
+
+def _passes_finished(old_positions: Sequence[Position], source: int, old_rows: int) -> int:
+    """Returns the number of passes of which no row is left to draw or waits for a step."""
     next_indexes = []
     for old_rank, old in enumerate(old_positions):
         next_indexes.append(share_index(old.cursors[source][0], old_rows, old_rank, len(old_positions)))
@@ -61,10 +70,7 @@ def at_start_of_pass(
             for span in old.backlog
             if span.source == source
         ]
-    finished_passes = min(next_indexes) // old_rows
-    return _with_source(
-        position, source, share_length(finished_passes * rows, rank, world_size), (), (), History()
-    )
+    return min(next_indexes) // old_rows
 
 
 def _runs(span: Span, old_rows: int, rows: int) -> Iterator[Span]:

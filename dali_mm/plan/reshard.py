@@ -45,7 +45,14 @@ def reshard(positions: Sequence[Position], rows: Sequence[int], rank: int, world
     # Some of a row's several samples cannot join the backlog, because it would give the whole row again.
     parts = sorted(entry for position in positions for entry in position.waiting if len(entry) > 3)
     own_parts = tuple(sorted(parts[rank::world_size], key=lambda entry: entry[2]))
-    return Position(step, tuple(cursors), own_parts, tuple(backlog), histories=positions[0].histories)
+    return Position(
+        step,
+        tuple(cursors),
+        own_parts,
+        tuple(backlog),
+        histories=positions[0].histories,
+        first_epoch=positions[0].first_epoch,
+    )
 
 
 def passes_begun(positions: Sequence[Position], source: int, rows: int) -> int:

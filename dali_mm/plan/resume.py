@@ -1,7 +1,7 @@
 """Finds the position from which a rank goes on, given saved states and the run that is to continue them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,6 +11,7 @@ from dali_mm.errors import RecipeError
 from dali_mm.plan.growth import after_growth, at_start_of_pass
 from dali_mm.plan.order import share_length
 from dali_mm.plan.packing.pool import source_weights
+from dali_mm.plan.probes import Probe
 from dali_mm.plan.reshard import reshard
 from dali_mm.plan.resume_key import ResumeKey, Values, listed
 from dali_mm.plan.state import SavedState, States
@@ -32,10 +33,13 @@ def saved_states(states: States) -> list[SavedState]:
     return saved
 
 
-def saved_names(saved: Sequence[Values], current: Sequence[Values]) -> dict[str, str]:
+def saved_names(
+    saved: Sequence[Values], current: Sequence[Values], sources: Mapping[str, Source]
+) -> dict[str, str]:
     """Returns the saved name of each current source that the saved run had, in the saved order.
 
-    A source is recognised by its data, even under another name. Failing that, it is recognised by its name.
+    A source is recognised by its data, even under another name. Failing that, it is recognised by its name,
+    or else by beginning with the saved data.
     """
     names: dict[int, str] = {}
     for keys in (("name", "rows", "data"), ("rows", "data"), ("name",)):
@@ -48,6 +52,11 @@ def saved_names(saved: Sequence[Values], current: Sequence[Values]) -> dict[str,
             is_comparable = index not in names and ("name" in keys or old["data"])
             if is_comparable and (candidates := unmatched[tuple(old[key] for key in keys)]):
                 names[index] = candidates.pop()
+    for index, old in enumerate(saved):
+        if index not in names:
+            others = (name for name in sources if name not in names.values())
+            if name := next((name for name in others if _has_grown(sources[name], old)), None):
+                names[index] = name
     return {names[index]: saved[index]["name"] for index in sorted(names)}
 
 
@@ -60,6 +69,7 @@ class Resumption:
         sources: The recipe's sources, by name.
         key: The resume key of the run.
         world_size: The run's number of ranks.
+        probe_of: Returns the probe of a source, given its name.
         strict: Whether a changed recipe or changed data is refused.
     """
 
@@ -70,12 +80,15 @@ class Resumption:
         sources: Mapping[str, Source],
         key: ResumeKey,
         world_size: int,
+        probe_of: Callable[[str], Probe],
         strict: bool,
     ) -> None:
         self._saved, self._recipe, self._sources, self._world_size = saved, recipe, sources, world_size
         first = saved[0]
         if any((state.run, state.sources) != (first.run, first.sources) for state in saved):
             raise RecipeError("state: the states in the list were saved with different recipes or data")
+        if len({state.first_epoch for state in saved}) > 1:
+            raise RecipeError("state: the states in the list were saved in different loops over the loader")
         old_indexes = {source["name"]: index for index, source in enumerate(first.sources)}
         self._old_indexes = [old_indexes.get(name) for name in sources]
         old_sources = [None if index is None else first.sources[index] for index in self._old_indexes]
@@ -83,8 +96,22 @@ class Resumption:
         added = [name for name in sources if name not in old_indexes]
         removed = [name for name in old_indexes if name not in sources]
         new_order = [difference for difference in differences if difference.key in _ORDER_KEYS]
-        if strict and (differences or added or removed):
-            message = listed(key.differences(first.run, first.sources))
+        saved_probes = first.probes_by_name
+        probes = {
+            name: (saved_probes[name], probe_of(name))
+            for (name, source), old in zip(sources.items(), old_sources, strict=True)
+            if name in saved_probes
+            and old
+            and (old["rows"], old["data"]) == (len(source), source.fingerprint)
+        }
+        edited = [name for name, (old, new) in probes.items() if old.has_other_contents(new)]
+        resized = [
+            name for name, (old, new) in probes.items() if name not in edited and old.has_other_sizes(new)
+        ]
+        new_sizes = [f"the pictures of source {name!r} have other sizes" for name in resized]
+        if strict and (differences or added or removed or edited or resized):
+            edits = [f"the rows of source {name!r} were edited or reordered" for name in edited]
+            message = listed([*key.differences(first.run, first.sources), *edits, *new_sizes])
             if not new_order:
                 message += ". To keep each source's position anyway, load it with strict=False"
             raise RecipeError(f"state: saved with another recipe or other data: {message}")
@@ -98,13 +125,16 @@ class Resumption:
         self.changes += [f"source {name!r} is new, and starts at its first row" for name in added]
         self.changes += [f"source {name!r} is gone, and its position is dropped" for name in removed]
         for index, (old, (name, source)) in enumerate(zip(old_sources, sources.items(), strict=True)):
-            if old is not None and (old["rows"], old["data"]) != (len(source), source.fingerprint):
-                self._note_changed_data(index, name, source, old)
-        self._mix_has_changed = bool(added or removed) or any(
+            if old and (name in edited or (old["rows"], old["data"]) != (len(source), source.fingerprint)):
+                self._note_changed_data(index, name, source, old, name in edited)
+        self.changes += new_sizes
+        self._mix_has_changed = bool(added or removed or edited) or any(
             difference.key in _MIX_KEYS for difference in differences
         )
-        self._plan_has_changed = self._mix_has_changed or any(
-            not difference.key.startswith("outputs.") for difference in differences
+        self._plan_has_changed = (
+            self._mix_has_changed
+            or bool(resized)
+            or any(not difference.key.startswith("outputs.") for difference in differences)
         )
 
     @property
@@ -154,16 +184,22 @@ class Resumption:
             "load this rank's own state, or a list with one state of every rank"
         )
 
-    def _note_changed_data(self, index: int, name: str, source: Source, old: Values) -> None:
-        if (
-            old["rows"] < len(source)
-            and old["data"]
-            and source.fingerprint_of_first(old["rows"]) == old["data"]
-        ):
-            self._grown.add(index)
+    def _note_changed_data(self, index: int, name: str, source: Source, old: Values, is_edited: bool) -> None:
+        if not is_edited and _has_grown(source, old):
+            if added := len(source) - old["rows"]:
+                self._grown.add(index)
             self.changes.append(
-                f"source {name!r} has {len(source) - old['rows']:,} more rows at its end, which join the "
-                "current pass over it"
+                f"source {name!r} has {added:,} more rows at its end, which join the current pass over it"
+            )
+        elif (
+            _held_out(old["data"])
+            and old.get("holdout") == getattr(self._recipe.sources[index], "holdout", None)
+            and (is_edited or _held_out(old["data"]) != _held_out(source.fingerprint))
+        ):
+            raise RecipeError(
+                f"state: source {name!r} has changed so that other rows would be held out, and the run would "
+                "be validated on rows that it has trained on; restore its data, and add new data as another "
+                "source"
             )
         else:
             self._replaced.add(index)
@@ -231,5 +267,10 @@ class Resumption:
         return replace(position, histories=tuple(histories))
 
 
-def _agree(old: Values, new: Values, keys: Sequence[str]) -> bool:
-    return all(old[key] == new[key] for key in keys)
+def _has_grown(source: Source, old: Values) -> bool:
+    """Returns whether the source is the saved one with rows appended, all of which may be held out."""
+    return bool(old["data"]) and old["data"] in source.earlier_fingerprints(old["rows"])
+
+
+def _held_out(fingerprint: str) -> str:
+    return fingerprint.partition(" without ")[2].partition(" ")[0]

@@ -153,7 +153,8 @@ def _source_settings(options: SourceOptions, name: str, source: Source) -> _Sett
         if section and section.model_fields_set:  # A default counts too, as it replaces the recipe's.
             identity[key] = list(keys_that_are_set(section).items())
     # A file that lists the chosen scenes may move too, and the fingerprint covers that choice.
-    excluded_keys = _LOCATION_KEYS | ({"scenes"} & type(options).model_fields.keys())
+    # It covers the rows that are held out too.
+    excluded_keys = _LOCATION_KEYS | {"holdout_groups"} | ({"scenes"} & type(options).model_fields.keys())
     return _Settings.of(options, excluded_keys, identity)
 
 

@@ -9,10 +9,14 @@ from typing_extensions import Self
 
 from dali_mm.core.position import History, Position, Span
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.plan.probes import Probe
 from dali_mm.plan.resume_key import ResumeKey
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import MAX_TOKENS
+from dali_mm.recipe.sources import SourceEntry
+from dali_mm.sources.kinds import KINDS
+from dali_mm.sources.row_options import ALL_SPLITS, RowOptions
 from dali_mm.util.parsing import parse_json
 
 STATE_VERSION = 3
@@ -22,7 +26,15 @@ States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _SOURCE_KEY_OF_VERSION_1 = re.compile(r"sources\[(\d{1,9})\]\.(.*)", re.DOTALL)
 _KeptKey = Literal[
-    "packing.max_tokens", "packing.max_sample_tokens", "packing.too_long", "format.always_image"
+    "tokenizer",
+    "error_budget",
+    "packing.max_tokens",
+    "packing.max_sample_tokens",
+    "packing.too_long",
+    "format.always_image",
+    "sources.split",
+    "sources.holdout_groups",
+    "sources.undistort",
 ]
 _Whole = Annotated[int, Field(ge=0, lt=2**53)]
 _Positive = Annotated[int, Field(ge=1, lt=2**53)]
@@ -44,6 +56,9 @@ class SavedState(Options):
     end: _Whole | None = None
     bags: tuple[_Positive, ...] = ()
     histories: tuple[tuple[tuple[tuple[_Whole, _Positive], ...], _Share], ...] = ()
+    first_epoch: _Whole = 0
+    probes: tuple[str, ...] = ()
+    """The ``Probe`` of each source, as text."""
     kept: dict[_KeptKey, Any] = Field(default_factory=dict)
     """The values that the run keeps for keys that its recipe does not set, since their defaults have
     changed."""
@@ -80,7 +95,13 @@ class SavedState(Options):
 
     @classmethod
     def of(
-        cls, position: Position, key: ResumeKey, rank: int, world_size: int, kept: Mapping[str, Any]
+        cls,
+        position: Position,
+        key: ResumeKey,
+        rank: int,
+        world_size: int,
+        kept: Mapping[str, Any],
+        probes: Sequence[Probe],
     ) -> Self:
         """Returns the state of a rank at that position."""
         return cls(
@@ -96,6 +117,8 @@ class SavedState(Options):
             end=position.end,
             bags=position.bags,
             histories=position.histories,
+            first_epoch=position.first_epoch,
+            probes=tuple(" ".join(probe).rstrip() for probe in probes),
             kept=cast(Any, dict(kept)),
         )
 
@@ -116,10 +139,18 @@ class SavedState(Options):
         return cls.parse(state, "state")
 
     @property
+    def probes_by_name(self) -> dict[str, Probe]:
+        """The probe of each source. A state from before version 3 has none."""
+        pairs = zip(self.sources, self.probes, strict=False)
+        return {source["name"]: Probe(*text.split(" ", 1)) for source, text in pairs}
+
+    @property
     def position(self) -> Position:
         """The position that the state holds."""
         backlog, histories = tuple(map(Span._make, self.backlog)), tuple(map(History._make, self.histories))
-        return Position(self.step, self.cursors, self.waiting, backlog, self.end, self.bags, histories)
+        return Position(
+            self.step, self.cursors, self.waiting, backlog, self.end, self.bags, histories, self.first_epoch
+        )
 
 
 def read_states(text: str, where: object) -> States:
@@ -145,17 +176,31 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts a state of version 2, whose run keeps its limits, so that it loses no row to new ones."""
-    run, kept = state.get("run"), dict[str, Any]()
-    if isinstance(run, Mapping) and run.get("format") == "transformers":
+    """Converts a state of version 2. Its run keeps the old defaults, and so goes on with the same rows."""
+    run, sources = state.get("run"), state.get("sources")
+    if not (isinstance(run, Mapping) and isinstance(sources, list | tuple)):
+        return {**state, "version": 3}
+    kept: dict[str, Any] = {"tokenizer": "bytes", "error_budget": 0.5, "sources.split": ALL_SPLITS}
+    if run.get("packing.too_long", "skip") == "skip":
+        kept["packing.too_long"] = "skip"
+    if run.get("format") == "transformers":
         limits = {"packing.max_tokens": 36864, "packing.max_sample_tokens": MAX_TOKENS}
-        kept = {key: value for key, value in limits.items() if run.get(key) is None}
-        run = {**run, **kept}
-        if run.get("packing.too_long", "skip") == "skip":
-            kept["packing.too_long"] = "skip"
+        limits = {key: value for key, value in limits.items() if run.get(key) is None}
+        run, kept = {**run, **limits}, kept | limits
+        if str(run.get("format.family", "qwen")).startswith("qwen"):
+            run.pop("format.chat template", None)  # It was the tokenizer's, and is now the processor's.
         if state.get("end") is not None and not run.get("format.always_image"):
             kept["format.always_image"] = False  # That end was counted without room for blank pictures.
-    return {**state, "version": 3, "run": run, "kept": kept}
+    converted = []
+    for source in sources:
+        settings = source if isinstance(source, Mapping) else {}
+        if settings.get("holdout") or " without " in str(settings.get("data")):
+            kept["sources.holdout_groups"] = False
+        if settings.get("kind") == "scenes":
+            kept["sources.undistort"] = False
+            source = {"undistort": False, **settings}
+        converted.append(source)
+    return {**state, "version": 3, "run": run, "sources": converted, "kept": kept}
 
 
 def unset_kept_values(recipe: Recipe, state: SavedState) -> dict[str, Any]:
@@ -166,18 +211,31 @@ def unset_kept_values(recipe: Recipe, state: SavedState) -> dict[str, Any]:
 
 
 def with_kept_values(recipe: Recipe, kept: Mapping[str, Any]) -> Recipe:
-    """Returns the recipe with these values for keys of its sections."""
+    """Returns the recipe with these values. One for ``sources`` goes to each that has the key unset."""
     for key, value in kept.items():
         name, _, field = key.partition(".")
         section = getattr(recipe, name)
-        changed = section.parse(
-            section.model_dump(exclude_unset=True) | {field: value}, f"state: kept: {name}"
-        )
+        if name == "sources":
+            changed = tuple(
+                entry.model_copy(update={field: value}) if _leaves_unset(entry, field) else entry
+                for entry in section
+            )
+        elif field:
+            keys = section.model_dump(exclude_unset=True) | {field: value}
+            changed = section.parse(keys, f"state: kept: {name}")
+        else:
+            changed = getattr(Recipe.parse({"sources": [{"kind": ""}], name: value}, "state: kept"), name)
         recipe = recipe.model_copy(update={name: changed})
     return recipe
 
 
+def _leaves_unset(entry: SourceEntry, key: str) -> bool:
+    options = KINDS[entry.kind].options if entry.kind in KINDS else SourceEntry
+    takes_key = key in options.model_fields and (key != "split" or issubclass(options, RowOptions))
+    return takes_key and getattr(entry, key, None) is None
+
+
 def _sets(recipe: Recipe, key: str) -> bool:
     name, _, field = key.partition(".")
-    section = getattr(recipe, name)
-    return field in section.model_fields_set and getattr(section, field) is not None
+    section, field = (getattr(recipe, name), field) if field else (recipe, name)
+    return name != "sources" and field in section.model_fields_set and getattr(section, field) is not None

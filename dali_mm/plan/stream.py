@@ -51,11 +51,13 @@ class Stream:
         backlog: Iterable[Span],
         history: History,
         fetchers: Workers | None = None,
+        first_epoch: int = 0,
     ) -> None:
         """Continues from a saved cursor and backlog. ``fetchers`` are threads that may read rows ahead."""
-        self._order = None
+        self._order, self._first_epoch = None, first_epoch
         if self._order_key:
-            self._order = GrowingOrder(self.source.blocks, self._order_key, history.earlier_sizes)
+            key = (*self._order_key, "from", first_epoch) if first_epoch else self._order_key
+            self._order = GrowingOrder(self.source.blocks, key, history.earlier_sizes)
         self._mixed_share = history.mixed_share
         self._fetchers = fetchers
         self._fetching: dict[int, Future[Sample]] = {}
@@ -140,4 +142,4 @@ class Stream:
         epoch, copy = divmod(pass_, self._repeat)
         if self._scene_weights:
             row, copy = self._scene_weights.scene_at(pass_, row)
-        return SampleId(self.name, epoch, self.source.row_at(row), copy)
+        return SampleId(self.name, self._first_epoch + epoch, self.source.row_at(row), copy)

@@ -21,6 +21,7 @@ from dali_mm.plan.view_settings import ViewSettings
 from dali_mm.plan.walk import choose_overlapping, overlapping_spares
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.sources.covisibility import require_covisibility
+from dali_mm.sources.scenes.presets import name_key
 from dali_mm.util.seeds import draws
 
 Faults = Mapping[Render, DataError]
@@ -156,7 +157,9 @@ class ViewPlanner:
             rasters=tuple([(name, frame.raster(name)) for name in self.format.view_rasters]),
             source_size=frame.depth_camera.size,
         )
-        dataset = self.settings.dataset
+        own_dataset, _, rest = frame.name.partition("/")
+        dataset = self.settings.dataset or own_dataset
+        dataset = self.format.dataset_names.get(name_key(dataset), dataset)
         return Render(
             image=frame.colour,
             view=view,
@@ -165,7 +168,7 @@ class ViewPlanner:
             jitter=jitter or (),
             geometry=geometry,
             output=VIEWS,
-            name=f"{dataset}/{frame.name.partition('/')[2]}" if dataset else frame.name,
+            name=f"{dataset}/{rest}",
         )
 
 

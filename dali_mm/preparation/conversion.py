@@ -161,14 +161,14 @@ class Conversion:
         try:
             stored = whole_depth(ref, data)
         except DataError as error:
-            if ref.masks:
+            if ref.masks or ref.registration:
                 raise
             self.report(error)
             return replace(ref, blob=Blob(ref.blob.name, data))
-        if self.storage.depth == "keep" and size == ref.size and not ref.masks:
+        if self.storage.depth == "keep" and size == ref.size and not (ref.masks or ref.registration):
             return replace(ref, blob=Blob(ref.blob.name, data))
         stored = _shrunk(stored, size)
-        coding = DepthCoding(ref.coding.scale, far=ref.coding.far)
+        coding = DepthCoding(ref.coding.scale, far=ref.coding.far, masks_saturation=False)
         is_uint16 = stored.dtype == np.uint16
         rays = ref.rays and ref.rays.resized(size)
         if is_uint16 and self.storage.depth == "keep":

@@ -9,21 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
-from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.plan.error_budget import ALWAYS_ALLOWED_ROWS, over_budget
 from dali_mm.preparation.all_rows import with_all_rows
 from dali_mm.preparation.conversion import Storage
 from dali_mm.preparation.shards import ShardWriter, WriteStats
-from dali_mm.recipe.files import RECIPE_NAME, read_recipe_file, recipe_file_at
-from dali_mm.recipe.options import as_location, is_url
+from dali_mm.preparation.shards_recipe import recipe_of_shards, refuse_foreign_recipe, write_recipe
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources import source_options
-from dali_mm.sources.geometry_options import GeometryOptions
 from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.prepared.index import checked_index
@@ -31,21 +27,19 @@ from dali_mm.sources.prepared.manifest import (
     MEDIA_LOCATION_KEYS,
     PREPARED_VERSION,
     Manifest,
+    is_prepared,
     settings_of,
     shard_names,
 )
 from dali_mm.sources.row_options import RowOptions
-from dali_mm.sources.rows.table import names_files, row_files
-from dali_mm.sources.sampling_options import sampling_of
+from dali_mm.sources.rows.datasets_files import is_hub_name
+from dali_mm.sources.rows.folders import row_files
 from dali_mm.sources.splits import paths_of_split
-from dali_mm.storage.files import read_blob
-from dali_mm.storage.locations import MANIFEST, Location, inside, kind_of, stamp_of, stamps_in
+from dali_mm.storage.locations import MANIFEST, Location, folders_in, inside, kind_of, stamp_of, stamps_in
 from dali_mm.storage.writing import atomic_write
 from dali_mm.util.progress import progress_bar
 from dali_mm.util.seeds import digest
 from dali_mm.util.threads import Workers
-
-_HEADING = "# Written by `dali-mm prepare`.\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +64,7 @@ class Preparation:
         Token sources are not copied. The new recipe reads them from their original location.
         """
         recipe = Recipe.load(recipe_file)
-        target = inside(self.out, RECIPE_NAME)
-        if kind_of(target) and read_blob(Blob(str(target)), 0, len(_HEADING)) != _HEADING.encode():
-            raise RecipeError(
-                f"{target} exists and was not written by `dali-mm prepare`; choose a new or empty folder"
-            )
+        refuse_foreign_recipe(self.out)
         options = dict(zip(recipe.source_names, source_options(recipe), strict=True))
         folders = _folder_names(
             [name for name, source in options.items() if KINDS[source.kind].content != "tokens"]
@@ -84,8 +74,15 @@ class Preparation:
                 "sources: there is nothing to prepare, because all are token sources, which are read in "
                 "place; their rows may be stored in WebDataset tars"
             )
+        for other in set(folders_in(self.out) if kind_of(self.out) else ()) - set(folders.values()):
+            if is_prepared(inside(self.out, other)):
+                raise RecipeError(
+                    f"{self.out} holds the shards of {other!r}, which is no source of this recipe; remove "
+                    "them, or choose a new folder"
+                )
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
         schedule = Schedule(_with_lenses(with_all_rows(recipe)), placement)
+        schedule.require_safe_recipe()
         with Workers(placement.threads, "worker") as workers:
             writers = {name: ShardWriter(schedule, name, workers, self._storage) for name in folders}
             locations = {name: inside(self.out, folder) for name, folder in folders.items()}
@@ -93,10 +90,14 @@ class Preparation:
                 name: self._manifest(schedule, options[name], writers[name], locations[name])
                 for name in folders
             }
-            with atomic_write(target) as file:
-                file.write(self._recipe_text(recipe_file, recipe, options, folders).encode())
+            write_recipe(self.out, recipe_of_shards(self.out, recipe_file, recipe, options, folders))
             for name in folders:
                 _write_shards(writers[name], locations[name], manifests[name], placement)
+        for name, writer in writers.items():
+            manifest, lost = manifests[name], writer.stats.lost
+            rows = sum(len(manifest.rows_of(shard)) for shard in _own_shards(manifest, placement))
+            if len(lost) > max(ALWAYS_ALLOWED_ROWS, recipe.error_budget * rows):
+                raise over_budget(len(lost), rows, recipe.error_budget, lost[-1])
         return [writer.stats for writer in writers.values()]
 
     def _manifest(
@@ -113,6 +114,8 @@ class Preparation:
             fingerprint=source.fingerprint,
             origin=_origin(options, schedule.recipe),
             blocks=tuple(source.blocks),
+            contents=source.contents,
+            accept_truncated=schedule.recipe.accept_truncated,
             **self._storage._asdict(),
             notices=tuple((notice.topic, notice.message) for notice in source.notices),
         )
@@ -125,6 +128,8 @@ class Preparation:
             raise RecipeError(f"{folder} holds files that were not prepared; choose a new or empty folder")
         existing = Manifest.read(folder)
         kept = {key: dict(existing)[key] for key in ("version", "settings", "rows_per_shard", "notices")}
+        if existing.version < 3:
+            kept |= {"contents": 0, "accept_truncated": False}
         changed = [key for key, value in new_manifest(**kept) if value != dict(existing)[key]]
         if existing.other_settings(options).keys() - {"undistort"}:
             changed.append("settings")
@@ -132,6 +137,7 @@ class Preparation:
             descriptions = {
                 "fingerprint": "rows",
                 "blocks": "rows",
+                "contents": "rows",
                 "origin": "raw files (moved, or changed)",
             }
             differences = ", ".join(dict.fromkeys(descriptions.get(key, key) for key in changed))
@@ -139,8 +145,8 @@ class Preparation:
                 f"{folder} was prepared earlier with different {differences}; "
                 "remove it, or choose a new folder"
             )
-        if existing.version != PREPARED_VERSION and not all(
-            _is_complete(folder, existing, shard, existing_files) for shard in range(existing.shards)
+        if existing.version == 1 and not all(
+            _complete_index(folder, existing, shard, existing_files) for shard in range(existing.shards)
         ):
             raise RecipeError(
                 f"{folder} was begun in format version {existing.version} and has missing or damaged shards, "
@@ -148,47 +154,6 @@ class Preparation:
                 "again, or finish it with the release that began it"
             )
         return existing
-
-    def _recipe_text(
-        self, file: Path, recipe: Recipe, options: dict[str, SourceOptions], folders: dict[str, str]
-    ) -> str:
-        """Returns the YAML of the recipe that reads the shards.
-
-        Other local paths are resolved against the original recipe's folder, so that they work from ``out``.
-        """
-
-        def resolve_if_local(value: Any) -> Any:
-            is_local = isinstance(value, str) and os.path.exists(recipe.folder / os.path.expanduser(value))
-            return str(recipe.folder / os.path.expanduser(value)) if is_local else value
-
-        def resolve_path(path: str) -> str:
-            location = as_location(path)
-            return str(recipe.folder / location.expanduser()) if isinstance(location, Path) else location
-
-        document = read_recipe_file(recipe_file_at(file))
-        sources = []
-        for section, key in ((document, "tokenizer"), (document.get("format"), "processor")):
-            if isinstance(section, dict) and section.get(key, "bytes") != "bytes":
-                section[key] = resolve_if_local(section[key])
-        for entry, (name, parsed) in zip(document["sources"], options.items(), strict=True):
-            if name in folders:
-                path = folders[name] if isinstance(self.out, Path) else inside(self.out, folders[name])
-                new_entry = {key: value for key, value in entry.items() if key not in MEDIA_LOCATION_KEYS}
-                new_entry["path"] = path
-                for key, value in sampling_of(parsed):
-                    if isinstance(value, Path):
-                        new_entry[key] = resolve_path(entry[key])
-                if isinstance(parsed, GeometryOptions) and parsed.scenes is not None:
-                    del new_entry["scenes"]  # The shards hold no other scenes.
-            else:
-                new_entry = dict(entry)
-                for key, value in parsed:
-                    if key in entry and isinstance(value, Path):
-                        new_entry[key] = resolve_path(entry[key])
-                    elif key in ("path", "texts") and names_files(value, Paths(recipe.folder, "sources")):
-                        new_entry[key] = value if is_url(value) else [resolve_path(path) for path in value]
-            sources.append(new_entry | {"name": name})
-        return _HEADING + yaml.safe_dump(document | {"sources": sources}, sort_keys=False)
 
 
 def _with_lenses(recipe: Recipe) -> Recipe:
@@ -205,14 +170,16 @@ def _origin(options: SourceOptions, recipe: Recipe) -> str:
 
     The digest is stricter than a fingerprint, which can be the same for different files with the same names.
     """
-    data_paths = Paths(recipe.folder, "sources").expanded("path", options.path)
+    paths = Paths(recipe.folder, "sources")
+    data_paths = [] if is_hub_name(options.path, paths) else paths.expanded("path", options.path)
     stamps = []
     files = data_paths
     if isinstance(options, RowOptions) and options.split is not None:
-        with suppress(RecipeError):  # Folders of scenes have no files of rows.
+        with suppress(RecipeError, DataError):  # Folders of scenes have no files of rows.
             files = paths_of_split(data_paths, options.split, "sources")
     with suppress(DataError):
-        stamps = [stamp_of(file)[:2] for location in files for file in row_files(location)]
+        found = (file for location in files for file in row_files(location))
+        stamps = [stamp_of(file)[:2] for file in found if kind_of(file) == "file"]
     locations = [*data_paths, *(value for key, value in options if key in MEDIA_LOCATION_KEYS)]
     resolved = [
         os.path.realpath(recipe.folder / path) if isinstance(path, Path) else path for path in locations
@@ -234,24 +201,30 @@ def _folder_names(names: list[str]) -> dict[str, str]:
     return folders
 
 
-def _is_complete(folder: Location, manifest: Manifest, shard: int, stamps: Mapping[str, Any]) -> bool:
-    """Returns whether a shard has its whole tar and a sound index. ``stamps`` are those of the folder."""
+def _complete_index(folder: Location, manifest: Manifest, shard: int, stamps: Mapping[str, Any]) -> bytes:
+    """Returns a shard's index if it is sound and the tar is whole. ``stamps`` are those of the folder."""
     with suppress(DataError, KeyError):
-        checked_index(folder, manifest, shard, stamps[shard_names(shard)[0]][0])
-        return True
-    return False
+        return checked_index(folder, manifest, shard, stamps[shard_names(shard)[0]][0])
+    return b""
+
+
+def _own_shards(manifest: Manifest, placement: Placement) -> range:
+    return range(placement.rank, manifest.shards, placement.world_size)
 
 
 def _write_shards(writer: ShardWriter, folder: Location, manifest: Manifest, placement: Placement) -> None:
-    shards = range(placement.rank, manifest.shards, placement.world_size)
-    stamps = stamps_in(folder)
+    shards, stamps = _own_shards(manifest, placement), stamps_in(folder)
     with progress_bar() as progress:
         total = sum(len(manifest.rows_of(shard)) for shard in shards)
         bar = progress.add_task(f"Preparing {writer.stats.name}", total=total)
         for shard in shards:
-            if _is_complete(folder, manifest, shard, stamps):
+            index = _complete_index(folder, manifest, shard, stamps)
+            if index and manifest.version == 1:
                 writer.stats.shards_kept += 1
+            if index and (manifest.version == 1 or writer.keeps(manifest, shard, index)):
                 progress.advance(bar, len(manifest.rows_of(shard)))
-            else:
-                writer.write(folder, manifest, shard, partial(progress.advance, bar))
+                continue
+            if Manifest.read(folder) != manifest:
+                raise RecipeError(f"{folder}: another `dali-mm prepare` with other settings is writing here")
+            writer.write(folder, manifest, shard, partial(progress.advance, bar))
         progress.update(bar, completed=total)

@@ -1,27 +1,31 @@
 """Writes the shards of one source."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
+
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.sample import Part, Sample, SampleId, Skip, Source
 from dali_mm.core.scene import Covisibility, Frame, Frames, Scene
-from dali_mm.errors import DataError
+from dali_mm.errors import DataError, Reason
 from dali_mm.plan.view_settings import view_settings
 from dali_mm.preparation.conversion import Conversion, Storage
 from dali_mm.preparation.tar_writer import TarWriter
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.sources.covisibility import find_covisibility
-from dali_mm.sources.prepared.index import index_bytes
+from dali_mm.sources.prepared.index import index_bytes, record_in
 from dali_mm.sources.prepared.manifest import Manifest, shard_names
-from dali_mm.sources.prepared.records import error_record, sample_record
+from dali_mm.sources.prepared.records import RowNotes, error_record, notes_of_record, sample_record
 from dali_mm.sources.prepared.scenes import with_scene
 from dali_mm.storage.locations import Location, inside
 from dali_mm.storage.writing import atomic_write
 from dali_mm.text.coordinates import with_resized_pictures
+from dali_mm.util.seeds import digest
 from dali_mm.util.threads import Workers
 
 _ROWS_MEASURED = 16
@@ -44,6 +48,8 @@ class WriteStats:
     tokens: int = 0
     bytes: int = 0
     problems: list[Skip] = field(default_factory=list)
+    lost: list[Skip] = field(default_factory=list)
+    """One problem for each row that training would lose."""
 
 
 class _ConvertedRow(NamedTuple):
@@ -66,6 +72,9 @@ class ShardWriter:
         self._source: Source = schedule.sources[name]
         self._items, self._workers = schedule.planner.items, workers
         self._covisibility_folder = view_settings(schedule.recipe)[name].covisibility_folder
+        self._problems: dict[int, list[Skip]] = defaultdict(list)
+        self._over_limit: dict[int, Skip] = {}
+        self._stops_at_damage = schedule.recipe.on_error == "raise"
         self._conversion = partial(Conversion, storage, schedule.recipe.accept_truncated)
 
     def bytes_per_row(self) -> float:
@@ -75,14 +84,39 @@ class ShardWriter:
         """
         rows = range(0, len(self._source), -(-len(self._source) // _ROWS_MEASURED))
         sizes = list(self._workers.in_order(self._media_bytes, rows))
-        problems = self.stats.problems
+        problems = [skip for skips in self._problems.values() for skip in skips]
         if sizes.count(None) == len(rows) == len({skip.row for skip in problems}):
             last = max(problems, key=lambda skip: skip.row)
             raise DataError(
                 f"all {len(rows)} rows that were tried are damaged. The last: {last}", last.reason
             )
-        problems.clear()
+        self._problems.clear()
+        self._over_limit.clear()
         return _ROW_OVERHEAD_BYTES + sum(filter(None, sizes)) / len(rows)
+
+    def keeps(self, manifest: Manifest, shard: int, index: bytes) -> bool:
+        """Returns whether a complete shard stays, because none of its damaged rows has been mended since."""
+        rows, data = manifest.rows_of(shard), np.frombuffer(index, np.uint8)
+        records = ((row, record_in(data, len(rows), row - rows.start)) for row in rows)
+        stored = {
+            row: notes for row, record in records if (notes := notes_of_record("a shard", record)).problems
+        }
+        for row, notes in stored.items():
+            if not isinstance(converted := self._convert_row(row), DataError) and isinstance(
+                scene := converted.sample.geometry, Scene
+            ):
+                deque(
+                    self._workers.in_order(
+                        partial(self._convert_frame, row, scene.frames), range(len(scene.frames))
+                    ),
+                    0,
+                )
+            if len({skip.message for skip in self._problems.pop(row, ())}) < len(notes.problems):
+                return False
+        for row, notes in stored.items():
+            self._count(row, notes)
+        self.stats.shards_kept += 1
+        return True
 
     def write(
         self, folder: Location, manifest: Manifest, shard: int, advance: Callable[[float], None]
@@ -114,7 +148,11 @@ class ShardWriter:
         """Adds a row's files to the tar, and returns the row's record for the index."""
         if isinstance(row, DataError):
             advance(1)
-            return error_record(row, self._scene_names[number] if self._scene_names else "")
+            return error_record(
+                row,
+                self._scene_names[number] if self._scene_names else "",
+                self._notes(number, row.reason.is_damage),
+            )
         converted: Iterator[Frame | DataError] | Sequence[Frame] = row.frames
         scene = row.sample.geometry
         frames: list[Frame | DataError] = []
@@ -132,7 +170,29 @@ class ShardWriter:
         if isinstance(scene, Scene) and (covisibility := self._covisibility(number, scene)):
             stored = tar.covisibility(f"{number:09}", covisibility)
             sample = with_scene(sample, replace(scene, covisibility=stored))
-        return sample_record(tar.sample(f"{number:09}", sample), frames, row.tokens)
+        return sample_record(
+            tar.sample(f"{number:09}", sample), frames, row.tokens, self._notes(number, scene is None)
+        )
+
+    def _notes(self, number: int, is_lost_if_damaged: bool) -> RowNotes:
+        """Returns the notes of a row that has been converted, and counts its problems."""
+        problems = sorted({(skip.reason, skip.message) for skip in self._problems.pop(number, ())})
+        keys: Sequence[str] = ()
+        with suppress(DataError):
+            keys = self._source.shared_keys(number) if self._source.has_shared_keys else ()
+        notes = RowNotes(
+            [f"{digest(key):x}" for key in keys], problems, is_lost_if_damaged and bool(problems)
+        )
+        self._count(number, notes)
+        return notes
+
+    def _count(self, number: int, notes: RowNotes) -> None:
+        skips = [Skip(self.stats.name, number, Reason(reason), message) for reason, message in notes.problems]
+        if skips and self._stops_at_damage:
+            raise DataError(str(skips[0]), skips[0].reason)
+        self.stats.problems += skips
+        if lost := (skips[0] if notes.is_lost else self._over_limit.pop(number, None)):
+            self.stats.lost.append(lost)
 
     def _covisibility(self, number: int, scene: Scene) -> Covisibility | None:
         try:
@@ -161,8 +221,11 @@ class ShardWriter:
         for reason, message in sample.left_out:
             self._report(number, DataError(message, reason))
         tokens = None
-        with suppress(DataError):  # A sample that this recipe refuses may still fit another recipe.
+        try:
             tokens = self._items.build(sample, SampleId(self.stats.name, 0, number)).item.tokens
+        except DataError as error:  # The sample is stored, since it may fit another recipe.
+            if error.reason.is_loss and not sample.is_prompt_only:
+                self._over_limit[number] = Skip(self.stats.name, number, error.reason, str(error))
         return _ConvertedRow(sample, frames, tokens)
 
     def _convert_frame(self, number: int, frames: Frames, index: int) -> Frame | DataError:
@@ -174,7 +237,7 @@ class ShardWriter:
     def _report(self, number: int, error: DataError) -> DataError:
         """Records the error if it is damage, and returns a copy of it without the traceback."""
         if error.reason.is_damage:
-            self.stats.problems.append(Skip(self.stats.name, number, error.reason, str(error)))
+            self._problems[number].append(Skip(self.stats.name, number, error.reason, str(error)))
         return DataError(str(error), error.reason)
 
     def _media_bytes(self, number: int) -> int | None:

@@ -13,6 +13,9 @@ from dali_mm.util.parsing import parse_json, parse_yaml
 RECIPE_NAME = "recipe.yaml"
 """The name of the recipe file inside a folder."""
 
+# The recipes of shards of versions 1 and 2 start so. They mean the byte tokenizer if they name none.
+_HEADING_OF_OLDER_SHARDS = b"# Written by `dali-mm prepare`.\n"
+
 
 def recipe_file_at(location: "str | os.PathLike[str]") -> Path:
     """Returns the path of a local recipe file, given either the file or the folder that holds it."""
@@ -43,7 +46,10 @@ def read_recipe_file(path: Path) -> Any:
         # JSON is tried first, because it may be indented with tabs, which YAML refuses.
         with suppress(DataError):
             return parse_json(data, path, object_pairs_hook=_refuse_repeated_keys)
-        return parse_yaml(data, path)
+        document = parse_yaml(data, path)
+        if data.startswith(_HEADING_OF_OLDER_SHARDS) and isinstance(document, dict):
+            document.setdefault("tokenizer", "bytes")
+        return document
     except OSError as error:
         raise RecipeError(f"{path}: cannot read the recipe: {error.strerror}") from None
     except DataError as error:

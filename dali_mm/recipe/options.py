@@ -40,6 +40,10 @@ def as_location(value: Any) -> Path | str:
     return str(value) if is_url(value) else Path(value)
 
 
+def _as_roots(value: Any) -> Any:
+    return tuple(map(as_location, value)) if value and isinstance(value, list | tuple) else as_location(value)
+
+
 def _as_data(value: Any) -> Any:
     if hasattr(value, "num_shards") and not hasattr(value, "__len__"):
         raise ValueError(
@@ -57,6 +61,8 @@ def as_several(value: Any) -> Any:
 
 PathOrUrl = Annotated[Any, BeforeValidator(as_location)]
 """The type of a key that holds a local path or a URL."""
+Roots = Annotated[Any, BeforeValidator(_as_roots)]
+"""The type of a key that holds a local path, a URL or a list of them."""
 Data = Annotated[Any, BeforeValidator(_as_data)]
 """The type of a key that holds a path, a URL, a pattern, a list of those, or the rows themselves."""
 

@@ -54,8 +54,9 @@ class Recipe(Options):
     seed: int = 0
     """The seed of every random choice, such as shuffling and augmentation. Give all ranks the same seed."""
     tokenizer: Annotated[Any, BeforeValidator(_as_tokenizer)] = "bytes"
-    """The tokenizer is `bytes` (UTF-8 bytes, which needs no download), a Hugging Face name or a folder. A
-    recipe that is a Python dict may also hold a tokenizer object of transformers."""
+    """A Hugging Face name, a folder, or `bytes`, a stand-in for trying a recipe out that needs no download. A
+    recipe that is a Python dict may also hold a tokenizer object of transformers. A format that writes text
+    needs this key."""
     format: Annotated[FormatEntry, BeforeValidator(_as_format)] = FormatEntry(name="g2vlm")
     """The format decides which keys and shapes a batch has. Give the format's name, or a mapping with `name`
     and the format's own keys."""
@@ -68,15 +69,16 @@ class Recipe(Options):
     on_error: Literal["skip", "raise"] = "skip"
     """What happens when a row or file is damaged. `skip` leaves it out and counts it, and `raise` stops the
     run with an error."""
-    error_budget: Chance = 0.5
-    """With `on_error: skip`, the run stops when more than this fraction of a source's recent samples are
-    damaged."""
+    error_budget: Chance = 0.1
+    """The run stops when it loses more than this fraction of a source, to damage or to the limits of
+    `packing`."""
     accept_truncated: bool = False
     """Whether truncated JPEG and PNG files are decoded as far as their data goes. Otherwise they count as
     damaged."""
-    fillers: Literal["blank", "repeat"] = "blank"
+    fillers: Literal["blank", "repeat"] | None = None
     """The kind of batch that a rank gives when it has no sample for a step. A `blank` batch has no labels and
-    no valid depth. `repeat` repeats a real sample, for losses that are NaN on a blank batch."""
+    no valid depth, and is the default in the format `transformers`. `repeat` repeats a real sample, and is
+    the default in the other built-in formats, whose trainers' losses can be NaN on a blank batch."""
     packing: PackingOptions = PackingOptions()
     """The limits on how much goes into a batch, and how samples are packed into sequences."""
     views: ViewOptions = ViewOptions()

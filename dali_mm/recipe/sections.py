@@ -62,8 +62,8 @@ class PackingOptions(Options):
     `dense` gives a mask for each sample."""
     too_long: Literal["skip", "shrink"] = "skip"
     """What happens to a sample that is over the limit on tokens or pixels. `skip` leaves it out, and `shrink`
-    scales its pictures and videos down until it fits. In the format `transformers` the default is `shrink`,
-    unless the recipe sets `images.size`."""
+    scales its pictures and videos down until it fits. The default is `shrink`, except in the format `tokens`
+    or if the recipe sets `images.size`."""
     strategy: Literal["tight", "balanced", "padded"] = "tight"
     """The packing algorithm. `tight` fills each sequence as far as it can, and `balanced` is nanoVLM's
     algorithm. `padded` does not pack: each sample has its own sequence, and samples of similar length share a

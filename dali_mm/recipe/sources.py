@@ -44,14 +44,13 @@ class CommonSourceKeys(Options):
     def has_urls(self) -> bool:
         """Whether any key of the source holds a URL.
 
-        Of a list in ``path``, only the first entry is checked.
+        Of a list, only the first entry is checked.
         """
         values = [value for _, value in self]
         values += [
             inner_value for value in values if isinstance(value, dict) for inner_value in value.values()
         ]
-        if isinstance(self.path, list | tuple):
-            values += self.path[:1]
+        values += [root for value in values if isinstance(value, list | tuple) for root in value[:1]]
         return any(map(is_url, values))
 
 
@@ -67,8 +66,12 @@ class SourceOptions(CommonSourceKeys):
 
     holdout: Annotated[int | float, BeforeValidator(_as_holdout)] | None = None
     """The number of rows, or the fraction of them, that is held out for validation. Training never sees these
-    rows, and `mode="eval"` gives them. The choice of rows depends only on the data, and a scene is always
-    held out whole."""
+    rows, and `mode="eval"` gives them. A number takes the first rows, and a fraction takes rows from all over
+    the source."""
+    holdout_groups: bool = True
+    """Whether rows that share a picture, a video or a place stay on one side of a holdout, which takes one
+    pass over the rows. If false, each row or scene is chosen by a hash of its own, appending data moves some
+    across the line, and other sources have no say."""
 
 
 class SourceEntry(CommonSourceKeys):

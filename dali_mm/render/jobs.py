@@ -24,7 +24,8 @@ from dali_mm.media.depth import EncodedDepth, encoded_depth_for_graph, read_dept
 from dali_mm.media.depth_files import Stored
 from dali_mm.media.encoding import encode
 from dali_mm.media.frame_cache import read_cached_frames
-from dali_mm.media.jpeg import PlainHeader
+from dali_mm.media.jpeg import PlainHeader, is_jpeg
+from dali_mm.media.jpeg_body import looks_ruined
 from dali_mm.media.rasters import read_raster
 from dali_mm.media.video import read_frames
 from dali_mm.render.host.resample import interleaved, resampled
@@ -175,6 +176,9 @@ def _colour(
     # DALI decodes PNG on the CPU even beside a GPU, and more slowly than the host kernels do.
     if encoded is None or (recipient == "graph" and (png.is_png(data) or _is_too_large(image))):
         return np.ascontiguousarray(decode()), 1, None, None
+    # A GPU's decoder reports no damage, and decoding every file here would slow it to the pace of the CPU.
+    if recipient != "host" and is_jpeg(encoded.data) and looks_ruined(encoded.data, encoded.header):
+        decode()
     return np.frombuffer(encoded.data, np.uint8), encoded.orientation, None, encoded.header
 
 

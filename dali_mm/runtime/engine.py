@@ -62,10 +62,11 @@ class Engine(Generic[_Result]):
         *,
         threads: int,
         prefetch: int,
+        world_size: int,
         on_close: Callable[[], None],
     ) -> None:
         self.on_close = [on_close]
-        self._recipe = recipe
+        self._recipe, self._world_size = recipe, world_size
         self._framer = framer
         self._rows_by_source = rows_by_source
         self._output = output
@@ -100,7 +101,9 @@ class Engine(Generic[_Result]):
 
     def deliver(self, step: FramedStep, result: _Result | None) -> None:
         """Charges the step's faults to the error budget, and prepares its result for the consumer."""
-        self._error_budget = self._error_budget or ErrorBudget(self._recipe, self._rows_by_source)
+        self._error_budget = self._error_budget or ErrorBudget(
+            self._recipe, self._rows_by_source, self._world_size
+        )
         self._error_budget.add_step(step)
         if result is not None:
             self._output.hand_over(result)

@@ -10,6 +10,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from dali_mm.core.batch import Batch
+from dali_mm.core.notice import MIXED_SPLITS
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.position import BEING_COUNTED, Position
 from dali_mm.core.sample import Sample, Source
@@ -19,6 +20,7 @@ from dali_mm.formats.registry import BUILT_IN_FORMATS, open_format
 from dali_mm.geometry.camera import Size
 from dali_mm.plan.framer import Framer
 from dali_mm.plan.planner import Planner
+from dali_mm.plan.probes import Probe
 from dali_mm.plan.resume import Resumption, saved_names, saved_states
 from dali_mm.plan.resume_key import ResumeKey, listed
 from dali_mm.plan.state import SavedState, States, with_kept_values
@@ -60,6 +62,7 @@ class Schedule:
         kept: Mapping[str, Any] | None = None,
     ) -> None:
         self.kept = dict(kept or {})
+        self._probes: dict[Source, Probe] = {}
         recipe = with_kept_values(recipe, self.kept)
         self._is_counted = has_length or recipe.epochs is not None or placement.world_size > 1
         self.placement = placement
@@ -76,15 +79,50 @@ class Schedule:
             and all(entry.kind in BUILT_IN_KINDS for entry in recipe.sources)
             and all(source.can_be_cached for source in sources.values())
         )
-        self.start = start = Position.start(len(sources))
+        self.start = Position.start(len(sources))
         # A run is counted from its start, and again if it is resumed across a change. The ``end`` of a
         # position tells which count applies to it.
         self._counts: dict[int | None, CountTask] = {}
-        self._starts: dict[int | None, Callable[[int], Position]] = {None: lambda rank: start}
-        self._repeats_samples = recipe.fillers == "repeat" or not self.format.has_blank_filler
-        if recipe.fillers == "blank" and self._repeats_samples and "fillers" in recipe.model_fields_set:
+        self._starts: dict[int | None, Callable[[int], Position]] = {}
+        self._begin_loop(0)
+        is_blank = self.format.is_blank_filler_safe if recipe.fillers is None else recipe.fillers == "blank"
+        self._repeats_samples = not (is_blank and self.format.has_blank_filler)
+        if recipe.fillers == "blank" and self._repeats_samples:
             raise RecipeError(f"fillers: format {recipe.format.name!r} has no blank filler, so use 'repeat'")
         self._use(recipe, sources)
+
+    def require_safe_recipe(self) -> None:
+        """Raises ``RecipeError`` if the recipe would train on test data, or on ids that no model knows.
+
+        A run calls this only as it starts, since a state that is loaded before then may keep such settings.
+        """
+        recipe = self.recipe
+        if "tokenizer" not in recipe.model_fields_set and self.format.needs_tokenizer:
+            raise RecipeError(
+                f"tokenizer: format {recipe.format.name!r} needs it. Name your model's, or try the recipe "
+                "out with `tokenizer: bytes`"
+            )
+        for name, source in self.sources.items():
+            for notice in source.notices:
+                if notice.topic == MIXED_SPLITS:
+                    raise RecipeError(f"source {name!r}: {notice.message}")
+
+    def next_loop(self) -> Position:
+        """Returns the start of another loop over a finite run, whose epochs are new ones in training."""
+        if not isinstance(self.recipe, EvaluationRecipe):
+            self._begin_loop(self.start.first_epoch + (self.recipe.epochs or 0))
+        return self.start
+
+    def _begin_loop(self, first_epoch: int) -> None:
+        self.stop_counting()
+        self._counts.clear()
+        self.start = start = Position.start(len(self.start.cursors), first_epoch)
+        self._starts = {None: lambda rank: start}
+
+    def _probe(self, source: Source) -> Probe:
+        if source not in self._probes:
+            self._probes[source] = Probe.of(source)
+        return self._probes[source]
 
     def require_agreement(self) -> None:
         """Raises ``RecipeError`` unless the other processes have the same recipe, seed and data."""
@@ -108,11 +146,18 @@ class Schedule:
             return position.end
         return self._count_from(position).result()
 
+    def is_at_end(self, position: Position) -> bool:
+        """Returns whether a finished count shows that no batch follows the position."""
+        end = self._promised_end(position, waits=False)
+        return end is not None and 0 < end <= position.step
+
     def save(self, position: Position) -> dict[str, Any]:
         """Returns the position as a state for a checkpoint."""
         if position.end == BEING_COUNTED:
             position = replace(position, end=self.end(position))
-        state = SavedState.of(position, self._key, self.placement.rank, self.placement.world_size, self.kept)
+        probes = [*map(self._probe, self.sources.values())]
+        rank, world_size = self.placement.rank, self.placement.world_size
+        state = SavedState.of(position, self._key, rank, world_size, self.kept, probes)
         return state.model_dump(mode="json")
 
     def load(self, states: States, strict: bool = True) -> tuple[Position, list[str]]:
@@ -122,7 +167,7 @@ class Schedule:
         world size, the recipe or the data has changed, all ranks of a process group must call this together.
         """
         saved, placement = saved_states(states), self.placement
-        names = saved_names(saved[0].sources, self._key.sources)
+        names = saved_names(saved[0].sources, self._key.sources, self.sources)
         recipe, sources = _with_saved_names(self.recipe, self.sources, names)
         is_renamed = list(sources.items()) != list(self.sources.items())
         key = ResumeKey(recipe, sources, self.format) if is_renamed else self._key
@@ -132,6 +177,7 @@ class Schedule:
             sources=sources,
             key=key,
             world_size=placement.world_size,
+            probe_of=lambda name: self._probe(sources[name]),
             strict=strict,
         )
         resumption, rank = resumption_from(saved), placement.rank
@@ -145,6 +191,8 @@ class Schedule:
         if resumption.needs_count(rank) and not placement.is_grouped:
             resumption.refuse_missing_ranks(rank)
 
+        if position.first_epoch != self.start.first_epoch:
+            self._begin_loop(position.first_epoch)
         if is_renamed:
             self.stop_counting()
             self._counts.clear()
@@ -202,6 +250,7 @@ class Schedule:
             output,
             threads=self.placement.threads,
             prefetch=prefetch,
+            world_size=self.placement.world_size,
             on_close=self.stop_counting,
         )
 

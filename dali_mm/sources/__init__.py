@@ -1,30 +1,29 @@
 """Opens the sources of a recipe. A source turns each row of a dataset into a ``Sample``."""
 
 from dataclasses import replace
-from functools import partial
 
+from dali_mm.core.notice import MIXED_SPLITS
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.evaluation import EvaluationRecipe, without_augmentation
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sources import SourceOptions
+from dali_mm.sources.energon import energon_split
 from dali_mm.sources.file_notices import file_notices
-from dali_mm.sources.frame_tuples import with_eval_frames
 from dali_mm.sources.geometry_options import GeometryOptions
-from dali_mm.sources.holdout import apply_holdout
 from dali_mm.sources.joined import grouped, joined
 from dali_mm.sources.kinds import KINDS, Content, named_kinds
 from dali_mm.sources.paths import Paths, folders_among, has_wildcards
 from dali_mm.sources.prepared.manifest import is_prepared
 from dali_mm.sources.prepared.source import Prepared
-from dali_mm.sources.row_options import RowOptions
+from dali_mm.sources.row_options import ALL_SPLITS, RowOptions
+from dali_mm.sources.rows.datasets_files import hub_dataset, is_hub_name
 from dali_mm.sources.rows.table import RowSource, names_files
 from dali_mm.sources.sampling_options import holds_rows_out
 from dali_mm.sources.scene_choice import chosen_scenes
 from dali_mm.sources.splits import paths_of_split
-from dali_mm.sources.subset import Limited
-from dali_mm.sources.tokens.unpaired import Unpaired
+from dali_mm.sources.wanted_rows import wanted_rows
 from dali_mm.storage.locations import Location
 
 
@@ -39,6 +38,10 @@ def source_options(recipe: Recipe) -> list[SourceOptions]:
             )
         keys = {key: value for key, value in entry if key != "path" or value is not None}
         options = KINDS[entry.kind].options.parse(keys, f"sources[{index}]")
+        if isinstance(options, RowOptions) and getattr(entry, "split", None) == ALL_SPLITS:
+            options = options.model_copy(
+                update={"split": None} if "split" in type(options).model_fields else {}
+            )
         checked.append(without_augmentation(options) if isinstance(recipe, EvaluationRecipe) else options)
     return checked
 
@@ -65,12 +68,16 @@ def open_sources(recipe: Recipe) -> dict[str, Source]:
     for index, (name, options) in enumerate(zip(recipe.source_names, source_options(recipe), strict=True)):
         # An evaluation recipe omits some sources, so its indexes differ from the user's. Errors use the name.
         paths = Paths(recipe.folder, f"sources[{name!r}]" if is_evaluation else f"sources[{index}]")
+        if isinstance(options, RowOptions) and is_hub_name(options.path, paths):
+            rows = hub_dataset(options.path, options.split, paths)
+            options = options.model_copy(update={"path": rows, "split": None})
         locations = paths.expanded("path", options.path) if names_files(options.path, paths) else None
-        checked.append((name, options, paths, locations))
-    return {
-        name: _wanted_rows(_open(options, paths, locations), options, is_evaluation, paths)
-        for name, options, paths, locations in checked
-    }
+        checked.append((options, paths, locations))
+    opened = [(_open(options, paths, locations), options, paths) for options, paths, locations in checked]
+    for entry, (source, _, _) in zip(recipe.sources, opened, strict=True):
+        if getattr(entry, "split", None) == ALL_SPLITS:
+            source.notices = [notice for notice in source.notices if notice.topic != MIXED_SPLITS]
+    return dict(zip(recipe.source_names, wanted_rows(opened, is_evaluation), strict=True))
 
 
 def _open(options: SourceOptions, paths: Paths, locations: list[Location] | None) -> Source:
@@ -104,25 +111,23 @@ def _open_locations(options: SourceOptions, paths: Paths, locations: list[Locati
         )
     # A source of scenes applies `split` to its folders itself.
     has_scene_folders = kind.content == "scenes" and bool(folders)
-    if isinstance(options, RowOptions) and options.split is not None and not has_scene_folders:
-        locations = paths_of_split(locations, options.split, paths.where)
+    split, notices = options.split if isinstance(options, RowOptions) else None, []
+    if isinstance(options, RowOptions) and not has_scene_folders:
         paths = replace(paths, dataset_folders=tuple(sorted(folders, key=str, reverse=True)))
+        listed = [energon_split(one, split, paths.where) if one in folders else None for one in locations]
+        found = [one for one in listed if one]
+        others = [location for location, one in zip(locations, listed, strict=True) if not one]
+        if others and split is not None:
+            others = paths_of_split(others, split, paths.where)
+        locations = [*others, *(shard for one in found for shard in one.shards)]
+        paths = replace(
+            paths, excluded_rows={key: rows for one in found for key, rows in one.excluded.items()}
+        )
+        notices = [notice for one in found for notice in one.notices]
     groups = grouped(locations, kind.grouping)
     parts = [kind.open(options.model_copy(update={"path": group}), paths) for group in groups]
     source = joined(parts)
     if folders or has_wildcards(options.path):  # Files that are named one by one were chosen on purpose.
         files = [file for part in parts if isinstance(part, RowSource) for file in part.files]
-        has_split = isinstance(options, RowOptions) and options.split is not None
-        source.notices = [*source.notices, *file_notices(files, has_split)]
+        source.notices = [*source.notices, *notices, *file_notices(files, bool(split or notices))]
     return source
-
-
-def _wanted_rows(source: Source, options: SourceOptions, is_evaluation: bool, paths: Paths) -> Source:
-    """Returns the held-out rows for evaluation or the other rows for training, at most ``limit`` of them."""
-    source, where = with_eval_frames(source, options, paths, is_evaluation), paths.where
-    if options.holdout is not None:
-        select_rows = partial(apply_holdout, holdout=options.holdout, is_held_out=is_evaluation, where=where)
-        source = source.with_parts(select_rows) if isinstance(source, Unpaired) else select_rows(source)
-    if options.limit is None or options.limit >= len(source):
-        return source
-    return Limited(source, options.limit, options.subset == "random")

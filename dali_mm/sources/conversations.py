@@ -4,16 +4,17 @@ These hold LLaVA, ShareGPT, OpenAI, Alpaca or similar rows, with any number of i
 in ``dialects/`` each take the keys that they understand out of a row, and the rest is reported.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import CoordinateUnit, ObjectName, Part, Region, Role, Sample, Turn
-from dali_mm.errors import DataError, Reason
-from dali_mm.recipe.options import PathOrUrl, as_several
+from dali_mm.errors import DataError, Reason, RecipeError
+from dali_mm.recipe.options import Roots, as_several
 from dali_mm.sources.dialects.content import NO_AUDIO, ContentReader
 from dali_mm.sources.dialects.listed_media import with_media
 from dali_mm.sources.dialects.media_entries import MediaEntries
@@ -22,6 +23,7 @@ from dali_mm.sources.dialects.objects import with_objects
 from dali_mm.sources.dialects.styles import MESSAGE_KEYS, take_messages
 from dali_mm.sources.dialects.tools import take_tools
 from dali_mm.sources.fields import as_json_data, field
+from dali_mm.sources.media_keys import is_medium, media_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.placeholders import IMAGE, VIDEO, join_text, leftover_placeholders
 from dali_mm.sources.rated import MinRatings, take_rated_turns
@@ -31,6 +33,7 @@ from dali_mm.sources.row_keys import (
     is_empty,
     present,
     refuse_other_objectives,
+    reported_keys,
     take,
     unread_keys,
 )
@@ -43,9 +46,9 @@ _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 class ConversationOptions(KeyOptions):
     """The recipe keys of a source of ``kind: conversations``."""
 
-    media_root: PathOrUrl | None = None
-    """The folder or URL that the media paths inside rows are relative to. By default, files are looked for
-    beside the file of rows, and then beside the recipe."""
+    media_root: Roots | None = None
+    """The folder or URL that the media paths inside rows are relative to, or a list of them. No path leads
+    out of it. By default, files are looked for beside the file of rows, and then beside the recipe."""
     frame_rate: Annotated[float, Field(gt=0, le=1000)] = 2.0
     """The frame rate, in frames per second, of videos that are given as a folder or a list of images."""
     roles: dict[Annotated[str, BeforeValidator(str)], Role] = {}  # noqa: RUF012 - pydantic copies it
@@ -73,7 +76,7 @@ class Conversations(RowSource):
     """A source in which each row is one conversation."""
 
     def __init__(self, options: ConversationOptions, paths: Paths, table: Rows | None = None) -> None:
-        self._options = options
+        self._options, self._where = options, paths.where
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), options.frame_rate)
         self._keys = RowKeys(options)
         own_roles = {name.strip().lower(): role for name, role in options.roles.items()}
@@ -104,6 +107,8 @@ class Conversations(RowSource):
             else:
                 turns = self._turns(unread, MessageReader(reader, self._roles, self._callers, bool(tools)))
                 has_answer = any(map(_teaches, turns))
+        if unread:
+            self._refuse_unread_picture(unread, turns)
         notices += unread_keys(unread, "a row", self._passed_through)
         notices += leftover_placeholders(turns, self._image, self._video)
         return Sample(
@@ -115,6 +120,18 @@ class Conversations(RowSource):
             location="" if has_answer or not self._files else self._files.location_of(row),
             coordinates=self._options.coordinates,
         )
+
+    def _refuse_unread_picture(self, unread: Mapping[str, Any], turns: Sequence[Turn]) -> None:
+        """Raises ``RecipeError`` if a row would be trained without the only picture that it has."""
+        if any(isinstance(part, ImageRef | Clip) for turn in turns for part in turn.parts):
+            return
+        for key in reported_keys(unread, self._passed_through):
+            is_sentence = isinstance(unread[key], str) and " " in unread[key].strip()
+            if not is_sentence and any(map(is_medium, media_of(unread[key], {}))):
+                raise RecipeError(
+                    f"{self._where}: the picture or video under {key!r:.40} is not read. Set "
+                    f"`columns: {{{key!r:.40}: image}}` or `video`, or else `ignore_keys: [{key!r:.40}]`"
+                )
 
     def _turns(self, row: dict[str, Any], reader: MessageReader) -> list[Turn]:
         notices = reader.content.notices

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
-from dali_mm.core.notice import Notice
-from dali_mm.sources.splits import named_for_split
+from dali_mm.core.notice import Notice, mixed_splits
+from dali_mm.sources.splits import HELD_OUT_SPLITS, named_for_split
 from dali_mm.storage.locations import Location
 
 _SHARD = re.compile(r"(.*?)(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)")
-_HELD_OUT_SPLITS = ("validation", "test")
 
 
 def file_notices(files: Sequence[Location], has_split: bool) -> list[Notice]:
@@ -21,26 +20,28 @@ def file_notices(files: Sequence[Location], has_split: bool) -> list[Notice]:
 
 def _mixed_splits(files: Sequence[Location]) -> list[Notice]:
     file_names = [os.path.basename(file) for file in files]
-    folder_names = [os.path.basename(os.path.dirname(file)) for file in files]
+    folders = {os.path.dirname(file) for file in files}
+    # The name of a folder that holds the others says nothing about them.
+    folder_names = sorted(
+        os.path.basename(folder)
+        for folder in folders
+        if not all(f"{other}/".startswith(f"{folder}/") for other in folders)
+    )
     for names in (file_names, folder_names):
         names = list(dict.fromkeys(names))
         training = named_for_split(names, "train")
-        held_out = [name for split in _HELD_OUT_SPLITS for name in named_for_split(names, split)]
+        held_out = [name for split in HELD_OUT_SPLITS for name in named_for_split(names, split)]
         if not training:  # Without a training file to compare with, "web_dev.json" is no sign of a split.
             held_out = [name for name in held_out if _starts_with_split(name)]
         others = training or sorted(set(names).difference(held_out))
         if held_out and others:
-            message = (
-                f"The source reads both {others[0]:.80} and {held_out[0]:.80}, so test or validation rows "
-                "are mixed with training rows. Set `split: train` in the source, or name the files in `path`."
-            )
-            return [Notice("mixed splits", message)]
+            return [mixed_splits(others[0], held_out[0])]
     return []
 
 
 def _starts_with_split(name: str) -> bool:
     first_word = re.split(r"[^a-z]", name.lower())[0]
-    return any(named_for_split([first_word], split) for split in _HELD_OUT_SPLITS)
+    return any(named_for_split([first_word], split) for split in HELD_OUT_SPLITS)
 
 
 def _missing_shards(files: Sequence[Location]) -> list[Notice]:

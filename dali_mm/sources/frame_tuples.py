@@ -11,9 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Sample, Source
 from dali_mm.core.scene import Frame, FrameLabel, Frames, Scene
 from dali_mm.errors import DataError, Reason, RecipeError
@@ -24,7 +21,6 @@ from dali_mm.sources.paths import Paths
 from dali_mm.sources.prepared.scenes import with_scene
 from dali_mm.sources.sampling_options import sampling_of
 from dali_mm.sources.scene_choice import slashed
-from dali_mm.sources.subset import WithoutRows
 from dali_mm.storage.files import read_text
 from dali_mm.util.seeds import digest
 
@@ -36,30 +32,17 @@ class FrameTuple(NamedTuple):
     frames: tuple[str, ...]
 
 
-def with_eval_frames(source: Source, options: SourceOptions, paths: Paths, is_evaluation: bool) -> Source:
-    """Returns the tuples of the source's ``eval_frames`` for evaluation, or its other scenes for training.
-
-    A source without that key is returned as it is.
-    """
+def eval_frames(source: Source, options: SourceOptions, paths: Paths) -> "FrameTuples | None":
+    """Returns the tuples of the source's ``eval_frames``, or None if it lacks that key."""
     if (path := sampling_of(options).eval_frames) is None or source.sample_without_scene is None:
-        return source
+        return None
     where = f"{paths.where}.eval_frames"
     if options.holdout is not None:
         raise RecipeError(f"{where}: it chooses the scenes that are held out, so remove `holdout`")
     path = paths.existing("eval_frames", path)
     tuples = read_frame_tuples(path)
     rows = _rows_of_scenes(source.scene_names() or [], tuples, f"{where}: {path}")
-    if is_evaluation:
-        return FrameTuples(source, tuples, rows, path)
-    if len(set(rows)) < len(source):
-        return WithoutRows(source, np.unique(rows))
-    if options.weight or options.mandatory:
-        message = (
-            f"{path} names every scene of the source, so none is held out from training. If the source is "
-            "only for evaluation, give it `weight: 0` in the recipe for training."
-        )
-        source.notices = (*source.notices, Notice("training on the scenes of eval_frames", message))
-    return source
+    return FrameTuples(source, tuples, rows, path)
 
 
 def read_frame_tuples(path: Path) -> list[FrameTuple]:
@@ -77,7 +60,7 @@ class FrameTuples(Source):
     """A source in which each row is one tuple: a scene that has only the named frames, in their order."""
 
     def __init__(self, scenes: Source, tuples: Sequence[FrameTuple], rows: Sequence[int], path: Path) -> None:
-        self._scenes, self._tuples, self._rows, self._path = scenes, tuples, rows, path
+        self._scenes, self._tuples, self.scene_rows, self._path = scenes, tuples, rows, path
         self.blocks = [len(tuples)]
         self.fingerprint = scenes.fingerprint and f"{scenes.fingerprint} tuples {digest(tuples):016x}"
         self.sample_without_scene, self.notices = scenes.sample_without_scene, scenes.notices
@@ -89,7 +72,7 @@ class FrameTuples(Source):
 
     def sample(self, row: int) -> Sample:
         """Returns a tuple's sample. Raises ``DataError`` if its scene lacks one of its frames."""
-        sample = self._scenes.sample(self._rows[row])
+        sample = self._scenes.sample(self.scene_rows[row])
         scene = sample.geometry
         assert isinstance(scene, Scene)
         labels = [scene.frames.label(index) for index in range(len(scene.frames))]

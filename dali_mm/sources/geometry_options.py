@@ -46,8 +46,8 @@ class GeometryOptions(SamplingOptions, RowOptions):
     """The recipe keys of every source whose rows have posed frames."""
 
     dataset: Annotated[str, AfterValidator(_as_dataset)] | None = None
-    """The dataset's name, which batches carry exactly as it is written here. Some losses depend on it. The
-    default is the name of the layout."""
+    """The dataset's name, which batches carry. G2VLM and Pi3 get their own spelling of a name that their
+    losses look up. The default is the name of the layout or of its preset."""
     scenes: Annotated[tuple[str, ...], BeforeValidator(_as_names)] | None = None
     """Restricts the source to some of its scenes. Give a file that lists their names, a pattern such as
     `scene00*`, or a list of names, patterns and such files."""
@@ -75,7 +75,8 @@ class GeometryOptions(SamplingOptions, RowOptions):
     distance from the camera's centre. The default comes from the layout."""
     depth_invalid: _Values | None = None
     """The stored values that mean that a pixel has no depth. Zero, negative and non-finite values always mean
-    that. The default comes from the layout."""
+    that, and so does [saturated depth](geometry.md#saturated-depth) unless this is `[]`. The default comes
+    from the layout."""
     depth_far: Annotated[float, Field(ge=0, le=1e30)] | None = None
     """Depth of this many metres or more is masked as invalid, and 0 means no limit. The default comes from
     the layout."""
@@ -112,5 +113,9 @@ class GeometryOptions(SamplingOptions, RowOptions):
             far = self.depth_far or float("inf")
         percentile = default.percentile if self.depth_percentile is None else self.depth_percentile
         return replace(
-            default, invalid=invalid, far=far, percentile=None if percentile == 100 else percentile
+            default,
+            masks_saturation=self.depth_invalid != (),
+            invalid=invalid,
+            far=far,
+            percentile=None if percentile == 100 else percentile,
         )

@@ -1,6 +1,6 @@
 """Joins all the files and folders that a source's ``path`` names into one source."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate, groupby
 
@@ -69,6 +69,8 @@ class Joined(Source):
         self.stray_folders = [stray for part in parts for stray in part.stray_folders]
         self.notices = [notice for part in parts for notice in part.notices]
         self.has_transform = parts[0].has_transform
+        self.has_shared_keys = any(part.has_shared_keys for part in parts)
+        self.contents = all(part.contents for part in parts) and digest([part.contents for part in parts])
         self.is_indexed = all(part.is_indexed for part in parts)
 
     def sample(self, row: int) -> Sample:
@@ -76,17 +78,22 @@ class Joined(Source):
         index = bisect_right(self._starts, row) - 1
         return self._parts[index].sample(row - self._starts[index])
 
-    def fingerprint_of_first(self, rows: int) -> str:
-        """Returns the fingerprint from before rows were appended, or an empty string if it is unknown."""
-        if rows > len(self) or len({part.reads_whole_blocks for part in self._parts}) > 1:
-            return ""
-        whole_parts = bisect_right(self._starts, rows) - 1
-        fingerprints = [part.fingerprint for part in self._parts[:whole_parts]]
-        if rows_in_part := rows - self._starts[whole_parts]:
-            fingerprints.append(self._parts[whole_parts].fingerprint_of_first(rows_in_part))
-        if not all(fingerprints):
-            return ""
-        return fingerprints[0] if len(fingerprints) == 1 else f"{digest(*fingerprints):016x}"
+    def shared_keys(self, row: int) -> Sequence[str]:
+        """Returns the keys of a row."""
+        index = bisect_right(self._starts, row) - 1
+        return self._parts[index].shared_keys(row - self._starts[index])
+
+    def earlier_fingerprints(self, rows: int) -> list[str]:
+        """Returns the fingerprints from before parts were added, or rows appended to the last one."""
+        if not (self.fingerprint and rows <= len(self)):
+            return []
+        if len({part.reads_whole_blocks for part in self._parts}) > 1:
+            return []
+        index = bisect_left(self._starts, rows) - 1
+        before = [part.fingerprint for part in self._parts[:index]]
+        part, rows_in_part = self._parts[index], rows - self._starts[index]
+        lasts = [*part.earlier_fingerprints(rows_in_part), *[part.fingerprint] * (rows_in_part == len(part))]
+        return [f"{digest(*before, last):016x}" if before else last for last in lasts]
 
     def scene_names(self) -> list[str] | None:
         """Returns the scene of each row, or None if any part has no scenes."""

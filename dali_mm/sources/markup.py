@@ -16,7 +16,7 @@ from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Part, Sample, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
-from dali_mm.recipe.options import PathOrUrl, is_url, unknown
+from dali_mm.recipe.options import PathOrUrl, Roots, is_url, unknown
 from dali_mm.sources.candidates import candidate_frames
 from dali_mm.sources.clips import listed_clip
 from dali_mm.sources.fields import field
@@ -25,7 +25,7 @@ from dali_mm.sources.placeholders import IMAGE, join_text, leftover_placeholders
 from dali_mm.sources.row_keys import KeyOptions, RowKeys, refuse_other_objectives, unread_keys
 from dali_mm.sources.row_media import decoded_blob
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
-from dali_mm.storage.locations import Location, locate
+from dali_mm.storage.locations import Confined, Location, locate
 from dali_mm.util.parsing import parse_json
 
 _Medium = TypeVar("_Medium", bound=ImageRef | Clip)
@@ -45,9 +45,10 @@ class MarkupOptions(KeyOptions):
 
     field: str = "text"
     """The name of the field that holds a row's text. A row may also be a bare string."""
-    media_root: PathOrUrl | None = None
-    """The folder or URL that the local paths inside rows are relative to. By default, files are looked for
-    beside the file of rows, and then beside the recipe. The working directory is always tried last."""
+    media_root: Roots | None = None
+    """The folder or URL that the local paths inside rows are relative to, or a list of them. No path leads
+    out of it. By default, files are looked for beside the file of rows, and then beside the recipe. The
+    working directory is always tried last."""
     object_store: PathOrUrl | None = None
     """The URL that the paths of elements with `source: cos` are relative to, unless they name a
     `cos_bucket`."""
@@ -102,7 +103,8 @@ class MarkupParser:
 
         self._options, self._keys = options, RowKeys(options)
         self._cache = from_recipe(options.frame_cache)
-        self._roots = tuple(dict.fromkeys([*paths.media_roots(options.media_root, options.path), Path.cwd()]))
+        roots = paths.media_roots(options.media_root, options.path)
+        self._roots = roots if isinstance(roots, Confined) else tuple(dict.fromkeys([*roots, Path.cwd()]))
         self._stores = {name: from_recipe(url) for name, url in options.buckets.items()}
         self._stores[""] = from_recipe(options.object_store)
 
@@ -195,4 +197,4 @@ class MarkupParser:
             raise DataError(
                 f"{path}: the file is in an object store, but the source's {cause}", Reason.UNSUPPORTED
             )
-        return Blob(locate(path, [store]))
+        return Blob(locate(path, Confined([store])))

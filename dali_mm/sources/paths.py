@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from braceexpand import braceexpand
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import as_location, is_url
 from dali_mm.sources.rows.parquet_file import RowGroups
-from dali_mm.storage.locations import Location, kind_of
+from dali_mm.storage.locations import Confined, Location, kind_of
 from dali_mm.storage.remote import is_http, matching_urls
 from dali_mm.util.threads import FETCHERS, Workers
 
@@ -46,6 +46,8 @@ class Paths:
     """The source's position in the recipe, such as ``sources[0]``, for error messages."""
     dataset_folders: tuple[Location, ...] = ()
     """The folders that the recipe named, when ``split`` has chosen files below them."""
+    excluded_rows: Mapping[Location, Collection[int]] = field(default_factory=dict)
+    """The numbers of the rows that the dataset's own description leaves out of each file."""
     row_groups: RowGroups = field(default_factory=RowGroups)
     """One cache for all Parquet files of the source, so that its memory does not grow with their number."""
 
@@ -94,14 +96,15 @@ class Paths:
             return list(urls)
         return [pattern] if kind_of(pattern) else []
 
-    def media_roots(self, media_root: Location | None, rows_path: Any) -> tuple[Location, ...]:
+    def media_roots(self, media_root: Any, rows_path: Any) -> tuple[Location, ...]:
         """Returns the folders in which to look for the files that rows name, in order.
 
-        If ``media_root`` is set, it is the only one. Otherwise they are the folder of the rows, any of
-        ``dataset_folders`` above it, and the recipe's folder.
+        If ``media_root`` is set, no path leads out of its folders. Otherwise they are the folder of the rows,
+        any of ``dataset_folders`` above it, and for local rows the recipe's folder.
         """
         if media_root is not None:
-            return (media_root if is_url(media_root) else self.existing("media_root", media_root),)
+            roots = media_root if isinstance(media_root, tuple) else [media_root]
+            return Confined(root if is_url(root) else self.existing("media_root", root) for root in roots)
         if not isinstance(rows_path, Location | Several):
             return (self.folder,)
         first = self.expanded("path", rows_path)[0]
@@ -109,6 +112,8 @@ class Paths:
         folders_above = [
             folder for folder in self.dataset_folders if f"{first}".startswith(f"{folder}".rstrip("/") + "/")
         ]
+        if is_url(first):
+            return Confined(dict.fromkeys([rows_folder, *folders_above]))
         return tuple(dict.fromkeys([rows_folder, *folders_above, self.folder]))
 
     def _full(self, name: str) -> Path:

@@ -12,6 +12,17 @@ _NUMBERED = {
     "image": re.compile(r"<\|?(?i:image|img)[ _-]?(\d{1,4})\|?>"),
     "video": re.compile(r"<\|?(?i:video)[ _-]?(\d{1,4})\|?>"),
 }
+_OF_MODELS = {
+    "image": re.compile(
+        r"<\|vision_start\|>(?:<\|image_pad\|>)+<\|vision_end\|>|<\|begin_of_image\|>(?:<\|image\|>)+<\|end_of_image\|>"
+        r"|<\|image_pad\|>|<\|image\|>|<start_of_image>|\[IMG\]"
+    ),
+    "video": re.compile(
+        r"<\|vision_start\|>(?:<\|video_pad\|>)+<\|vision_end\|>|<\|begin_of_video\|><\|video\|><\|end_of_video\|>"
+        r"|<\|video_pad\|>|<\|video\|>"
+    ),
+}
+"""What the chat templates of Qwen-VL, GLM, Gemma and Mistral write for a picture or a video."""
 _LIKE_A_PLACEHOLDER = re.compile(
     r"<\|?(?i:image|img|video|audio|pic|picture|photo)(?:[ _-]?\d{1,4})?\|?>|\[(?i:image|img)\d{0,4}\]"
     r"|<ref-object>|<bbox>"
@@ -86,6 +97,13 @@ class Placeholder:
         """Returns the turns with every placeholder replaced by the next of ``parts``, which are as many."""
         remaining = list(reversed(parts))
         return [replace(turn, parts=self._fill(turn.parts, remaining)) for turn in turns]
+
+    def from_models_spellings(self, turns: list[Turn], count: int) -> list[Turn]:
+        """Returns the turns with plain placeholders, if a model's spelling marks each of ``count`` media."""
+        if not count or self.count(turns):
+            return turns
+        replaced = with_prompts_changed(turns, lambda text: _OF_MODELS[self.medium].sub(self.text, text))
+        return replaced if self.count(replaced) == count else turns
 
     def without_numbers(self, turns: list[Turn], count: int) -> tuple[list[Turn], Sequence[int]]:
         """Replaces numbered placeholders such as ``<image 2>`` by plain ones, in a row with ``count`` media.

@@ -13,8 +13,8 @@ from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import unknown
 from dali_mm.sources.kinds import BUILT_IN_KINDS, KINDS, Content, Kind
 from dali_mm.sources.paths import Paths
+from dali_mm.sources.rows.digests import file_digest
 from dali_mm.sources.rows.sequence import SequenceTable
-from dali_mm.sources.rows.table import file_digest
 from dali_mm.storage.locations import kind_of
 
 _Opener = TypeVar("_Opener", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ _RESERVED_KEYS = frozenset(
     {"kind", "path", "name", "weight", "mandatory", "repeat", "limit", "subset", "media_root", "frame_rate"}
     | {"roles", "image_placeholder", "video_placeholder", "ignore_audio", "min_ratings", "field", "buckets"}
     | {"object_store", "frame_choice", "frame_cache", "min_side", "bad_element", "as_stored", "documents"}
-    | {"keywords", "where"}
+    | {"keywords", "where", "holdout", "holdout_groups", "eval_frames"}
     | {
         "pose_direction",
         "axes",
@@ -63,6 +63,11 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
     base_options, reader = forms[form]
 
     def register(opener: _Opener) -> _Opener:
+        if "holdout" in list(inspect.signature(opener).parameters)[1:]:
+            raise RecipeError(
+                f"register_source: kind {kind!r} has an argument `holdout`, but dali-mm applies that key "
+                "itself, so that training and validation differ; rename the argument"
+            )
         # Overriding a field with a class variable turns its key into an extra key, which the opener receives.
         keys = _keys_of(opener, base_options.model_fields)
         if form == "tokens":

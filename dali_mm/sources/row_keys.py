@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from dali_mm.core.notice import Notice
-from dali_mm.errors import DataError, Reason
+from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import as_several
 from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.members import CaptionTurns
@@ -27,6 +27,8 @@ _PREFERENCE_KEYS = frozenset(
     | {"rejected_messages", "rejected_images", "rejected_videos", "positive_messages", "negative_messages"}
 )
 _VERDICT_KEYS = frozenset({"label", "kto_tag"})
+_JUDGED_KEYS = frozenset({"completion", "messages", "conversations", "response", "output"})
+"""The keys beside which TRL and ms-swift have a verdict as ``label``."""
 _WEIGHT_KEYS = frozenset({"loss_weight", "loss_scale"})
 _MOST_REPORTED_KEYS = 16
 
@@ -113,21 +115,26 @@ def take(fields: dict[str, Any], names: Iterable[str]) -> Any:
     return taken
 
 
-def unread_keys(fields: Mapping[str, Any], holder: str, read: Collection[str] = ()) -> list[Notice]:
-    """Returns a notice for each key that holds something, unless it is harmless or among ``read``.
-
-    ``holder`` says what the keys belong to, as in "a row".
-    """
-    if not fields:
-        return []
-    keys = [
-        f"{key!s:.40}"
+def reported_keys(fields: Mapping[str, Any], read: Collection[str]) -> list[str]:
+    """Returns the keys that hold something, unless they are harmless or among ``read``."""
+    return [
+        key
         for key, value in fields.items()
         if key not in read
         and key not in _HARMLESS_KEYS
         and not is_empty(value)
         and not isinstance(value, CaptionTurns)
     ]
+
+
+def unread_keys(fields: Mapping[str, Any], holder: str, read: Collection[str] = ()) -> list[Notice]:
+    """Returns a notice for each of the ``reported_keys``.
+
+    ``holder`` says what the keys belong to, as in "a row".
+    """
+    if not fields:
+        return []
+    keys = [f"{key!s:.40}" for key in reported_keys(fields, read)]
     return [
         Notice(
             f"unread key {key!r}",
@@ -139,15 +146,24 @@ def unread_keys(fields: Mapping[str, Any], holder: str, read: Collection[str] = 
 
 
 def refuse_other_objectives(row: Mapping[str, Any], read: Collection[str] = ()) -> None:
-    """Raises ``DataError`` if a key outside ``read`` says that the row is not a plain example to imitate."""
+    """Raises if a key outside ``read`` says that the row is not a plain example to imitate.
+
+    Preference data refuses the whole source, since leaving some of its rows out would skew the rest.
+    """
     for key, value in row.items():
         if key in _PREFERENCE_KEYS and not (is_empty(value) or isinstance(value, bool)):
-            cause = f"its {key!r} makes the row preference data, which is not supported"
+            cause = f"a row's {key!r} makes the source preference data"
         elif key in _VERDICT_KEYS and isinstance(value, bool | str) and str(value).lower() == "false":
-            cause = f"its {key!r} marks a rejected answer, and preference data is not supported"
-        elif key in _WEIGHT_KEYS and isinstance(value, int | float) and value != 1:
+            if key == "label" and _JUDGED_KEYS.isdisjoint(row):
+                continue  # It is the class of a question.
+            cause = f"a row's {key!r} is false, which marks a rejected answer in preference data"
+        elif key in _WEIGHT_KEYS and isinstance(value, int | float) and value != 1 and key not in read:
             cause = f"its {key!r} is {value!r:.20}, but loss weights for whole rows are not supported"
+            raise DataError(f"{cause} (`ignore_keys` uses the row without that key)", Reason.UNSUPPORTED)
         else:
             continue
         if key not in read:
-            raise DataError(f"{cause} (`ignore_keys` uses the row without that key)", Reason.UNSUPPORTED)
+            raise RecipeError(
+                f"{cause}, which is not supported. Choose the rows and answers to imitate with a "
+                f"`transform`, or use all without that key with `ignore_keys: [{key}]`"
+            )

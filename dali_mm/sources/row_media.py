@@ -23,7 +23,7 @@ MEDIA_KEYS = ("bytes", "image", "image_url", "video", "video_url", "url", "path"
 """The keys under which an object in a row may hold its file, in the order in which they are tried."""
 _MAY_BE_ANIMATED = (".png", ".webp", ".avif", ".gif")
 _BASE64_START = re.compile(r"[\w+/-]{32}", re.ASCII)
-_FILE_SIGNATURE = re.compile(
+FILE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF|BM....\0\0\0\0|II\*\0|MM\0\*|P[56]\s"
     rb"|....ftyp|....jP  |\x1a\x45\xdf\xa3",
     re.DOTALL,
@@ -101,7 +101,7 @@ class RowMedia:
 def is_bare_base64(text: str) -> bool:
     """Returns whether a text is not a path, but the base64 of a picture or a video."""
     start = _BASE64_START.match(text)
-    return bool(start and "." not in text and _FILE_SIGNATURE.match(base64.b64decode(start[0], b"-_")))
+    return bool(start and "." not in text and FILE_SIGNATURE.match(base64.b64decode(start[0], b"-_")))
 
 
 def decoded_blob(text: str, what: str) -> Blob:
@@ -126,7 +126,7 @@ def _encoded(image: Image.Image) -> bytes:
         if (transpose := UPRIGHT.get(orientation(image))) is not None:
             image = image.transpose(transpose)
         if image.mode != "RGB" or image.has_transparency_data:
-            image = to_rgb_on_white(image.convert("RGB") if image.mode in ("I", "F") else image)
+            image = to_rgb_on_white(image)
         file.seek(len(as_ppm(image.size, b"")) + 3 * image.width * image.height - 1)
         file.write(b"\0")  # A buffer that grows as it is written would be copied many times.
         file.seek(0)

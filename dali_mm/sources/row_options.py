@@ -11,6 +11,9 @@ from dali_mm.recipe.options import unknown
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.fields import present_fields
 
+ALL_SPLITS = "all"
+"""The ``split`` that reads training and test data together."""
+
 RowFunction = Callable[..., Mapping[str, Any] | None]
 _Function = TypeVar("_Function", bound=RowFunction)
 
@@ -41,7 +44,8 @@ class RowOptions(SourceOptions):
     """The recipe keys of every source that reads rows."""
 
     split: Annotated[str, Field(min_length=1)] | None = None
-    """Reads only this one of the dataset's own splits, such as `train` or `validation`."""
+    """Reads only this one of the dataset's own splits, such as `train` or `validation`. A source with
+    training and test data needs this key, and `all` reads both."""
     transform: str | RowFunction | None = None
     """Your function that converts each raw row to a row of this kind. Give the name under which it was
     registered with `register_transform`. A recipe that is a dict may also hold the function itself."""

@@ -51,7 +51,10 @@ def read_scene_names(
         return list(names())
     cache_key = f"scenes of {type(source).__name__} {source.fingerprint}"
     stored = cached_array(
-        cache_key, (len(source), keys and (keys.columns, keys.ignore_keys)), np.uint8, encoded
+        cache_key,
+        (len(source), source.contents, keys and (keys.columns, keys.ignore_keys)),
+        np.uint8,
+        encoded,
     )
     return stored.tobytes().decode(errors="surrogatepass").split("\0")
 
@@ -101,7 +104,7 @@ def read_scene_list(path: Path) -> list[str]:
     return [line for line in lines if line]
 
 
-def matching_scenes(names: Sequence[str], wanted: Sequence[str], where: str) -> set[str]:
+def matching_scenes(names: Sequence[str], wanted: Sequence[str], where: str, warns: bool = True) -> set[str]:
     """Returns the scene names that match any entry of ``wanted``. Entries may have wildcards.
 
     An entry may name a scene by its whole path, by its own folder, or by a folder above it. An entry that
@@ -130,7 +133,7 @@ def matching_scenes(names: Sequence[str], wanted: Sequence[str], where: str) -> 
             f"{where}: the list names none of the source's scenes. It asks for {list(wanted[:3])!r:.120}, "
             f"but the scenes have names such as {next(filter(None, names), '')!r:.80}"
         )
-    if unmatched:
+    if unmatched and warns:
         message = "%s: %d of its %d entries match no scene of the source, such as %.80r"
         _log.warning(message, where, len(unmatched), len(wanted), unmatched[0])
     return kept

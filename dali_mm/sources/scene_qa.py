@@ -15,7 +15,7 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
 from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
-from dali_mm.recipe.options import PathOrUrl, unknown
+from dali_mm.recipe.options import Roots, unknown
 from dali_mm.sources.annotations import annotations_by_frame
 from dali_mm.sources.fields import field, text_of
 from dali_mm.sources.geometry_options import GeometryOptions
@@ -56,8 +56,9 @@ _DATASETS = {
 class PosedRowOptions(GeometryOptions):
     """The recipe keys of a source whose rows list their own posed frames."""
 
-    media_root: PathOrUrl | None = None
-    """The folder or URL that the paths inside rows are relative to. By default, files are looked for beside
+    media_root: Roots | None = None
+    """The folder or URL that the paths inside rows are relative to, or a list of them. No path leads out
+    of it. By default, files are looked for beside
     the file of rows, and then beside the recipe."""
 
 
@@ -72,6 +73,7 @@ class SceneQA(RowSource):
         self._options, self._keys = options, RowKeys(options)
         self._roots = paths.media_roots(options.media_root, options.path)
         super().__init__(table or open_rows(options.path, paths, all_members=True), options, paths)
+        self.has_shared_keys = False  # Rows that share a frame share its scene.
 
     def sample(self, row: int) -> Sample:
         """Returns a user turn with the posed frames, the marked images and the question, then the answer."""

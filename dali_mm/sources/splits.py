@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from dali_mm.errors import RecipeError
 from dali_mm.sources.paths import folders_among
-from dali_mm.sources.rows.table import of_one_format
+from dali_mm.sources.rows.folders import all_rows_among, of_one_format
 from dali_mm.storage.locations import Location, folders_in, inside, names_in
+
+HELD_OUT_SPLITS = ("validation", "test")
 
 _SYNONYMS = (
     ("train", "training"),
@@ -61,7 +63,8 @@ def _split_of_folder(folder: Location, split: str) -> list[Location]:
     If ``folder`` has neither, its ``data`` subfolder is searched, where the Hub usually keeps the files.
     """
     subfolders = folders_in(folder)
-    names = of_one_format(named_for_split(names_in(folder), split)) or named_for_split(subfolders, split)
+    own_folders = named_for_split(subfolders, split)
+    names = all_rows_among(folder, named_for_split(names_in(folder), split), own_folders) or own_folders
     if not names and "data" in subfolders:
         return _split_of_folder(inside(folder, "data"), split)
     return [inside(folder, name) for name in names]

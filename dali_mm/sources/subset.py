@@ -1,6 +1,7 @@
 """Sources that give only some rows of another source."""
 
 from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -25,6 +26,7 @@ class _Part(Source):
             whole.sample_without_scene,
         )
         self.reads_whole_blocks, self.has_transform = whole.reads_whole_blocks, whole.has_transform
+        self.contents = whole.contents
 
     @property
     def can_be_cached(self) -> bool:
@@ -87,6 +89,7 @@ class WithoutRows(_Part):
 
     def __init__(self, whole: Source, rows: RowNumbers) -> None:
         super().__init__(whole)
+        self._rows = rows
         self._kept_before_each = rows - np.arange(len(rows))
         kept = np.array(whole.blocks) - self._rows_in_each_block(rows)
         self.blocks = [count for count in kept.tolist() if count]
@@ -96,12 +99,28 @@ class WithoutRows(_Part):
         """Returns the number, in the whole source, of the subset's row at ``index``."""
         return index + int(self._kept_before_each.searchsorted(index, side="right"))
 
+    def earlier_fingerprints(self, rows: int) -> Iterator[str]:
+        """Yields those of the whole source's beginnings that have so many rows beside those left out."""
+        if rows <= len(self):
+            for count in range(self.row_at(rows - 1) + 1, self.row_at(rows) + 1):
+                left_out = digest(self._rows[: count - rows].tobytes())
+                for fingerprint in self._whole.earlier_fingerprints(count):
+                    yield f"{fingerprint} without {left_out:016x}"
+
 
 class Renumbered(OnlyRows):
     """The given rows of a source, numbered from 0 as if the source held no others.
 
     Prepared shards store the rows under these new numbers too.
     """
+
+    def __init__(self, whole: Source, rows: RowNumbers) -> None:
+        super().__init__(whole, rows)
+        self.has_shared_keys = whole.has_shared_keys
+
+    def shared_keys(self, row: int) -> Sequence[str]:
+        """Returns the keys of a renumbered row."""
+        return self._whole.shared_keys(int(self._rows[row]))
 
     def row_at(self, index: int) -> int:
         """Returns ``index``, because the rows are numbered from 0."""

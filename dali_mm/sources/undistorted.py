@@ -1,10 +1,17 @@
 """Turns a frame that was taken through a lens into the frame of a pinhole camera."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from dali_mm.core.scene import Frame
 from dali_mm.errors import DataError
+from dali_mm.geometry.lens import Lens
 from dali_mm.geometry.undistortion import widest_undistortion
+
+NOTABLE_DISTORTION = 0.1
+"""A lens that moves no point by so many pixels counts as a pinhole."""
+
+_largest_shift = lru_cache(4096)(Lens.largest_shift)
 
 
 def undistorted(frame: Frame) -> Frame:
@@ -14,6 +21,8 @@ def undistorted(frame: Frame) -> Frame:
     """
     if frame.lens is None:
         return frame
+    if _largest_shift(frame.lens, frame.camera) < NOTABLE_DISTORTION:
+        return replace(frame, lens=None)
     try:
         planned = widest_undistortion(frame.camera, frame.lens)
     except DataError as error:

@@ -5,7 +5,9 @@ The cache is disposable: losing an index, or the whole folder, costs only the ti
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from dali_mm.storage.writing import atomic_write
 from dali_mm.util.seeds import digest
 
 INDEX_VERSION = 1
+
+_UNUSED_SECONDS = 24 * 3600
 
 
 def cache_folder() -> Path:
@@ -43,7 +47,8 @@ def cached_array(
 ) -> NDArray[Any]:
     """Returns the flat array whose pieces ``build`` yields, memory-mapped from the cache.
 
-    The array is built once for each ``stamp``, and replaces what ``owner`` had cached for other stamps. If
+    The array is built once for each ``stamp``, and what ``owner`` has cached for other stamps goes once
+    nobody has used it for a day. Another machine that shares the cache may see other stamps. If
     the cache cannot be used, the array is built in memory. The cached file holds the values and then their
     count as a uint64, which reveals a truncated file.
     """
@@ -51,11 +56,19 @@ def cached_array(
     try:
         if not _is_complete(path, dtype):
             _write(path, (piece.astype(dtype, copy=False) for piece in build()))
-            for stale in set(path.parent.iterdir()) - {path}:
-                stale.unlink(missing_ok=True)
+            _remove_unused(path.parent)
+        else:
+            with suppress(OSError):
+                os.utime(path)
         return _mapped(path, dtype)
     except OSError:
         return np.concatenate([np.empty(0, dtype), *(piece.ravel() for piece in build())], dtype=dtype)
+
+
+def store_array(owner: Path | str, stamp: object, array: NDArray[Any]) -> None:
+    """Caches an array in place of any for this owner and stamp, if the cache can be written."""
+    with suppress(OSError):
+        _write(_file_of(owner, stamp), [array])
 
 
 def find_array(owner: Path | str, stamp: object, dtype: DTypeLike) -> NDArray[Any] | None:
@@ -70,6 +83,13 @@ def find_array(owner: Path | str, stamp: object, dtype: DTypeLike) -> NDArray[An
 def forget(owner: Path | str) -> None:
     """Removes everything that is cached for ``owner``."""
     shutil.rmtree(_folder_of(owner), ignore_errors=True)
+
+
+def _remove_unused(folder: Path) -> None:
+    for file in folder.iterdir():
+        with suppress(OSError):
+            if time.time() - file.stat().st_mtime > _UNUSED_SECONDS:
+                file.unlink()
 
 
 def _folder_of(owner: Path | str) -> Path:

@@ -28,6 +28,12 @@ _INVALID_OBJECT_NAME = re.compile("[\\0-\\x1f\\ud800-\\udfff]|^.{1000}")
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "blob_id")
 
 
+class Confined(tuple[Location, ...]):
+    """Roots that the paths in rows cannot lead out of. A link inside them may."""
+
+    __slots__ = ()
+
+
 def kind_of(location: Location) -> str | None:
     """Returns ``"file"`` or ``"directory"``, or None if nothing exists at the location."""
     if not is_url(location):
@@ -140,7 +146,7 @@ def inside(folder: Location, name: str) -> Location:
 def locate(path: str, roots: Sequence[Location]) -> str:
     """Returns the location of a path that a row names, under the first of ``roots`` that contains it.
 
-    A row cannot name a URL, or a path that leads out of a remote root.
+    A row cannot name a URL, or a path that leads out of a remote or ``Confined`` root.
     """
     path = path.removeprefix("file://")
     slashed = path.replace("\\", "/")
@@ -148,15 +154,35 @@ def locate(path: str, roots: Sequence[Location]) -> str:
         raise DataError(f"{path:.200}: URLs in rows are not fetched; see media_root", Reason.UNSUPPORTED)
     # macOS may store a name in another Unicode normal form than the row uses.
     spellings = dict.fromkeys([path, slashed, normalize("NFC", slashed), normalize("NFD", slashed)])
+    has_left = False
     for root in roots:
         for spelling in spellings:
             if not is_url(root):
                 candidate = os.path.join(root, spelling)
+                if isinstance(roots, Confined) and (spelling.startswith("/") or ".." in spelling):
+                    candidate = os.path.normpath(candidate)
+                    if not _is_inside(candidate, roots):
+                        has_left = True
+                        continue
             elif ".." in spelling.split("/") or "::" in spelling or _INVALID_OBJECT_NAME.search(spelling):
                 continue  # "::" is refused because fsspec chains URLs with it.
             else:
                 candidate = str(inside(root, spelling.removeprefix("./").lstrip("/")))
             if kind_of(candidate):
                 return candidate
-    where = "" if os.path.isabs(path) else f" in {' or '.join(map(str, roots))}; is media_root right?"
+    if has_left:
+        cause = "it leads out of media_root, which may list several folders"
+        raise DataError(f"{path}: {cause}", Reason.UNSUPPORTED)
+    where = (
+        ""
+        if os.path.isabs(path) and not is_url(roots[0])
+        else f" in {' or '.join(map(str, roots))}; is media_root right?"
+    )
     raise DataError(f"{path}: no such file{where}", Reason.MISSING_FILE)
+
+
+def _is_inside(path: str, roots: Sequence[Location]) -> bool:
+    folders = [
+        form(root) for root in roots if not is_url(root) for form in (os.path.abspath, os.path.realpath)
+    ]
+    return any(Path(form).is_relative_to(one) for form in (path, os.path.realpath(path)) for one in folders)

@@ -23,12 +23,16 @@ from dali_mm.util.threads import Workers, own_thread
 _MAX_REQUEST_BYTES = 1 << 25
 
 _MAX_CONNECTIONS = 1024
+_MAX_KNOWN_SIZES = 1 << 16
+_REFUSALS = (400, 401, 403, 405, 416, 451)
 _HUB = "hf://"
 _stores: dict[object, Any] = {}
 """The clients of each process. A fork must not drop its parent's, since that would close their
 connections."""
 _listing_locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
 _hosts_that_answered: set[str] = set()
+_sizes: dict[str, int] = {}
+"""The sizes of the latest files, against which a reply is checked."""
 
 
 def is_http(url: object) -> bool:
@@ -69,7 +73,30 @@ def call_file_system(url: str, request: str, **arguments: Any) -> Any:
             path, **arguments, **timeout, **{"cache_type": "none"} if opens_file else {}
         )
 
-    return with_retries(url, lambda attempt: _call_store(url, partial(call, attempt)))
+    def checked_call(attempt: int) -> Any:
+        response = _call_store(url, partial(call, attempt))
+        if request == "cat_file":
+            _require_whole(url, len(response), arguments.get("start", 0), arguments.get("end"))
+        return response
+
+    return with_retries(url, checked_call)
+
+
+def _require_whole(url: str, length: int, start: int, stop: int | None) -> None:
+    """Raises ``TransientError`` if a reply ends before both its range and its file do."""
+    end, size = start + length, _sizes.get(url)
+    if (stop is not None and end >= stop) or end == size or (stop is None and size is None and length):
+        return
+    size = call_file_system(url, "info").get("size") or 0  # The file may have changed.
+    _remember_size(url, size)
+    if end < size:
+        raise TransientError(f"{url}: the reply has only {length} bytes, and ends before the file does")
+
+
+def _remember_size(url: str, size: int) -> None:
+    if len(_sizes) >= _MAX_KNOWN_SIZES:
+        _sizes.clear()
+    _sizes[url] = size
 
 
 def matching_urls(pattern: str) -> list[str]:
@@ -102,8 +129,15 @@ def _store_of(url: str) -> tuple[Any, str]:
     return _stores.setdefault(key, store), path
 
 
-def _call_store(url: str, call: Callable[[Any, str], Any]) -> Any:
-    """Returns ``call(file_system, path)``, and raises a failure as ``DataError`` or ``TransientError``."""
+def _retire(store: Any) -> None:
+    """Has later requests use a new client. The old one stays open for its requests in flight."""
+    type(store).clear_instance_cache()
+    for key in [key for key, kept in list(_stores.items()) if kept is store]:
+        _stores["retired", id(store)] = _stores.pop(key, store)
+
+
+def _call_store(url: str, call: Callable[[Any, str], Any], has_renewed: bool = False) -> Any:
+    """Returns ``call(file_system, path)``, and raises a failure as ``DataError`` or ``StorageError``."""
     try:
         store, path = _store_of(url)
     except (ImportError, ValueError) as error:
@@ -115,14 +149,18 @@ def _call_store(url: str, call: Callable[[Any, str], Any]) -> Any:
     except Exception as error:  # noqa: BLE001 - each store's client has its own exception types
         # Over HTTP, fsspec reports every failure as a missing file, and chains the real error as the cause.
         cause = (error.__cause__ or error) if is_http(url) else error
-        status = getattr(cause, "status", None)
+        status = getattr(cause, "status", None) or getattr(
+            getattr(cause, "response", None), "status_code", None
+        )
         if isinstance(cause, FileNotFoundError) or status in (404, 410):
             raise DataError(f"{url}: no such file", Reason.MISSING_FILE) from None
-        is_refused = isinstance(cause, PermissionError) or status in (400, 401, 403, 416)
-        raise TransientError(
-            f"{url}: {type(cause).__name__}: {cause}",
-            likely_to_recover=host in _hosts_that_answered and not is_refused,
-        ) from cause
+        message = f"{url}: {type(cause).__name__}: {cause}"
+        if not (isinstance(cause, PermissionError) or status in _REFUSALS):
+            raise TransientError(message, likely_to_recover=host in _hosts_that_answered) from cause
+        if not (is_http(url) or has_renewed):  # A new client reads the credentials again.
+            _retire(store)
+            return _call_store(url, call, has_renewed=True)
+        raise StorageError(message) from cause
     _hosts_that_answered.add(host)
     return response
 
@@ -146,6 +184,7 @@ def sized_info(url: str) -> dict[str, Any]:
             f"{url}: the server's reply has no Content-Length, or is compressed. dali-mm reads files in byte "
             "ranges, so it needs their sizes; serve them as static files"
         )
+    _remember_size(url, int(info["size"]))
     return info
 
 

@@ -22,8 +22,8 @@ _T = TypeVar("_T")
 class TransientError(StorageError):
     """A storage failure that may not happen again on the next try.
 
-    ``likely_to_recover`` is False for a store that may never work, because it has not answered yet or has
-    refused the request. Such a failure is retried only a few times.
+    ``likely_to_recover`` is False for a store that may never work, because it has not answered yet.
+    Such a failure is retried only a few times.
     """
 
     def __init__(self, message: str, *, likely_to_recover: bool = True) -> None:

@@ -1,5 +1,6 @@
 """Applies a chat template, splits its output into text, control tokens and media, and marks the answers."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ _MAX_SKELETON_TURNS = 1 << 16
 """The skeletons that are kept have at most this many turns together."""
 _FEW_ANSWERS = 8
 """Up to this many answers are each found by running the template on all turns before them."""
+_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*")
 
 
 class _Conversation(NamedTuple):
@@ -97,6 +99,7 @@ class Chat:
         once other turns follow, as when it drops earlier reasoning. Such an answer gets a sample of its own,
         which ends with it, so that every answer is trained in the context that it has at inference.
         """
+        turns = self._writer.without_doubled_breaks(turns)
         row = None if tools else outlined(turns)
         if row and self._spellings.are_absent_from(row.texts):
             skeleton = self._skeleton(row.outline, turns)
@@ -150,6 +153,7 @@ class Chat:
         opens_answer: bool = False,
     ) -> list[Piece]:
         """Returns a conversation's pieces without any loss. With ``opens_answer``, they are a prompt."""
+        turns = self._writer.without_doubled_breaks(turns)
         conversation = self._conversation(turns, tools)
         text = self._template(conversation.messages, opens_answer, conversation.tools)
         if notices is not None:
@@ -203,6 +207,7 @@ class Chat:
         for index in reversed(answers):
             known = whole.text if index + 1 == len(turns) else None
             text, start, stop = self._last_answer(messages[: index + 1], tools, known)
+            text, start, stop = _as_in(renderings[-1].text, 0, text, start, stop)
             if not renderings[-1].text.startswith(text[:stop]):
                 renderings.append(_Rendering(index + 1, text))
                 characters += len(text)
@@ -232,7 +237,7 @@ class Chat:
         with suppress(DataError):
             exact = {}
             for index in (answers[0], answers[len(answers) // 2], answers[-1]):
-                text, start, stop = self._last_answer(messages[: index + 1], tools)
+                text, start, stop = _as_in(whole, 0, *self._last_answer(messages[: index + 1], tools))
                 if not whole.startswith(text[:stop]):
                     return None
                 exact[index] = start, stop
@@ -240,9 +245,11 @@ class Chat:
             for previous, index in pairwise(answers):
                 before = [*system, messages[questions[previous]], messages[previous]]
                 earlier = self._template(before, False, tools)
-                skipped = len(earlier if self._labels_line_break else earlier.rstrip())
                 text, start, stop = self._last_answer([*before, *messages[previous + 1 : index + 1]], tools)
+                skipped = len(earlier if self._labels_line_break else earlier.rstrip())
+                _, _, skipped = _as_in(text, 0, earlier, 0, skipped)
                 shift = spans[previous][1] - skipped
+                text, start, stop = _as_in(whole, shift, text, start, stop, skipped)
                 if not (skipped <= start <= stop and whole.startswith(text[skipped:stop], skipped + shift)):
                     return None
                 spans[index] = start + shift, stop + shift
@@ -291,3 +298,18 @@ class Chat:
             else:
                 pieces.append(Piece(self._tokenizer.specials[controls[start]], loss))
         return pieces
+
+
+def _as_in(whole: str, shift: int, text: str, start: int, stop: int, first: int = 0) -> tuple[str, int, int]:
+    """Returns a text and its last answer, without an empty think block if ``whole`` has none there.
+
+    Some templates write such a block only into the last answer. ``whole`` must have the text from ``first``
+    to ``stop``, moved by ``shift``.
+    """
+    if whole.startswith(text[first:stop], first + shift):
+        return text, start, stop
+    if block := _EMPTY_THOUGHT.match(text, max(0, text.rfind("<think>"))):
+        bare, length = text[: block.start()] + text[block.end() :], len(block[0])
+        if whole.startswith(bare[first : stop - length], first + shift):
+            return bare, min(start, block.start()), stop - length
+    return text, start, stop

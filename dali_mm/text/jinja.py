@@ -16,6 +16,7 @@ class JinjaTemplate:
             tokenizer.apply_chat_template, tokenize=False, chat_template=source, **variables
         )
         self._source = partial(tokenizer.get_chat_template, source)
+        self.source = str(source or tokenizer.chat_template)
         self._variables = {**tokenizer.special_tokens_map, **variables}
         self._variables |= {"tools": None, "documents": None, "add_generation_prompt": False}
         self._compiled: Any = None

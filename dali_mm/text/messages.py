@@ -1,6 +1,7 @@
 """Turns a conversation into the messages that one chat template takes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,15 @@ class MessageWriter:
             for medium, marker in media_markers.items()
             if self._writes([{"role": "user", "content": [{"type": medium}, text_part]}], marker, _PROBE)
         ]
+        self._ends_line, self._comes_first = set[str](), set[str]()
+        for medium in self._typed_media:
+            parts = [text_part, {"type": medium}, {"type": "text", "text": "?"}]
+            with suppress(DataError, TypeError):
+                before, _, after = template([{"role": "user", "content": parts}], False).partition(
+                    media_markers[medium]
+                )
+                self._ends_line |= {medium} if after.startswith("\n") else set()
+                self._comes_first |= set() if _PROBE in before else {medium}
         if not (self._takes_string or self._writes([{"role": "user", "content": [text_part]}], _PROBE)):
             raise RecipeError("tokenizer: its chat template leaves the user's text out of its output")
 
@@ -43,6 +53,28 @@ class MessageWriter:
         if any(turn.tool_calls for turn in turns) and self._needs_call_ids:
             turns = _with_call_ids(turns)
         return [*map(self._message, turns)]
+
+    def without_doubled_breaks(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """Removes the line break beside a user's picture or video, where the template writes one itself."""
+        if not self._ends_line:
+            return turns
+        return [
+            self._without_breaks(turn) if turn.role == "user" and len(turn.parts) > 1 else turn
+            for turn in turns
+        ]
+
+    def _without_breaks(self, turn: Turn) -> Turn:
+        parts = list(turn.parts)
+        for index, part in enumerate(turn.parts):
+            if isinstance(part, str) or medium_of(part) not in self._ends_line:
+                continue
+            if index + 1 < len(parts) and isinstance(after := parts[index + 1], str):
+                parts[index + 1] = type(after)(after.removeprefix("\n"))
+            elif (
+                medium_of(part) in self._comes_first and index and isinstance(before := parts[index - 1], str)
+            ):
+                parts[index - 1] = type(before)(before.removesuffix("\n"))
+        return replace(turn, parts=tuple(part for part in parts if part != ""))
 
     def marker_of(self, part: Part) -> str:
         """Returns the text that stands for a picture or a clip in the template's output."""

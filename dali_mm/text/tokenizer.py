@@ -1,4 +1,4 @@
-"""Tokenizers that never parse a control token from text. Formats insert control tokens by their ids."""
+"""Tokenizers that never parse a token that marks turns or media from text. Formats insert those by id."""
 
 import copy
 import re
@@ -11,6 +11,7 @@ from dali_mm.core.tokenizer import Controls, StandardIds, Template, Tokenizer
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.storage.models import locate_model
 from dali_mm.text.jinja import JinjaTemplate
+from dali_mm.text.markers import text_tokens
 from dali_mm.text.row_text import spellings_pattern
 from dali_mm.text.words import WordCache
 from dali_mm.util.seeds import digest
@@ -65,6 +66,8 @@ class HuggingFaceTokenizer:
             token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special
         }
         self._control_ids = set(self.specials.values()) - {tokenizer.unk_token_id}
+        self._added_controls: set[str] = set()
+        self._in_text, self._initials = spellings_pattern(()), ""
         self._anchored = _anchored_copy(tokenizer)
         self._plain_ids = _plain_encoder(tokenizer)
         self._anchored_ids = None if self._anchored is None else _plain_encoder(self._anchored)
@@ -100,6 +103,7 @@ class HuggingFaceTokenizer:
             self._anchored.add_tokens([token], special_tokens=True)
         self.specials[token] = id_ = int(self._tokenizer.convert_tokens_to_ids(token))
         self._control_ids.add(id_)
+        self._added_controls.add(token)
         if self._words is not None:
             self._words.clear()
         return id_
@@ -112,15 +116,39 @@ class HuggingFaceTokenizer:
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Returns the ids of the text. The spelling of a control token is encoded as plain text."""
-        _require_unicode(text)
-        return encode_as_text(self._ids, text, self._control_ids)
+        return self._encode(text, is_first=True)
 
     def encode_after_control(self, text: str) -> tuple[int, ...]:
         """Returns the ids of a text that follows a control token, and so does not start the whole text."""
-        anchored_ids = self._anchored_ids
-        if anchored_ids is None or _ANCHOR in text:
-            return self.encode(text)
+        return self._encode(text, is_first=False)
+
+    def allow_in_text(self, reserved: str) -> set[str]:
+        """Lets text spell the special tokens that mark no structure, and returns them.
+
+        Those that ``reserved`` spells, that have a role in the tokenizer or that a format has added stay
+        text.
+        """
+        named = [token for token in self._tokenizer.special_tokens_map.values() if isinstance(token, str)]
+        templates = str(self._tokenizer.chat_template or "")
+        tokens = text_tokens(self.specials.keys() - self._added_controls - set(named), reserved + templates)
+        self._in_text = re.compile(f"({spellings_pattern(tokens).pattern})")
+        self._initials = "".join({token[0] for token in tokens})
+        return tokens
+
+    def _encode(self, text: str, is_first: bool) -> tuple[int, ...]:
         _require_unicode(text)
+        if not any(map(text.__contains__, self._initials)):
+            return self._encode_words(text, is_first)
+        ids: list[int] = []
+        for index, run in enumerate(self._in_text.split(text)):
+            if run:
+                ids += [self.specials[run]] if index % 2 else self._encode_words(run, is_first and not index)
+        return tuple(ids)
+
+    def _encode_words(self, text: str, is_first: bool) -> tuple[int, ...]:
+        anchored_ids = self._anchored_ids
+        if is_first or anchored_ids is None or _ANCHOR in text:
+            return encode_as_text(self._ids, text, self._control_ids)
         return encode_as_text(lambda run: anchored_ids(_ANCHOR + run)[1:], text, self._control_ids)
 
     def _ids(self, text: str) -> list[int]:

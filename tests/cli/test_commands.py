@@ -78,10 +78,10 @@ def test_the_doctor_fails_when_a_renderer_is_wrong(command, monkeypatch):
 
 def test_a_run_that_skips_every_row_fails(tmp_path, command):
     rows = write_rows(tmp_path / "rows.jsonl", [llava("long " * 50, "!")] * 3)
-    status, out, _ = command(
+    status, _, error = command(
         "run", save_recipe(tmp_path, once("conversations", rows, packing={"max_tokens": 99}))
     )
-    assert (status, "3 too_long" in out) == (1, True)
+    assert (status, "the limit is 99" in error) == (1, True)
 
 
 def test_a_source_of_ones_own_is_prepared_and_run(tmp_path, command, monkeypatch):

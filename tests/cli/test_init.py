@@ -32,8 +32,7 @@ def batch_of(recipe):
 def test_init_check_run(tmp_path, init, command, layout):
     truth = WRITERS[layout](tmp_path / "data: #1 größe")
     status, report, recipe = init("data: #1 größe")
-    doubts = ["lens distortion" in doubt for doubt in report["sources"][0]["doubts"]]
-    assert (status, doubts) == (0, [True] if layout == "tum" else [])
+    assert (status, report["sources"][0]["doubts"]) == (0, [])
     assert f"1 scene of layout {layout.partition('_')[0]}" in report["sources"][0]["summary"]
     assert_true(batch_of(recipe), truth)
     assert command("check", "recipe.yaml")[0] == command("run", "recipe.yaml", "--steps", 1)[0] == 0

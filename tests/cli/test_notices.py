@@ -13,7 +13,7 @@ from tests.support.models import needs_new_transformers
 @pytest.fixture
 def rows(tmp_path):
     return write_rows(
-        tmp_path / "rows.jsonl", [llava("?", "!")] * 2 + [llava("?", "!") | {"photo": "a.jpg"}] * 5
+        tmp_path / "rows.jsonl", [llava("?", "!")] * 2 + [llava("?", "!") | {"photo": "by a friend"}] * 5
     )
 
 

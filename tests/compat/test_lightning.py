@@ -1,11 +1,13 @@
 """Lightning fits, validates and resumes on a ``Loader``."""
 
+import numpy as np
 import pytest
 import torch
 
 from dali_mm import Loader, RecipeError
 from tests.support.batches import load
-from tests.support.models import mean_over_labels, tiny_model, uneven_recipe
+from tests.support.files import llava
+from tests.support.models import mean_over_labels, packed_recipe, tiny_model, uneven_recipe
 from tests.support.trainers import assert_trained_on_the_mean_over_labels, fit_lightning, steps_by_hand
 
 lightning = pytest.importorskip("lightning")
@@ -18,14 +20,15 @@ AFTER_THE_EPOCH = {"save_on_train_epoch_end": True}
 @pytest.fixture
 def recipe(tmp_path, checkpoints):
     recipe = uneven_recipe(tmp_path, checkpoints["qwen2_vl"], packing={"max_tokens": 400})
-    recipe["sources"][0]["holdout"] = 5
+    recipe["sources"][0] |= {"holdout": 5, "holdout_groups": False}
     return recipe
 
 
 def test_every_epoch_is_whole_and_validation_weighs_by_labels(tmp_path, recipe):
     report = fit_lightning(recipe, tmp_path, {"max_epochs": 3})
-    rows = [[sample[1:3] for sample in batch.samples] for batch in load(recipe)[0]]
-    assert report["batches"] == [(epoch, batch) for epoch in range(3) for batch in rows]
+    with Loader(recipe, device="cpu") as loader:
+        loops = [[[sample[1:3] for sample in batch.samples] for batch in loader] for _ in range(3)]
+    assert report["batches"] == [(epoch, batch) for epoch in range(3) for batch in loops[epoch]]
     model = tiny_model(recipe["tokenizer"])
     model.load_state_dict(report["weights"])
     assert len(report["val_loss"]) == 3
@@ -86,3 +89,22 @@ def test_accumulated_batches_give_the_mean_over_their_labels_and_resume(tmp_path
 def test_a_batch_keeps_its_attributes_in_bfloat16(recipe):
     report = fit_lightning(recipe, None, {"max_epochs": 1, "precision": "bf16-true"})
     assert report["attributes"] == [(False, len(batch.samples)) for batch in load(recipe)[0]]
+
+
+def test_epochs_of_different_lengths_are_whole_and_resume(tmp_path, checkpoints):
+    rows = [llava("?", "word " * (5 + 17 * row % 60)) for row in range(12)]
+    recipe = packed_recipe(
+        rows,
+        checkpoints["qwen2_vl"],
+        packing={"max_tokens": 420, "strategy": "balanced", "window": 1, "spare_bags": 1},
+    )
+    with Loader(recipe, device="cpu") as loader:
+        loops = [[[sample[1:3] for sample in batch.samples] for batch in loader] for _ in range(4)]
+    lengths = [*map(len, loops)]
+    assert np.diff(lengths).min() < 0 < np.diff(lengths).max()
+    options = {"max_epochs": 4, "limit_val_batches": 0}
+    whole = fit_lightning(recipe, tmp_path, options, AFTER_EACH_BATCH)
+    assert whole["batches"] == [(epoch, batch) for epoch in range(4) for batch in loops[epoch]]
+    for step in [*np.cumsum(lengths)[:3].tolist(), sum(lengths[:2]) - 1]:
+        rest = fit_lightning(recipe, None, options, None, tmp_path / f"step={step}.ckpt")
+        assert rest["batches"] == whole["batches"][step:]

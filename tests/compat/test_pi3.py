@@ -144,11 +144,10 @@ def test_a_configuration_that_lacks_something_is_refused(recipe):
         loader_of(recipe, "val")
 
 
-def test_a_source_without_a_dataset_name_or_a_holdout_is_reported(recipe, source, caplog):
+def test_the_layout_names_the_dataset_and_a_missing_holdout_is_reported(recipe, source, caplog):
     recipe["sources"] = [{"kind": "scenes", "path": source["path"]}]
-    loader_of(recipe)
+    assert next(iter(loader_of(recipe)))[0]["dataset"][0] == "ScanNet"
     loader_of(recipe, "test")
-    assert "normal loss" in caplog.text
     assert "validation reads the training scenes" in caplog.text
 
 

@@ -102,7 +102,7 @@ def test_evaluation_weighs_by_labels_for_each_of_several_loaders(tmp_path, recip
 
 
 def test_evaluation_leaves_training_alone_and_finds_the_best_model(tmp_path, recipe):
-    recipe["sources"][0]["holdout"] = 4
+    recipe["sources"][0] |= {"holdout": 4, "holdout_groups": False}
     arguments = {"learning_rate": 1.0}  # So high that the last model is not the best.
     undisturbed = run_trainer(recipe, tmp_path, arguments)
     arguments |= {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}

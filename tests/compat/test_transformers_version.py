@@ -32,7 +32,7 @@ def test_packed_batches_are_refused_where_samples_would_read_each_other(
     tmp_path, monkeypatch, transformers_version, torch_version, needed
 ):
     recipe = once("conversations", write_rows(tmp_path / "rows.json", [llava("?", "!")]))
-    recipe = {"format": "transformers", "sources": recipe["sources"]}
+    recipe = {"tokenizer": "bytes", "format": "transformers", "sources": recipe["sources"]}
     pretend_installed(monkeypatch, transformers_version)
     monkeypatch.setattr(torch, "__version__", TorchVersion(torch_version))
     if needed is None:

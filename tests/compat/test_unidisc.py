@@ -42,7 +42,7 @@ def recipe_of(*paths, holdout=None, **format_):
     sources = [{"kind": "tokens", "path": str(path)} for path in paths]
     if holdout:
         sources[0]["holdout"] = holdout
-    return {"format": {"name": "tokens", **format_}, "sources": sources}
+    return {"tokenizer": "bytes", "format": {"name": "tokens", **format_}, "sources": sources}
 
 
 def rows_of(batches):

@@ -71,6 +71,7 @@ def test_a_wrong_file_is_named(tmp_path, text, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_paths_start_at_the_recipes_folder(tmp_path, scene, dump, encoding):
     recipe = {
+        "tokenizer": "bytes",
         "epochs": 1,
         "views": {"size": 28, "count": 2},
         "sources": [{"kind": "scenes", "path": "scene"}],
@@ -83,6 +84,7 @@ def test_paths_start_at_the_recipes_folder(tmp_path, scene, dump, encoding):
 def test_a_dict_starts_at_the_working_directory_and_is_left_alone(tmp_path, scene, monkeypatch):
     monkeypatch.chdir(tmp_path)
     recipe = {
+        "tokenizer": "bytes",
         "epochs": 1,
         "views": {"size": 28, "count": 2},
         "sources": [{"kind": "scenes", "path": "scene"}] * 2,

@@ -79,7 +79,9 @@ def merged_splits(entries, segments):
 def test_pack_equals_g2vlms(case):
     packing = {"max_tokens": case["max_num_tokens"], "attention": "flex" if case["use_flex"] else "dense"}
     sources = [{"kind": "conversations", "path": "."}]
-    recipe = Recipe.load({"packing": packing, "images": {"min_pixels": 28 * 28}, "sources": sources})
+    recipe = Recipe.load(
+        {"tokenizer": "bytes", "packing": packing, "images": {"min_pixels": 28 * 28}, "sources": sources}
+    )
     format_ = open_format(recipe, NumberTokenizer(case["special_tokens"]))
     items = [
         Item(SampleId("case", 0, row), row, Sample(()), segments_of(format_, entries))

@@ -92,9 +92,10 @@ def test_the_conventions_of_other_families(folder, model, expected):
 def test_the_conventions_tokens_are_control_tokens_but_a_name_stays_text(folder):
     words = words_for(AGENT)
     words.add_tokens(BOX_TOKENS, special_tokens=True)
-    row = located("<ref-object><bbox>", [BOX], ["<|box_end|>"])
+    row = located("<ref-object><bbox>", [BOX], ["<|vision_end|>"])
     ((sample, _),), _ = load_rows(folder, [row], words, format=family("qwen2_vl"))
     assert [sample.count(token) for token in words.convert_tokens_to_ids(BOX_TOKENS)] == [1, 1, 1, 1]
+    assert sample.count(words.convert_tokens_to_ids("<|vision_end|>")) == 1
 
 
 def test_a_box_follows_its_own_picture(folder):

@@ -185,7 +185,9 @@ def test_rows_are_left_out_by_reason_before_any_pixel_is_read(tmp_path):
 
 
 def test_always_image_and_fillers_give_a_blank_tile():
-    recipe = recipe_of([llava("?", "!")], SMALL | {"always_image": True}, packing={"max_tokens": 50})
+    recipe = recipe_of(
+        [llava("?", "!")], SMALL | {"always_image": True}, packing={"max_tokens": 50}, fillers="blank"
+    )
     (real,), (filler,) = (load(recipe, rank=rank, world_size=2)[0] for rank in (0, 1))
     for batch in (real, filler):
         assert (batch.input_ids.shape, int((batch.input_ids == 260).sum())) == ((1, 50), 2)

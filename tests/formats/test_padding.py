@@ -85,7 +85,9 @@ def test_mandatory_sources_and_the_limit_on_pixels_hold(tmp_path, uneven):
     sources = [{"kind": "conversations", "path": path} for path in (uneven, pictures)]
     sources[0] |= {"mandatory": True, "weight": 0.1}
     packing = PADDED | {"rows": 4, "max_pixels": 2 * 56 * 56}
-    batches, _ = load({"format": "transformers", "packing": packing, "sources": sources}, 10)
+    batches, _ = load(
+        {"tokenizer": "bytes", "format": "transformers", "packing": packing, "sources": sources}, 10
+    )
     assert all("uneven" in {sample.source for sample in batch.samples} for batch in batches)
     assert max(len(batch.get("image_grid_thw", ())) for batch in batches) == 2
 

@@ -41,7 +41,13 @@ def recipe(tmp_path):
         rows.append(llava("<image>What?" if has_picture else "<|patch|>?", f"Answer {row}", **fields))
     path = write_rows(tmp_path / "rows.jsonl", rows)
     sources = [{"kind": "conversations", "path": path}]
-    return {"format": "fuyu", "packing": {"max_tokens": 200, "rows": 2}, "epochs": 1, "sources": sources}
+    return {
+        "tokenizer": "bytes",
+        "format": "fuyu",
+        "packing": {"max_tokens": 200, "rows": 2},
+        "epochs": 1,
+        "sources": sources,
+    }
 
 
 def test_the_example_is_under_100_lines():
@@ -115,7 +121,7 @@ def test_the_command_in_the_example_writes_a_page(demo, tmp_path):
         ({"packing": {"too_long": "shrink"}}, "packing.too_long: format 'fuyu' has no use for it"),
         ({"format": {"name": "fuyu", "max_size": 90}}, "max_size.*max_side"),
         ({"format": "fuju"}, "unknown format 'fuju'.*'fuyu'"),
-        ({"sources": [{"kind": "dummy"}]}, r"sources\[0\] is of kind 'dummy'"),
+        ({"tokenizer": "bytes", "sources": [{"kind": "dummy"}]}, r"sources\[0\] is of kind 'dummy'"),
     ],
 )
 def test_what_a_format_does_not_declare_is_refused(recipe, settings, message):

@@ -258,7 +258,7 @@ def test_what_would_silently_go_wrong_is_refused(tmp_path, checkpoints, conversa
         (format_(allways_image=True), "did you mean 'always_image'"),
         (format_(family="qwen2_5_vl") | {"tokenizer": "bytes"}, "tokens_per_second"),
         ({"packing": {"attention": "dense"}}, "packing.attention: format 'transformers' has no use"),
-        ({"sources": scenes}, "is of kind 'scenes'"),
+        ({"tokenizer": "bytes", "sources": scenes}, "is of kind 'scenes'"),
     ]:
         with pytest.raises(RecipeError, match=message):
             load(packed_recipe(conversations, checkpoints["qwen3_vl"]) | settings)

@@ -161,7 +161,7 @@ def test_previews_show_what_they_show_for_pi3(scenes, style):
 
 @pytest.mark.parametrize("style", ["mapanything", "cut3r"])
 def test_fillers_have_the_keys_of_real_batches_and_runs_resume(scenes, style):
-    recipe = recipe_of(scenes / "hall", style, scene_flags=True)
+    recipe = recipe_of(scenes / "hall", style, scene_flags=True) | {"fillers": "blank"}
     (real,), (filler,) = (load(recipe, rank=rank, world_size=2)[0] for rank in (0, 1))
     for view, blank in zip(real.views, filler.views, strict=True):
         assert (blank.keys(), blank["valid_mask"].any()) == (view.keys(), False)

@@ -100,7 +100,7 @@ def test_pi3s_batch(scenes, renderer, normalise):
         assert view["true_shape"].tolist() == [[42, 56]] * 2
         assert [
             f"{dataset}/{label}" for dataset, label in zip(view["dataset"], view["label"], strict=True)
-        ] == vggt.seq_name
+        ] == [name.replace("scannet", "ScanNet") for name in vggt.seq_name]
         assert list(map(int, view["instance"])) == vggt.ids[:, place].tolist()
     assert batch.to(torch.float16).views[0]["img"].dtype == torch.float16
 
@@ -137,7 +137,9 @@ def test_threads_change_nothing_and_questions_give_their_frames(tmp_path, render
 
 
 def test_a_filler_is_finite_and_has_the_steps_shape(scenes):
-    recipe = once("scenes", scenes, format={"name": "views", "normalise": True}, views={"size": 56})
+    recipe = once(
+        "scenes", scenes, format={"name": "views", "normalise": True}, views={"size": 56}, fillers="blank"
+    )
     (real,), (filler,) = (load(recipe, rank=rank, world_size=3)[0] for rank in (0, 2))
     assert (filler.is_filler, filler.keys(), filler.point_masks.any()) == (True, real.keys(), False)
     assert all(

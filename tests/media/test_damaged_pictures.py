@@ -11,11 +11,14 @@ from PIL import Image
 
 from dali_mm import DataError, Recipe
 from dali_mm.core.media import Blob
+from dali_mm.core.render import UNIT, Render
+from dali_mm.geometry.view_map import ViewMap
 from dali_mm.inspection.check import check_sources
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth_files import decode_depth
 from dali_mm.media.header import probe
-from dali_mm.media.jpeg_body import check_body
+from dali_mm.media.jpeg_body import check_body, looks_ruined
+from dali_mm.render.jobs import read_jobs
 from tests.support.batches import load, once, picture_levels
 from tests.support.damage import spoil
 from tests.support.files import ROOT, depth_image, frame_paths, llava, photo, write_rows, write_scene
@@ -81,6 +84,8 @@ def jpegs_with_whole_pixels(**options):
         *(before(data, marker, b"\0stray") for marker in (b"\xff\xdb", b"\xff\xda")),
         before(data, b"\xff\xd9", bytes(300)),
         before(data, b"\xff\xd9", b"\x12\x34\x56"),
+        before(data, b"\xff\xd9", b"written by a scanner " * 3),
+        before(data, b"\xff\xd9", random.Random(0).randbytes(500).replace(b"\xff", b"\xff\0")),
         data + b"\0\0\0\x18ftypmp42" + random.Random(0).randbytes(20000),
         data + saved(photo((16, 16), 1), "JPEG"),
     ]
@@ -117,7 +122,9 @@ def loaded(tmp_path, files, renderer):
     for index, data in enumerate(files):
         (tmp_path / f"{index}.jpg").write_bytes(data)
     rows = [llava("?", "!", image=f"{index}.jpg") for index in range(len(files))]
-    batches, stats = load(once("conversations", write_rows(tmp_path / "rows.jsonl", rows)), **renderer)
+    batches, stats = load(
+        once("conversations", write_rows(tmp_path / "rows.jsonl", rows), error_budget=1), **renderer
+    )
     pairs = (zip(batch.samples, picture_levels(batch), strict=True) for batch in batches if batch.samples)
     return {sample.row: levels for batch_pairs in pairs for sample, levels in batch_pairs}, stats
 
@@ -207,7 +214,7 @@ def ruined_jpegs():
         cut[:2] + segment(0xE0, b"JFIF\0\x09\x09\0\0\1\0\1\0\0") + cut[2:],
         plain[:-500] + b"\xff\xd9",
         plain[:-900] + bytes(898) + b"\xff\xd9",
-        plain[:-2] + plain[-600:],
+        plain[:-1200] + plain[-1500:],
         without_its_middle(saved(PICTURE, "JPEG", quality=90, progressive=True)),
         without_its_middle(saved(PICTURE, "JPEG", quality=90, restart_marker_blocks=1)),
         without_its_middle(saved(PICTURE, "JPEG", quality=90, exif=turning_exif())),
@@ -243,3 +250,41 @@ def test_check_finds_a_ruined_frame_of_a_scene(tmp_path):
     (finding,) = report.findings
     assert finding.reason == "bad_file"
     assert "2.jpg: the JPEG's pixel data is damaged" in finding.message
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}, {"xmp": b"<x/>"}]
+)
+def test_blank_sectors_and_foreign_bytes_are_found_before_a_gpu_decodes(options):
+    def jobs(data):
+        image = probe(Blob("a.jpg", data))
+        return read_jobs(
+            [Render(image, ViewMap.whole(image.size, image.size), "cubic", UNIT)], False, "graph"
+        )
+
+    data = saved(photo((640, 480)), "JPEG", quality=90, **options)
+    assert not looks_ruined(data, None)
+    assert jobs(saved(Image.new("RGB", (640, 480)), "JPEG", optimize=True, **options))
+    for sector in (bytes(4096), random.Random(0).randbytes(4096)):
+        with pytest.raises(DataError, match=r"a\.jpg: .*damaged"):
+            jobs(data[:-9000] + sector + data[-9000 + 4096 :])
+
+
+def test_spare_bytes_are_told_from_the_rest_of_a_ruined_body():
+    def is_accepted(data):
+        try:
+            check_body("a.jpg", data)
+        except DataError:
+            return False
+        return True
+
+    draw, whole, ruined = random.Random(0), [], []
+    for seed in range(50):
+        data = saved(photo((160, 120), seed), "JPEG", quality=90)
+        assert all(
+            is_accepted(data[:-2] + spare * 40 + data[-2:]) for spare in (b"\0", b"\xa5", b"camera 1\n")
+        )
+        whole.append(is_accepted(data[:-2] + draw.randbytes(200).replace(b"\xff", b"") + data[-2:]))
+        place = draw.randrange(2000, len(data) - 500)
+        ruined.append(is_accepted(data[:place] + data[place - 300 :]))
+    assert (sum(whole) >= 45, sum(ruined)) == (True, 0)

@@ -57,9 +57,8 @@ def test_any_changed_byte_or_cut_is_noticed_unless_it_spares_the_pixels(offset, 
 def test_other_16_bit_files_are_read_too(shared):
     for name in ("basn0g16.png", "basi0g16.png", "oi9n0g16.png"):
         path = shared / "images/pngsuite" / name
-        assert np.array_equal(
-            read(path.read_bytes(), Size(32, 32)), cv2.imread(str(path), cv2.IMREAD_UNCHANGED)
-        )
+        expected = cv2.imread(str(path), cv2.IMREAD_UNCHANGED)
+        assert np.array_equal(read(path.read_bytes(), Size(32, 32)), expected * (expected < 65535))
 
 
 def test_depth_outside_the_image_is_none():

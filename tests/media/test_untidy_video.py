@@ -12,7 +12,7 @@ from dali_mm.core.media import Blob
 from dali_mm.media.video import probe_video, read_frames
 from tests.support.batches import load, once, picture_levels
 from tests.support.files import ROOT, llava, write_rows
-from tests.support.videos import frame_number, numbered_frame, write_video
+from tests.support.videos import frame_number, numbered_frame, with_edit_list, write_video
 
 av = pytest.importorskip("av")
 
@@ -132,3 +132,13 @@ def test_the_colour_matrix_follows_the_tag(tmp_path, colourspace, transfer, red_
     green = (luma - red_weight * red - blue_weight * blue) / (1 - red_weight - blue_weight)
     (pixels,) = frames_at(probe_video(Blob(str(tmp_path / "a.mkv"))), [0])
     np.testing.assert_allclose(pixels[9, 9], 255 * np.array([red, green, blue]), atol=1.5)
+
+
+@pytest.mark.parametrize("pieces", [[(0, 20), (40, 20)], [(30, 20), (5, 20)], [(5, 15), (22, 25)]])
+def test_an_edit_list_of_two_pieces_plays_evenly(tmp_path, pieces):
+    clip = probe_video(Blob(str(with_edit_list(write_video(tmp_path / "a.mp4", 70), pieces))))
+    frames = dict(read_frames([clip.frame(index) for index in range(len(clip.times))]))
+    assert [frame_number(frames[index]) for index in range(40)] == [
+        n for first, count in pieces for n in range(first, first + count)
+    ]
+    assert (clip.duration, clip.times.tolist()) == (4, pytest.approx(np.arange(40) / 10))

@@ -12,7 +12,14 @@ from dali_mm.text.tokenizer import ByteTokenizer
 
 
 def shapes(format_, room, is_fixed=False, **views):
-    recipe = Recipe.load({"format": format_, "views": views, "sources": [{"kind": "scenes", "path": "."}]})
+    recipe = Recipe.load(
+        {
+            "tokenizer": "bytes",
+            "format": format_,
+            "views": views,
+            "sources": [{"kind": "scenes", "path": "."}],
+        }
+    )
     return Shapes(recipe.views, open_format(recipe, ByteTokenizer()), room, 0, is_fixed=is_fixed)
 
 

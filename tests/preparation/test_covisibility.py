@@ -138,7 +138,9 @@ def test_held_out_scenes_get_matrices_and_ranks_share_the_scenes(recipe, tmp_pat
 
 
 def test_a_recipe_without_the_sampler_is_refused(recipe):
-    recipe.write_text(yaml.safe_dump({"sources": [{"kind": "scenes", "path": "scenes"}]}))
+    recipe.write_text(
+        yaml.safe_dump({"tokenizer": "bytes", "sources": [{"kind": "scenes", "path": "scenes"}]})
+    )
     with pytest.raises(RecipeError, match="no source of scenes has the sampler"):
         compute(recipe)
 

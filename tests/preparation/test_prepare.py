@@ -227,8 +227,8 @@ def test_what_would_mix_two_preparations_or_lose_a_file_is_refused(tmp_path):
     with pytest.raises(RecipeError, match=r"depth_scale: .* was prepared with None"):
         load(once("scenes", prepared.parent / "data", {"depth_scale": 5000}))
     manifest = prepared.parent / "data/prepared.json"
-    manifest.write_text(manifest.read_text().replace('"version":2', '"version":3'))
-    with pytest.raises(DataError, match="format version is 3"):
+    manifest.write_text(manifest.read_text().replace('"version":3', '"version":4'))
+    with pytest.raises(DataError, match="format version is 4"):
         load(prepared)
 
 

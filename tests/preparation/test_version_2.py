@@ -12,6 +12,8 @@ from dali_mm import DataError, Loader, RecipeError
 from dali_mm.preparation.prepare import Preparation
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.sources import open_sources
+from dali_mm.sources.prepared.index import index_crc
+from dali_mm.sources.prepared.manifest import Manifest
 from dali_mm.sources.scenes.layouts import LAYOUTS
 from tests.support import wall
 from tests.support.batches import assert_identical, load, once, picture_levels
@@ -123,6 +125,8 @@ def test_a_folder_of_version_1_is_kept_if_it_is_whole_and_else_refused(tmp_path)
     old = json.loads(old.read_text())
     manifest = {key: manifest[key] for key in old}
     path.write_text(json.dumps(manifest | {"version": 1, "settings": old["settings"] | {"layout": layout}}))
+    body = (index := tmp_path / "out/data/shard-000000.index").read_bytes()[:-4]
+    index.write_bytes(body + index_crc(body, Manifest.read(path.parent), 0).to_bytes(4, "little"))
     assert prepare(tmp_path, recipe).shards_kept == 1
     assert_identical(load(tmp_path / "out")[0], load(recipe)[0])
     (tmp_path / "out/data/shard-000000.index").unlink()

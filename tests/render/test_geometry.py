@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tests.support.batches import frame_numbers, load, once, view_levels
@@ -116,7 +117,6 @@ def test_real_views_reproject_into_each_other(shared, renderer, framing):
         facts["reprojection"]["median_abs_depth_error_m"], abs=0.001
     )
     assert np.linalg.norm(points - facts["probe"]["world_xyz"], axis=1).min() < 0.005
-    np.testing.assert_allclose(
-        batch.packed_extrinsics[first, :3, 3], facts["probe"]["camera_centre_xyz"], atol=1e-4
-    )
+    sensor = batch.packed_extrinsics[first, :3] @ torch.tensor([-0.0256, 0, 0, 1])
+    np.testing.assert_allclose(sensor, facts["probe"]["camera_centre_xyz"], atol=1e-4)
     assert batch.packed_depths.max() < 10  # Frame 860 marks holes with 65535.

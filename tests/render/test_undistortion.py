@@ -97,7 +97,7 @@ def test_a_lens_that_cannot_be_right_is_refused():
     with pytest.raises(DataError, match=r"a\.json: the distortion coefficient k2 is nan"):
         Lens.from_terms({"k2": float("nan")}, "a.json")
     with pytest.raises(DataError, match="a fisheye lens has no coefficient k5"):
-        Lens.from_terms({"k5": 1}, "a.json", is_fisheye=True)
+        Lens.from_terms({"k5": 1}, "a.json", "fisheye")
 
 
 def wall_errors(batches):
@@ -114,10 +114,10 @@ def wall_errors(batches):
 @pytest.mark.parametrize("lens", ["barrel", "pincushion", "fisheye"])
 def test_a_wall_is_flat_and_its_stripes_are_straight(tmp_path, renderer, lens):
     scene = wall.write_wall(tmp_path / "scene", lens, turns=(0, 0, 2))
-    distance, level = wall_errors(load(wall.wall_recipe(scene, {"undistort": True}), **renderer)[0])
+    distance, level = wall_errors(load(wall.wall_recipe(scene), **renderer)[0])
     assert distance < 0.015  # One pixel of the source is up to 0.008 m on the wall, and two are rounded.
     assert level < 0.5
-    distance, level = wall_errors(load(wall.wall_recipe(scene), **renderer)[0])
+    distance, level = wall_errors(load(wall.wall_recipe(scene, {"undistort": False}), **renderer)[0])
     assert distance > 0.025
     assert level > 5
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from dali_mm import DataError, Loader
-from dali_mm.runtime.counting import task
+from dali_mm.runtime.counting import counter, task
 from dali_mm.sources.conversations import Conversations
 from tests.support.batches import ids, load, once
-from tests.support.files import llava, photo, write_mix, write_rows
+from tests.support.files import llava, photo, write_mix, write_rows, write_scene
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_the_count_from_sizes_is_that_of_the_real_run(tmp_path, packing):
     recipe = write_mix(tmp_path, epochs=3)
     if packing:
         format_ = {"name": "transformers", "family": "qwen2_vl"}
-        recipe = {"epochs": 3, "format": format_, "sources": recipe["sources"][2:]}
+        recipe = {"tokenizer": "bytes", "epochs": 3, "format": format_, "sources": recipe["sources"][2:]}
         recipe["packing"] = {"max_tokens": 700} | packing
     assert length(recipe) == len(load(recipe)[0])
     shares = [load(recipe, rank=rank, world_size=2)[0] for rank in range(2)]
@@ -86,11 +86,18 @@ def test_files_that_arrive_later_are_counted(recipe, tmp_path):
     assert without < length(recipe) == len(load(recipe)[0])
 
 
-def test_a_count_gone_stale_is_named_and_made_again(recipe, tmp_path):
-    before = length(recipe, rank=0, world_size=2)
+def test_a_picture_that_was_resized_in_place_is_counted_again(recipe, tmp_path):
+    before = length(recipe)
     photo((560, 560)).save(tmp_path / "a.png")
-    with pytest.raises(DataError, match=f"more than the {before} batches.*files have changed"):
-        load(recipe, rank=0, world_size=2)
+    assert before < length(recipe) == len(load(recipe)[0])
+
+
+def test_a_count_gone_stale_is_named_and_made_again(recipe, tmp_path):
+    with Loader(recipe, rank=0, world_size=2) as loader:
+        before = len(loader)
+        photo((560, 560)).save(tmp_path / "a.png")
+        with pytest.raises(DataError, match=f"more than the {before} batches.*files have changed"):
+            list(loader)
     shares = [load(recipe, rank=rank, world_size=2)[0] for rank in range(2)]
     assert len(shares[0]) == len(shares[1]) > before
     assert len({*ids(shares[0]), *ids(shares[1])}) == 1200
@@ -110,7 +117,7 @@ def test_a_step_that_loses_every_sample_keeps_its_place_among_ranks(tmp_path, re
 
 
 def test_a_g2vlm_filler_has_every_key_and_no_loss(tmp_path):
-    recipe = write_mix(tmp_path, epochs=1, packing={"max_tokens": 9000})
+    recipe = write_mix(tmp_path, epochs=1, packing={"max_tokens": 9000}, fillers="blank")
     real = next(batch for batch in load(recipe)[0] if {"packed_depths", "packed_vit_images"} <= batch.keys())
     filler = load(recipe, rank=39, world_size=40)[0][0]
     assert (filler.is_filler, filler.keys()) == (True, real.keys())
@@ -191,3 +198,19 @@ def test_a_count_that_was_interrupted_is_made_again(recipe, monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 len(loader)
         assert sum(1 for _ in loader) == len(loader)
+
+
+def test_the_count_of_a_rank_that_has_died_is_taken_over(recipe, monkeypatch):
+    expected = length(recipe, rank=0, world_size=2)
+    monkeypatch.setattr(counter, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(counter.Board, "get", lambda self, name: b"yes" if name == "counting/1" else None)
+    assert length(recipe, rank=0, world_size=2) == expected
+
+
+@pytest.mark.parametrize("format_", ["g2vlm", "views", "nanovlm"])
+def test_a_filler_has_labels_or_depth_unless_its_trainer_copes_without(tmp_path, format_):
+    scenes = once("scenes", write_scene(tmp_path), format=format_)
+    recipe = once("conversations", [llava("?", "!")], format=format_) if format_ == "nanovlm" else scenes
+    (filler,), _ = load(recipe, rank=1, world_size=2)
+    key = {"g2vlm": "packed_point_masks", "views": "point_masks", "nanovlm": "labels"}[format_]
+    assert (filler.is_filler, bool((filler[key] > 0).any())) == (True, True)

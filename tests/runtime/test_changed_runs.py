@@ -15,7 +15,7 @@ from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
 from tests.support.batches import assert_identical, ids
-from tests.support.files import ROOT, llava, write_mix, write_rows
+from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 
 
 def rows(count, first=0):
@@ -27,7 +27,7 @@ def chat(path, **keys):
 
 
 def recipe_of(*sources, **settings):
-    return {"packing": {"max_tokens": 600}, "sources": list(sources)} | settings
+    return {"tokenizer": "bytes", "packing": {"max_tokens": 600}, "sources": list(sources)} | settings
 
 
 def plan(recipe, states=None, steps=None, world_size=1, strict=False):
@@ -68,7 +68,10 @@ def test_a_new_weight_or_source_takes_its_share_at_once_and_no_row_comes_twice(t
 
 
 def test_more_epochs_and_other_sources_give_every_row_once_an_epoch_and_stay_mixed(tmp_path):
-    a, b, c = (write_rows(tmp_path / f"{name}.jsonl", rows(300 + len(name))) for name in ("a", "bb", "ccc"))
+    a, b, c = (
+        write_rows(tmp_path / f"{name}.jsonl", rows(300 + len(name), len(name)))
+        for name in ("a", "bb", "ccc")
+    )
     before, states, _ = plan(recipe_of(chat(a), chat(b), epochs=1), steps=30, world_size=2)
     later = recipe_of(chat(c), chat(a), epochs=2)
     middle, states, changes = plan(later, states, steps=30, world_size=2)
@@ -102,10 +105,21 @@ def test_appended_rows_join_the_pass_under_way_and_nothing_is_lost_or_repeated(t
     given, states, count, first_epochs = [], None, 0, {}
     for number in range(4):
         added = draw.choice([1, 7, 40]) if number else 90
+        trained = set(given)
+        unfinished = next(
+            (
+                epoch
+                for epoch in range(4)
+                if any(
+                    first <= epoch and ("s", epoch, row) not in trained for row, first in first_epochs.items()
+                )
+            ),
+            4,
+        )
         begun = [epoch for _, epoch, _ in given]
         begun += [index // count for state in states or () for _, index, _ in state["waiting"]]
         begun += first_epochs.values()  # A pass stays begun while its rows lie in the backlog.
-        first_epochs |= dict.fromkeys(range(count, count + added), max(begun, default=0))
+        first_epochs |= dict.fromkeys(range(count, count + added), min(unfinished, max(begun, default=0)))
         append(tmp_path, number, rows(added, count))
         count += added
         steps = None if number == 3 else draw.randint(1, 8)
@@ -197,3 +211,19 @@ def test_a_state_of_version_2_gives_the_rows_that_it_had_not_yet_given(tmp_path)
     saved = json.loads((ROOT / "tests/fixtures/state-v2.json").read_text())
     rest, _, _ = plan(fixture_recipe(tmp_path, 2), saved["state"], strict=True)
     assert sorted(rest + [tuple(id_) for id_ in saved["given"]]) == every("rows", (0, 1), range(80))
+
+
+def test_reordered_rows_and_resized_pictures_are_noticed(tmp_path):
+    photo((60, 60)).save(tmp_path / "a.png")
+    lines = [llava(f"{row:05}" + "?" * 300, "!", image="a.png") for row in range(1000)]
+    recipe = recipe_of(chat(write_rows(tmp_path / "a.jsonl", lines)))
+    _, states, _ = plan(recipe, steps=2)
+    write_rows(tmp_path / "a.jsonl", [*lines[:500], lines[501], lines[500], *lines[502:]])
+    with pytest.raises(RecipeError, match="edited or reordered"):
+        plan(recipe, states, 1, strict=True)
+    write_rows(tmp_path / "a.jsonl", lines)
+    assert plan(recipe, states, 1, strict=True)[2] == []
+    photo((90, 60)).save(tmp_path / "a.png")
+    with pytest.raises(RecipeError, match="have other sizes"):
+        plan(recipe, states, 1, strict=True)
+    assert plan(recipe, states, 1)[2] == ["the pictures of source 'a' have other sizes"]

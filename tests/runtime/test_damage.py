@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dali_mm import DataError, Loader
+from dali_mm import DataError, Loader, Recipe
+from dali_mm.inspection.check import check_sources
 from tests.support.batches import assert_identical, frame_numbers, ids, load, once
 from tests.support.damage import COLOUR_DAMAGE, DEPTH_DAMAGE, as_bytes, spoil, undecodable
 from tests.support.files import frame_paths, llava, photo, write_mix, write_rows, write_scene
@@ -59,7 +60,7 @@ def test_a_frame_without_depth_is_replaced_and_is_no_error(tmp_path, renderer):
 
 
 def test_a_sample_that_leaves_its_step_changes_no_other(tmp_path, renderer):
-    recipe = write_mix(tmp_path, epochs=2)
+    recipe = write_mix(tmp_path, epochs=2, error_budget=1)
     clean, _ = load(recipe, **renderer)
     spoil(tmp_path / "4-0.jpg", undecodable)
     for path in (tmp_path / "scenes/room2/color").iterdir():
@@ -98,6 +99,7 @@ def test_a_source_with_nothing_usable_stops_the_run_with_the_cause(tmp_path, ren
     good = write_rows(tmp_path / "good.jsonl", [llava("?", "!")])
     bad = write_rows(tmp_path / "bad.jsonl", [llava("?", "!", image="a.jpg")] * 3)
     recipe = {
+        "tokenizer": "bytes",
         "packing": {"max_tokens": 300},
         "sources": [{"kind": "conversations", "path": p} for p in (good, bad)],
     }
@@ -120,20 +122,43 @@ def test_randomly_damaged_files_are_delivered_or_counted(tmp_path, renderer):
         (tmp_path / f"{row}.jpg").write_bytes(data)
     rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image=f"{row}.jpg") for row in range(300)])
     batches, stats = load(
-        once("conversations", rows, images={"size": 56}, packing={"max_tokens": 2000}), **renderer
+        once("conversations", rows, images={"size": 56}, packing={"max_tokens": 2000}, error_budget=1),
+        **renderer,
     )
     assert stats["samples"] + stats["skipped"]["bad_file"] + stats["skipped"].get("over_limit", 0) == 300
     assert stats["samples"] > 30
     assert all(batch.packed_vit_images.isfinite().all() for batch in batches)
 
 
-def test_rows_left_out_by_rule_stop_only_an_endless_run(tmp_path):
-    recipe = once(
-        "conversations",
-        write_rows(tmp_path / "rows.jsonl", [llava("?" * 200, "!")]),
-        packing={"max_tokens": 100},
-    )
+def test_rows_left_out_by_rule_stop_only_an_endless_run():
+    recipe = once("conversations", [llava("?", "!")] * 20, {"transform": lambda row: None})
     batches, stats = load(recipe)
-    assert (batches, stats["skipped"]) == ([], {"too_long": 1})
-    with pytest.raises(DataError, match="the limit is 100"):
+    assert (batches, stats["skipped"]) == ([], {"filtered": 20})
+    with pytest.raises(DataError, match="its transform returned None"):
         load(recipe | {"epochs": None}, 1)
+
+
+@pytest.mark.parametrize(
+    "bad", [llava("?" * 200, "!"), llava("?", "!", image="gone.jpg")], ids=["limit", "damage"]
+)
+@pytest.mark.parametrize(("rows", "allowed"), [(10, 3), (50, 5), (400, 40)])
+def test_a_run_stops_when_it_loses_more_than_a_tenth_of_a_source(bad, rows, allowed):
+    def recipe(lost):
+        return once(
+            "conversations", [bad] * lost + [llava("?", "!")] * (rows - lost), packing={"max_tokens": 200}
+        )
+
+    assert load(recipe(allowed))[1]["samples"] == rows - allowed
+    for lost in (allowed + 1, rows):
+        with pytest.raises(DataError, match=r"source 'data'.*The last problem"):
+            load(recipe(lost))
+    (report,) = check_sources(Recipe.load(recipe(allowed + 1)), threads=1)
+    assert not report.is_sound
+
+
+def test_a_rank_judges_its_own_share_of_the_rows():
+    recipe = once(
+        "conversations", [llava("?" * 200, "!"), llava("?", "!")] * 400, packing={"max_tokens": 200}
+    )
+    with pytest.raises(DataError, match="error_budget"):
+        load(recipe, rank=3, world_size=16)

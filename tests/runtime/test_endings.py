@@ -172,7 +172,12 @@ def test_threads_files_and_objects_level_off(tmp_path, renderer):
         {"kind": "conversations", "path": rows},
         {"kind": "scenes", "path": write_scene(tmp_path / "room")},
     ]
-    recipe = {"views": {"size": 28, "count": [1, 3]}, "images": {"max_pixels": 6000}, "sources": sources}
+    recipe = {
+        "tokenizer": "bytes",
+        "views": {"size": 28, "count": [1, 3]},
+        "images": {"max_pixels": 6000},
+        "sources": sources,
+    }
     process, counts = psutil.Process(), []
     with Loader(recipe | {"packing": {"max_tokens": 150}}, **renderer) as loader:
         for _ in range(2):

@@ -38,7 +38,7 @@ def test_held_out_rows_are_spread_over_the_data_and_stay_when_it_grows(tmp_path)
     small = rows_of(once("conversations", chats(tmp_path / "a.jsonl", 1000), {"holdout": 0.1}), mode="eval")
     grown = rows_of(once("conversations", chats(tmp_path / "b.jsonl", 1200), {"holdout": 0.1}), mode="eval")
     assert all(10 <= sum(row // 250 == quarter for row in small) <= 40 for quarter in range(4))
-    assert len(set(small) & set(grown)) >= 85
+    assert small == [row for row in grown if row < 1000]
 
 
 def test_limit_counts_only_training_rows(tmp_path):
@@ -55,7 +55,7 @@ def questions_recipe(folder, holdout):
 
 
 def test_questions_about_one_scene_are_held_out_together_also_in_shards(tmp_path):
-    recipe = questions_recipe(tmp_path, 5)
+    recipe = questions_recipe(tmp_path, 5) | {"error_budget": 1}
     held_out = rows_of(recipe, mode="eval")
     assert len(held_out) == 8
     assert {row % 5 for row in held_out}.isdisjoint(row % 5 for row in rows_of(recipe))
@@ -68,7 +68,7 @@ def test_questions_about_one_scene_are_held_out_together_also_in_shards(tmp_path
 def test_unpaired_sources_hold_out_images_and_texts(tmp_path):
     images = write_rows(tmp_path / "a.jsonl", [{"img_input_ids": [1000 + row]} for row in range(10)])
     texts = write_rows(tmp_path / "b.jsonl", [{"txt_input_ids": [row]} for row in range(20)])
-    recipe = {"format": "tokens", "packing": {"rows": 50}}
+    recipe = {"format": "tokens", "tokenizer": "bytes", "packing": {"rows": 50}}
     recipe["sources"] = [{"kind": "unpaired", "path": images, "texts": texts, "holdout": 0.2}]
     trained = set(torch.cat([batch.input_ids for batch in load(recipe, 6)[0]]).flatten().tolist())
     evaluated = set(load(recipe, mode="eval")[0][0].input_ids.flatten().tolist())
@@ -138,7 +138,7 @@ def test_evaluation_starts_again_at_every_iter(tmp_path):
         (1.0, "must be a number of rows, or a fraction"),
         ("10%", "must be a number of rows, or a fraction"),
         (20, "leaves none of the source's 20 rows"),
-        (17, "5 scenes are too few to hold 17 rows out"),
+        (17, "too few such groups to hold 17 of the 20 rows out"),
     ],
 )
 def test_a_holdout_that_cannot_work_is_refused(tmp_path, holdout, message):

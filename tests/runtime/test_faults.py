@@ -52,6 +52,7 @@ def test_every_good_sample_arrives_once_and_every_bad_file_is_named(tmp_path, re
 def test_resuming_stays_exact_and_ranks_stay_in_step(tmp_path, renderer, kind):
     dataset = faulty.KINDS[kind](tmp_path, ROWS)
     faulty.damage(dataset.files, seed=0, share=0.2)
+    dataset.recipe["error_budget"] = 0.5
     assert_resumes(dataset.recipe, 4, **renderer)
     alone, _ = load(dataset.recipe, **renderer)
     ranks = [load(dataset.recipe, rank=rank, world_size=3, **renderer)[0] for rank in range(3)]
@@ -72,14 +73,15 @@ def test_a_row_that_loses_its_only_picture_still_has_one_if_the_format_promises_
 def test_past_the_error_budget_the_run_stops_with_the_cause_and_can_go_on_under_a_larger(tmp_path):
     dataset = faulty.conversations(tmp_path, 400)
     faulty.damage(dataset.files, 0, ["cut short"], 0.2)
-    whole, batches = load(dataset.recipe)[0], []
-    with Loader(dataset.recipe | {"error_budget": 0.1}, device="cpu") as loader:
+    tolerant = dataset.recipe | {"error_budget": 0.5}
+    whole, batches = load(tolerant)[0], []
+    with Loader(dataset.recipe, device="cpu") as loader:
         with pytest.raises(
             DataError, match=r"^41 of .*'data'.*error_budget of 0\.1.*\.jpg: the JPEG is cut short"
         ):
             batches.extend(loader)
         state = loader.state_dict()
-    with Loader(dataset.recipe, device="cpu") as loader:
+    with Loader(tolerant, device="cpu") as loader:
         loader.load_state_dict(state)
         assert_identical(batches + list(loader), whole)
     with pytest.raises(RecipeError, match="error_budget"):

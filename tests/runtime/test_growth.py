@@ -25,7 +25,12 @@ def calls(function):
 def test_four_times_the_sources_take_four_times_the_work(tmp_path):
     def run(count):
         sources = [{"kind": "conversations", "path": tmp_path / f"{n}.jsonl"} for n in range(count)]
-        schedule = opened(Recipe.load({"epochs": 1, "packing": {"max_tokens": 9000}, "sources": sources}), 1)
+        schedule = opened(
+            Recipe.load(
+                {"tokenizer": "bytes", "epochs": 1, "packing": {"max_tokens": 9000}, "sources": sources}
+            ),
+            1,
+        )
         *_, last = schedule.steps(schedule.start)
         schedule.load(schedule.save(last.after))
 

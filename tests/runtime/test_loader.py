@@ -64,7 +64,7 @@ def test_rank_and_world_size_default_to_torchruns(mix, monkeypatch):
     assert_identical(load(mix, 2)[0], expected)
 
 
-def test_break_continues_and_the_end_starts_again(mix):
+def test_break_continues_and_the_end_starts_a_new_epoch(mix):
     with Loader(mix | {"epochs": 1}, device="cpu") as loader:
         head = list(islice(loader, 2))
         loader.reset()
@@ -72,7 +72,18 @@ def test_break_continues_and_the_end_starts_again(mix):
         assert sorted(ids(whole)) == all_rows(1)
         assert len(loader) == len(whole)
         assert next(loader, None) is None
-        assert_identical(list(loader), whole)
+        start = loader.state_dict()
+        again = [next(iter(loader))]
+        inside, again = loader.state_dict(), again + list(loader)
+    assert sorted((name, epoch - 1, row) for name, epoch, row in ids(again)) == all_rows(1)
+    assert [sample.row for sample in again[0].samples] != [sample.row for sample in whole[0].samples]
+    with Loader(mix | {"epochs": 1}, device="cpu") as loader:
+        loader.load_state_dict(inside)
+        assert len(loader) == len(again)
+        assert_identical(list(loader), again[1:])
+        loader.load_state_dict(start)
+        assert list(loader) == []
+        assert_identical(list(loader), again)
 
 
 def test_what_it_inherits_works_or_refuses(mix):

@@ -20,10 +20,11 @@ def finite(tmp_path):
 
 @pytest.mark.parametrize("place", [{}, {"rank": 1, "world_size": 2}])
 def test_every_pass_is_whole_when_the_loop_never_sees_the_end(finite, place):
-    expected, _ = load(finite, **place)
     with Loader(finite, device="cpu", **place) as loader:
-        for _ in range(4):
-            assert_identical(list(islice(loader, len(expected))), expected)
+        loops = [list(loader) for _ in range(4)]
+    with Loader(finite, device="cpu", **place) as loader:
+        for expected in loops:
+            assert_identical(list(islice(iter(loader), len(loader))), expected)
 
 
 def test_a_pass_that_was_left_early_goes_on_and_then_ends(finite):
@@ -58,7 +59,7 @@ def test_steps_per_epoch_cuts_an_endless_run_into_passes(tmp_path):
 
 
 def test_passes_keep_their_length_when_a_step_loses_its_samples(tmp_path):
-    recipe = write_mix(tmp_path, packing={"max_tokens": 300, "max_sample_images": 2})
+    recipe = write_mix(tmp_path, packing={"max_tokens": 300, "max_sample_images": 2}, error_budget=1)
     recipe["sources"] = recipe["sources"][2:]
     for picture in tmp_path.glob("1?-0.jpg"):
         picture.write_bytes(picture.read_bytes()[:-20])

@@ -79,7 +79,12 @@ def test_a_state_of_another_run_is_refused_with_the_difference(tmp_path):
 
 def fixture_recipe(folder):
     rows = write_rows(folder / "rows.jsonl", [llava("?", "!" * (1 + 37 * row % 200)) for row in range(40)])
-    return {"epochs": 2, "packing": {"max_tokens": 600}, "sources": [{"kind": "conversations", "path": rows}]}
+    return {
+        "tokenizer": "bytes",
+        "epochs": 2,
+        "packing": {"max_tokens": 600},
+        "sources": [{"kind": "conversations", "path": rows}],
+    }
 
 
 def test_a_state_of_version_1_gives_the_rows_that_it_had_not_yet_given(tmp_path):

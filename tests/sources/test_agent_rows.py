@@ -234,7 +234,9 @@ def test_all_of_it_survives_preparing(folder, max_side):
         "fields": "id",
         "coordinates": "fractions",
     }
-    Preparation(folder / "out", max_side=max_side).run(save_recipe(folder, {"sources": [source]}))
+    Preparation(folder / "out", max_side=max_side).run(
+        save_recipe(folder, {"tokenizer": "bytes", "sources": [source]})
+    )
     raw, prepared = open_source(source), open_source(source | {"path": folder / "out/data"})
 
     def without_files(sample):

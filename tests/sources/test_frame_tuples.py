@@ -46,8 +46,9 @@ def test_evaluation_gives_the_tuples_and_training_the_other_scenes(scenes, tmp_p
     assert tuples_of(batches) == TUPLES
     assert {batch.images.shape[3:] for batch in batches} == {(42, 56)}
     assert torch.equal(*next(batch for batch in batches if batch.ids.shape == (1, 2)).images[0])
+    recipe["sources"][1]["path"] = scenes
     (batch,), _ = load(recipe, 1, **renderer)
-    assert set(batch.seq_name) == {"scannet/a/hall", "scannet/hall"}
+    assert set(batch.seq_name) == {"scannet/a/hall"}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_ranks_shards_states_and_other_formats_give_the_same_tuples(scenes, tmp_
     assert tuples_of([batch for share in shares for batch in share]) == TUPLES
     Preparation(tmp_path / "shards").run(tmp_path / "recipe.yaml")
     assert_identical(load(tmp_path / "shards", mode="eval")[0], batches)
-    packed, _ = load(recipe | {"format": "g2vlm"}, mode="eval")
+    packed, _ = load(recipe | {"format": "g2vlm", "tokenizer": "bytes"}, mode="eval")
     assert [*map(frame_numbers, packed)] == [batch.ids.flatten().tolist() for batch in batches]
     with Loader(recipe, mode="eval", device="cpu") as loader:
         next(iter(loader))

@@ -112,7 +112,13 @@ def test_mixing(case):
     ]
     assert abs(sum(case["expect_draws_per_round"]) - math.lcm(*case["sizes"])) < len(sources)
     batches, _ = load(
-        {"format": "tokens", "packing": {"rows": sum(case["expect_draws_per_round"])}, "sources": sources}, 1
+        {
+            "tokenizer": "bytes",
+            "format": "tokens",
+            "packing": {"rows": sum(case["expect_draws_per_round"])},
+            "sources": sources,
+        },
+        1,
     )
     counts = Counter(name for name, _, _ in ids(batches))
     assert [counts[source["name"]] for source in sources] == case["expect_draws_per_round"]

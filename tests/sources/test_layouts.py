@@ -94,7 +94,7 @@ def test_tum_asks_for_intrinsics_if_its_name_does_not_tell_them(tmp_path):
     next(tmp_path.iterdir()).rename(tmp_path / "desk")
     with pytest.raises(DataError, match="set `intrinsics"):
         read_scene(tmp_path)
-    assert_true(read_scene(tmp_path, {"intrinsics": [517.3, 516.5, 318.6, 255.3]})[0], truth)
+    assert_true(read_scene(tmp_path, {"intrinsics": [535.4, 539.2, 320.1, 247.6]})[0], truth)
 
 
 def test_redwood_does_not_guess_which_pose_lacks_its_frame(tmp_path):
@@ -136,10 +136,12 @@ def test_masks_remove_depth(tmp_path, layout, light):
     assert masks[..., 58:].all()
 
 
-def test_distortion_is_reported_once_in_pixels(tmp_path, caplog):
+def test_distortion_that_is_kept_is_reported_once_in_pixels(tmp_path, caplog):
     WRITERS["tum"](tmp_path / "a")
+    next((tmp_path / "a").iterdir()).rename(tmp_path / "a/rgbd_dataset_freiburg1_desk")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    load(once("scenes", tmp_path, views=VIEWS, epochs=2))
+    assert load(once("scenes", tmp_path, views=VIEWS))[1]["notices"] == []
+    load(once("scenes", tmp_path, {"undistort": False}, views=VIEWS, epochs=2))
     k = shots((517.3, 516.5, 318.6, 255.3), (640, 480))[0].k
     corners = np.array([[0, 0, 1], [639, 0, 1], [0, 479, 1], [639, 479, 1.0]])
     terms = np.array([0.2624, -0.9531, -0.0054, 0.0026, 1.1633])

@@ -219,8 +219,10 @@ def test_pixels_and_tokens_have_their_caps_and_no_unit_is_cut(media):
     assert sorted(sample.row for batch in batches for sample in batch.samples) == list(range(12))
     assert max(len(batch.images) for batch in batches) == 6
     for limit in ({"max_tokens": 11}, {"max_pixels": 3 * 32 * 32}):
-        assert load(markup_recipe(rows[:2], media, packing=limit))[1]["skipped"] == {"too_long": 1}
-        batch = only_batch(rows[:1], media, packing=limit | {"too_long": "shrink"})
+        assert load(markup_recipe(rows[:2], media, packing=limit | {"too_long": "skip"}))[1]["skipped"] == {
+            "too_long": 1
+        }
+        batch = only_batch(rows[:1], media, packing=limit)
         assert (spelling(batch.input_ids), numbers_shown(batch)) == ("##\n##\n##\n$", [0, 10, 20])
 
 
@@ -228,7 +230,7 @@ def test_resume_fillers_and_a_plain_pipeline(media, renderer):
     rows = [element("a.mp4", "v"), element("0.png"), "text"] * 3
     recipe = markup_recipe(rows, media, packing={"rows": 3, "max_pixels": 8 * 32 * 32}, shuffle=True)
     assert_resumes(recipe | {"epochs": None}, 6, **renderer)
-    (filler,), _ = load(recipe, rank=9, world_size=10)
+    (filler,), _ = load(recipe | {"fillers": "blank"}, rank=9, world_size=10)
     expected, _ = load(recipe, render="dali")
     assert (filler.keys(), spelling(filler.labels)) == (expected[0].keys(), "_")
     pipeline = build_pipeline(recipe, device="cpu")

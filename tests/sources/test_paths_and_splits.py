@@ -47,7 +47,7 @@ def write_scenes(folder, *names):
         ("b-*.jsonl", ["b-01.jsonl", "b-02.jsonl"]),
         ("b-{01..02}.jsonl", ["b-01.jsonl", "b-02.jsonl"]),
         ("**/*.parquet", ["more/deep/d.parquet", "more/e.parquet"]),
-        (["more", "b-0?.jsonl"], ["more/e.parquet", "b-01.jsonl", "b-02.jsonl"]),
+        (["more/deep", "b-0?.jsonl"], ["more/deep/d.parquet", "b-01.jsonl", "b-02.jsonl"]),
         ("c[1].jsonl", ["c[1].jsonl"]),
     ],
 )
@@ -227,18 +227,21 @@ def test_shards_hold_the_chosen_scenes_and_take_a_further_choice(tmp_path):
         scene_names(tmp_path / "shards/data", split="val")
 
 
-def test_batches_carry_the_datasets_name_as_written(tmp_path):
+def test_each_trainer_gets_its_own_spelling_of_a_datasets_name(tmp_path):
     scene = write_scene(tmp_path / "room")
-    named = {"dataset": "ScanNet"}
+    named = {"dataset": "SCANNET"}
     (batch,), _ = load(once("scenes", scene, named, format={"name": "views", "style": "pi3"}))
     assert (batch.views[0]["dataset"], batch.views[0]["label"]) == (["ScanNet"], ["room"])
     (batch,), _ = load(once("scene_qa", write_rows(tmp_path / "qa.jsonl", [qa_row(scene, [0])]), named))
-    assert batch.packed_view_infos == ["ScanNet/spar_7m/scannet/0"]
+    assert batch.packed_view_infos == ["scannet/spar_7m/scannet/0"]
+    for name, spelt in [("vkitti2", "VirtualKitti"), ("TarTanAir", "tartanair"), ("My Set", "My Set")]:
+        (batch,), _ = load(once("scenes", scene, {"dataset": name}))
+        assert batch.packed_view_infos[0].startswith(f"{spelt}/room/")
     with pytest.raises(RecipeError, match="dataset: must be a name without '/'"):
         load(once("scenes", scene, {"dataset": "a/b"}))
 
 
-def test_a_registered_opener_keeps_the_keys_that_it_takes(tmp_path, monkeypatch, caplog):
+def test_a_registered_opener_keeps_the_keys_that_it_takes(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "mine", KINDS["dummy"])  # So that the kind is removed afterwards.
     calls = []
 
@@ -251,10 +254,10 @@ def test_a_registered_opener_keeps_the_keys_that_it_takes(tmp_path, monkeypatch,
         return len(ids(load(once("mine", tmp_path, source))[0]))
 
     assert count(lambda path, split: rows(split=split), split="a", holdout=3) == 7
-    assert count(lambda path, holdout: rows(holdout=holdout), holdout="some") == 10
-    assert count(lambda path, **keys: rows(**keys), holdout=3) == 10
-    assert calls == [{"split": "a"}, {"holdout": "some"}, {"holdout": 3}]
-    assert "sources[0].holdout: it is passed to the **keywords of kind 'mine'" in caplog.text
+    assert count(lambda path, **keys: rows(**keys), holdout=3, dataset="a") == 7
+    assert calls == [{"split": "a"}, {"dataset": "a"}]
+    with pytest.raises(RecipeError, match="dali-mm applies that key itself"):
+        count(lambda path, holdout: rows(), holdout=3)
 
 
 def test_co3ds_set_lists_choose_frames(tmp_path):

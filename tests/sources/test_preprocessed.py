@@ -38,6 +38,12 @@ def as_image(mask):
 MASKS = {"sky_mask": as_image(band(40)), "outlier_mask": as_image(band(56)), "masks": as_image(band(72))}
 
 
+def is_background(depth, limit=None):
+    """The farthest of the bands is masked, if it is far away or at the limit of its number type."""
+    largest = depth.max()
+    return (depth == largest) & (largest > 99 or largest == limit)
+
+
 def with_far_depth(largest=np.inf):
     frames = [SimpleNamespace(**vars(shot) | {"depth": shot.depth.copy()}) for shot in shots()]
     for shot in frames:
@@ -73,6 +79,7 @@ def test_a_dataset_of_cut3r_has_its_own_units_masks_cuts_and_cameras(tmp_path, d
         if dataset in CUT_AT_98:
             ranked = shot.depth[~sky if dataset == "mvs_synth" else is_valid]
             is_valid &= shot.depth <= np.percentile(ranked, 98)
+        is_valid &= ~is_background(shot.depth, 65535 / saved.unit if is_integer else None)
         metres, is_sky = metres_and_sky(frame)
         tolerance = 0.51 / saved.unit if is_integer else 1e-3
         np.testing.assert_allclose(metres, np.where(is_valid, shot.depth, 0), atol=tolerance)
@@ -118,6 +125,7 @@ def test_a_dataset_in_wai_has_its_own_masks_and_cuts(tmp_path, dataset):
         is_valid = shot.depth <= np.percentile(shot.depth, 95 if dataset in CUT_AT_95 else 100)
         for top, name in zip((40, 56, 72), WAI_VALUES, strict=True):
             is_valid &= ~(band(top) & (name in WAI[dataset]))
+        is_valid &= ~is_background(shot.depth)
         assert np.array_equal(metres_and_sky(frame)[0], np.where(is_valid, shot.depth, 0))
         np.testing.assert_allclose(frame.camera.matrix(), shot.k)
         np.testing.assert_allclose(np.reshape(frame.pose, (4, 4)), shot.pose, atol=1e-6)

@@ -22,7 +22,9 @@ def test_each_is_found_and_gives_the_true_geometry(tmp_path, renderer, dataset):
     truth = RAW_WRITERS[dataset](tmp_path / "scene")
     batch, stats = read_scene(tmp_path, None, renderer, on_error="raise")
     assert (stats["skipped"], stats["notices"]) == ({}, [])
-    assert batch.packed_view_infos[0].startswith(dataset.split("_")[0] + "/")
+    assert batch.packed_view_infos[0].startswith(
+        dataset.split("_")[0].replace("vkitti2", "VirtualKitti") + "/"
+    )
     assert_true(batch, truth, 6e-3 if dataset == "vkitti2" else 6e-4)
 
 
@@ -153,7 +155,7 @@ def test_column_titles_in_a_comment_give_the_order(tmp_path, titles):
     assert_true(read_scene(tmp_path, {"layout": layout})[0], shots())
 
 
-@pytest.mark.parametrize(("limit", "scale"), [(65535, 20000), (3000, 1000)])
+@pytest.mark.parametrize(("limit", "scale"), [(60000, 20000), (3000, 1000)])
 def test_check_notices_saturated_depth_until_it_is_masked(tmp_path, limit, scale):
     layout = plain_folder(tmp_path, depth=lambda shot: (shot.depth * scale).clip(0, limit).astype(np.uint16))
 

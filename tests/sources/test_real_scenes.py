@@ -21,6 +21,8 @@ WITH_DEPTH = list(REAL_SOURCES)[:5]
 def opened(shared, name):
     """Its facts, and a function from the end of a file's name to its frame."""
     recipe = once("scenes", shared / "scenes" / name, REAL_SOURCES[name] | {"depth_far": 0})
+    if name == "7scenes":  # The facts are those of the depth sensor, and another camera is taken as it is.
+        recipe["sources"][0]["intrinsics"] = [585 + 1e-6, 585, 320, 240]
     frames = list(open_sources(Recipe.load(recipe))["data"].sample(0).geometry.frames)
     facts = json.loads((shared / "facts.json").read_text())[f"scenes/{name}"]
     assert len(frames) == facts["frames"]

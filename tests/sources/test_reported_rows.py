@@ -6,7 +6,7 @@ import re
 import pytest
 import transformers
 
-from dali_mm import DataError
+from dali_mm import DataError, RecipeError
 from dali_mm.core.sample import ObjectName, Region, ToolCall
 from tests.support.batches import HEAD, IMAGE, TAIL, load, once, picture_levels, spelt, texts
 from tests.support.files import ROOT
@@ -42,17 +42,11 @@ def test_the_text_and_the_labels(name, shown, labels):
     assert spelt(batch.packed_label_ids) == f"{labels}<|im_end|>"
 
 
-def test_only_the_unknown_key_is_reported_and_mapping_it_brings_the_picture():
-    noticed = {
-        name: sample.notices
-        for name, row in ROWS.items()
-        if name not in ("pair", "rejected-answer") and (sample := sample_of(row, media_root=FOLDER)).notices
-    }
-    ((notice,),) = noticed.values()
-    assert list(noticed) == ["unknown-key"]
-    assert notice.topic == "unread key 'photo'"
-    assert "`columns: {'photo': NAME}`" in notice.message
-    assert "`ignore_keys: ['photo']`" in notice.message
+def test_a_picture_under_an_unknown_key_is_refused_until_it_is_mapped():
+    for name in ROWS.keys() - {"pair", "rejected-answer", "unknown-key"}:
+        assert not sample_of(ROWS[name], media_root=FOLDER).notices
+    with pytest.raises(RecipeError, match=r"`columns: \{'photo': image\}`.*`ignore_keys: \['photo'\]`"):
+        sample_of(ROWS["unknown-key"], media_root=FOLDER)
     assert f"{IMAGE}{QUESTION}" in texts(batch_of("unknown-key", {"columns": {"photo": "image"}}))[0]
     assert not topics(sample_of(ROWS["unknown-key"], ignore_keys="photo"))
 
@@ -60,8 +54,6 @@ def test_only_the_unknown_key_is_reported_and_mapping_it_brings_the_picture():
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("rejected-answer", "preference data"),
-        ("pair", "preference data"),
         ("function-call", "tool"),
         ("thinking", "reasoning"),
         ("objects", "object"),
@@ -104,3 +96,9 @@ def test_a_spar_mark_is_drawn(renderer):
     )
     assert marked[28, 56].round().tolist() == [255, 0, 0] != plain[28, 56].round().tolist()
     assert abs(marked[:, :30] - plain[:, :30]).max() < 1
+
+
+@pytest.mark.parametrize("name", ["rejected-answer", "pair"])
+def test_preference_data_is_refused_as_a_whole(name):
+    with pytest.raises(RecipeError, match="preference data"):
+        batch_of(name)

@@ -124,11 +124,12 @@ def test_g2vlm_rows_with_their_list_of_invalid_frames(tmp_path, is_named):
 @pytest.mark.parametrize(
     ("layout", "keys", "metres"),
     [
-        ("scannet", {}, [0, 1, 50, 65.535]),
+        ("scannet", {}, [0, 1, 50, 0]),
+        ("scannet", {"depth_invalid": []}, [0, 1, 50, 65.535]),
         ("7scenes", {}, [0, 1, 50, 0]),
-        ("7scenes", {"depth_invalid": [1000]}, [0, 0, 50, 65.535]),
+        ("7scenes", {"depth_invalid": [1000]}, [0, 0, 50, 0]),
         ("flat", {"depth_scale": 625}, [0, 1.6, 0, 0]),
-        ("flat", {"depth_scale": 500, "depth_far": 0}, [0, 2, 100, 131.07]),
+        ("flat", {"depth_scale": 500, "depth_far": 0}, [0, 2, 100, 0]),
         ("scannet", {"depth_far": 2}, [0, 1, 0, 0]),
     ],
 )
@@ -161,7 +162,7 @@ def test_7scenes_intrinsics_come_from_the_recipe_the_file_or_the_sensor(tmp_path
     assert focal({"intrinsics": [400, 400, 320, 240]}) == pytest.approx(400)
     assert focal() == pytest.approx(576)
     (folder / "camera-intrinsics.txt").unlink()
-    assert focal() == pytest.approx(585)
+    assert focal() == pytest.approx(525)  # Depth is moved into the colour camera.
     Image.fromarray(np.full((480, 640), 2000, np.uint16)).save(folder / "frame-000000.depth.proj.png")
     assert focal() == pytest.approx(525)
     assert set(read(folder)[0].packed_depths.unique().tolist()) == {2}

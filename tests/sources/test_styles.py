@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dali_mm import DataError
+from dali_mm import DataError, RecipeError
 from dali_mm.core.overrides import Overrides
 from tests.support.batches import load, once, picture_levels
 from tests.support.files import llava, write_rows
@@ -83,7 +83,7 @@ STYLES = [
     (chat("<image1> or <image0>?", "A", images=BOTH), TWO),
     (chat("<image_01> or <image_00>?", "A", image={"<image_01>": "40.png", "<image_00>": "30.png"}), TWO),
     (chat("<video 1>Q", "A", video_path="a.mp4"), [("user", "40 frames", "Q"), ("assistant*", "A")]),
-    (chat("Q", answer("<think>x</think>"), answer("A")), [PLAIN[0], ("assistant*", "<think>x</think>A")]),
+    (chat("Q", answer("<think>x</think>"), answer("A")), [PLAIN[0], ("assistant*", "<think>x</think>\nA")]),
     (chat("Q", "A", image={"bytes": None, "path": None}, id=3, width=9, extra=[]), PLAIN),
 ]
 
@@ -204,10 +204,6 @@ def test_a_list_of_one_animated_picture_is_a_video(tmp_path):
 @pytest.mark.parametrize(
     ("row", "reason", "words"),
     [
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "unsupported", "'chosen' .* preference data"),
-        (chat("Q", "A", rejected_response="B"), "unsupported", "'rejected_response' .* preference data"),
-        (chat("Q", "A", rejected_images=["30.png"]), "unsupported", "preference data"),
-        ({"instruction": "Q", "output": "A", "kto_tag": False}, "unsupported", "preference data"),
         (chat("Q", answer("A", loss_scale=2.0)), "unsupported", "fractional loss weights"),
         (chat("Q", answer("A", weight=0.5)), "unsupported", "fractional loss weights"),
         (chat("Q", "A", loss_weight=0.5), "unsupported", "loss weights"),
@@ -242,3 +238,60 @@ def test_a_row_without_an_answer_is_a_prompt_and_cannot_be_trained_on(tmp_path, 
     ) as raised:
         load(once("conversations", path, on_error="raise"))
     assert raised.value.reason == "bad_row"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        chat("Q", "A", rejected_response="B"),
+        chat("Q", "A", rejected_images=["30.png"]),
+        {"instruction": "Q", "output": "A", "kto_tag": False},
+        {"prompt": "Q", "completion": "A", "label": False},
+    ],
+)
+def test_preference_data_refuses_its_source(row):
+    with pytest.raises(RecipeError, match="preference data"):
+        sample_of(row)
+
+
+def test_a_false_class_of_a_question_keeps_its_row():
+    sample = sample_of({"question": "Q", "answer": "No", "label": False})
+    assert (outline(sample), topics(sample)) == (
+        [("user", "Q"), ("assistant*", "No")],
+        ["unread key 'label'"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "answer"),
+    [
+        ({"choices": ["owl", "crow"], "answer": 1}, "B"),
+        ({"options": ["owl", "crow"], "answer": "0"}, "A"),
+        ({"options": "['owl', 'crow']", "answer": "B"}, "B"),
+        ({"options": ["A. owl", "B. crow"], "answer": "crow"}, "crow"),
+        ({"choices": {"label": ["A", "B"], "text": ["owl", "crow"]}, "answerKey": "A"}, "A"),
+        ({"A": "owl", "B": "crow", "C": None, "answer": "B"}, "B"),
+        ({"question": "Which?\nA. owl\nB. crow", "choices": ["owl", "crow"], "answer": "B"}, "B"),
+    ],
+)
+def test_a_question_comes_with_its_choices(keys, answer):
+    sample = sample_of({"question": "Which?"} | keys)
+    assert (outline(sample), topics(sample)) == (
+        [("user", "Which?\nA. owl\nB. crow"), ("assistant*", answer)],
+        [],
+    )
+
+
+def test_choices_that_are_counted_from_1_are_refused():
+    with pytest.raises(RecipeError, match="from 0"):
+        sample_of({"question": "Which?", "choices": ["owl", "crow"], "answer": 2})
+
+
+@pytest.mark.parametrize(
+    "spelling", ["<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "[IMG]"]
+)
+def test_a_models_own_spelling_is_a_placeholder_only_for_a_picture(folder, spelling):
+    row = chat(f"a{spelling}b", "A")
+    assert outline(sample_of(row | {"image": "30.png"}, media_root=folder))[0] == ("user", "a", 30, "b")
+    assert outline(sample_of(row))[0] == ("user", f"a{spelling}b")

@@ -227,10 +227,12 @@ def test_subsets_repeats_ragged_rows_and_a_transform(tmp_path):
 def test_mandatory_sources_get_a_row_each_and_a_dummy_needs_no_path():
     sources = [{"name": name, "kind": "dummy", "text_length": 1, "image_length": 2} for name in "ab"]
     sources[1] |= {"weight": 0, "mandatory": True, "dataset_idx": 7}
-    batches, _ = load({"format": "tokens", "packing": {"rows": 3}, "sources": sources}, 4)
+    batches, _ = load(
+        {"tokenizer": "bytes", "format": "tokens", "packing": {"rows": 3}, "sources": sources}, 4
+    )
     assert all(batch.dataset_idx.tolist() == [7, 0, 0] and batch.input_ids.eq(1).all() for batch in batches)
     with pytest.raises(RecipeError, match=r"sources\[0\]: path: is required"):
-        Loader({"format": "tokens", "sources": [{"kind": "tokens"}]})
+        Loader({"tokenizer": "bytes", "format": "tokens", "sources": [{"kind": "tokens"}]})
 
 
 def test_unpaired_rows():

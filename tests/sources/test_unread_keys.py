@@ -5,7 +5,7 @@ import datetime
 import pytest
 from PIL import Image
 
-from dali_mm import DataError, register_source
+from dali_mm import DataError, RecipeError, register_source
 from dali_mm.inspection.find_rows import rows_at
 from tests.support.files import qa_row, write_rows, write_scene
 from tests.support.markup import element
@@ -36,7 +36,7 @@ def folder(tmp_path):
         (chat([{"type": "image", "image": "a.png", "crop": [1, 2]}], "A"), "crop"),
         (chat([{"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}}], "A"), "detail"),
         (chat([{"type": "image", "max_pixels": 9}], "A", image="a.png"), "max_pixels"),
-        ({"question": "Q", "choices": ["A", "B"], "answer": "A"}, "choices"),
+        ({"question": "Q", "hints": ["A", "B"], "answer": "A"}, "hints"),
         (
             {"texts": [{"user": "Q", "assistant": "A", "hint": "h", "source": "x"}], "relevance_min": 3},
             "hint",
@@ -57,7 +57,7 @@ def test_an_unread_key_is_reported_until_it_is_ignored(folder, row, key):
         (chat("<audio> Q", "A"), "leftover placeholder"),
         (chat("See <image 1>.", "A"), "leftover placeholder"),
         (chat("<image 1>, and <image 1> again", "A", image="a.png"), "leftover placeholder"),
-        (chat("[IMG] Q", "A", image="a.png"), "leftover placeholder"),
+        (chat("[IMAGE] Q", "A", image="a.png"), "leftover placeholder"),
         (chat("What does <img>alt</img> do?", "A"), "leftover placeholder"),
         (chat("Q", "A <image>"), "leftover placeholder"),
         (chat("Q", "<bbox>"), "leftover placeholder"),
@@ -133,7 +133,7 @@ def test_questions_about_scenes_report_and_map_their_keys(tmp_path):
     row |= {"ask": row.pop("question") + " <video>", "hint": "h"}
     sample = sample_of(row, "scene_qa", columns={"ask": "question"})
     assert topics(sample) == ["unread key 'hint'", "leftover placeholder"]
-    with pytest.raises(DataError, match="preference data"):
+    with pytest.raises(RecipeError, match="preference data"):
         sample_of(row | {"question": "?", "rejected": "No."}, "scene_qa")
 
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -21,10 +22,14 @@ def index(builds, stamp):
     return cached_array(Path("/rows.jsonl"), stamp, np.int64, build).tolist()
 
 
-def test_an_index_is_built_once_for_a_stamp_and_replaces_the_stale_one(builds, tmp_path):
+def test_an_index_is_built_once_for_a_stamp_and_others_go_once_nobody_uses_them(builds, tmp_path):
     assert [index(builds, stamp) for stamp in (1, 1, 5, 5)] == [[1, 2, 3]] * 2 + [[5, 2, 3]] * 2
     assert builds == [1, 5]
-    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 1
+    for path in tmp_path.rglob("*.index"):
+        os.utime(path, (0, 0))
+    for stamp in (1, 7, 1):  # Another machine, which sees another stamp, uses its index again.
+        index(builds, stamp)
+    assert (builds, len([*tmp_path.rglob("*.index")])) == ([1, 5, 7], 2)
 
 
 @pytest.mark.parametrize("length", [0, 5, 16, 24])

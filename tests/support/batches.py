@@ -24,7 +24,8 @@ def load(recipe, steps=None, **arguments):
 def once(kind, path, source=None, **settings):
     """A recipe that gives each row of one source once, without jitter."""
     sources = [{"name": "data", "kind": kind, "path": path, **(source or {})}]
-    return {"epochs": 1, "colour": None, "views": {"size": 56, "count": 2}, "sources": sources} | settings
+    recipe = {"tokenizer": "bytes", "epochs": 1, "colour": None, "views": {"size": 56, "count": 2}}
+    return recipe | {"sources": sources} | settings
 
 
 def ids(batches):

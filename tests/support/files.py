@@ -135,6 +135,7 @@ def write_mix(folder, **settings):
             photo((40 + 7 * index, 60), index).save(folder / name)
         chats.append(llava("<image>" * len(names) + f"Question {index}", "word " * (1 + index), image=names))
     return {
+        "tokenizer": "bytes",
         "packing": {"max_tokens": 700},
         "views": {"size": 56, "count": [2, 4]},
         "sources": [

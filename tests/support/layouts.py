@@ -68,16 +68,19 @@ def line(*values):
 
 
 def tum(folder):
-    frames = shots((517.3, 516.5, 318.6, 255.3), (640, 480))
-    folder = folder / "rgbd_dataset_freiburg1_desk"
+    frames = shots((535.4, 539.2, 320.1, 247.6), (640, 480))
+    folder = folder / "rgbd_dataset_freiburg3_desk"
     lists = dict.fromkeys(("rgb", "depth", "groundtruth"), "# a title\n# timestamp filename\n")
     for index, shot in enumerate(frames):
         time = 1305031452.791720 + 0.3 * index
         for kind, at, image in (("rgb", time, shot.colour), ("depth", time + 0.02, whole(shot.depth, 5000))):
             put(folder / f"{kind}/{at:.6f}.png", image)
             lists[kind] += f"{at:.6f} {kind}/{at:.6f}.png\n"
-        for late, pose in ((-0.03, np.eye(4)), (-0.004, shot.pose), (0.01, np.eye(4))):
-            lists["groundtruth"] += line(f"{time + late:.4f}", *seven(pose))
+        # The camera passes its true pose at the time of the depth map, turning and moving steadily.
+        for late in (-0.002, 0.012, 0.032):
+            step = np.eye(4)
+            step[:3, :3], step[:3, 3] = cv2.Rodrigues(np.array([0, late - 0.02, 0]))[0], 2 * (late - 0.02)
+            lists["groundtruth"] += line(f"{time + late:.6f}", *seven(shot.pose @ step))
     for kind, text in lists.items():
         put(folder / f"{kind}.txt", text)
     return frames

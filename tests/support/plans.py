@@ -97,7 +97,9 @@ def planner(sources, rank=0, world_size=1, **settings):
     entries = [
         {"name": name, "kind": "conversations", "path": ".", **keys} for name, (_, keys) in sources.items()
     ]
-    recipe = Recipe.load({"images": {"size": [768, 768]}, "sources": entries} | settings)
+    recipe = Recipe.load(
+        {"tokenizer": "bytes", "images": {"size": [768, 768]}, "sources": entries} | settings
+    )
     rows = {name: source for name, (source, _) in sources.items()}
     return Planner(recipe, rows, open_format(recipe, ByteTokenizer()), rank, world_size)
 

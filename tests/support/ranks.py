@@ -1,6 +1,7 @@
 """What each real process of a job does in the tests of many ranks. It leaves a report in JSON."""
 
 import json
+import multiprocessing
 import subprocess
 import sys
 from itertools import islice
@@ -75,8 +76,15 @@ def train(task, recipe):
         place = {"group": mesh.get_group(task["group"]) if "group" in task else mesh}
     with Loader(recipe, device="cpu", num_threads=1, **place) as loader:
         if task.get("counts"):
-            with patch.object(blocks, "measure_row", wraps=blocks.measure_row) as measure_row:
-                return {"length": len(loader), "measured": measure_row.call_count}
+            measured, measure_row = multiprocessing.Value("i"), blocks.measure_row  # Counting forks.
+
+            def counted(*arguments):
+                with measured.get_lock():
+                    measured.value += 1
+                return measure_row(*arguments)
+
+            with patch.object(blocks, "measure_row", counted):
+                return {"length": len(loader), "measured": measured.value}
         if "load" in task:
             dcp.load({"loader": loader.checkpointable()}, checkpoint_id=task["load"])
         if "states" in task:

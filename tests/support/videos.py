@@ -1,6 +1,7 @@
 """Writes H.264 files whose frames tell their numbers."""
 
 import os
+import struct
 from fractions import Fraction
 
 import cv2
@@ -65,3 +66,23 @@ def by_opencv(path):
     while (frame := capture.read()[1]) is not None:
         frames.append(frame[..., ::-1])
     return np.stack(frames), capture.get(cv2.CAP_PROP_FPS)
+
+
+def with_edit_list(path, pieces, rate=10):
+    """Makes an MP4 of ``write_video`` show only these pieces, each a first frame and a number of frames."""
+    data = bytearray(path.read_bytes())
+    movie_scale, media_scale = (
+        struct.unpack_from(">I", data, data.rindex(box) + 16)[0] for box in (b"mvhd", b"mdhd")
+    )
+    at = data.rindex(b"elst") - 4
+    length, delay = struct.unpack_from(">I16xi", data, at)
+    entries = b"".join(
+        struct.pack(">IiI", count * movie_scale // rate, delay + first * media_scale // rate, 1 << 16)
+        for first, count in pieces
+    )
+    box = struct.pack(">I4sII", 16 + len(entries), b"elst", 0, len(pieces)) + entries
+    for parent in (data.rindex(name) - 4 for name in (b"moov", b"trak", b"edts")):
+        struct.pack_into(">I", data, parent, struct.unpack_from(">I", data, parent)[0] + len(box) - length)
+    data[at : at + length] = box
+    path.write_bytes(data)
+    return path

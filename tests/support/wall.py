@@ -70,7 +70,10 @@ def write_wall(folder, lens="none", turns=(0, 0, 0), *, is_ray=False, suffix="pn
 def _list_frames(folder):
     settings = json.loads((folder.path / "wall.json").read_text())
     is_fisheye, terms = LENSES[settings["lens"]]
-    lens, camera = Lens.from_terms(terms, "", is_fisheye=is_fisheye), Camera.from_matrix(K, SIZE)
+    lens, camera = (
+        Lens.from_terms(terms, "", "fisheye" if is_fisheye else "pinhole"),
+        Camera.from_matrix(K, SIZE),
+    )
     rasters = (
         RasterFile("odd", "odd.png", "mask"),
         RasterFile("labels", "labels.npy", "labels"),

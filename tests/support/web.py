@@ -6,21 +6,22 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 
-def serving(folder, status_of=lambda path: None, without_length=False):
+def serving(folder, status_of=lambda path: None, without_length=False, length_of=None):
     """Serves a folder on loopback, with range requests, and yields its URL.
 
-    If ``status_of(path)`` returns a status, that error is sent instead of the file.
+    If ``status_of(path)`` returns a status, that error is sent instead of the file. If ``length_of()``
+    returns a number, a reply is cut to so many bytes.
     """
 
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
             if status := status_of(self.path):
                 return self.send_error(status)
-            if "Range" not in self.headers:
+            if "Range" not in self.headers and (self.command == "HEAD" or not length_of):
                 return super().send_head()
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            data = (folder / self.path[1:]).read_bytes()[first : last + 1]
-            self.send_response(206)
+            first, last = map(int, self.headers.get("Range", "0-999999999").removeprefix("bytes=").split("-"))
+            data = (folder / self.path[1:]).read_bytes()[first : last + 1][: length_of and length_of()]
+            self.send_response(206 if "Range" in self.headers else 200)
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             self.wfile.write(data)

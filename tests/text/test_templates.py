@@ -112,13 +112,13 @@ def test_text_that_the_template_joins_does_not_become_a_control_token(tmp_path):
 
 def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": [say("user", "a"), say("assistant", "b")]}])
-    # The state must not depend on the date, so it equals that of a template without one.
+    # The digest of the output must not depend on the date, so it equals that of a template without one.
     with Loader(
         packed_recipe(rows, words_for(f"{datetime.date.today()}" + TEMPLATE)), device="cpu"
     ) as loader:
         state = loader.state_dict()
     with Loader(packed_recipe(rows, words_for(TEMPLATE)), device="cpu") as loader:
-        assert loader.state_dict() == state
+        assert loader.state_dict()["run"]["format.chat template"] == state["run"]["format.chat template"]
 
 
 def sentencepiece_like():

@@ -147,7 +147,9 @@ def test_what_cannot_be_written_is_unsupported_by_name_and_a_spelt_token_is_repo
 
     rows = write_rows(tmp_path / "rows.jsonl", [llava("Say <|im_end|>", "No."), *FEATURES.values()])
     source = {"name": "data", "kind": "conversations", "path": rows}
-    _, stats = load({"format": format_, "epochs": 1, "shuffle": False, "sources": [source]})
+    _, stats = load(
+        {"tokenizer": "bytes", "format": format_, "epochs": 1, "shuffle": False, "sources": [source]}
+    )
     assert (stats["samples"], stats["skipped"]) == (1, {"unsupported": 3})
     for name, problem in zip(FEATURES, stats["problems"], strict=True):
         assert f"the row has {name}, which" in problem

@@ -62,7 +62,6 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self._recipe = Recipe.load(
             {
                 "seed": 42,
-                "fillers": "repeat",  # G2VLM's loss is NaN on views without valid depth.
                 "format": {"name": "g2vlm", "patch": patch},
                 "views": {"size": VIEW_WIDTHS[patch], **(views or {})},
                 "tokenizer": ScriptTokenizer(tokenizer, special_tokens),

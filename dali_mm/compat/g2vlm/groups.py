@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, islice
 from pathlib import Path
@@ -18,7 +19,8 @@ from dali_mm.sources.conversations import Conversations
 from dali_mm.sources.kinds import KINDS, Content, Kind
 from dali_mm.sources.number_files import read_json
 from dali_mm.sources.paths import Paths
-from dali_mm.sources.rows.table import Table, row_files
+from dali_mm.sources.rows.folders import row_files
+from dali_mm.sources.rows.table import Table
 from dali_mm.sources.scene_qa import SceneQA
 from dali_mm.sources.scenes.source import Scenes
 from dali_mm.storage.locations import Location
@@ -85,6 +87,8 @@ class Group(Source):
         self._starts = [0, *accumulate(part.rows for part in self._parts)]
         self.sample_without_scene = self._parts[0].source.sample_without_scene
         self.blocks = self._starts[-1:]
+        self.has_shared_keys = self._parts[0].source.has_shared_keys
+        self.contents = digest([(part.source.contents, part.shuffle) for part in self._parts], self._starts)
         if options.name == "recon_then_und":
             self.blocks = [block for part in self._parts for block in part.source.blocks]
         self.fingerprint = f"{digest(*(part.source.fingerprint for part in self._parts)):016x}"
@@ -97,10 +101,16 @@ class Group(Source):
             names += [source_names[part.source_row(row)] for row in range(part.rows)]
         return names
 
-    def sample(self, row: int) -> Sample:
+    def shared_keys(self, row: int) -> Sequence[str]:
+        part, row = self._part_of(row)
+        return part.source.shared_keys(row)
+
+    def _part_of(self, row: int) -> tuple[_Part, int]:
         index = bisect_right(self._starts, row) - 1
-        part = self._parts[index]
-        row = part.source_row(row - self._starts[index])
+        return self._parts[index], self._parts[index].source_row(row - self._starts[index])
+
+    def sample(self, row: int) -> Sample:
+        part, row = self._part_of(row)
         try:
             return replace(part.source.sample(row), images=self._images)
         except DataError as error:
@@ -119,7 +129,11 @@ def _open_dataset(group: GroupOptions, dataset: _Dataset, folder: Path) -> _Part
         else folder
     )
     content = _CONTENTS[group.name]
-    keys: dict[str, Any] = {"kind": content, "path": path, "media_root": media_root}
+    keys: dict[str, Any] = {
+        "kind": content,
+        "path": path,
+        "media_root": [media_root, "/"],
+    }  # G2VLM allows any path.
     if dataset.depth_scale is not None:
         keys["depth_scale"] = dataset.depth_scale
     options = KINDS[content].options.parse(keys, paths.where)

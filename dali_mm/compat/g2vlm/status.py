@@ -104,4 +104,12 @@ def adapted_state(
         key: [[new_indexes[source], *rest] for source, *rest in getattr(state, key) if source in new_indexes]
         for key in ("waiting", "backlog")
     }
-    return state.model_dump() | {"run": run, "sources": sources, "cursors": cursors, **queues}
+    old_probes = dict(zip(old_names, state.probes, strict=False))
+    probes = [old_probes.get(name, "") if name in point.resumed_groups else "" for name in groups]
+    return state.model_dump() | {
+        "probes": probes,
+        "run": run,
+        "sources": sources,
+        "cursors": cursors,
+        **queues,
+    }

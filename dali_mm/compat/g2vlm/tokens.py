@@ -39,6 +39,11 @@ class ScriptTokenizer:
             self._tokenizer = HuggingFaceTokenizer(copy.deepcopy(tokenizer))
         self.vocab_size = getattr(self._tokenizer, "vocab_size", 0)
 
+    def allow_in_text(self, reserved: str) -> set[str]:
+        """Lets text spell the special tokens that mark no structure, and returns them."""
+        is_wrapped = isinstance(self._tokenizer, HuggingFaceTokenizer)
+        return self._tokenizer.allow_in_text(reserved) if is_wrapped else set()
+
     def encode(self, text: str) -> tuple[int, ...]:
         """Returns the token ids of a text. The text of a control token is encoded as ordinary text."""
         return encode_as_text(self._tokenizer.encode, text, set(self.controls))

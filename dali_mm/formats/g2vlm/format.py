@@ -22,6 +22,7 @@ from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.formats.g2vlm.dropout import with_dropout
 from dali_mm.formats.g2vlm.entries import sequence_entries
 from dali_mm.geometry.camera import Floats, Size
+from dali_mm.packer.dataset_names import G2VLM_NAMES
 from dali_mm.packer.pictures import require_one_size
 from dali_mm.packer.sequence import Grid, GridSegment
 from dali_mm.packer.views import blank_cameras, blank_views, check_view_size, view_cameras, without_none
@@ -79,13 +80,15 @@ class G2VLM(Format):
     )
     ignores = ("outputs.omit.cam_points",)
     computes_with_pixels = False
+    dataset_names = G2VLM_NAMES
     has_blank_filler = True
+    is_blank_filler_safe = False
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         self.view_patch = self.options.patch
         check_view_size(recipe, self.view_patch)
-        self.capacity = Capacity.of(recipe.packing, DEFAULT_TOKENS)
+        self.capacity = Capacity.of(recipe.packing, DEFAULT_TOKENS, can_shrink=recipe.images.size is None)
         self._chat = ChatML(tokenizer)
         self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
         self._has_text = contents(recipe) != {"scenes"}

@@ -105,6 +105,7 @@ class NanoVLM(Format):
     )
     ignores = ("views", "colour", "outputs.omit", "videos", "images.min_pixels")
     has_blank_filler = True
+    is_blank_filler_safe = False
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
@@ -136,7 +137,7 @@ class NanoVLM(Format):
             key: value for key, value in _DEFAULT_LIMITS.items() if getattr(recipe.packing, key) is None
         }
         packing = recipe.packing.model_copy(update=default_limits)
-        self.capacity = Capacity.of(packing, _DEFAULT_TOKENS, reserved=reserved)
+        self.capacity = Capacity.of(packing, _DEFAULT_TOKENS, reserved=reserved, can_shrink=True)
         self._padded_length = self.capacity.max_tokens + reserved
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:

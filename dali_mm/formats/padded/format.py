@@ -126,6 +126,7 @@ class Padded(Format):
     ignores = ("views", "colour", "outputs.omit", "videos", "images.min_pixels", "images.max_pixels")
     computes_with_pixels = False
     has_blank_filler = True
+    is_blank_filler_safe = False
 
     def __init__(
         self, recipe: Recipe, tokenizer: Tokenizer, *, for_prompts: bool = False, control_tokens: bool = False
@@ -149,7 +150,7 @@ class Padded(Format):
         is_plain = (options.image_pattern, options.frame_pattern) == ("<image>", "<frame>")
         self._image_pattern = Pattern.of(options.image_pattern, "<image>", line_break=is_plain)
         self._frame_pattern = Pattern.of(options.frame_pattern, "<frame>", line_break=is_plain)
-        self.capacity = Capacity.of(recipe.packing, _DEFAULT_TOKENS, is_packed=False)
+        self.capacity = Capacity.of(recipe.packing, _DEFAULT_TOKENS, is_packed=False, can_shrink=True)
 
     def resume_key(self) -> dict[str, Any]:
         """Returns the options, with the processor replaced by the picture settings that it gave."""

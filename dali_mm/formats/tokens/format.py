@@ -77,6 +77,7 @@ class TokenBatches(Format):
         "packing.too_long",
     )
     has_blank_filler = True
+    is_blank_filler_safe = False
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
@@ -111,6 +112,11 @@ class TokenBatches(Format):
         self._crops: dict[str, Crop] = {key: crop for key, crop in crops.items() if crop}
         self.computes_with_pixels = bool(self._crops)
         self.capacity = Capacity.of(recipe.packing, MAX_TOKENS, is_packed=options.pack)
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        """Rows that are passed on as they are stored need none."""
+        return not self._is_as_stored
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
         """Returns a sample's runs of tokens, followed by its raw picture or video if it has one."""

@@ -30,6 +30,7 @@ from dali_mm.packer.sequence import length_of, tokenised
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.text.chat import Chat
 from dali_mm.text.coordinates import may_hold_coordinates
+from dali_mm.text.jinja import JinjaTemplate
 from dali_mm.text.pieces import Piece
 from dali_mm.util.seeds import digest
 from dali_mm.util.versions import require_transformers
@@ -81,8 +82,11 @@ class Transformers(Format):
         for token in options.tokens_in_text:
             tokenizer.add_control(token)
         self.tokens_in_text, self.takes_prompts = options.tokens_in_text, options.generate
+        template = self._template()
+        self._template_source = template.source if isinstance(template, JinjaTemplate) else ""
+        self.structure = " ".join([*family.structural_tokens, self._template_source])
         self._chat = Chat(
-            tokenizer, self._template(), media_markers=family.media_markers, allowed=options.tokens_in_text
+            tokenizer, template, media_markers=family.media_markers, allowed=options.tokens_in_text
         )
         self._has_several_ranks = False
         self._always_has_picture = bool(options.always_image) and not options.generate
@@ -94,10 +98,9 @@ class Transformers(Format):
         compare_with_processor(family, self.segments_of)
 
     def _template(self) -> Template:
-        """Returns the family's chat template, or else the tokenizer's, the processor's or the default one."""
+        """Returns the processor's chat template, or else the tokenizer's or the default one."""
         family, variables = self._family, self.options.chat_template_kwargs
-        template = self.tokenizer.template(family.chat_template, variables)
-        template = template or self.tokenizer.template(family.files.chat_template(), variables)
+        template = self.tokenizer.template(family.chat_template or family.files.chat_template(), variables)
         if template is None and variables:
             raise RecipeError("format.chat_template_kwargs: the model has no chat template to read them")
         return template or family.default_template
@@ -109,9 +112,9 @@ class Transformers(Format):
         if self.options.generate or (is_default and not family.keeps_samples_apart):
             packing = packing.model_copy(update={"strategy": "padded"})
         reserved = family.blank_picture.length if self._always_has_picture else 0
-        capacity = Capacity.of(packing, _DEFAULT_TOKENS, reserved=reserved)
-        if "too_long" not in packing.model_fields_set:
-            capacity = replace(capacity, shrinks=self.recipe.images.size is None)
+        capacity = Capacity.of(
+            packing, _DEFAULT_TOKENS, reserved=reserved, can_shrink=self.recipe.images.size is None
+        )
         if packing.max_sample_tokens is None and (context := family.files.context_tokens):
             capacity = replace(capacity, max_sample_tokens=min(capacity.max_sample_tokens, context))
         if capacity.is_packed:
@@ -148,6 +151,7 @@ class Transformers(Format):
             "family": self._family.name,
             "always_image": bool(options.always_image),
             "chat template": f"{digest(self._chat.sample_text()):016x}",
+            "chat template's source": f"{digest(self._template_source):016x}",
             "chat_template_kwargs": sorted(options.chat_template_kwargs.items()),
             "generate": options.generate,
             "is packed": self.capacity.is_packed,

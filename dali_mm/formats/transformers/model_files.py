@@ -124,8 +124,9 @@ class ModelFiles:
         )
 
     def chat_template(self) -> str | None:
-        """Returns the processor's chat template, for a tokenizer that has none."""
+        """Returns the processor's chat template, from the first of the places that transformers tries."""
         if not self.location:
             return None
-        template = read_model_text(self.location, "chat_template.jinja")
-        return template or read_model_json(self.location, "chat_template.json").get("chat_template")
+        template = read_model_json(self.location, "chat_template.json").get("chat_template")
+        template = template or read_model_text(self.location, "chat_template.jinja")
+        return template or self.processor.get("chat_template")

@@ -1,12 +1,11 @@
 """Qwen2-VL. The later Qwen families are its subclasses."""
 
 import logging
-from contextlib import suppress
 from typing import Any, ClassVar
 
 from dali_mm.core.render import CLIP, PICTURES, Patches
 from dali_mm.core.tokenizer import Tokenizer
-from dali_mm.errors import DataError, RecipeError
+from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.family import VIDEOS
 from dali_mm.formats.transformers.grid_family import GridFamily, GridTokens
 from dali_mm.formats.transformers.model_files import ModelFiles
@@ -40,8 +39,6 @@ class Qwen2VL(GridFamily):
         super().__init__(files, recipe, tokenizer, options)
         self.tokens_per_second = options.tokens_per_second or _saved_tokens_per_second(files)
         self.takes_borders = has_transformers("5.19") or not has_transformers("5.9")
-        if not self.needs_processor:
-            self._report_other_template(tokenizer)
         if (
             self.keeps_samples_apart
             and not self.is_listed
@@ -84,21 +81,6 @@ class Qwen2VL(GridFamily):
     def resume_key(self) -> dict[str, Any]:
         """Returns the picture and video settings that a saved state must agree with."""
         return super().resume_key() | {"tokens_per_second": self.tokens_per_second}
-
-    def _report_other_template(self, tokenizer: Tokenizer) -> None:
-        """Warns if the tokenizer's chat template, which this family uses, disagrees with the processor's."""
-        sources = None, self.files.chat_template()
-        own, other = (tokenizer.template(source, self.options.chat_template_kwargs) for source in sources)
-        messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
-        with suppress(DataError):  # A processor's template may take only lists of parts.
-            if own and other and own(messages, False) != other(messages, False):
-                _log.warning(
-                    "the tokenizer's chat template is used, but the processor of %s has one that writes %r "
-                    "instead of %r",
-                    self.files.location,
-                    other(messages, False),
-                    own(messages, False),
-                )
 
 
 def _saved_tokens_per_second(files: ModelFiles) -> float | None:

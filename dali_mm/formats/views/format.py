@@ -60,6 +60,7 @@ class ViewBatches(Format):
     uses: tuple[str, ...] = ("packing.max_images", "views", "colour", "outputs.pixels", "outputs.rasters")
     ignores = ("tokenizer", "images", "videos", "dropout", "outputs.omit.cam_points")
     has_blank_filler = True
+    is_blank_filler_safe = False
 
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
@@ -67,7 +68,7 @@ class ViewBatches(Format):
         self._pool = BufferPool(_SPARE_BUFFERS)
         self.view_patch, self.view_normalisation = self.options.patch, style.normalisation
         self.view_rasters = tuple(dict.fromkeys((*recipe.outputs.rasters, *style.rasters)))
-        self.mixes_single_views = style.mixes_single_views
+        self.mixes_single_views, self.dataset_names = style.mixes_single_views, style.dataset_names
         self.uses += tuple(f"outputs.omit.{output}" for output in style.omittable)
         self.computes_with_pixels = self.options.normalise or style.computes_with_pixels
         check_view_size(recipe, self.view_patch)

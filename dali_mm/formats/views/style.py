@@ -28,6 +28,7 @@ class Style(ABC):
     """The rasters that the style needs, whether or not the recipe asks for them."""
     mixes_single_views: ClassVar[bool] = False
     """Whether the trainer can be told that the views of a sample are unrelated."""
+    dataset_names: ClassVar[Mapping[str, str]] = {}
     normalisation = UNIT
     computes_with_pixels = True
 

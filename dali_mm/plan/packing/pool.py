@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-from dali_mm.core.position import History, Position
+from dali_mm.core.position import Position
 from dali_mm.core.sample import Skip, Source
 from dali_mm.errors import DataError
 from dali_mm.plan.error_budget import ErrorBudget
@@ -49,7 +49,7 @@ class Pool:
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
         self._queue: list[tuple[float, int, Stream]] = []
         self._skips: list[Skip] = []
-        self._histories: tuple[History, ...] = ()
+        self._start = Position.start(len(sources))
 
     def running(self) -> list[Stream]:
         """Returns the streams that have a weight above 0 and rows left to draw."""
@@ -116,17 +116,18 @@ class Pool:
             backlog=tuple(span for stream in streams for span in stream.backlog),
             end=end,
             bags=tuple(self.bags),
-            histories=self._histories,
+            histories=self._start.histories,
+            first_epoch=self._start.first_epoch,
         )
 
     def restore(self, start: Position, fetchers: Workers | None) -> None:
         """Moves to a saved position, and reads the samples that were waiting there again."""
         streams = list(self.streams.values())
         self.step, self.waiting, self._skips = start.step, [], []
-        self._error_budget, self._histories = self._new_error_budget(), start.histories
+        self._error_budget, self._start = self._new_error_budget(), start
         for number, (stream, cursor) in enumerate(zip(streams, start.cursors, strict=True)):
             backlog = (span for span in start.backlog if span.source == number)
-            stream.move_to(*cursor, backlog, start.history(number), fetchers)
+            stream.move_to(*cursor, backlog, start.history(number), fetchers, start.first_epoch)
         self._queue = [(-math.inf, number, stream) for number, stream in enumerate(streams) if stream.weight]
         samples_by_row: dict[tuple[int, int], list[WaitingSample]] = {}
         for source, index, since, *part in start.waiting:

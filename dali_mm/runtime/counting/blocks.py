@@ -1,7 +1,6 @@
 """Measures the rows of a source in blocks, which ranks can share and the cache can keep."""
 
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -20,36 +19,36 @@ from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.row_sizes import DAMAGED, SIZE, measure_row
 from dali_mm.recipe.options import is_url
 from dali_mm.storage.cache import file_stamp
+from dali_mm.util.seeds import digest
 from dali_mm.util.threads import FETCHERS, Workers
 
 _BLOCKS = 256
 _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 64, 8192
-_MAX_WATCHED_FOLDERS = 256
-"""A cached block is checked against at most this many folders, so that the check stays quick."""
 _VIDEO_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """The sizes of consecutive rows, and the stamps that the folders of their pictures had."""
+    """The sizes of consecutive rows, the local files of their pictures, and a digest of the files' stamps."""
 
     sizes: NDArray[np.void]
-    folders: dict[str, list[int]]
+    files: list[str]
+    stamps: int
 
     @property
     def checksum(self) -> int:
         """A number that changes with the sizes and with the stamps."""
-        return zlib.crc32(json.dumps(self.folders).encode(), zlib.crc32(self.sizes.tobytes()))
+        return digest(self.stamps, zlib.crc32(self.sizes.tobytes()))
 
     def encoded(self) -> bytes:
         """Returns the block as compressed bytes."""
-        return zlib.compress(json.dumps(self.folders).encode() + b"\n" + self.sizes.tobytes(), 1)
+        return zlib.compress(json.dumps([self.files, self.stamps]).encode() + b"\n" + self.sizes.tobytes(), 1)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         """Undoes ``encoded``."""
-        folders, _, sizes = zlib.decompress(data).partition(b"\n")
-        return cls(np.frombuffer(sizes, SIZE), json.loads(folders))
+        files, _, sizes = zlib.decompress(data).partition(b"\n")
+        return cls(np.frombuffer(sizes, SIZE), *json.loads(files))
 
 
 class SourceBlocks:
@@ -67,22 +66,20 @@ class SourceBlocks:
     def measure(self, start: int, advance: Callable[[int], None]) -> Block:
         """Reads and lays out the rows of a block, and calls ``advance`` after each."""
         records: list[tuple[int, ...]] = []
-        folders: dict[str, list[int]] = {}
+        files: dict[str, None] = {}
         measure = partial(measure_row, self._items, self.name, self._source)
         threads = self._threads(start)
         with Workers(threads, "fetcher") as workers:
             mapped = workers.in_order if threads else map
             for measured in mapped(lambda index: measure(index, index - start), self.rows_from(start)):
                 records += measured.records
-                for folder in _folders(measured.items):
-                    if folder not in folders and len(folders) < _MAX_WATCHED_FOLDERS:
-                        folders[folder] = list(file_stamp(folder))
+                files |= dict.fromkeys(_local_files(measured.items))
                 advance(1)
-        return Block(np.array(records, SIZE), folders)
+        return Block(np.array(records, SIZE), list(files), _stamps(files))
 
     def is_current(self, start: int, block: Block) -> bool:
-        """Returns False if a file has left or entered a folder of the block, or a damaged row is mended."""
-        if any(list(file_stamp(folder)) != stamp for folder, stamp in block.folders.items()):
+        """Returns False if a picture of the block has changed or is gone, or a damaged row is mended."""
+        if _stamps(block.files) != block.stamps:
             return False
         for record in block.sizes[block.sizes["tokens"] == DAMAGED].tolist():
             offset = record[0]
@@ -103,8 +100,11 @@ class SourceBlocks:
         return 0
 
 
-def _folders(items: Iterable[Item]) -> Iterator[str]:
-    """Yields the local folders of the items' pictures. A folder's stamp changes when a file leaves it."""
+def _local_files(items: Iterable[Item]) -> Iterator[str]:
     for blob in (render.image.blob for item in items for render in item.renders):
         if blob.data is None and blob.extent is None and not is_url(blob.name):
-            yield os.path.dirname(blob.name)
+            yield blob.name
+
+
+def _stamps(files: Iterable[str]) -> int:
+    return digest([*map(file_stamp, files)])

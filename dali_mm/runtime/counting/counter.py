@@ -6,8 +6,11 @@ all ranks' counts. Results pass through the cache on disk, and through the proce
 one.
 """
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,18 +30,19 @@ from dali_mm.runtime.counting.board import Board
 from dali_mm.runtime.counting.processes import ForkedFunction, visit_all
 from dali_mm.runtime.counting.task import CountTask
 from dali_mm.runtime.placement import Placement
-from dali_mm.storage.cache import cached_array, find_array, forget
+from dali_mm.storage.cache import find_array, forget, store_array
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest, draws
 from dali_mm.util.threads import stop_if_asked
 
 _CACHED_FROM_ROWS = 1000
 FORKED_FROM_ROWS = 2000
-_RULES_VERSION = 3
+_RULES_VERSION = 4
 """The version of the rules by which rows are measured and packed. It is part of every name in the cache."""
 _KEYS_OF_THE_ORDER = ("seed", "epochs", "shuffle", "name", "weight", "repeat")
 """The settings that decide when a row is drawn, but not how long it is."""
 _POLL_SECONDS = 0.05
+PATIENCE_SECONDS = 10.0
 
 
 class BatchCounter:
@@ -67,13 +71,16 @@ class BatchCounter:
         ]
         limits = [limit.most for limit in Limit]
         self._environment = version("dali-mm"), _RULES_VERSION, str(recipe.folder), limits
+        self._contents = [source.contents for source in sources.values()]
         self._used_names: set[str] = set()
 
     def start(self, start_of: Callable[[int], Position]) -> CountTask:
         """Begins to count in the background. ``start_of`` returns the position from which a rank starts."""
         run = digest(self._key.run, self._key.sources, self._locations, self._world_size)
         start = start_of(self._rank)
-        board = Board(f"count/{digest(run, start.step, start.end):x}", is_shared=self._world_size > 1)
+        board = Board(
+            f"count/{digest(run, start.step, start.end, start.first_epoch):x}", is_shared=self._world_size > 1
+        )
         board.post(f"counting/{self._rank}")
         total = sum(map(len, self._sources.values())) + self._drawn_rows
         return CountTask(partial(self._count, run, start_of), total, board)
@@ -86,12 +93,15 @@ class BatchCounter:
     def _count(self, run: int, start_of: Callable[[int], Position], task: CountTask) -> int:
         try:
             sizes, sizes_digest = self._row_sizes(task)
-            ends, done_rows = [], task.done_rows
+            ends, done_rows, started = [], task.done_rows, time.monotonic()
+            deadline = math.inf
             for turn in range(self._world_size):
                 rank = (self._rank + turn) % self._world_size
                 start = start_of(rank)
                 name = f"count {digest(run, sizes_digest, rank, start, self._environment):x}"
-                ends.append(self._end_of_rank(task, rank, start, sizes, name))
+                ends.append(self._end_of_rank(task, rank, start, sizes, name, deadline))
+                if not turn:  # The other ranks take about as long as this one, unless they have died.
+                    deadline = 2 * time.monotonic() - started + PATIENCE_SECONDS
                 task.done_rows = done_rows + self._drawn_rows * (turn + 1) // self._world_size
             return max(ends)
         finally:
@@ -117,7 +127,8 @@ class BatchCounter:
         def visit(place: tuple[int, int], measure: Callable[..., bytes]) -> None:
             index, start = place
             name = f"{names[index]} from {start}"
-            found[place] = self._block(task, sources[index], start, name, partial(measure, *place))
+            block = self._block(task, sources[index], start, name, partial(measure, *place))
+            found[place] = replace(block, files=[])
 
         visit_all([*places[self._rank :: self._world_size], *others], visit, measure, task, self._processes)
         sizes = {
@@ -152,13 +163,19 @@ class BatchCounter:
         return Block.decode(data)
 
     def _end_of_rank(
-        self, task: CountTask, rank: int, start: Position, sizes: Mapping[str, RowSizes], name: str
+        self,
+        task: CountTask,
+        rank: int,
+        start: Position,
+        sizes: Mapping[str, RowSizes],
+        name: str,
+        deadline: float,
     ) -> int:
         """Returns the step at which a rank runs out of samples. All ranks on a board get one answer."""
         board, posted_as = task.board, f"end/{rank}"
         # A rank's own count is the most reliable, since another machine may have older sizes in its cache.
         while rank != self._rank and board.get(f"counting/{rank}") and not board.get(f"stopped/{rank}"):
-            if board.get(posted_as):
+            if board.get(posted_as) or time.monotonic() > deadline:
                 break
             stop_if_asked(_POLL_SECONDS)
         if posted := board.get(posted_as):
@@ -178,7 +195,8 @@ class BatchCounter:
             {key: value for key, value in values.items() if key not in _KEYS_OF_THE_ORDER}
             for values in (self._key.run, self._key.sources[index])
         ]
-        return f"sizes {digest(settings, self._locations[index], self._environment):x}"
+        contents = self._contents[index]
+        return f"sizes {digest(settings, contents, self._locations[index], self._environment):x}"
 
     def _can_cache(self, source: Source) -> bool:
         return self._drawn_rows >= _CACHED_FROM_ROWS and source.can_be_cached
@@ -189,8 +207,7 @@ class BatchCounter:
         return b"" if cached is None else cached.tobytes()
 
     def _cache(self, name: str, data: bytes) -> None:
-        forget(name)
-        cached_array(name, (), np.uint8, lambda: [np.frombuffer(data, np.uint8)])
+        store_array(name, (), np.frombuffer(data, np.uint8))
 
 
 def _names_locations(value: object) -> bool:

@@ -29,6 +29,7 @@ _KINDS = {
 }
 """What each ``type`` of part holds."""
 _FIXED_KEYS = frozenset({"type", *TEXT_KEYS, *FILE_KEYS})
+_TEXT_PART_KEYS = frozenset({"text", "loss", "weight", "train"})
 _DESCRIPTIVE_KEYS = ("type", "cache_control", "signature")
 
 
@@ -133,6 +134,19 @@ class ContentReader:
                 self.notices.append(Notice("image parts out of order", message))
             self._bare_images += 1
         return placeholder, placeholder.text
+
+
+def as_answer(value: Any) -> Any:
+    """Returns an answer that is data, such as a box or a form, as JSON text. Others stay as they are."""
+    if not isinstance(value, list | dict) or not value:
+        return value
+    for entry in value if isinstance(value, list) else [value]:
+        # An unknown typed part has its content under the name of its type.
+        if isinstance(entry, dict) and (
+            _is_part(entry) or str(entry.get("type")) in entry or "text" in entry.keys() <= _TEXT_PART_KEYS
+        ):
+            return value
+    return json.dumps(as_json_data(value, "the answer"), ensure_ascii=False)
 
 
 def take_text(fields: dict[str, Any]) -> Any:

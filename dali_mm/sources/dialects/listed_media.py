@@ -47,12 +47,22 @@ def take_images(row: dict[str, Any]) -> tuple[list[Any], bool]:
     if listed is None:
         listed = take(row, [key for key in _FILE_NAME_KEYS if are_image_names([row.get(key)])])
     if listed is None:
-        return _take_numbered(row), True
+        return _take_numbered(row) or _take_named_files(row), True
     if isinstance(listed, dict) and all(_NUMBERED_KEY.fullmatch(str(key)) for key in listed):
         return _take_numbered(dict(listed)), True
     if isinstance(listed, list | tuple):
         return [entry for entry in listed if not is_empty(entry)], True
     return [listed], False
+
+
+def _take_named_files(row: dict[str, Any]) -> list[Any]:
+    """Takes the pictures under keys such as ``before_file_name``, as an image folder of ``datasets`` has."""
+    names: list[Any] = []
+    for key in [key for key in row if str(key).endswith(("_file_name", "file_names"))]:
+        if are_image_names(entries := row[key] if isinstance(row[key], list) else [row[key]]):
+            names += entries
+            del row[key]
+    return names
 
 
 def _take_numbered(fields: dict[str, Any]) -> list[Any]:
@@ -70,7 +80,7 @@ def with_media(
     Returns the new turns, and the listed pictures in the order of the row's list.
     """
     image, video, media = reader.image, reader.video, reader.media
-    if _MEDIA_KEYS.isdisjoint(row) and not any("image" in str(key) for key in row):
+    if _MEDIA_KEYS.isdisjoint(row) and not any("image" in str(key) or "file_name" in str(key) for key in row):
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
         if not (image.may_be_in(text := "\0".join(texts)) or video.may_be_in(text)):
             return turns, []
@@ -87,6 +97,7 @@ def with_media(
     row.pop("spar_info", None)
     if marks is not None and not images:
         raise DataError("'spar_info' marks the images that a row lists, but this row lists none")
+    turns = video.from_models_spellings(image.from_models_spellings(turns, len(images)), len(videos))
     turns, image_order = image.without_numbers(turns, len(images))
     turns, video_order = video.without_numbers(turns, len(videos))
     if images and not image.count(turns):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dali_mm.core.notice import Notice
-from dali_mm.core.sample import Role, Turn
+from dali_mm.core.sample import Part, Role, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.options import unknown
-from dali_mm.sources.dialects.content import TEXT_KEYS, Content, ContentReader, take_text
+from dali_mm.sources.dialects.content import TEXT_KEYS, Content, ContentReader, as_answer, take_text
 from dali_mm.sources.dialects.loss_flags import take_loss_flag
 from dali_mm.sources.dialects.tools import calls_in_text, calls_of, with_results_linked
 from dali_mm.sources.fields import text_of
@@ -116,7 +116,7 @@ class MessageReader:
         if value is None and (calls or reasoning):
             content = Content()
         elif speaker not in self.callers:
-            content = self.content.read(value)
+            content = self.content.read(as_answer(value))
         elif speaker == "function_call" and not self.has_tools and isinstance(value, str):
             notices.append(_CALL_AS_TEXT)
             content = self.content.read(value)
@@ -170,7 +170,16 @@ def _continues(first: Turn, second: Turn) -> bool:
 def _joined(first: Turn, second: Turn) -> Turn:
     return replace(
         first,
-        parts=join_text([*first.parts, *second.parts]),
-        reasoning=first.reasoning + second.reasoning,
+        parts=join_text([*first.parts, _seam(first.parts, second.parts), *second.parts]),
+        reasoning=first.reasoning + _seam([first.reasoning], [second.reasoning]) + second.reasoning,
         tool_calls=first.tool_calls + second.tool_calls,
     )
+
+
+def _seam(first: Sequence[Part], second: Sequence[Part]) -> str:
+    """Returns a line break if two texts would otherwise run into each other."""
+    end, start = (first or [""])[-1], (second or [""])[0]
+    is_apart = (isinstance(end, str) and not end[-1:].strip()) or (
+        isinstance(start, str) and not start[:1].strip()
+    )
+    return "" if is_apart else "\n"

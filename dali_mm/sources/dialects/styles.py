@@ -5,6 +5,8 @@ from typing import Any
 
 from dali_mm.core.notice import Notice
 from dali_mm.errors import DataError
+from dali_mm.sources.dialects.choices import chosen_letter, take_choices, with_choices
+from dali_mm.sources.dialects.content import TEXT_KEYS
 from dali_mm.sources.dialects.listed_media import names_media
 from dali_mm.sources.dialects.messages import REASONING_KEYS, speaker_of
 from dali_mm.sources.fields import field, text_of
@@ -14,7 +16,7 @@ MESSAGE_KEYS = ("messages", "conversation", "conversations")
 _QUESTION_KEYS = ("query", "prompt", "question", "problem", "instruction", "input")
 _ANSWER_KEYS = (
     *("response", "output", "completion", "answer", "answers", "solution", "target", "targets"),
-    *("answer_key", "caption", "text", "content"),
+    *("answer_key", "answerKey", "caption", "text", "content"),
 )
 _CAPTION_KEYS = ("caption", "captions", "text", "txt", "response")
 _PAIR_KEYS = {"user": ("human", "user"), "assistant": ("assistant", "gpt", "bot")}
@@ -47,11 +49,23 @@ def take_messages(row: dict[str, Any], passed_through: Collection[str], notices:
             f"the row has no 'conversations'; its keys are {', '.join(map(str, row)):.200} "
             "(the source's `columns` key can map them to `messages`, or to `query` and `response`)"
         )
-    return [*messages, *_answer(row, answer_keys, passed_through, notices)]
+    choices = take_choices(row) if messages else {}
+    answers = _answer(row, answer_keys, passed_through, notices)
+    if choices:
+        key = next((key for key in TEXT_KEYS if messages[-1].get(key) is not None), "content")
+        messages[-1] = messages[-1] | {key: with_choices(messages[-1].get(key, ""), choices)}
+        if len(answers) == 1 and "content" in answers[0]:
+            answers = [answers[0] | {"content": chosen_letter(answers[0]["content"], choices)}]
+    return [*messages, *answers]
 
 
 def _listed_messages(row: dict[str, Any], key: str) -> list[Any]:
-    messages = []
+    messages, columns = [], row[key]
+    if isinstance(columns, dict) and all(isinstance(column, list) for column in columns.values()):
+        # A Sequence of dicts in `datasets` is stored as a dict of lists.
+        if len({len(column) for column in columns.values()}) > 1:
+            raise DataError(f"the lists in {key!r} differ in length")
+        row[key] = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     for entry in field(row, key, list):
         is_message = isinstance(entry, dict) and (entry.get("role") or entry.get("from"))
         messages += [entry] if is_message else _unpaired(entry)
@@ -109,7 +123,9 @@ def _answer(
     answer = take(row, keys)
     if answer is None or _are_messages(answer):
         return answer or []
-    if isinstance(answer, list) and all(isinstance(entry, str | int | float) for entry in answer):
+    # Numbers under a key in the singular are one answer, such as a box.
+    kinds = (str, int, float) if str(key).endswith("s") else str
+    if isinstance(answer, list) and all(isinstance(entry, kinds) for entry in answer):
         if len(set(answer)) > 1 and key not in passed_through:
             message = f"A row has several answers under {key!r}, and only the first is used. To get all of "
             notices.append(Notice("several answers", f"{message}them for evaluation, set `fields: [{key}]`."))

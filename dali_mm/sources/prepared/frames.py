@@ -194,8 +194,8 @@ class PreparedFrames:
             rasters.append(RasterRef(str(name), blob, axes))
         lens = None
         if terms is not None:
-            is_fisheye = terms.pop("model") == "fisheye"
-            lens = Lens.from_terms(terms, self._tar, is_fisheye=is_fisheye)
+            model = terms.pop("model")
+            lens = Lens.from_terms(terms, self._tar, model)
         return replace(frame, rasters=tuple(rasters), turn=QuarterTurn(turn), lens=lens)
 
 

@@ -1,7 +1,7 @@
 """Writes and checks the index of a shard, and caches all indexes of a folder as one array.
 
 An index holds the record of each row, the end offset of each record as a uint64, the tar's size as a uint64,
-and a CRC-32 of all that. The CRC is seeded with the shard's number and the manifest's origin, so that an
+and a CRC-32 of all that. The CRC is seeded with the shard's number and the manifest's ``run``, so that an
 index cannot be mistaken for that of another shard. Numbers are little-endian.
 """
 
@@ -29,8 +29,8 @@ _FIRST_RUN_OF_NAMES = 8192
 
 
 def index_crc(body: bytes | memoryview, manifest: Manifest, shard: int) -> int:
-    """Returns the CRC-32 of an index's body, seeded with the shard's number and the manifest's origin."""
-    return int(deflate.crc32(body, deflate.crc32(f"{shard} {manifest.origin}".encode(errors="replace"))))
+    """Returns the CRC-32 of an index's body, seeded with the shard's number and the manifest's run."""
+    return int(deflate.crc32(body, deflate.crc32(f"{shard} {manifest.run}".encode(errors="replace"))))
 
 
 def index_bytes(records: Sequence[bytes], tar_size: int, manifest: Manifest, shard: int) -> bytes:
@@ -96,6 +96,11 @@ class Index:
     def record(self, row: int) -> tuple[int, NDArray[np.uint8]]:
         """Returns the number of the shard that holds a row, and the bytes of the row's record."""
         shard, row_in_shard = divmod(row, self._manifest.rows_per_shard)
-        body = self._bytes[self._bounds[shard] : self._bounds[shard + 1] - _TRAILER.size]
-        ends = body[len(body) - 8 * len(self._manifest.rows_of(shard)) :].view("<u8")
-        return shard, body[ends[row_in_shard - 1] if row_in_shard else 0 : ends[row_in_shard]]
+        index = self._bytes[self._bounds[shard] : self._bounds[shard + 1]]
+        return shard, record_in(index, len(self._manifest.rows_of(shard)), row_in_shard)
+
+
+def record_in(index: NDArray[np.uint8], rows: int, row: int) -> NDArray[np.uint8]:
+    """Returns one record from the bytes of an index that has so many rows."""
+    ends = index[len(index) - _TRAILER.size - 8 * rows : -_TRAILER.size].view("<u8")
+    return index[ends[row - 1] if row else 0 : ends[row]]

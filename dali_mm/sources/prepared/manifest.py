@@ -15,11 +15,15 @@ from dali_mm.sources.number_files import read_json
 from dali_mm.sources.sampling_options import SamplingOptions
 from dali_mm.storage.locations import MANIFEST, Location, inside, kind_of
 
-PREPARED_VERSION = 2
+PREPARED_VERSION = 3
 """The version of the shard format that is written. All earlier versions are read too."""
 
 MEDIA_LOCATION_KEYS = {"media_root", "object_store", "buckets"}
 """The recipe keys that locate the raw media files. A prepared source does not need them."""
+_KEYS_OF_THE_RUN = (
+    *("origin", "settings", "fingerprint", "rows_per_shard", "max_side", "depth", "colour", "video_fps"),
+    "accept_truncated",
+)
 
 
 class Manifest(Options):
@@ -49,6 +53,10 @@ class Manifest(Options):
     """The rate at which the frames of video files were stored as images, or None if the files were kept."""
     notices: tuple[tuple[str, str], ...] = ()
     """The topic and the message of each notice that opening the raw source gave."""
+    contents: int = 0
+    """The raw source's digest of its contents."""
+    accept_truncated: bool = False
+    """Whether truncated pictures were converted as far as their data went."""
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:
@@ -66,6 +74,11 @@ class Manifest(Options):
         """The number of shards."""
         return -(-self.rows // self.rows_per_shard)
 
+    @property
+    def run(self) -> str:
+        """What tells this folder's shards from those of any other ``prepare``."""
+        return self.origin if self.version < 3 else repr([getattr(self, key) for key in _KEYS_OF_THE_RUN])
+
     def rows_of(self, shard: int) -> range:
         """Returns the numbers of the rows in a shard."""
         return range(shard * self.rows_per_shard, min((shard + 1) * self.rows_per_shard, self.rows))
@@ -76,6 +89,8 @@ class Manifest(Options):
         A key that the manifest lacks is newer than the shards, which were prepared as its default says.
         """
         prepared, settings = _with_defaults(self.settings, options), settings_of(options)
+        if "undistort" in settings:
+            prepared["undistort"] = self.settings.get("undistort", False)
         keys = settings | self.settings
         return {key: prepared.get(key) for key in keys if settings.get(key) != prepared.get(key)}
 

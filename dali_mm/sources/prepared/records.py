@@ -7,7 +7,7 @@ posed frames if the row has any.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from dali_mm.core.sample import ObjectName, Part, Region, Sample, Turn
 from dali_mm.core.scene import Frame, Scene, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
+from dali_mm.sources.media_keys import contents_key
 from dali_mm.sources.prepared.conversation_entries import (
     sample_arguments,
     sample_entries,
@@ -30,19 +31,31 @@ from dali_mm.sources.scene_choice import scene_of_files
 from dali_mm.util.parsing import parse_json
 
 
-def error_record(error: DataError, scene: str = "") -> bytes:
+class RowNotes(NamedTuple):
+    """What a record says about its raw row, whether or not that could be prepared."""
+
+    shared: Sequence[str]
+    """The row's ``shared_keys``."""
+    problems: Sequence[tuple[str, str]]
+    """The reason and the message of each damaged file or frame."""
+    is_lost: bool
+
+
+def error_record(error: DataError, scene: str, notes: RowNotes) -> bytes:
     """Returns the record of a row that could not be prepared.
 
     The record keeps the name of the row's scene, so that a holdout chooses the same rows as it does from the
     raw files.
     """
-    entry: dict[str, Any] = {"error": [error.reason, str(error)]}
+    entry: dict[str, Any] = {"error": [error.reason, str(error)], "notes": notes}
     if scene:
         entry["scene"] = scene
     return _record(entry)
 
 
-def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: int | None) -> bytes:
+def sample_record(
+    sample: Sample, frames: Sequence[Frame | DataError], tokens: int | None, notes: RowNotes
+) -> bytes:
     """Returns the record of a sample whose blobs all have extents in the tar.
 
     ``frames`` are stored instead of the frames of the sample's geometry.
@@ -81,7 +94,7 @@ def sample_record(sample: Sample, frames: Sequence[Frame | DataError], tokens: i
         return part
 
     turns = [[turn.role, [*map(part_entry, turn.parts)], *turn_entries(turn)] for turn in sample.turns]
-    entry: dict[str, Any] = {"tokens": tokens, "turns": turns, "left_out": sample.left_out}
+    entry: dict[str, Any] = {"tokens": tokens, "turns": turns, "left_out": sample.left_out, "notes": notes}
     entry |= sample_entries(sample)
     entry["files"] = [[blob.name, *blob.extent[1:]] for blob in files if blob.extent]
     if (geometry := sample.geometry) is None:
@@ -133,6 +146,26 @@ def scene_of_record(tar: str, record: NDArray[np.uint8]) -> str:
     if geometry is None or (first := geometry.frames[0]).depth is None:
         return ""
     return scene_of_files(first.colour.blob.name, first.depth.blob.name)
+
+
+def notes_of_record(tar: str, record: NDArray[np.uint8]) -> RowNotes:
+    """Returns a record's notes. Before version 3 there were none, and files are known by their contents."""
+    entry = parse_json(record[8 : _end_of_json(record)].tobytes(), tar)
+    try:
+        if "notes" in entry:
+            shared, problems, is_lost = entry["notes"]
+            return RowNotes(
+                [*map(str, shared)], [(Reason(reason), str(text)) for reason, text in problems], bool(is_lost)
+            )
+        keys = [contents_key(length, crc) for _, _, length, crc in entry.get("files", ())]
+        problems = [
+            one
+            for one in [entry.get("error"), *entry.get("left_out", ())]
+            if one and Reason(one[0]).is_damage
+        ]
+        return RowNotes([] if "frames" in entry else keys, problems, "error" in entry and bool(problems))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise DataError(f"{tar}: its index is damaged: {error!r:.80}", Reason.BAD_FILE) from None
 
 
 def _end_of_json(record: NDArray[np.uint8]) -> int:

@@ -1,5 +1,6 @@
 """The source that reads a prepared folder instead of the raw files that it was made from."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 
 from dali_mm.core.notice import Notice
@@ -9,7 +10,7 @@ from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.prepared.index import Index
 from dali_mm.sources.prepared.manifest import Manifest, settings_of, shard_names
-from dali_mm.sources.prepared.records import read_record, scene_of_record
+from dali_mm.sources.prepared.records import notes_of_record, read_record, scene_of_record
 from dali_mm.sources.prepared.scenes import undistorted_sample
 from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
@@ -30,10 +31,12 @@ class Prepared(Source):
         differences = (
             manifest.other_settings(options) if options.kind == manifest.kind else {"kind": manifest.kind}
         )
-        # Version 2 keeps the lenses, so their distortion can still be removed as the shards are read.
-        if manifest.version > 1 and differences.get("undistort") is False:
-            del differences["undistort"]
-        undistorts = bool(getattr(options, "undistort", False) or manifest.settings.get("undistort"))
+        # Since version 2 the lenses are kept, so their distortion is removed as the shards are read.
+        if manifest.version > 1 and not manifest.settings.get("undistort"):
+            differences.pop("undistort", None)
+        undistorts = manifest.version > 1 and bool(
+            getattr(options, "undistort", False) or manifest.settings.get("undistort")
+        )
         for key, value in ({"kind": options.kind} | settings_of(options)).items():
             if key in options.model_fields_set and key in differences:
                 raise RecipeError(
@@ -41,7 +44,7 @@ class Prepared(Source):
                     f"for {value!r}, prepare the raw files again"
                 )
         self.notices = tuple(Notice(*notice) for notice in manifest.notices)
-        self.blocks = manifest.blocks
+        self.blocks, self.contents, self.has_shared_keys = manifest.blocks, manifest.contents, True
         self.fingerprint = manifest.fingerprint + (f" at {manifest.max_side}" if manifest.max_side else "")
         self.fingerprint += f" at {manifest.video_fps:g} fps" if manifest.video_fps else ""
         self.sample_without_scene = (
@@ -62,6 +65,11 @@ class Prepared(Source):
     def scene_names(self) -> list[str] | None:
         """Returns the scene name of each row, or None if this kind of source has no scenes."""
         return read_scene_names(self, self._scene_of) if self._has_scenes else None
+
+    def shared_keys(self, row: int) -> Sequence[str]:
+        """Returns the keys that the raw row had."""
+        shard, record = self._index.record(row)
+        return notes_of_record(self._tars[shard], record).shared
 
     def _scene_of(self, row: int) -> str:
         shard, record = self._index.record(row)

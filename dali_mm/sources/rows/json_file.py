@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError
-from dali_mm.sources.rows.starts import row_starts
+from dali_mm.sources.rows.starts import cached_for_file
 from dali_mm.sources.rows.stray_quotes import StrayQuotes, position_of
 from dali_mm.storage.files import is_utf16, open_blob, read_blob
 from dali_mm.storage.locations import Location, stamp_of
@@ -44,7 +44,7 @@ class JsonFile:
         self._is_lines = _is_whole_row(last_line) or not (first_line.startswith(b"[") or first_line == b"{")
         self._is_array = not self._is_lines and first_line.startswith(b"[")
         self._holds_strings = head[self._first_byte :].lstrip().removeprefix(b"[").lstrip().startswith(b'"')
-        self._starts = row_starts(path, stamp, self._scan)
+        self._starts = cached_for_file(path, stamp, self._scan)
         self.blocks: Sequence[int] = [len(self._starts) - 1]
 
     def row(self, number: int) -> Any:

@@ -25,7 +25,7 @@ _FILE_KEYS = {"image", "images", "video", "videos"}
 
 def is_used(member: str) -> bool:
     """Returns whether a member with this suffix is read: JSON, text, a class label, an image or a video."""
-    return member in ("json", "txt", "cls") or _medium(member) is not None
+    return member in ("json", "txt", "cls") or medium_of(member) is not None
 
 
 class CaptionTurns(list[dict[str, str]]):
@@ -55,7 +55,7 @@ def row_of_members(files: dict[str, Blob]) -> dict[str, Any]:
         for reference in _file_references(row, key, key in _FILE_KEYS)
     ]
     for medium in _SUFFIXES:
-        members = sorted((name for name in files if _medium(name) == medium), key=natural_sort_key)
+        members = sorted((name for name in files if medium_of(name) == medium), key=natural_sort_key)
         if not members:
             continue
         slots = [(container, key) for container, key, named_medium in references if named_medium == medium]
@@ -73,7 +73,8 @@ def row_of_members(files: dict[str, Blob]) -> dict[str, Any]:
     return row
 
 
-def _medium(name: str) -> str | None:
+def medium_of(name: str) -> str | None:
+    """Returns ``image`` or ``video`` by the suffix of a name, or else None."""
     return _MEDIUM_BY_SUFFIX.get(name.lower().rpartition(".")[2])
 
 
@@ -90,7 +91,7 @@ def _file_references(
             and value not in ("", "<image>", "<video>")
             and not (value.startswith("data:") or is_bare_base64(value))
         )
-        return [(container, key, _medium(value) or medium)] if is_named else []
+        return [(container, key, medium_of(value) or medium)] if is_named else []
     if isinstance(value, dict):
         file_keys = {*MEDIA_KEYS, *_FILE_KEYS}
         if value.get("type") in ("image", "image_url", "video", "video_url"):

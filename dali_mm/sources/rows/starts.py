@@ -1,4 +1,4 @@
-"""The index of the byte offsets at which the rows of a file start."""
+"""Caches what a scan of a file of rows finds, such as the byte offsets at which its rows start."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,10 +12,10 @@ from dali_mm.storage.locations import Location
 _CACHE_FROM_BYTES = 1 << 22
 
 
-def row_starts(
+def cached_for_file(
     path: Location, stamp: tuple[Any, ...], scan: Callable[[], Iterable[NDArray[np.int64]]]
 ) -> NDArray[np.int64]:
-    """Returns the offsets that ``scan`` yields, as one array.
+    """Returns the numbers that ``scan`` yields, as one array.
 
     The array is cached on disk if the file is large and its stamp holds more than its size, since the size
     alone cannot show that the file has changed.

@@ -2,8 +2,8 @@
 
 import os
 import re
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -12,27 +12,28 @@ from typing import Any, Protocol
 
 from dali_mm.core.media import Blob
 from dali_mm.core.sample import Source
-from dali_mm.errors import DataError, Reason
+from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import is_url
 from dali_mm.sources.fields import present_fields
+from dali_mm.sources.media_keys import media_key, media_of
 from dali_mm.sources.paths import Paths, Several
 from dali_mm.sources.row_options import RowOptions, Transform
 from dali_mm.sources.rows.arrow_file import ArrowFile
+from dali_mm.sources.rows.datasets_files import CONVERTED_SUFFIXES, ConvertedFile
+from dali_mm.sources.rows.digests import contents_digest, file_digest
+from dali_mm.sources.rows.folders import SUFFIXES, row_files
 from dali_mm.sources.rows.json_file import JsonFile
 from dali_mm.sources.rows.parquet_file import ParquetFile, RowGroups
 from dali_mm.sources.rows.sequence import SequenceTable
 from dali_mm.sources.rows.tar_file import TarFile
 from dali_mm.storage.files import read_blob
-from dali_mm.storage.locations import Location, inside, kind_of, names_in, stamp_of
+from dali_mm.storage.locations import Location, stamp_of
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
 from dali_mm.util.threads import Workers
 
-_SAMPLED_BYTES = 1 << 16
 _OPENED_AT_ONCE = 16
-_SUFFIXES = (".tar", ".parquet", ".arrow", ".jsonl", ".json")
-_SHARD_INDEX = re.compile(r"shard-\d{6}\.index")
-_CACHE_FILE = re.compile(r"cache-\w+\.arrow")
+_MAX_LINE_BREAK_BYTES = 8
 
 
 class RowFile(Protocol):
@@ -77,15 +78,24 @@ class RowSource(Source):
         self.has_transform = options.transform is not None
         self._files = table if isinstance(table, Table) else None
         self._table = transformed(table, options, paths)
+        self.contents = self._files.contents if self._files else 0
+        self.has_shared_keys = isinstance(table, Table | SequenceTable)
+        self._columns = getattr(options, "columns", None) or {}
+        self._key_roots = paths.media_roots(getattr(options, "media_root", None), options.path)
 
     @property
     def files(self) -> Sequence[Location]:
         """The files of rows. There are none if the rows are Python objects or in a token store."""
         return self._files.paths if self._files else ()
 
-    def fingerprint_of_first(self, rows: int) -> str:
-        """Returns the fingerprint from before rows were appended, or an empty string if it is unknown."""
-        return self._files.fingerprint_of_first(rows) if self._files else ""
+    def earlier_fingerprints(self, rows: int) -> Iterable[str]:
+        """Returns the fingerprints from before rows were appended."""
+        return self._files.earlier_fingerprints(rows) if self._files else ()
+
+    def shared_keys(self, row: int) -> list[str]:
+        """Returns a name for each picture and video of a row."""
+        with self._table.row(row) as fields:
+            return [media_key(medium, self._key_roots) for medium in media_of(fields, self._columns)]
 
 
 class _TransformedRows:
@@ -113,7 +123,11 @@ class Table:
     """The rows of several files or folders, numbered consecutively."""
 
     def __init__(
-        self, *paths: Location, row_groups: RowGroups | None = None, all_members: bool = False
+        self,
+        *paths: Location,
+        row_groups: RowGroups | None = None,
+        all_members: bool = False,
+        excluded_rows: Mapping[Location, Collection[int]] | None = None,
     ) -> None:
         """With ``all_members``, a tar's row has a key such as ``.npy`` for each unread member."""
         groups = row_groups or RowGroups()
@@ -122,7 +136,8 @@ class Table:
             self._files = list(
                 workers.in_order(partial(_open_file, groups=groups, all_members=all_members), files)
             )
-            self._digests = list(workers.in_order(file_digest, files))
+            self._digests, contents = zip(*workers.in_order(_digests, self._files), strict=True)
+        self.contents, self._excluded_rows = digest(contents), excluded_rows or {}
         self._starts = [0, *accumulate(sum(file.blocks) for file in self._files)]
         Limit.INDEX_ENTRIES.check(self._starts[-1], paths[0], "rows")
         if not len(self):
@@ -134,16 +149,21 @@ class Table:
         self.fingerprint = f"{digest(len(self), *self._digests):016x}"
         self.paths = files
 
-    def fingerprint_of_first(self, rows: int) -> str:
-        """Returns the fingerprint from before files were added, or lines appended, after that many rows."""
-        whole_files = bisect_right(self._starts, rows) - 1
-        digests = self._digests[:whole_files]
-        if rows_in_file := rows - self._starts[whole_files]:
-            file = self._files[whole_files] if rows < len(self) else None
-            if not isinstance(file, JsonFile):
-                return ""
-            digests.append(file_digest(file.path, file.offset_of(rows_in_file)))
-        return f"{digest(rows, *digests):016x}"
+    def earlier_fingerprints(self, rows: int) -> Iterator[str]:
+        """Yields the fingerprints from before files were added, or lines appended, after that many rows."""
+        if rows > len(self):
+            return
+        index = bisect_left(self._starts, rows) - 1
+        file, rows_in_file, before = self._files[index], rows - self._starts[index], self._digests[:index]
+        if rows == self._starts[index + 1]:
+            yield f"{digest(rows, *before, self._digests[index]):016x}"
+        if isinstance(file, JsonFile):
+            # Whoever appended may have added the line break that the file lacked.
+            end = file.offset_of(rows_in_file)
+            start = max(0, end - _MAX_LINE_BREAK_BYTES)
+            tail = read_blob(Blob(str(file.path)), start, end - start)
+            for size in range(end, start + len(tail.rstrip()) - 1, -1):
+                yield f"{digest(rows, *before, file_digest(file.path, size)):016x}"
 
     def __len__(self) -> int:
         """Returns the number of rows in all files."""
@@ -155,9 +175,13 @@ class Table:
         index = bisect_right(self._starts, number) - 1
         file = self._files[index]
         try:
+            if self._excluded_rows and number - self._starts[index] in self._excluded_rows.get(file.path, ()):
+                raise DataError("the dataset's split.yaml excludes the row", Reason.FILTERED)
             yield present_fields(file.row(number - self._starts[index]))
         except DataError as error:
             raise DataError(f"{self.location_of(number)}: {error}", error.reason) from error.__cause__
+        except RecipeError as error:
+            raise RecipeError(f"{file.path}: {error}") from None
 
     def location_of(self, number: int) -> str:
         """Returns the file of a row, with the row's number in that file if the two numbers differ."""
@@ -169,7 +193,12 @@ class Table:
 def open_rows(path: Any, paths: Paths, key: str = "path", *, all_members: bool = False) -> Rows:
     """Opens a recipe value as a table: local or remote files and folders, or the rows themselves."""
     if names_files(path, paths):
-        return Table(*paths.expanded(key, path), row_groups=paths.row_groups, all_members=all_members)
+        return Table(
+            *paths.expanded(key, path),
+            row_groups=paths.row_groups,
+            all_members=all_members,
+            excluded_rows=paths.excluded_rows,
+        )
     return SequenceTable(f"{paths.where}.{key}", path)
 
 
@@ -186,45 +215,19 @@ def names_files(path: Any, paths: Paths) -> bool:
 def _looks_like_a_path(entry: object, paths: Paths) -> bool:
     if not isinstance(entry, str):
         return isinstance(entry, os.PathLike)
-    if entry.lower().endswith(_SUFFIXES) or is_url(entry):
+    if entry.lower().endswith(SUFFIXES) or is_url(entry):
         return True
     if "/" in entry and not re.search(r"[\s<]", entry):
         return True  # Even if it does not exist, so that a mistyped path is reported and not trained on.
     return bool(entry) and "\0" not in entry and any(map(os.path.isdir, paths.matches(Path(entry))))
 
 
-def row_files(path: Location) -> list[Location]:
-    """Returns the row files in a folder, or ``[path]`` if the path is not a folder.
-
-    Only the files of one format are returned, because those of formats later in ``_SUFFIXES`` are usually
-    metadata about them.
-    """
-    if kind_of(path) != "directory":
-        return [path]
-    names = names_in(path)
-    if any(map(_SHARD_INDEX.fullmatch, names)):
-        raise DataError(f"{path}: holds prepared shards, but not their prepared.json", Reason.MISSING_FILE)
-    if row_names := of_one_format(names):
-        return [inside(path, name) for name in row_names]
-    raise DataError(f"{path}: holds no .tar, .parquet, .arrow, .jsonl or .json file")
-
-
-def of_one_format(names: Sequence[str]) -> list[str]:
-    """Returns the names of the row files in the first format of ``_SUFFIXES`` that occurs in ``names``."""
-    for suffix in _SUFFIXES:
-        # The cache files that ``datasets`` writes beside its data repeat the same rows.
-        matches = [
-            name for name in names if name.lower().endswith(suffix) and not _CACHE_FILE.fullmatch(name)
-        ]
-        if matches:
-            return matches
-    return []
-
-
 def _open_file(path: Location, groups: RowGroups, all_members: bool) -> RowFile:
     name = str(path).lower()
     if name.endswith((".tar", ".tar.gz", ".tgz")):
         return TarFile(path, all_members)
+    if name.endswith(CONVERTED_SUFFIXES) or (isinstance(path, Path) and path.is_dir()):
+        return ConvertedFile(path)
     if name.endswith(".arrow") and isinstance(path, Path):
         return ArrowFile(path)
     if name.endswith(".parquet") or (stamp_of(path)[0] and read_blob(Blob(str(path)), 0, 4) == b"PAR1"):
@@ -232,12 +235,11 @@ def _open_file(path: Location, groups: RowGroups, all_members: bool) -> RowFile:
     return JsonFile(path)
 
 
-def file_digest(path: Location, size: int | None = None) -> int:
-    """Returns a digest of a file's size and of its first and last bytes, which is fast for any size.
-
-    With ``size``, it is the digest that the file would have if it ended there.
-    """
-    blob = Blob(str(path))
-    size = stamp_of(path)[0] if size is None else size
-    starts = (0, max(0, size - _SAMPLED_BYTES)) if size else ()
-    return digest(size, *(read_blob(blob, start, min(size, _SAMPLED_BYTES)) for start in starts))
+def _digests(file: RowFile) -> tuple[int, int]:
+    """Returns a file's part of the fingerprint, and its part of the contents."""
+    if isinstance(file, ConvertedFile) and os.path.isdir(file.path):
+        return file.folder_digest(), 0
+    is_text = isinstance(file, JsonFile | ConvertedFile)
+    return file_digest(file.path), contents_digest(
+        file.path, is_text, file.starts if isinstance(file, TarFile) else None
+    )

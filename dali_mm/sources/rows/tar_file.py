@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.sources.rows.members import is_used, row_of_members
-from dali_mm.sources.rows.starts import row_starts
+from dali_mm.sources.rows.starts import cached_for_file
 from dali_mm.storage.files import open_blob, read_blob
 from dali_mm.storage.locations import Location, stamp_of
 from dali_mm.util.limits import Limit
@@ -31,12 +31,12 @@ class TarFile:
 
     def __init__(self, path: Location, all_members: bool = False) -> None:
         self.path, self._all_members = path, all_members
-        self._starts = row_starts(path, stamp_of(path), self._scan)
-        self.blocks: Sequence[int] = [len(self._starts) - 1]
+        self.starts = cached_for_file(path, stamp_of(path), self._scan)
+        self.blocks: Sequence[int] = [len(self.starts) - 1]
 
     def row(self, number: int) -> Any:
         """Reads the members of the row with this number, and returns them as a dict of fields."""
-        start, end = self._starts[number : number + 2].tolist()
+        start, end = self.starts[number : number + 2].tolist()
         Limit.ROW_BYTES.check(end - start, "the row", "bytes")
         data = read_blob(Blob(str(self.path)), start, end - start)
         files: dict[str, Blob] = {}

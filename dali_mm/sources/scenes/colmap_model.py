@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats
-from dali_mm.geometry.lens import Lens
+from dali_mm.geometry.lens import Lens, LensModel
 from dali_mm.sources.matrices import checked_camera, checked_size
 from dali_mm.sources.number_files import Line, is_number, read_lines
 from dali_mm.storage.files import open_blob, read_blob, read_text
@@ -34,7 +34,21 @@ _MODELS = {
     "SIMPLE_RADIAL_FISHEYE": "f cx cy k1",
     "RADIAL_FISHEYE": "f cx cy k1 k2",
     "THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 p1 p2 k3 k4 sx1 sy1",
+    "RAD_TAN_THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 k3 k4 k5 k6 p2 p1 sx1 sx2 sy1 sy2",
+    "SIMPLE_DIVISION": "f cx cy k1",
+    "DIVISION": "fx fy cx cy k1",
+    "SIMPLE_FISHEYE": "f cx cy",
+    "FISHEYE": "fx fy cx cy",
+    "EUCM": "fx fy cx cy alpha beta",
 }
+_LENSES: dict[str, LensModel] = {
+    "RAD_TAN": "fisheye624",
+    "FISHEYE": "fisheye",
+    "FOV": "fov",
+    "DIVISION": "division",
+    "EUCM": "eucm",
+}
+"""The lens of a camera model, by the first of these words that its name has."""
 _MAX_NAME_BYTES = 4096
 _KEYPOINT = np.dtype([("x", "<f8"), ("y", "<f8"), ("id", "<i8")])
 # A 3D point's id and position, its colour and error, and the length of the track that follows.
@@ -164,7 +178,9 @@ def _colmap_camera(where: str, model: str, width: float, height: float, *values:
     intrinsics = [parameters.pop(key, parameters.get("f")) for key in ("fx", "fy", "cx", "cy")]
     parameters.pop("f", None)
     camera = checked_camera(intrinsics, checked_size(width, height, where), where)
-    lens = Lens.from_terms(parameters, where, is_fisheye="FISHEYE" in model)
+    lens = Lens.from_terms(
+        parameters, where, next((_LENSES[word] for word in _LENSES if word in model), "pinhole")
+    )
     return ColmapCamera(camera, lens, lens.largest_shift(camera) if lens else 0.0)
 
 

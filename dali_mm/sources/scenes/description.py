@@ -71,7 +71,7 @@ class Description(Options):
     """The value in the `camera` column of the rows to read, if several cameras share a file."""
     distortion: Annotated[tuple[float, ...], Field(max_length=len(LENS_TERMS))] = ()
     """The lens's distortion coefficients in OpenCV's order, `[k1, k2, p1, p2, k3, k4, k5, k6]`, of which the
-    last ones may be left out. The source's `undistort` removes the distortion."""
+    last ones may be left out. The distortion is removed."""
     fisheye: bool = False
     """Whether the lens follows OpenCV's fisheye model. `distortion` is then `[k1, k2, k3, k4]`."""
     rasters: dict[RasterName, str] = Field(default_factory=dict)

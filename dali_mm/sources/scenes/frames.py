@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from dali_mm.core.depth import DepthCoding, DepthMask, DepthRef, MaskRule
+from dali_mm.core.depth import DepthCoding, DepthMask, DepthRef, MaskRule, Registration
 from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.core.raster import RasterRef
 from dali_mm.core.sample import Sample, Turn
 from dali_mm.core.scene import Covisibility, Frame, FrameLabel, Scene, SceneFacts
 from dali_mm.errors import DataError, Reason
-from dali_mm.geometry.camera import Camera, Floats, Size
+from dali_mm.geometry.camera import Camera, Floats, Size, as_pose, pose_matrix
 from dali_mm.geometry.conventions import Convention
 from dali_mm.geometry.turns import QuarterTurn
 from dali_mm.media.depth_files import probe_depth
@@ -35,14 +35,14 @@ from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNKNOWN_SIZE, Listing
 from dali_mm.sources.scenes.listing_cache import forget_listing
 from dali_mm.sources.scenes.options import FolderOptions
-from dali_mm.sources.undistorted import undistorted
+from dali_mm.sources.undistorted import NOTABLE_DISTORTION, undistorted
 
 _Header = TypeVar("_Header")
 
 TASK = "Reconstruct the 3D scene."
 """The text prompt that precedes a scene in its sample."""
 
-_NOTABLE_DISTORTION = 0.1
+_MAX_STRETCH = 1.03
 _VOTES_NEEDED = 3
 _MAX_FILES_TRIED = 32
 
@@ -62,6 +62,7 @@ class FolderFrames:
     """The camera that all frames share, or None if each frame has its own. In that case the frames may differ
     in size, so each frame's size is read from its file's header."""
     colour_camera: Camera | None
+    registration: Registration | None
     colour_size: Size
     depth_size: Size
     layout: Layout
@@ -122,6 +123,10 @@ class FolderFrames:
             first = camera or listing.camera(0)
             first = replace(first, size=depth_size) if first.size == UNKNOWN_SIZE else first
             listing = replace(listing, distortion=lens.largest_shift(first))
+        colour_camera, registration = layout.colour_camera(folder, colour_size), None
+        if camera and len(depths) and (registration := layout.registration(camera)):
+            camera = (colour_camera or registration.colour).resized(depth_size)
+            colour_camera, registration = None, registration._replace(colour=camera)
         return cls(
             name=layout.dataset,
             folder=path,
@@ -131,7 +136,8 @@ class FolderFrames:
             coding=options.coding(coding),
             upright=upright,
             camera=camera,
-            colour_camera=layout.colour_camera(folder, colour_size),
+            colour_camera=colour_camera,
+            registration=registration,
             colour_size=colour_size,
             depth_size=depth_size,
             layout=layout,
@@ -145,7 +151,8 @@ class FolderFrames:
     @property
     def poses(self) -> Floats:
         """The camera-to-world poses of the kept frames, as [frames, 4, 4]."""
-        return self.convention.poses(self.listing.poses[self.kept].astype(np.float64))
+        poses = self.convention.poses(self.listing.poses[self.kept].astype(np.float64))
+        return self.registration.colour_poses(poses) if self.registration else poses
 
     def label(self, index: int) -> FrameLabel:
         """Returns a frame's number and colour path."""
@@ -178,7 +185,7 @@ class FolderFrames:
             camera = replace(camera, size=self.depth_size if self.camera else (depth or colour).size)
         if self.colour_camera is None:
             checked_depth = None if self.layout.is_depth_stretched else depth
-            _check_orientation(colour, checked_depth, self.convention.intrinsics_size or camera.size)
+            _check_shape(colour, checked_depth, camera.size, self.convention.intrinsics_size)
         name = f"{self.name}/{listing.numbers[entry_index]}"
         pose = listing.poses[entry_index]
         axes = self.normal_axes or self.layout.normal_axes or self.convention.axes
@@ -193,6 +200,11 @@ class FolderFrames:
         frame = posed_frame(
             name, colour, depth, camera, self.colour_camera, pose, self.convention, rasters, turn, lens
         )
+        if self.registration:
+            depth = frame.depth and replace(frame.depth, registration=self.registration)
+            frame = replace(
+                frame, depth=depth, pose=as_pose(self.registration.colour_poses(pose_matrix(frame.pose)))
+            )
         if self.layout.is_depth_stretched:
             frame = replace(frame, camera=frame.colour_camera)
         return undistorted(frame) if self.undistort else frame
@@ -230,21 +242,23 @@ class FolderFrames:
         distortion = 0.0 if self.undistort else self.listing.distortion
         scene = Scene(self, self.name, without_depth, distortion, self.facts, self.covisibility)
         notices = self.layout.notices + self.listing.notices
-        if distortion >= _NOTABLE_DISTORTION:
+        if distortion >= NOTABLE_DISTORTION:
             message = (
                 f"{self.folder}: lens distortion of up to {distortion:.1f} pixels is not corrected. "
-                "Set `undistort: true` to remove it."
+                "Remove `undistort: false` to correct it."
             )
             notices += (Notice("lens distortion", message),)
         return Sample((Turn(None, (TASK, scene)),), left_out, notices=notices)
 
 
-def _check_orientation(colour: ImageRef, depth: DepthRef | None, camera_size: Size) -> None:
-    """Refuses a landscape image whose intrinsics describe a portrait camera, and the reverse.
+def _check_shape(
+    colour: ImageRef, depth: DepthRef | None, camera_size: Size, stated_size: Size | None
+) -> None:
+    """Refuses an image that is not a resize of its camera's, because it has been rotated or cropped.
 
-    Such an image has been rotated. Other differences in size are allowed, because images may have been
-    resized, even with a slightly different aspect ratio.
+    If the recipe states the camera's size, the images may have been stretched.
     """
+    camera_size = stated_size or camera_size
     for image in (colour, depth or colour):
         width, height = image.size
         if (width - height) * (camera_size.width - camera_size.height) < 0:
@@ -252,6 +266,17 @@ def _check_orientation(colour: ImageRef, depth: DepthRef | None, camera_size: Si
                 f"{image.blob.name} is {image.size}, but its camera describes {camera_size}. "
                 "Posed images are read as stored. If the intrinsics describe the image after its EXIF "
                 "rotation, set `upright: true`",
+                Reason.BAD_FILE,
+            )
+        across, down = width / camera_size.width, height / camera_size.height
+        # A side may have been rounded by a pixel.
+        if not stated_size and max(across / down, down / across) > _MAX_STRETCH + 1 / min(
+            *image.size, *camera_size
+        ):
+            raise DataError(
+                f"{image.blob.name} is {image.size}, but its camera describes {camera_size}, which has "
+                "another shape. If the images were cropped, give their own intrinsics. If they were "
+                f"stretched, set `intrinsics_size: {list(camera_size)}`",
                 Reason.BAD_FILE,
             )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dali_mm.core.depth import DepthCoding, MaskRule
+from dali_mm.core.depth import DepthCoding, MaskRule, Registration
 from dali_mm.core.media import ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.core.scene import Covisibility, SceneFacts
@@ -30,6 +30,9 @@ class Layout:
     the depth maps, or that of the colour images in a scene without depth."""
     colour_camera: Callable[[Folder, Size], Camera | None] = lambda folder, size: None
     """Returns the camera of the colour images, or None if they have the same field of view as ``camera``."""
+    registration: Callable[[Camera], Registration | None] = lambda camera: None
+    """Given the camera of the depth maps, says where the colour camera sits, if that is elsewhere. Depth and
+    poses are then moved there."""
     convention: Convention = Convention()  # noqa: RUF009
     coding: DepthCoding = DepthCoding()  # noqa: RUF009
     float_scale: float = 1.0
@@ -40,6 +43,10 @@ class Layout:
     is_in_split: Callable[[str, Folder, FolderOptions], bool | None] = lambda split, folder, options: None
     """Returns whether a scene belongs to a split by its dataset's usual division, or None if there is none.
     A user's own list of scenes takes precedence."""
+    mixes_splits: Callable[[Folder], bool] = lambda folder: False
+    """Returns whether ``list_frames`` gives both the training frames and the test frames of a scene."""
+    place: Callable[[Path], str | None] | None = None
+    """Returns the place that a scene shows, for a dataset whose names do not tell."""
     is_depth_stretched: bool = False
     """Whether depth maps cover the colour image's field of view at an unrelated aspect ratio."""
     normal_axes: str | None = None

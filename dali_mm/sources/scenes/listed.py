@@ -35,6 +35,7 @@ class ListedScenes(RowSource):
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
         super().__init__(table, options, paths)
+        self.has_shared_keys = False
         self._options, self._keys = options, RowKeys(options)
         self._folder = paths.existing("media_root", paths.media_roots(options.media_root, options.path)[0])
         self._open = lru_cache(maxsize=OPEN_SCENES)(self._open_row)

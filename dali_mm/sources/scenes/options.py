@@ -15,6 +15,6 @@ class FolderOptions(GeometryOptions):
     sparse_depth: bool = False
     """Takes depth from the 3D points of the scene's COLMAP model, in place of any depth maps. Each point that
     a frame has observed gives one valid pixel of a view. Scenes without such points are reported."""
-    undistort: bool = False
+    undistort: bool = True
     """Removes the lens distortion that a scene's files state, from colour and depth together. The intrinsics
-    follow. Without it, the distortion is ignored and reported."""
+    follow. If false, the distortion is ignored and reported."""

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 from dali_mm.core.depth import DepthCoding, MaskRule
@@ -164,6 +165,7 @@ UNKNOWN_WAI = Preset("unknown", "wai", SceneFacts(), masks=_WAI_SKY | _MOGE)
 _PROCESSED = re.compile("(?:pre)?processed")
 
 
+@lru_cache
 def name_key(name: str) -> str:
     """Returns a dataset's name in lower case without punctuation, so ``ScanNet++`` becomes ``scannetpp``."""
     return re.sub("[^a-z0-9]", "", name.lower().replace("+", "p"))

@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BeforeValidator
 from dali_mm.core.sample import Sample, Source, Turn
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Camera
-from dali_mm.recipe.options import unknown
+from dali_mm.recipe.options import Roots, unknown
 from dali_mm.sources.fields import field
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.row_keys import KeyOptions, RowKeys, unread_keys
@@ -38,7 +38,7 @@ from dali_mm.sources.scenes.layouts import (
 )
 from dali_mm.sources.scenes.layouts.described import described_layout
 from dali_mm.sources.scenes.options import FolderOptions
-from dali_mm.sources.scenes.splits import scenes_of_split
+from dali_mm.sources.scenes.splits import mix_of_splits, scenes_of_split
 from dali_mm.storage.locations import locate
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
@@ -74,7 +74,7 @@ class SceneOptions(FolderOptions, KeyOptions):
     layout: Annotated[str | Description, BeforeValidator(_as_layout)] = "auto"
     """How the files in a scene's folder are arranged. Give the name of a known layout, a mapping that
     describes the files, or `auto` to recognise a known layout by its file names."""
-    media_root: Path | None = None
+    media_root: Roots | None = None
     """The folder that the `img_dir` of G2VLM's rows is relative to. By default it is looked for beside the
     rows and beside the recipe."""
     invalid_frames: Path | None = None
@@ -144,6 +144,8 @@ class Scenes(Source):
         if options.split is not None and source_paths[0].is_dir():
             kept, layouts = scenes_of_split(options.split, folders_by_name, root, layouts, options, paths)
             folders_by_name = {name: folder for name, folder in folders_by_name.items() if name in kept}
+        elif folders and options.scenes is None and source_paths[0].is_dir():
+            self.notices = mix_of_splits(folders_by_name, root, layouts, options, paths)
         places = {
             os.path.join(name, part).rstrip("/"): _Place(folder, part, folders[folder])
             for name, folder in folders_by_name.items()
@@ -155,15 +157,22 @@ class Scenes(Source):
         self._open = lru_cache(maxsize=OPEN_SCENES)(partial(_open_scene, options, layouts))
         self._invalid = read_invalid_frames(options.invalid_frames, paths, root)
         self.blocks = self._table.blocks if self._table else [len(self._places)]
-        self._root = root
+        self._root, self._layouts = root, layouts
+        self.has_shared_keys = any(layouts[name].place for name in set(folders.values()) & layouts.keys())
+        self.contents = self._files.contents if self._files else 0
         self.fingerprint = self._digest(self._table.fingerprint if self._table else self._paths(len(places)))
 
-    def fingerprint_of_first(self, rows: int) -> str:
-        """Returns the fingerprint that the source had when it held only its first ``rows`` scenes."""
+    def earlier_fingerprints(self, rows: int) -> list[str]:
+        """Returns the fingerprints from when the source held only its first ``rows`` scenes."""
         if self._files is None:
-            return self._digest(self._paths(rows))
-        of_table = self._files.fingerprint_of_first(rows)
-        return of_table and self._digest(of_table)
+            return [self._digest(self._paths(rows))]
+        return [*map(self._digest, self._files.earlier_fingerprints(rows))]
+
+    def shared_keys(self, row: int) -> list[str]:
+        """Returns the place that the dataset's own files give for a scene, if they give one."""
+        folder, _, layout = self._places[row]
+        place = self._layouts[layout].place if layout in self._layouts else None
+        return [name] if place and (name := place(folder)) else []
 
     def _paths(self, rows: int) -> list[str]:
         return [str(folder.relative_to(self._root) / part) for folder, part, _ in self._places[:rows]]

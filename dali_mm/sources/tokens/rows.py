@@ -12,7 +12,7 @@ import numpy as np
 
 from dali_mm.core.sample import Part, Sample, Tokens, Turn
 from dali_mm.errors import DataError, Reason
-from dali_mm.recipe.options import PathOrUrl
+from dali_mm.recipe.options import Roots
 from dali_mm.sources.fields import text_of
 from dali_mm.sources.paths import Paths
 from dali_mm.sources.row_keys import KeyOptions, RowKeys, unread_keys
@@ -41,8 +41,9 @@ _LISTED_FRAME_RATE = 25.0
 class TokenOptions(KeyOptions):
     """The recipe keys of a source of ``kind: tokens``."""
 
-    media_root: PathOrUrl | None = None
-    """The folder or URL that media paths in the rows are relative to. By default they are looked up beside
+    media_root: Roots | None = None
+    """The folder or URL that media paths in the rows are relative to, or a list of them. No path leads out
+    of it. By default they are looked up beside
     the row files, and then beside the recipe."""
     as_stored: bool = False
     """Passes the fields of each row to the batch as they are stored, without joining text and image codes or

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 
 from dali_mm.core.sample import Part, Sample, Source, Tokens, Turn
 from dali_mm.errors import DataError
-from dali_mm.recipe.options import Data, PathOrUrl, as_several
+from dali_mm.recipe.options import Data, Roots, as_several
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.joined import files_of_a_folder, grouped, joined
 from dali_mm.sources.paths import Paths
@@ -23,8 +23,9 @@ class UnpairedOptions(SourceOptions):
 
     texts: Data
     """The rows of text that are paired with the images or image codes at `path`."""
-    media_root: PathOrUrl | None = None
-    """The folder or URL that media paths in the rows are relative to. By default they are looked up beside
+    media_root: Roots | None = None
+    """The folder or URL that media paths in the rows are relative to, or a list of them. No path leads out
+    of it. By default they are looked up beside
     the row files, and then beside the recipe."""
     ignore_keys: Annotated[tuple[str, ...], BeforeValidator(as_several)] = ()
     """The keys of the rows, on either side, that are neither read nor reported."""

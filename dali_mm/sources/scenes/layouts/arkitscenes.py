@@ -1,7 +1,8 @@
 """ARKitScenes: streams of ``<video>_<seconds>.png``, their ``.pincam`` files, and ``lowres_wide.traj``."""
 
+import csv
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import cv2
@@ -11,6 +12,7 @@ from dali_mm.core.scene import SceneFacts
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
+from dali_mm.geometry.poses import interpolated
 from dali_mm.sources.matrices import LARGEST_IN_POSE, checked_camera, checked_size
 from dali_mm.sources.number_files import read_numbers
 from dali_mm.sources.scenes.file_reader import FileReader
@@ -19,6 +21,8 @@ from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, RasterFile, build_listing
 from dali_mm.sources.scenes.numbered import read_trajectory
 from dali_mm.sources.scenes.options import FolderOptions
+from dali_mm.storage.cache import file_stamp
+from dali_mm.storage.files import read_text
 
 _TRAJECTORY = "lowres_wide.traj"
 # The colour streams that can go with each depth stream, the best first.
@@ -48,13 +52,14 @@ class _Trajectory:
         if not len(table):
             raise DataError(f"{path}: no pose is finite", Reason.BAD_FILE)
         self._times = table[:, 0]
-        self._rotations = np.array([cv2.Rodrigues(-vector)[0] for vector in table[:, 1:4]])
-        self._positions = -np.einsum("nij,nj->ni", self._rotations, table[:, 4:])
+        self._poses = np.tile(np.eye(4), (len(table), 1, 1))
+        self._poses[:, :3, :3] = [cv2.Rodrigues(-vector)[0] for vector in table[:, 1:4]]
+        self._poses[:, :3, 3] = -np.einsum("nij,nj->ni", self._poses[:, :3, :3], table[:, 4:])
 
     @property
     def upright_turn(self) -> int:
         """The number of anticlockwise quarter turns that bring the sky to the top. The world's z is up."""
-        right, down = self._rotations[:, 2, :2].mean(axis=0)
+        right, down = self._poses[:, 2, :2].mean(axis=0)
         if abs(right) > abs(down):
             return 1 if right > 0 else 3
         return 2 if down > 0 else 0
@@ -67,17 +72,12 @@ class _Trajectory:
         nearest = min(before, after, key=lambda index: abs(times[index] - seconds))
         gap = times[after] - times[before]
         if abs(times[nearest] - seconds) <= _ROUNDING_SECONDS:
-            rotation, position = self._rotations[nearest], self._positions[nearest]
+            pose = self._poses[nearest]
         elif times[before] < seconds < times[after] and gap <= _MAX_SECONDS_BETWEEN_POSES:
-            share = (seconds - times[before]) / gap
-            change = cv2.Rodrigues(self._rotations[before].T @ self._rotations[after])[0]
-            rotation = self._rotations[before] @ cv2.Rodrigues(share * change)[0]
-            position = (1 - share) * self._positions[before] + share * self._positions[after]
+            pose = interpolated(self._poses[before], self._poses[after], (seconds - times[before]) / gap)
         else:
             raise DataError(f"{where}: {_TRAJECTORY} has no poses around this time", Reason.UNPAIRED)
-        pose = np.eye(4)
-        pose[:3, :3], pose[:3, 3] = rotation.T, -rotation.T @ position
-        return pose
+        return np.linalg.inv(pose)
 
 
 def _by_millisecond(folder: Folder, stream: str, suffix: str) -> dict[int, str]:
@@ -150,6 +150,21 @@ def _depth_streams(folder: Folder, options: FolderOptions) -> dict[str, Layout]:
     }
 
 
+def _visit_of(scene: Path) -> str | None:
+    """Returns the id of the visit to a home, during which several videos were recorded."""
+    scene = scene.absolute()
+    files = (folder / "metadata.csv" for folder in scene.parents[:2])
+    file = next(filter(Path.is_file, files), None)
+    return _visits(file, file_stamp(file)).get(scene.name) if file else None
+
+
+@lru_cache(maxsize=4)
+def _visits(file: Path, stamp: object) -> dict[str, str]:
+    rows = csv.DictReader(read_text(file).splitlines())
+    visits = {row.get("video_id", ""): (row.get("visit_id") or "").partition(".")[0] for row in rows}
+    return {video: f"visit {visit}" for video, visit in visits.items() if visit.isdigit()}
+
+
 LAYOUT = Layout(
     dataset="arkitscenes",
     fits=lambda folder: folder.has(r"lowres_wide\.traj"),
@@ -157,4 +172,5 @@ LAYOUT = Layout(
     convention=Convention("world_to_camera"),
     facts=SceneFacts(is_metric=True),
     parts=_depth_streams,
+    place=_visit_of,
 )

@@ -159,4 +159,5 @@ LAYOUT = Layout(
     convention=Convention("world_to_camera", "pytorch3d", pixel_centre=0.5),
     coding=DepthCoding(form="half"),
     of_split=_of_split,
+    mixes_splits=lambda folder: bool(folder.get("../set_lists")),
 )

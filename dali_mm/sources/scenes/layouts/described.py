@@ -35,6 +35,7 @@ from dali_mm.sources.scenes.numbered import (
     pose_form_from_header,
     read_trajectory,
 )
+from dali_mm.sources.scenes.stated_keys import with_camera_file
 
 _SIZE_KEYS = (("width", "height"), ("w", "h"))
 
@@ -46,6 +47,15 @@ def described_layout(description: Description) -> Layout:
         file = description.colour_intrinsics
         return read_camera(folder.file(file), size) if file else None
 
+    def for_scene(layout: Layout, folder: Folder, options: object) -> Layout:
+        file = (
+            description.intrinsics
+            and "*" not in description.intrinsics
+            and folder.get(description.intrinsics)
+        )
+        keys = [key.partition(".")[0] for key in (*description.intrinsics_key, description.pose_key or "")]
+        return with_camera_file(layout, folder.path / file if file else None, [*keys, *_SIZE_KEYS[1]])
+
     return Layout(
         "scenes",
         lambda folder: _matches(folder, description.colour),
@@ -53,6 +63,7 @@ def described_layout(description: Description) -> Layout:
         partial(_shared_camera, description),
         colour_camera,
         coding=DepthCoding(form=description.depth_form),
+        for_scene=for_scene,
     )
 
 
@@ -104,7 +115,9 @@ class _DescribedFolder:
         terms = zip(
             FISHEYE_TERMS if description.fisheye else LENS_TERMS, description.distortion, strict=False
         )
-        lens = Lens.from_terms(dict(terms), "layout.distortion", is_fisheye=description.fisheye)
+        lens = Lens.from_terms(
+            dict(terms), "layout.distortion", "fisheye" if description.fisheye else "pinhole"
+        )
 
         def entry(key: str) -> Entry:
             files = dict(zip(self._files, files_of(self._folder, key, **self._files), strict=True))

@@ -5,16 +5,19 @@ import re
 from dali_mm.core.scene import SceneFacts
 from dali_mm.sources.scenes.colmap_folder import MODEL_FOLDERS
 from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.layouts.nerf import mixes_splits, of_split
 from dali_mm.sources.scenes.transforms import CONVENTION, list_transforms
 
 _HASH = re.compile("[0-9a-f]{64}")
 
-LAYOUT = Layout(
+LAYOUT: Layout = Layout(
     dataset="dl3dv",
     fits=lambda folder: _HASH.fullmatch(folder.path.absolute().name) and folder.has(r"transforms\.json"),
     list_frames=lambda folder: list_transforms(folder, "transforms.json"),
     convention=CONVENTION,
     float_scale=1000,
+    of_split=lambda split: of_split(LAYOUT, split),
+    mixes_splits=mixes_splits,
     facts=SceneFacts(is_ordered=True),
     model_folders=MODEL_FOLDERS,
 )

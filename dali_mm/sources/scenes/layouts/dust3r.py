@@ -84,6 +84,7 @@ def _for_scene(layout: Layout, folder: Folder, options: FolderOptions, camera: s
     is_wanted = _wanted_frames(folder, preset, options, camera)
     return replace(
         layout,
+        dataset=layout.dataset if preset is UNKNOWN_NPZ else preset.name,
         list_frames=lambda folder: npz_frames.list_frames(folder, form, preset, is_posed, is_wanted, camera),
         convention=Convention(
             pose_scale=scale, pixel_centre=preset.pixel_centre, depth_scale=preset.integer_scale * scale

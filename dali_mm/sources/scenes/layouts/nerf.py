@@ -4,12 +4,16 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from dali_mm.core.media import Blob
 from dali_mm.core.scene import SceneFacts
+from dali_mm.sources.number_files import read_json
 from dali_mm.sources.scenes.colmap_folder import MODEL_FOLDERS
 from dali_mm.sources.scenes.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.transforms import CONVENTION, list_transforms
+from dali_mm.sources.scenes.transforms import CONVENTION, frame_lists, list_transforms
+from dali_mm.sources.splits import named_for_split
+from dali_mm.storage.files import read_blob
 
 _FILE = r"transforms(?:[_-].*)?\.json"
 
@@ -25,18 +29,46 @@ def of_file(name: str) -> Layout | None:
     return replace(LAYOUT, list_frames=partial(_list_frames, name)) if match else None
 
 
-def _of_split(split: str) -> Layout:
-    file = f"transforms_{split}.json"
-    return replace(LAYOUT, fits=lambda folder: folder.get(file), list_frames=partial(_list_frames, file))
+def _list_split(split: str, folder: Folder) -> Listing:
+    if file := _file_of(split, folder):
+        return list_transforms(folder, file)
+    return list_transforms(folder, "transforms.json", split=split)
 
 
-LAYOUT = Layout(
+def _file_of(split: str, folder: Folder) -> str | None:
+    files = {name.lower(): file for name, file in folder.matching(r"transforms[_-](.*)\.json").items()}
+    return files.get(split.lower()) or next((files[name] for name in named_for_split(files, split)), None)
+
+
+def of_split(layout: Layout, split: str) -> Layout:
+    """Returns the layout that reads a split's own file, or its frames in ``transforms.json``."""
+    return replace(
+        layout,
+        fits=lambda folder: _file_of(split, folder) or named_for_split(_frame_lists(folder), split),
+        list_frames=partial(_list_split, split),
+    )
+
+
+def mixes_splits(folder: Folder) -> bool:
+    """Returns whether ``transforms.json`` divides its frames into splits."""
+    return len({frozenset(names) for names in _frame_lists(folder).values()}) > 1
+
+
+def _frame_lists(folder: Folder) -> dict[str, set[str]]:
+    file = folder.get("transforms.json")
+    if not (file and b"_filenames" in read_blob(Blob(str(folder.path / file)))):  # Parsing is much slower.
+        return {}
+    return frame_lists(read_json(folder.path / file))
+
+
+LAYOUT: Layout = Layout(
     dataset="nerf",
     fits=lambda folder: folder.has(_FILE),
     list_frames=partial(_list_frames, None),
     convention=CONVENTION,
     float_scale=1000,
-    of_split=_of_split,
+    of_split=lambda split: of_split(LAYOUT, split),
+    mixes_splits=mixes_splits,
     facts=SceneFacts(is_ordered=False),
     model_folders=MODEL_FOLDERS,
 )

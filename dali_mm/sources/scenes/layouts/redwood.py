@@ -1,5 +1,7 @@
 """Redwood and Open3D: ``color/00012.jpg``, ``depth/00012.png`` and a ``.log`` of poses."""
 
+from pathlib import Path
+
 from dali_mm.core.scene import SceneFacts
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.sources.matrices import read_camera
@@ -13,6 +15,7 @@ from dali_mm.sources.scenes.numbered import (
     pair_in_order,
     read_trajectory,
 )
+from dali_mm.sources.scenes.stated_keys import with_camera_file
 
 _COLOURS = ("color", "image", "rgb")
 _LOG = r".*(?:traj|odometry|pose).*\.log"
@@ -49,14 +52,20 @@ def _list_frames(folder: Folder) -> Listing:
     return list_with_trajectory(folder, colours, depths, by_number, "matrix")
 
 
+def _camera_file(folder: Folder) -> Path | None:
+    for subfolder in ("", ".."):
+        for path in folder.matching(r"(?:camera|intrinsic).*\.json", subfolder).values():
+            return folder.path / path
+    return None
+
+
 def _camera(folder: Folder, size: Size) -> Camera | None:
     """Returns the camera in a JSON file in the scene's folder or its parent.
 
     Without such a file, 640x480 images get the default camera of the PrimeSense sensor.
     """
-    for subfolder in ("", ".."):
-        for path in folder.matching(r"(?:camera|intrinsic).*\.json", subfolder).values():
-            return read_camera(folder.path / path, size)
+    if file := _camera_file(folder):
+        return read_camera(file, size)
     return _PRIMESENSE if size == _PRIMESENSE.size else None
 
 
@@ -65,5 +74,6 @@ LAYOUT = Layout(
     fits=lambda folder: folder.has(r".*\.log") and folder.has("|".join(_COLOURS)) and _log_of(folder),
     list_frames=_list_frames,
     camera=_camera,
+    for_scene=lambda layout, folder, options: with_camera_file(layout, _camera_file(folder)),
     facts=SceneFacts(is_metric=True),
 )

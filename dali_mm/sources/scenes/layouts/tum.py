@@ -7,9 +7,10 @@ import numpy as np
 
 from dali_mm.core.scene import SceneFacts
 from dali_mm.errors import DataError, Reason
-from dali_mm.geometry.camera import Camera, Size
+from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.geometry.lens import Lens
+from dali_mm.geometry.poses import interpolated
 from dali_mm.sources.matrices import TUM_FORM
 from dali_mm.sources.number_files import Line
 from dali_mm.sources.scenes.folder import Folder
@@ -18,6 +19,7 @@ from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
 from dali_mm.sources.scenes.numbered import line_pose, pose_form_from_header, read_trajectory
 
 _MAX_SECONDS_APART = 0.08
+_MAX_SECONDS_TO_A_LONE_POSE = 0.005
 _SIZE = Size(640, 480)
 _TERMS = ("k1", "k2", "p1", "p2", "k3")
 _CAMERAS = {
@@ -37,15 +39,18 @@ class _TimedLines:
         self.path, self.times = path, times[order]
         self.lines: list[Line] = [lines[index] for index in order]
 
-    def nearest(self, time: float, where: str) -> Line:
-        """Returns the line nearest to ``time``. Raises ``DataError``, naming ``where``, if none is close."""
+    def nearest(self, time: float, where: str) -> list[int]:
+        """Returns the indexes of the close lines just before and after ``time``, nearest first.
+
+        Raises ``DataError``, naming ``where``, if neither is.
+        """
         after = int(np.searchsorted(self.times, time))
         neighbours = [index for index in (after - 1, after) if 0 <= index < len(self.times)]
         close = [index for index in neighbours if abs(self.times[index] - time) <= _MAX_SECONDS_APART]
         if not close:
             cause = f"{self.path.name} has no entry within {_MAX_SECONDS_APART} s of this image"
             raise DataError(f"{where}: {cause}", Reason.UNPAIRED)
-        return self.lines[min(close, key=lambda index: abs(self.times[index] - time))]
+        return sorted(close, key=lambda index: abs(self.times[index] - time))
 
 
 def _list_frames(folder: Folder) -> Listing:
@@ -62,11 +67,25 @@ def _list_frames(folder: Folder) -> Listing:
     distortion = lens.largest_shift(camera) if lens and camera else 0
     form = pose_form_from_header(poses.path) or f"_ {TUM_FORM}"
 
+    def pose_at(time: float, colour_time: float, where: str) -> Floats:
+        first, *others = poses.nearest(time, where)
+        pose: Floats = line_pose(poses.lines[first], form)
+        apart = min(abs(poses.times[first] - one) for one in (time, colour_time))
+        if not others and apart > _MAX_SECONDS_TO_A_LONE_POSE:
+            raise DataError(f"{where}: {poses.path.name} has no poses around this time", Reason.UNPAIRED)
+        if not others or poses.times[first] == time:
+            return pose
+        share = (time - poses.times[first]) / (poses.times[others[0]] - poses.times[first])
+        return interpolated(pose, line_pose(poses.lines[others[0]], form), share)
+
     def entry(index: int) -> Entry:
         colour, time = colours.lines[index], colours.times[index]
-        depth, pose = (timed_lines.nearest(time, colour.where) for timed_lines in (depths, poses))
-        colour_file, depth_file = (folder.find(" ".join(line.words[1:])) for line in (colour, depth))
-        return Entry(colour_file, depth_file, line_pose(pose, form), camera, distortion=distortion, lens=lens)
+        depth = depths.nearest(time, colour.where)[0]
+        colour_file, depth_file = (
+            folder.find(" ".join(line.words[1:])) for line in (colour, depths.lines[depth])
+        )
+        pose = pose_at(depths.times[depth], time, colour.where)
+        return Entry(colour_file, depth_file, pose, camera, distortion=distortion, lens=lens)
 
     return build_listing(enumerate(range(len(colours.lines))), entry)
 

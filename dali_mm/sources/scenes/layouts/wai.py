@@ -155,6 +155,7 @@ def _for_scene(layout: Layout, folder: Folder, options: FolderOptions, file: str
     is_predicted = scene.depth is not None and scene.depth == preset.predicted_depth
     return replace(
         layout,
+        dataset=known.name if known else layout.dataset,
         list_frames=lambda folder: listing,
         coding=preset.coding,
         mask_rules=tuple(scene.masks.values()),
