@@ -52,6 +52,7 @@ def main() -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
     loader = Loader(
         {
+            "tokenizer": "bytes",
             "epochs": 49,
             "packing": {"max_tokens": 300},
             "views": {"size": 112, "count": [2, 4], "aspect": [0.5, 1.0]},

@@ -61,7 +61,8 @@ def test_under_a_cap_on_memory_and_time(tmp_path):
     script = """
 import json, resource, sys, time, dali_mm
 def run(kind, path, **more):
-    recipe = {"epochs": 1, "sources": [{"kind": kind, "path": path}], **more}
+    source = {"kind": kind, "path": path}
+    recipe = {"tokenizer": "bytes", "error_budget": 1, "epochs": 1, "sources": [source], **more}
     with dali_mm.Loader(recipe, device="cpu") as loader:
         list(loader)
         return loader.stats()["problems"]

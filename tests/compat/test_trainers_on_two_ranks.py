@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from dali_mm import RecipeError
+from dali_mm import Loader, RecipeError
 from tests.support.batches import load
 from tests.support.families import edit_json, write_model
 from tests.support.files import write_rows
@@ -109,13 +109,17 @@ def test_training_and_evaluation_give_the_mean_over_the_labels_of_both_ranks(job
         assert logged(report, "eval_loss")[0] == pytest.approx(on_one_rank, rel=1e-5)
 
 
+def two_loops(recipe, **place):
+    with Loader(recipe, device="cpu", steps_per_epoch=None if recipe.get("epochs") else 3, **place) as loader:
+        return [[[sample[1:3] for sample in batch.samples] for batch in loader] for _ in range(2)]
+
+
 @pytest.mark.parametrize(("kind", "saved_at"), [("finite", 2), ("endless", 3)])
 def test_lightning_resumes_each_rank_and_validates_over_both(job, kind, saved_at):
     recipe, reports = job[0][kind]["recipe"], job[1]
     for rank, (whole, rest) in enumerate(zip(reports[kind], reports[f"{kind}, resumed"], strict=True)):
-        batches = load(recipe, 6 if kind == "endless" else None, rank=rank, world_size=2)[0]
-        rows = [[sample[1:3] for sample in batch.samples] for batch in batches]
-        assert [batch for _, batch in whole["batches"]] == (rows if kind == "endless" else rows * 2)
+        first, second = two_loops(recipe, rank=rank, world_size=2)
+        assert [batch for _, batch in whole["batches"]] == first + second
         assert rest["batches"] == whole["batches"][saved_at:]
         torch.testing.assert_close(rest["weights"], whole["weights"], rtol=0, atol=0)
     model = tiny_model(recipe["tokenizer"])
@@ -126,10 +130,9 @@ def test_lightning_resumes_each_rank_and_validates_over_both(job, kind, saved_at
 
 def test_lightning_resumes_on_one_process_from_the_end_of_an_epoch_only(job):
     run, reports = job[0]["finite"], job[1]["finite"]
-    steps = len(reports[0]["batches"]) // 2
+    steps = sum(epoch == 0 for epoch, _ in reports[0]["batches"])
     rest = fit_lightning(run["recipe"], None, {"max_epochs": 2}, resume=run["out"] / f"step={steps}.ckpt")
-    rows = [[sample[1:3] for sample in batch.samples] for batch in load(run["recipe"])[0]]
-    assert rest["batches"] == [(1, batch) for batch in rows]
+    assert rest["batches"] == [(1, batch) for batch in two_loops(run["recipe"])[1]]
     with pytest.raises(RecipeError, match="saved inside an epoch by 2 ranks"):
         fit_lightning(run["recipe"], None, {"max_epochs": 2}, resume=run["out"] / "step=2.ckpt")
 

@@ -134,7 +134,7 @@ JsonFile(pathlib.Path({str(rows)!r}))
     with ThreadPoolExecutor(4) as ranks:
         for batches, _ in ranks.map(load, [recipe] * 4, [3] * 4):
             assert_identical(batches, expected)
-    assert [path.suffix for path in tmp_path.glob("cache/*/*/*")] == [".index"]
+    assert [path.suffix for path in tmp_path.glob("cache/*/*/*")] == [".index"] * 2  # Offsets and a digest
 
 
 @pytest.mark.slow
