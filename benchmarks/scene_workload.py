@@ -14,7 +14,7 @@ from torchvision.transforms import functional
 from benchmarks import contenders, floor, g2vlm_loader, torch_loader
 from benchmarks.measuring import Delivery, require
 from dali_mm import Recipe
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 
 LEAN = {"outputs": {"pixels": "uint8", "omit": ["points"]}}
 MAX_LISTED_SCENES = 40
@@ -35,7 +35,7 @@ class Scenes:
             "views": shape,
             "sources": [source],
         }
-        (scenes,) = open_sources(Recipe.load(self.recipe)).values()
+        (scenes,) = open_sources(resolve(Recipe.load(self.recipe))).values()
         opened = [scenes.sample(row).geometry.frames for row in range(len(scenes))]  # This fills the caches.
         self.scenes = [
             [*map(frames.__getitem__, range(len(frames)))] for frames in opened[:MAX_LISTED_SCENES]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dali_mm.pipeline import build_pipeline
     from dali_mm.recipe.recipe import Recipe
     from dali_mm.sources.registered import register_source
-    from dali_mm.sources.row_options import register_transform
+    from dali_mm.sources.rows.options import register_transform
 
 __all__ = [
     "Batch",
@@ -42,7 +42,7 @@ _MODULE_BY_NAME = {
     "build_pipeline": "dali_mm.pipeline",
     "register_format": "dali_mm.formats.registry",
     "register_source": "dali_mm.sources.registered",
-    "register_transform": "dali_mm.sources.row_options",
+    "register_transform": "dali_mm.sources.rows.options",
 }
 
 

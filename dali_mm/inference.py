@@ -1,12 +1,9 @@
 """Turns prompts into a batch with the same preprocessing that training had."""
 
-import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,38 +12,36 @@ from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.format import Format
+from dali_mm.core.pixels import Pixels
 from dali_mm.core.position import Position
 from dali_mm.core.sample import Sample, SampleId
-from dali_mm.core.step import Item, PlannedStep
+from dali_mm.core.step import FramedStep, Item, PlannedStep
 from dali_mm.errors import DataError, Error, RecipeError
-from dali_mm.formats.padded.format import Padded
+from dali_mm.formats.markup.format import Padded
 from dali_mm.formats.registry import open_format
 from dali_mm.formats.transformers.options import for_generation
-from dali_mm.plan.framer import Framer
 from dali_mm.plan.items import ItemBuilder
+from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.options import as_location, is_url
 from dali_mm.recipe.recipe import FormatEntry, Recipe
-from dali_mm.render.jobs import refusals
 from dali_mm.runtime.batch_maker import BatchMaker, collate_step
+from dali_mm.runtime.engine import Engine
+from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.placement import Placement
-from dali_mm.runtime.reading import Reader, StepFiles
-from dali_mm.sources import source_options
-from dali_mm.sources.conversations import ConversationOptions, Conversations
-from dali_mm.sources.dialects.messages import speaker_of
-from dali_mm.sources.dialects.styles import MESSAGE_KEYS
-from dali_mm.sources.fields import present_fields
-from dali_mm.sources.markup import MarkupOptions, MarkupParser
-from dali_mm.sources.paths import Paths
+from dali_mm.sources.conversations.messages import speaker_of
+from dali_mm.sources.conversations.source import ConversationOptions, Conversations
+from dali_mm.sources.conversations.styles import MESSAGE_KEYS
+from dali_mm.sources.markup.source import MarkupOptions, MarkupParser
+from dali_mm.sources.open import resolve
+from dali_mm.sources.rows.fields import present_fields
 from dali_mm.sources.rows.table import names_files
+from dali_mm.sources.selection.paths import Paths
 from dali_mm.storage.locations import kind_of
 from dali_mm.text.tokenizer import load_tokenizer
-from dali_mm.util.threads import own_thread
 
 _SOURCE = "prompts"
 
 _Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
-
-_log = logging.getLogger("dali_mm")
 
 
 class InferenceProcessor:
@@ -82,8 +77,8 @@ class InferenceProcessor:
         render: str = "auto",
         num_threads: int | None = None,
     ) -> None:
-        recipe = Recipe.load(recipe)
-        options, paths = source_options(recipe)[0], Paths(recipe.folder, "sources[0]")
+        recipe = resolve(Recipe.load(recipe))
+        options, paths = next(iter(recipe.source_options.values())), Paths(recipe.folder, "sources[0]")
         options = options.model_copy(update={"path": _media_location(options.path, paths)})
         self._read: Callable[[Any, int], Sample]
         if recipe.format.name == "padded" and isinstance(options, MarkupOptions):
@@ -116,26 +111,28 @@ class InferenceProcessor:
             )
         self._items, self._dtype = ItemBuilder(recipe, format_), dtype
         self._format, self._placement = format_, Placement.resolve(device, render, 0, 1, num_threads)
-        self._reported_topics: set[str] = set()
+        self._notices = Notices(logs=True)
+        self._notices.add(None, None, format_.notices)
         self._open()
 
     def _open(self) -> None:
         format_, placement = self._format, self._placement
-        self._framer = Framer(format_.recipe, format_, rank=0)
-        self._maker = BatchMaker(
-            format_, placement, partial(collate_step, format_, device=placement.device), 1
-        )
-        # Each call hands its own step to the reader, so the reader has none to plan ahead.
-        self._reader = Reader(
-            lambda fetchers: iter(()),
-            self._framer,
-            placement.threads,
-            accept_truncated=format_.recipe.accept_truncated,
-            recipient=self._maker.recipient,
-            times=self._maker.times,
+
+        def batch_of(step: FramedStep, pixels: Pixels) -> Batch | None:
+            return None if step.lost else collate_step(format_, step, pixels, placement.device)
+
+        self._engine = Engine(
+            format_.recipe,
+            Framer(format_.recipe, format_, rank=0),
+            {},
+            BatchMaker(format_, placement, batch_of, 1),
+            threads=placement.threads,
+            prefetch=1,
+            world_size=1,
+            on_close=lambda: None,
         )
         self._process = os.getpid()
-        self._close = weakref.finalize(self, _close, self._reader, self._maker, self._process)
+        self._close = weakref.finalize(self, self._engine.close)
 
     def __enter__(self) -> Self:
         return self
@@ -160,46 +157,18 @@ class InferenceProcessor:
         if not listed:
             raise DataError("there is no prompt, because the list of prompts is empty")
         items = tuple(self._item(number, prompt) for number, prompt in enumerate(listed))
-        batch = self._batch(PlannedStep(0, None, items, (), Position.start(0)))
+        step, batch = self._engine.run(PlannedStep(0, None, items, (), Position.start(0)))
+        if batch is None:
+            raise DataError(f"prompt {step.lost[0].row}: {step.lost[0].message}", step.lost[0].reason)
         return batch if self._dtype is None else batch.to(self._dtype)
-
-    def _batch(self, planned: PlannedStep) -> Batch:
-        files = StepFiles(self._framer.frame(planned, {}))
-        self._reader.frame_again(files)
-        self._reader.finish(files)
-        if not files.faults:
-            batch, writing = self._maker.make(files.step, files.jobs)
-            files.faults |= refusals(writing)
-        if files.faults:
-            skip = self._framer.frame(planned, files.faults).lost[0]
-            raise DataError(f"prompt {skip.row}: {skip.message}", skip.reason)
-        assert batch is not None
-        self._maker.hand_over(batch)
-        return batch
 
     def _item(self, number: int, prompt: Any) -> Item:
         try:
             item = self._items.build(self._read(prompt, number), SampleId(_SOURCE, 0, number), number).item
         except DataError as error:
             raise DataError(f"prompt {number}: {error}", error.reason) from error.__cause__
-        for notice in item.notices:
-            if notice.topic not in self._reported_topics:
-                self._reported_topics.add(notice.topic)
-                _log.warning("prompt %d: %s", number, notice.message)
+        self._notices.add(_SOURCE, number, item.notices)
         return item._replace(sequence=number)
-
-
-def _close(reader: Reader, maker: BatchMaker, process: int) -> None:
-    if os.getpid() != process:
-        return  # The threads belong to the parent process, and destroying its pipelines would crash.
-    if own_thread():
-        # The garbage collector has run on one of the threads that closing must wait for.
-        threading.Thread(target=_close, args=(reader, maker, process)).start()
-        return
-    reader.stop()
-    for thread in reader.threads:
-        thread.end()
-    maker.close()
 
 
 def _is_one_prompt(prompts: Any) -> bool:

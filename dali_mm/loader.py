@@ -20,9 +20,8 @@ from dali_mm.core.position import Position
 from dali_mm.core.step import FramedStep
 from dali_mm.errors import Error, RecipeError
 from dali_mm.formats.transformers.options import for_generation
-from dali_mm.plan.resume import saved_states
-from dali_mm.plan.state import States, unset_kept_values
-from dali_mm.recipe.evaluation import EvaluationRecipe
+from dali_mm.plan.checkpoint.resume import saved_states
+from dali_mm.plan.checkpoint.state import States, unset_kept_values
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.private_api import release_pipelines
@@ -31,10 +30,11 @@ from dali_mm.runtime.checkpointable import Checkpointable
 from dali_mm.runtime.placement import Placement, resolve_device
 from dali_mm.runtime.ranks import require_int
 from dali_mm.runtime.resumed_holdouts import kept_by_training, note_training
+from dali_mm.runtime.resuming import resume, save
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
 from dali_mm.runtime.supply import Supply
-from dali_mm.sources import for_evaluation
+from dali_mm.sources.open import resolve
 
 _MODES = ("train", "eval", "generate")
 
@@ -84,12 +84,12 @@ class Loader(DALIGenericIterator):
     ) -> None:
         if mode not in _MODES:
             raise RecipeError(f"mode: {unknown('mode', mode, _MODES)}")
-        self.recipe = Recipe.load(recipe)
+        self.recipe = resolve(Recipe.load(recipe))
         if mode == "generate":
             self.recipe = for_generation(self.recipe)
         if mode != "train":
-            self.recipe = for_evaluation(self.recipe)
-        self.mode = "eval" if mode == "train" and isinstance(self.recipe, EvaluationRecipe) else mode
+            self.recipe = self.recipe.for_evaluation()
+        self.mode = self.recipe.mode if mode == "train" else mode
         if steps_per_epoch is not None:
             require_int("steps_per_epoch", steps_per_epoch, 1)
             if self.recipe.epochs is not None:
@@ -260,7 +260,7 @@ class Loader(DALIGenericIterator):
             raise TypeError("an endless Loader has no length; set `epochs` in the recipe, or steps_per_epoch")
         if self.mode != "train":
             self._follow_training()
-        return self._schedule.end(self._position)
+        return self._schedule.end.total(self._position)
 
     def __bool__(self) -> bool:
         return True
@@ -297,7 +297,7 @@ class Loader(DALIGenericIterator):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns this rank's position after the batches returned so far, as plain data."""
-        return self._schedule.save(self._position)
+        return save(self._schedule, self._position)
 
     def load_state_dict(self, state: States, strict: bool = True) -> list[str]:
         """Resumes from a saved state, and returns a sentence for each change since it was saved.
@@ -315,7 +315,7 @@ class Loader(DALIGenericIterator):
         schedule, kept = self._schedule, unset_kept_values(self._written_recipe, saved_states(state)[0])
         if kept != schedule.kept:
             schedule = self._open(schedule.placement, kept)
-        position, changes = schedule.load(state, strict)
+        position, changes = resume(schedule, state, strict)
         if schedule is not self._schedule:
             self._close()
             self._use(schedule)

@@ -12,9 +12,8 @@ from dali_mm.core.batch import Batch
 from dali_mm.core.pixels import pixel_type
 from dali_mm.core.position import Position
 from dali_mm.errors import Error
-from dali_mm.plan.resume import saved_states
-from dali_mm.plan.state import States, unset_kept_values
-from dali_mm.plan.view_settings import augmentations_in_use
+from dali_mm.plan.checkpoint.resume import saved_states
+from dali_mm.plan.checkpoint.state import States, unset_kept_values
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.dali.operators import Hook, unchanged
 from dali_mm.render.dali.patches import PatchGraph
@@ -23,9 +22,10 @@ from dali_mm.render.dali.views import ColourGraph, ViewGraph
 from dali_mm.render.private_api import allow_failed_construction
 from dali_mm.runtime.feed import STEPS_KEPT, Feed
 from dali_mm.runtime.placement import Placement
+from dali_mm.runtime.resuming import resume, save
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
-from dali_mm.sources import contents
+from dali_mm.sources.open import resolve
 from dali_mm.util.seeds import digest
 
 
@@ -56,7 +56,7 @@ def build_pipeline(
         num_threads: The number of threads, as for ``Loader``.
         group: The trainer's ``DeviceMesh`` or data-parallel process group, as for ``Loader``.
     """
-    loaded = Recipe.load(recipe)
+    loaded = resolve(Recipe.load(recipe))
     kept = None if state is None else unset_kept_values(loaded, saved_states(state)[0])
     schedule = Schedule(
         loaded, Placement.resolve(device, "dali", rank, world_size, num_threads, group), kept=kept
@@ -64,7 +64,7 @@ def build_pipeline(
     schedule.require_safe_recipe()
     schedule.require_agreement()
     return RecipePipeline(
-        schedule, schedule.start if state is None else schedule.load(state)[0], hook or unchanged
+        schedule, schedule.start if state is None else resume(schedule, state)[0], hook or unchanged
     )
 
 
@@ -75,12 +75,12 @@ class RecipePipeline(SelfFedPipeline):
         allow_failed_construction(self)
         recipe, placement = schedule.recipe, schedule.placement
         device = "gpu" if placement.device.type == "cuda" else "cpu"
-        has_views = bool(contents(recipe) & {"scenes", "scene_qa"})
+        has_views = not {"scenes", "scene_qa"}.isdisjoint(recipe.contents.values())
         patches = schedule.format.plain_pipeline_patches()
         self._stats = Stats(schedule)
         self._schedule, self._position = schedule, start
         self._steps = Feed(schedule, start, self._stats.times)
-        colour = ColourGraph(device, *augmentations_in_use(recipe), hook, recipe.outputs, decodes=True)
+        colour = ColourGraph(device, *recipe.augmentations, hook, recipe.outputs, decodes=True)
         super().__init__(
             ViewGraph(colour, schedule.format.view_rasters) if has_views else None,
             PatchGraph(device, patches, hook, recipe.outputs, decodes=True) if patches else None,
@@ -116,7 +116,7 @@ class RecipePipeline(SelfFedPipeline):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the outputs that were last passed to ``pack``."""
-        return self._schedule.save(self._position)
+        return save(self._schedule, self._position)
 
     def stats(self) -> dict[str, Any]:
         """Returns the statistics of ``Loader.stats`` for the outputs that were passed to ``pack``."""

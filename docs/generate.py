@@ -15,7 +15,7 @@ from dali_mm.formats.registry import BUILT_IN_FORMATS
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.kinds import KINDS, named_kinds
+from dali_mm.sources.kinds import KINDS
 from dali_mm.sources.scenes.layouts import LAYOUTS
 
 ROOT = Path(__file__).parents[1]
@@ -66,7 +66,7 @@ class Schemas(GenerateJsonSchema):
         return False
 
 
-KIND_MODELS = {kind: KINDS[kind].options for kind in named_kinds()}
+KIND_MODELS = {kind: KINDS[kind].options for kind in KINDS}
 FORMAT_MODELS = {name: format_.options_type for name, format_ in BUILT_IN_FORMATS.items()}
 
 
@@ -92,6 +92,8 @@ def recipe_schema() -> dict:
 
 
 def values(schema: dict) -> str:
+    if "/Sides" in json.dumps(schema):
+        return "list of " * ("'items'" in str(schema)) + "`{width, height}`"
     if "anyOf" in schema:
         ranges = [one for one in schema["anyOf"] if one.get("title") == "range"]
         listed = [one for one in schema["anyOf"] if one.get("type") == "array" and one.get("items")]
@@ -127,7 +129,7 @@ def reference(schema: dict) -> str:
             kinds = "text or mapping" if key == "format" else values(own)
             rows.append(f"| `{key}` | {kinds} | {default} | {meaning} |")
             named = [one["$ref"].rpartition("/")[2] for one in own.get("anyOf", [own]) if "$ref" in one]
-            inner += [(key, name) for name in named if name != "FormatEntry"]
+            inner += [(key, name) for name in named if name not in ("FormatEntry", "Sides")]
         table = "\n".join(["| Key | Values | Default | Meaning |", "|---|---|---|---|", *rows])
         sections.append(f"## {title}\n\n{table if rows else 'It has no keys.'}\n")
         for key, name in inner:

@@ -4,7 +4,7 @@ format: g2vlm
 tokenizer: bytes  # To train, name your checkpoint's, such as Qwen/Qwen2-VL-2B-Instruct.
 packing: {max_tokens: 36864, max_sample_tokens: 16384, attention: flex}
 views: {size: 518}
-images: {size: [768, 768]}  # Rounded to 756, which is 729 tokens a picture.
+images: {size: {width: 768, height: 768}}  # Rounded to 756, which is 729 tokens a picture.
 videos: {fps: null, frames: [8, 12], sampling: random}
 colour: {brightness: 0.5, contrast: 0.5, saturation: 0.5, hue: 0.1}
 sources:

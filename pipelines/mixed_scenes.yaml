@@ -4,7 +4,7 @@ format: {name: views, style: mapanything, scene_flags: true}
 packing: {max_images: 48}
 views:  # What all sources share, and the defaults that a source can replace.
   count: [2, 8]
-  sizes: [[518, 392], [518, 336], [518, 294], [518, 252]]  # Evaluation uses the first.
+  sizes: [{width: 518, height: 392}, {width: 518, height: 336}, {width: 518, height: 294}, {width: 518, height: 252}]  # Evaluation uses the first.
   framing: centre
 colour: {brightness: 0.3, contrast: 0.4, saturation: 0.2, probability: 0.75, blur: 0.05}
 sources:

@@ -22,6 +22,7 @@ from dali_mm.media.colour import read_colour
 from dali_mm.media.depth_files import decode_depth, probe_depth
 from dali_mm.media.header import open_image, orientation, probe
 from dali_mm.render.jobs import read_jobs, reading_groups
+from dali_mm.runtime.resuming import resume, save
 from dali_mm.sources.prepared.index import index_crc
 from dali_mm.sources.prepared.manifest import Manifest
 from tests.support import faulty
@@ -225,8 +226,8 @@ def test_states(tmp_path, epochs):
     for rng in generators(200):
         schedule = rng.choice(schedules)
         try:
-            position, _ = schedule.load(with_a_value_changed(states, rng))
-            json.dumps([schedule.save(step.after) for step in islice(schedule.steps(position), 2)])
+            position, _ = resume(schedule, with_a_value_changed(states, rng))
+            json.dumps([save(schedule, step.after) for step in islice(schedule.steps(position), 2)])
             outcomes.append(True)
         except Error:
             outcomes.append(False)

@@ -82,9 +82,9 @@ def _as_json(report: "SourceReport") -> dict[str, Any]:
                 "error": verdict.fit.error if verdict.fit else None,
                 "error_metres": verdict.fit.error_metres if verdict.fit else None,
                 "faults": verdict.faults,
-                "mend": verdict.mend,
-                "mended_error": verdict.mended.error if verdict.mended else None,
-                "other_mends": verdict.other_mends,
+                "mend": verdict.correction,
+                "mended_error": verdict.corrected.error if verdict.corrected else None,
+                "other_mends": verdict.other_corrections,
             }
             for row, scene, verdict in report.verdicts
         ],
@@ -94,8 +94,6 @@ def _as_json(report: "SourceReport") -> dict[str, Any]:
 def _print_findings(console: Console, report: "SourceReport") -> None:
     row_counts = f"rows read: {report.rows_read:,} of {report.rows:,}; usable: {report.rows_usable:,}"
     console.print(printable(f"{report.name}: {row_counts}; files read: {report.files_read:,}"), style="bold")
-    for folder in report.stray_folders[:_MAX_LISTED]:
-        console.print(f"  left out because it matches no layout: {printable(folder)}", style="yellow")
     for reason, count in Counter(finding.reason for finding in report.findings).items():
         console.print(f"  {count:,} {reason}", style="red" if reason.is_damage else "yellow")
         max_shown = _MAX_LISTED if reason.is_damage else 3
@@ -109,7 +107,7 @@ def _print_geometry(console: Console, report: "SourceReport") -> None:
     """Prints the reprojection results. Scenes with the same verdict and correction form one entry."""
     groups: dict[tuple[str, str, str], list[tuple[int, str, Verdict]]] = defaultdict(list)
     for row, scene, verdict in report.verdicts:
-        groups[verdict.kind, verdict.reason, _yaml_lines(verdict.mend)].append((row, scene, verdict))
+        groups[verdict.kind, verdict.reason, _yaml_lines(verdict.correction)].append((row, scene, verdict))
     for (kind, reason, mend), entries in sorted(groups.items(), key=lambda group: -len(group[1])):
         verdicts = [verdict for _, _, verdict in entries]
         scenes = counted(len(entries), "scene")
@@ -128,11 +126,11 @@ def _print_geometry(console: Console, report: "SourceReport") -> None:
         console.print(f"  {title} in {scenes}: {details}", style="yellow" if kind == "undecided" else "red")
         for row, scene, _ in entries[:3]:
             console.print(f"    row {row}: {printable(scene)}")
-        if first.mended:
+        if first.corrected:
             subject = "this source" if len(entries) == len(report.verdicts) else "a source of these scenes"
-            console.print(f"    The error falls to {first.mended.error:.2%} when {subject} has:")
+            console.print(f"    The error falls to {first.corrected.error:.2%} when {subject} has:")
             console.print(f"      {mend}".replace("\n", "\n      "), style="bold")
-            for other_mend in first.other_mends:
+            for other_mend in first.other_corrections:
                 console.print(
                     "    The views fit equally well with: " + _yaml_lines(other_mend).replace("\n", ", ")
                 )

@@ -11,7 +11,7 @@ from dali_mm.compat.packing_check import is_packed_for_transformers, require_sam
 from dali_mm.core.batch import Batch
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
-from dali_mm.plan.state import read_states
+from dali_mm.plan.checkpoint.state import read_states
 from dali_mm.util.overriding import replaced
 
 __all__ = ["LoaderCallback"]

@@ -10,8 +10,7 @@ from dali_mm.formats.views import DEFAULT_IMAGES
 from dali_mm.loader import Loader
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.ranks import require_int
-from dali_mm.sources import source_options
-from dali_mm.sources.sampling_options import holds_rows_out
+from dali_mm.sources.open import resolve
 
 __all__ = ["create_dataloader"]
 
@@ -64,7 +63,7 @@ def _test_recipe(cfg: Mapping[str, Any]) -> Recipe:
     if cfg.get("test_recipe"):
         return load_views_recipe(cfg["test_recipe"], "pi3")
     recipe = load_views_recipe(cfg["recipe"], "pi3")
-    if not any(map(holds_rows_out, source_options(recipe))):
+    if not resolve(recipe).holds_rows_out:
         _log.warning(
             "no source has a `holdout` and there is no `test_recipe`, so validation reads the training scenes"
         )

@@ -19,8 +19,8 @@ from dali_mm.compat.trainer_epochs import RecipeEpochs
 from dali_mm.compat.trainer_loss import TokenMeanLoss
 from dali_mm.errors import RecipeError
 from dali_mm.loader import Loader
-from dali_mm.plan.state import read_states
-from dali_mm.sources.number_files import read_json
+from dali_mm.plan.checkpoint.state import read_states
+from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.storage.files import read_text
 from dali_mm.util.overriding import replaced
 from dali_mm.util.versions import require_transformers

@@ -98,7 +98,6 @@ class Batch(OrderedDict[str, Any]):
         return Batch, (), state | {"_origin": None}, None, iter(self.items())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.update(state.pop("_entries", {}))  # The first release pickled the entries under this name.
         vars(self).update(state)
 
     def _repr_html_(self) -> str:

@@ -19,9 +19,8 @@ from dali_mm.core.step import Sequences, Shape
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
 from dali_mm.geometry.camera import Size
-from dali_mm.recipe.evaluation import EvaluationRecipe, without_augmentation
 from dali_mm.recipe.options import Options
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe, without_augmentation
 from dali_mm.recipe.sections import PackingOptions
 from dali_mm.util.seeds import draws
 
@@ -166,6 +165,8 @@ class Format(ABC):
     """Whether the batches are prompts for generation, so that a conversation needs no answer."""
     tokens_in_text: Collection[str] = ()
     """The control tokens that a row's text may spell. The spelling of any other is reported."""
+    advice_on_spelt_tokens = ""
+    """What the report of such a spelling says that the user can do."""
     view_patch = 14
     """The width and height of a view are multiples of this number of pixels."""
     view_normalisation = IMAGENET
@@ -180,10 +181,12 @@ class Format(ABC):
         """Whether batches hold ids that the recipe's tokenizer decides."""
         return "tokenizer" in self.uses
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         options = self.options_type.parse(dict(recipe.format), "format")
-        self.options: Any = without_augmentation(options) if isinstance(recipe, EvaluationRecipe) else options
+        self.options: Any = without_augmentation(options) if recipe.mode == "eval" else options
         self.recipe, self.tokenizer = recipe, tokenizer
+        self.notices: list[Notice] = []
+        """What the format has to report about the recipe or the model."""
 
     @abstractmethod
     def lay_out(self, sample: Sample, context: LayoutContext) -> Sequence[Segment]:
@@ -219,6 +222,10 @@ class Format(ABC):
         ``examples`` holds one sample of each source.
         """
         raise NotImplementedError
+
+    def scene_text_tokens(self) -> int:
+        """Returns the number of tokens that a scene's sample has beside its views."""
+        return 0
 
     def view_tokens(self, size: Size) -> int:
         """Returns the number of tokens that one view adds. Formats that read scenes implement it."""

@@ -1,10 +1,26 @@
 """The position of a run in its data. A saved state holds a position, and restoring it replays nothing."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
-BEING_COUNTED = -1
-"""The ``end`` of a position until its count is known. A saved state never holds this value."""
+
+class OpenEnd(Enum):
+    """The end of a run whose number of batches a position does not hold."""
+
+    AS_FROM_THE_START = auto()
+    """The run is endless, or it ends where a count from its start says."""
+    BEING_COUNTED = auto()
+    """The run was resumed across a change, and is being counted again. No saved state has this end."""
+
+
+class KnownEnd(NamedTuple):
+    """The end of a run that was resumed across a change, and has been counted again."""
+
+    step: int
+    """The step before which all ranks end."""
+    packs_long_first: bool = True
+    """States before version 3 counted this end with a packer that did not take long samples first."""
 
 
 class Span(NamedTuple):
@@ -44,8 +60,7 @@ class Position:
     step at which it was drawn. If its row gives several samples, its index among them follows."""
     backlog: tuple[Span, ...] = ()
     """The rows that this rank took over when the world size changed. They are drawn before all others."""
-    end: int | None = None
-    """The step before which all ranks end, if resuming across a change has moved it."""
+    end: OpenEnd | KnownEnd = OpenEnd.AS_FROM_THE_START
     bags: tuple[int, ...] = ()
     """If the waiting samples are already packed, the number of samples in each of their sequences."""
     histories: tuple[History, ...] = ()

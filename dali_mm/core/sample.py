@@ -6,7 +6,6 @@ A sample holds turns of text, tokens, pictures, clips and scenes, but no pixels.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 from typing import Any, Literal, NamedTuple
 
@@ -93,9 +92,6 @@ class Turn:
     role: Role | None
     parts: tuple[Part, ...]
     loss: bool = False
-    listed: int = 0
-    """The number of leading parts that come from the row's list of images and had no placeholders in the
-    text."""
     reasoning: str = ""
     """What the assistant thinks before it answers, if the row gives that apart from the answer."""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -175,11 +171,8 @@ class Source(ABC):
     """A digest of more of the rows than the fingerprint covers, which notices another order. 0 is unknown."""
     has_shared_keys = False
     """Whether ``shared_keys`` can return anything."""
-    sample_without_scene: Sample | None = None
-    """If every row is a ``Scene``, a sample with the content that all rows have in common beside the
-    scene."""
-    stray_folders: Sequence[Path] = ()
-    """Folders next to the source's own that look like data, but that the source does not read."""
+    holds_scenes = False
+    """Whether every row is one ``Scene``, whose frames are still to be chosen."""
     notices: Sequence[Notice] = ()
     """What was noticed about the source's files when it was opened."""
     is_indexed = False

@@ -3,7 +3,7 @@
 from dali_mm.core.format import Capacity, Format, FormatOptions, LayoutContext
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.segments import PictureSegment, TextSegment
-from dali_mm.packer.pictures import resized
+from dali_mm.formats.common.pictures import resized
 
 __all__ = [
     "Capacity",

@@ -13,14 +13,14 @@ from dali_mm.core.segments import PictureSegment, Segment, TextSegment
 from dali_mm.core.step import Sequences
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 
 
 def with_checks(format_type: type[Format], name: str) -> type[Format]:
     """Returns a subclass that raises ``RecipeError`` if ``lay_out`` or ``collate`` gives a wrong result."""
 
     class Checked(format_type):  # type: ignore[valid-type,misc]
-        def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+        def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
             super().__init__(recipe, tokenizer)
             self._patches_by_output: dict[str, Patches | None] = {}
 

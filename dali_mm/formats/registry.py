@@ -4,22 +4,21 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dali_mm.core.format import Capacity, Format
+from dali_mm.core.notice import Notice
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
 from dali_mm.formats.checked import with_checks
 from dali_mm.formats.g2vlm.format import G2VLM
+from dali_mm.formats.markup.format import Padded
 from dali_mm.formats.nanovlm.format import NanoVLM
-from dali_mm.formats.padded.format import Padded
 from dali_mm.formats.tokens.format import TokenBatches
 from dali_mm.formats.transformers.format import Transformers
 from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.views import ViewBatches
-from dali_mm.recipe.evaluation import EvaluationRecipe
 from dali_mm.recipe.options import unknown
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.usage import check_usage
-from dali_mm.sources import source_options
-from dali_mm.sources.kinds import KINDS, named_kinds
+from dali_mm.sources.kinds import KINDS
 
 _FormatType = TypeVar("_FormatType", bound=type[Format])
 
@@ -56,7 +55,7 @@ def register_format(name: str) -> Callable[[_FormatType], _FormatType]:
     return register
 
 
-def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
+def open_format(recipe: ResolvedRecipe, tokenizer: Tokenizer) -> Format:
     """Builds the recipe's format, and checks that it can read the sources and honour the recipe's keys."""
     name = recipe.format.name
     if name not in FORMATS:
@@ -64,17 +63,18 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
             f"format: {unknown('format', name, FORMATS)} (a format of your own needs its module imported, "
             "as by `dali-mm --import MODULE`)"
         )
-    # Evaluation overrides some keys, so the checks use the training recipe that the user wrote.
-    user_recipe = recipe.training if isinstance(recipe, EvaluationRecipe) else recipe
-    _check_source_kinds(user_recipe, FORMATS[name].source_kinds)
-    _check_default_format(user_recipe)
+    _check_source_kinds(recipe, FORMATS[name].source_kinds)
+    _check_default_format(recipe)
     format_ = FORMATS[name](recipe, tokenizer)
     if not (isinstance(getattr(format_, "capacity", None), Capacity) and hasattr(format_, "options")):
         raise RecipeError(
             f"format: the constructor of format {name!r} must call super().__init__(recipe, tokenizer) and "
             "set self.capacity"
         )
-    check_usage(user_recipe, format_.uses, format_.ignores)
+    for key in check_usage(recipe.written, format_.uses, format_.ignores):
+        format_.notices.append(
+            Notice(f"unused {key}", f"{key}: format {name!r} has no use for it, so it is ignored.")
+        )
     if allow_in_text := getattr(tokenizer, "allow_in_text", None):
         # The format's own keys may spell the tokens that it puts around a picture.
         reserved = f"{format_.structure} {dict(recipe.format)}"
@@ -82,7 +82,7 @@ def open_format(recipe: Recipe, tokenizer: Tokenizer) -> Format:
     return format_
 
 
-def _check_default_format(recipe: Recipe) -> None:
+def _check_default_format(recipe: ResolvedRecipe) -> None:
     model = None if "format" in recipe.model_fields_set else ModelFiles.of(recipe, None).model_name
     if model and not model.lower().startswith(("qwen2_vl", "qwen2vl", "g2vlm")):
         raise RecipeError(
@@ -91,10 +91,10 @@ def _check_default_format(recipe: Recipe) -> None:
         )
 
 
-def _check_source_kinds(recipe: Recipe, contents: tuple[str, ...]) -> None:
-    for index, options in enumerate(source_options(recipe)):
-        if KINDS[options.kind].content not in contents:
-            kinds = " or ".join(repr(kind) for kind in named_kinds() if KINDS[kind].content in contents)
+def _check_source_kinds(recipe: ResolvedRecipe, contents: tuple[str, ...]) -> None:
+    for index, (name, options) in enumerate(recipe.source_options.items()):
+        if recipe.contents[name] not in contents:
+            kinds = " or ".join(repr(kind) for kind in KINDS if KINDS[kind].content in contents)
             raise RecipeError(
                 f"format {recipe.format.name!r} reads sources of kind {kinds}, but sources[{index}] is of "
                 f"kind {options.kind!r}"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -30,8 +29,8 @@ from dali_mm.render.jobs import read_jobs, reading_groups
 from dali_mm.runtime.batch_maker import recipient_of
 from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.placement import DEFAULT_RENDERERS
-from dali_mm.sources import for_evaluation, source_options
-from dali_mm.sources.sampling_options import holds_rows_out
+from dali_mm.sources.open import resolve
+from dali_mm.sources.scenes.source import stray_folders
 from dali_mm.util.progress import progress_bar
 from dali_mm.util.threads import Workers, result_of
 
@@ -58,7 +57,7 @@ class SourceReport:
     files_read: int = 0
     distortion: float = 0.0
     """The largest difference, in pixels, between a lens and the pinhole camera that replaces it."""
-    stray_folders: Sequence[Path] = ()
+    stray_folders: Sequence[str] = ()
     """Folders that look like data, but that the source does not read."""
     findings: list[Skip] = field(default_factory=list)
     notices: Notices = field(default_factory=Notices)
@@ -87,8 +86,8 @@ def check_sources(
     rows of each source and frames of each scene are read.
     """
     reports = _Checker(recipe, sample, threads).reports()
-    if any(map(holds_rows_out, source_options(recipe))):
-        held_out = _Checker(for_evaluation(recipe), sample, threads).reports()
+    if (resolved := resolve(recipe)).holds_rows_out:
+        held_out = _Checker(resolved.for_evaluation(), sample, threads).reports()
         reports += [replace(report, name=f"{report.name} (held out)") for report in held_out]
     return reports
 
@@ -112,7 +111,8 @@ class _Checker:
         source, threads = self.schedule.sources[name], self.schedule.placement.threads
         report = SourceReport(name, len(source), self.schedule.recipe.error_budget)
         indexes = _evenly_spaced(len(source), self._sample_size)
-        report.stray_folders = source.stray_folders
+        report.stray_folders = stray_folders(source)
+        report.notices.add(name, None, self.schedule.format.notices)
         report.notices.add(name, None, source.notices)
         reprojected = {indexes[position] for position in _evenly_spaced(len(indexes), MAX_REPROJECTED_ROWS)}
         running: deque[tuple[int, float, Future[_Outcome]]] = deque()

@@ -10,11 +10,11 @@ from dali_mm.core.media import Blob
 from dali_mm.errors import DataError
 from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
-from dali_mm.sources.matrices import read_camera
-from dali_mm.sources.number_files import read_numbers
-from dali_mm.sources.scenes.folder import DEPTH_SUFFIXES, IMAGE_SUFFIXES, Folder
+from dali_mm.sources.scenes.files.folder import DEPTH_SUFFIXES, IMAGE_SUFFIXES, Folder
+from dali_mm.sources.scenes.files.matrices import read_camera
+from dali_mm.sources.scenes.files.numbered import pose_form_from_header, read_trajectory
+from dali_mm.sources.scenes.files.numbers import read_numbers
 from dali_mm.sources.scenes.listing import UNKNOWN_SIZE
-from dali_mm.sources.scenes.numbered import pose_form_from_header, read_trajectory
 
 _NUMBERED = re.compile(r"([^0-9*]*)[0-9](?:[^*]*[0-9])?([^0-9*]*)")
 _NUMBER_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".npy", ".json")

@@ -12,11 +12,11 @@ from typing import Any
 
 from dali_mm.errors import DataError, Reason
 from dali_mm.inspection.proposal import Proposal, open_source
-from dali_mm.sources.clips import are_image_names
-from dali_mm.sources.dialects.listed_media import IMAGE_TAG, names_media
-from dali_mm.sources.dialects.messages import ROLES, speaker_of
-from dali_mm.sources.dialects.styles import is_conversation
-from dali_mm.sources.placeholders import IMAGE
+from dali_mm.sources.conversations.listed_media import IMAGE_TAG, names_media
+from dali_mm.sources.conversations.messages import ROLES, speaker_of
+from dali_mm.sources.conversations.placeholders import IMAGE
+from dali_mm.sources.conversations.styles import is_conversation
+from dali_mm.sources.rows.media import are_image_names
 from dali_mm.sources.rows.table import Table
 from dali_mm.sources.tokens.store import META
 from dali_mm.storage.files import list_folder

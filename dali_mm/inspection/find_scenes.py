@@ -13,6 +13,7 @@ from dali_mm.inspection.descriptions import descriptions, why_depth_is_unread
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.proposal import Proposal, open_source
 from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, layout_of_file, recognised_scenes
+from dali_mm.sources.scenes.source import stray_folders
 from dali_mm.storage.files import list_folder
 from dali_mm.util.plurals import counted
 
@@ -85,7 +86,11 @@ def _fit_to_first_scene(proposal: Proposal) -> tuple[Proposal, float]:
     proposal.summary += (
         f"; the first has {counted(len(scene.frames), 'frame')} of {frame.colour.size} with {depth}"
     )
-    if verdict.mend and has_intrinsics and any(diagnose(other).kind == "consistent" for other in others):
+    if (
+        verdict.correction
+        and has_intrinsics
+        and any(diagnose(other).kind == "consistent" for other in others)
+    ):
         verdict = Verdict(
             "inconsistent", "some scenes need a correction that others do not; `dali-mm check` names them"
         )
@@ -95,22 +100,22 @@ def _fit_to_first_scene(proposal: Proposal) -> tuple[Proposal, float]:
         origin = "estimated from the views" if proposal.is_ready else "only a guess"
         proposal.comments["intrinsics"] = f"fx, fy, cx, cy: {origin}. Replace them with your camera's values."
         proposal.doubts.append(f"no file gives the intrinsics, so those in the recipe are {origin}")
-    if strays := open_source(proposal.source).stray_folders:
+    if strays := stray_folders(open_source(proposal.source)):
         proposal.doubts.append(
             "these folders are left out because they have another layout or lack a file: "
             f"{', '.join(map(str, strays[:5]))}"
         )
-    fit = verdict.mended or verdict.fit
+    fit = verdict.corrected or verdict.fit
     return proposal, fit.agreement if fit else 0
 
 
 def _apply_verdict(proposal: Proposal, verdict: Verdict) -> None:
-    if verdict.fit and verdict.mended:
-        proposal.source |= verdict.mend
+    if verdict.fit and verdict.corrected:
+        proposal.source |= verdict.correction
         faults = ", ".join(verdict.faults)
-        proposal.comments |= dict.fromkeys(verdict.mend, "Found by reprojection.")
+        proposal.comments |= dict.fromkeys(verdict.correction, "Found by reprojection.")
         proposal.doubts.append(
-            f"its views agree within {verdict.mended.error:.2%} after correcting for: {faults}"
+            f"its views agree within {verdict.corrected.error:.2%} after correcting for: {faults}"
         )
     elif verdict.kind == "consistent" and verdict.fit:
         proposal.summary += f", and its views agree within {verdict.fit.error:.2%}"

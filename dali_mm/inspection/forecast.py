@@ -12,8 +12,8 @@ from dali_mm.core.format import Format
 from dali_mm.core.pixels import Pixels, pixel_type
 from dali_mm.core.render import VIEWS, Render
 from dali_mm.core.step import FramedStep, Shape
+from dali_mm.formats.common.views import blank_views
 from dali_mm.inspection.opening import opened
-from dali_mm.packer.views import blank_views
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.runtime.schedule import Schedule

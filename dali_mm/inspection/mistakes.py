@@ -19,7 +19,7 @@ _USUAL_SIZES = ((256, 192), (320, 240), (640, 480), (1280, 720), (1296, 968), (1
 _MORE_CENTRED = 0.03
 _OPPOSITE_DIRECTIONS = str.maketrans("RLDUFB", "LRUDBF")
 
-Mend = dict[str, Any]
+Correction = dict[str, Any]
 """A correction: recipe keys with the values that would fix a misread scene."""
 
 
@@ -36,14 +36,14 @@ def plain_number(value: float, digits: int) -> float:
     return int(rounded) if rounded.is_integer() else rounded
 
 
-def inverted(convention: Convention) -> Mend:
-    """Returns the mend that reverses the direction of the poses."""
+def inverted(convention: Convention) -> Correction:
+    """Returns the correction that reverses the direction of the poses."""
     is_camera_to_world = convention.pose_direction == "camera_to_world"
     return {"pose_direction": "world_to_camera" if is_camera_to_world else "camera_to_world"}
 
 
-def opengl(convention: Convention) -> Mend:
-    """Returns the mend that swaps OpenCV's camera axes for OpenGL's, or the reverse."""
+def opengl(convention: Convention) -> Correction:
+    """Returns the correction that swaps OpenCV's camera axes for OpenGL's, or the reverse."""
     letters = NAMED_AXES.get(convention.axes, convention.axes)
     flipped = "".join(
         letter if letter in "RL" else letter.translate(_OPPOSITE_DIRECTIONS) for letter in letters
@@ -55,19 +55,19 @@ def opengl(convention: Convention) -> Mend:
     }
 
 
-def other_depth_kind(convention: Convention) -> Mend:
-    """Returns the mend that swaps depth along the z axis for length along the ray, or the reverse."""
+def other_depth_kind(convention: Convention) -> Correction:
+    """Returns the correction that swaps depth along the z axis for length along the ray, or the reverse."""
     return {"depth_kind": "ray" if convention.depth_kind == "z" else "z"}
 
 
-def pose_readings(convention: Convention) -> Iterator[Mend]:
+def pose_readings(convention: Convention) -> Iterator[Correction]:
     """Yields the combinations of pose direction and camera axes to try, the likeliest first."""
     for axes in dict.fromkeys([convention.axes, opengl(convention)["axes"], *NAMED_AXES, "RUF", "FLU"]):
         yield {"pose_direction": convention.pose_direction, "axes": axes}
         yield inverted(convention) | {"axes": axes}
 
 
-def other_resolutions(frame: Frame) -> Iterator[Mend]:
+def other_resolutions(frame: Frame) -> Iterator[Correction]:
     """Yields values of ``intrinsics_size`` that would put the principal point nearer the image's centre.
 
     The common sizes come first. The size that the principal point itself implies comes last.
@@ -89,7 +89,7 @@ def other_resolutions(frame: Frame) -> Iterator[Mend]:
             yield {"intrinsics_size": candidate}
 
 
-def focal_lengths(size: Size, around: float, spread: float, count: int) -> Iterator[Mend]:
+def focal_lengths(size: Size, around: float, spread: float, count: int) -> Iterator[Correction]:
     """Yields ``count`` candidate intrinsics for a scene that has none, each with a centred principal point.
 
     The focal lengths run geometrically from ``around / spread`` to ``around * spread``.
@@ -98,19 +98,19 @@ def focal_lengths(size: Size, around: float, spread: float, count: int) -> Itera
         yield {"intrinsics": (focal, focal, (size.width - 1) / 2, (size.height - 1) / 2)}
 
 
-def fault_names(convention: Convention, mend: Mend) -> list[str]:
-    """Returns the names of the mistakes that a mend corrects, as they are shown to the user."""
-    is_power_of_ten = math.log10(mend.get("pose_scale", 1)).is_integer()
+def fault_names(convention: Convention, correction: Correction) -> list[str]:
+    """Returns the names of the mistakes that a correction corrects, as they are shown to the user."""
+    is_power_of_ten = math.log10(correction.get("pose_scale", 1)).is_integer()
     names = {
         "pose_direction": "inverted poses",
-        "axes": "OpenGL axes" if mend.get("axes") == opengl(convention)["axes"] else "camera axes",
+        "axes": "OpenGL axes" if correction.get("axes") == opengl(convention)["axes"] else "camera axes",
         "pose_scale": "pose unit" if is_power_of_ten else "pose or depth unit",
         "depth_scale": "depth unit",
         "depth_kind": "ray length",
         "intrinsics_size": "intrinsics of another resolution",
         "intrinsics": "focal length",
     }
-    return [name for key, name in names.items() if key in mend]
+    return [name for key, name in names.items() if key in correction]
 
 
 def _off_centre(camera: Camera, size: Size) -> float:

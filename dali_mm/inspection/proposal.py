@@ -5,7 +5,7 @@ from typing import Any
 
 from dali_mm.core.sample import Source
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 
 
 @dataclass(slots=True)
@@ -27,5 +27,5 @@ class Proposal:
 
 def open_source(source: dict[str, Any]) -> Source:
     """Opens one source from its recipe keys."""
-    (opened,) = open_sources(Recipe.load({"sources": [source]})).values()
+    (opened,) = open_sources(resolve(Recipe.load({"sources": [source]}))).values()
     return opened

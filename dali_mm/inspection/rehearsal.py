@@ -26,7 +26,7 @@ def opened_proposal(proposal: Proposal, settings: Mapping[str, Any]) -> Schedule
 def sampled_items(schedule: Schedule) -> Iterator[Item]:
     """Yields the usable ones among some evenly spaced rows of the schedule's only source."""
     ((name, source),) = schedule.sources.items()
-    count = min(len(source), _MAX_SCENES if source.sample_without_scene else _MAX_ROWS)
+    count = min(len(source), _MAX_SCENES if source.holds_scenes else _MAX_ROWS)
     for index in np.linspace(0, len(source) - 1, count).astype(int).tolist():
         row = source.row_at(index)
         try:

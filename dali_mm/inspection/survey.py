@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.geometry.camera import Size
 from dali_mm.inspection.find_rows import rows_at, rows_in
 from dali_mm.inspection.find_scenes import described_scenes, known_scenes
 from dali_mm.inspection.proposal import Proposal
@@ -91,7 +92,7 @@ def recipe_text(proposals: Sequence[Proposal], folder: Path, settings: Mapping[s
 
 def inline_yaml(value: Any) -> str:
     """Returns a value as YAML on one line."""
-    plain = json.loads(json.dumps(value, default=str))
+    plain = json.loads(json.dumps(value._asdict() if isinstance(value, Size) else value, default=str))
     if isinstance(plain, str) and not plain.isprintable():
         return json.dumps(plain)
     text = yaml.safe_dump([plain], default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**30)

@@ -122,7 +122,7 @@ def _scan(blob: Blob, skips_pixels: bool) -> Scan:
 
 def _read_packets(name: str, stream: Any, timestamp_field: str, skips_pixels: bool) -> _Packets:
     """Reads all packets, and decodes as many as it takes to get the first frame."""
-    packets, codec, max_frames = _Packets(), stream.codec_context.name, Limit.FRAMES.most
+    packets, codec, max_frames = _Packets(), stream.codec_context.name, Limit.FRAMES.maximum
 
     def recorded() -> Iterator[Any]:
         for packet in packets_of(stream):

@@ -9,7 +9,7 @@ from dali_mm.core.sample import Skip
 from dali_mm.core.scene import Scene
 from dali_mm.core.step import FramedStep
 from dali_mm.errors import DataError
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 
 MAX_DAMAGED_IN_SUCCESSION = 5000
 MAX_SKIPPED_IN_SUCCESSION = 100_000
@@ -45,7 +45,9 @@ class ErrorBudget:
     draws, since it would otherwise never finish a step from a source without usable rows.
     """
 
-    def __init__(self, recipe: Recipe, rows_by_source: Mapping[str, int], world_size: int = 1) -> None:
+    def __init__(
+        self, recipe: ResolvedRecipe, rows_by_source: Mapping[str, int], world_size: int = 1
+    ) -> None:
         self._recipe, self._rows_by_source, self._world_size = recipe, rows_by_source, world_size
         self._samples: Counter[str] = Counter()
         self._lost: Counter[str] = Counter()

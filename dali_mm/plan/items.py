@@ -1,5 +1,6 @@
 """Lays samples out with the format, and checks them against the limits on a single sample."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from random import Random
@@ -11,27 +12,28 @@ from dali_mm.core.segments import SampleBreak, Segment
 from dali_mm.core.step import Item
 from dali_mm.errors import DataError, Reason
 from dali_mm.plan.packing.choice import WaitingSample
-from dali_mm.plan.shrink import shrink
-from dali_mm.plan.view_checks import ViewChecks
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.plan.views.checks import ViewChecks
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.coordinates import is_conversation, stale_coordinates
 from dali_mm.text.row_text import row_strings, spellings_pattern
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import draws
 
 _LONG_TEXT, _TEXT_PIECE = 500_000, 20_000
+_MIN_SCALE = 1e-6
+_HALVINGS = 10
 
 
 class ItemBuilder:
     """Turns samples into items that are ready to pack. It has no mutable state, so any thread may call it."""
 
-    def __init__(self, recipe: Recipe, format_: Format) -> None:
+    def __init__(self, recipe: ResolvedRecipe, format_: Format) -> None:
         self._recipe, self._format, self._capacity = recipe, format_, format_.capacity
         named_sources = zip(recipe.source_names, recipe.sources, strict=True)
         mandatory = {name for name, source in named_sources if source.mandatory}
         # Without packing, each mandatory source has a sequence in every step, and they share its pixels.
         self._sources_sharing_pixels = set() if self._capacity.is_packed else mandatory
-        self._max_turns = Limit.TURNS.most
+        self._max_turns = Limit.TURNS.maximum
         self._views = ViewChecks(recipe, format_)
         self._control_spellings = spellings_pattern(
             format_.tokenizer.specials.keys() - format_.tokens_in_text
@@ -136,11 +138,9 @@ class ItemBuilder:
         message = (
             f"The row's text spells the control token {spelling[0]!r:.60}, which is encoded as plain text."
         )
-        if "tokens_in_text" in type(self._format.options).model_fields:
-            message += (
-                " List it in format.tokens_in_text if the token is meant, or else remove it from the rows."
-            )
-        return [Notice("spelt-out control token", message)]
+        return [
+            Notice("spelt-out control token", f"{message} {self._format.advice_on_spelt_tokens}".rstrip())
+        ]
 
     def _check_start_of_text(self, sample: Sample) -> None:
         """Raises ``DataError`` if the start of the text has too many tokens. All of it could take a GB."""
@@ -218,3 +218,22 @@ def _tool_or_region_feature(sample: Sample) -> str | None:
             if isinstance(part, (Region, ObjectName)):
                 return "`objects`"
     return None
+
+
+def shrink(lay_out: Callable[[float], Item], fits: Callable[[Item], bool]) -> Item:
+    """Returns the item at about the largest scale that fits, or at the smallest scale if none fits.
+
+    ``lay_out`` lays the sample out at a scale between 0 and 1. The scale is found by bisecting its logarithm.
+    """
+    low, high = _MIN_SCALE, 1.0
+    best = lay_out(low)
+    if not fits(best):
+        return best
+    for _ in range(_HALVINGS):
+        middle = math.sqrt(low * high)
+        item = lay_out(middle)
+        if fits(item):
+            low, best = middle, item
+        else:
+            high = middle
+    return best

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from dali_mm.core.format import Format, LayoutContext
-from dali_mm.core.position import Position
+from dali_mm.core.format import Format
+from dali_mm.core.position import KnownEnd, Position
 from dali_mm.core.sample import SampleId, Skip, Source
 from dali_mm.core.step import PlannedStep, Shape
 from dali_mm.errors import DataError, Reason, RecipeError
@@ -14,9 +14,8 @@ from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample, p
 from dali_mm.plan.packing.lengths import similar_lengths
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.row_sizes import RowSizes
-from dali_mm.plan.shapes import Shapes
-from dali_mm.recipe.evaluation import EvaluationRecipe
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.plan.views.shapes import Shapes
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.seeds import draws
 from dali_mm.util.threads import Workers
 
@@ -28,7 +27,12 @@ class Planner:
     """Plans steps from metadata alone, as a pure function of the recipe, the seed and the position."""
 
     def __init__(
-        self, recipe: Recipe, sources: Mapping[str, Source], format_: Format, rank: int, world_size: int
+        self,
+        recipe: ResolvedRecipe,
+        sources: Mapping[str, Source],
+        format_: Format,
+        rank: int,
+        world_size: int,
     ) -> None:
         self.items = ItemBuilder(recipe, format_)
         self._recipe, self._rank, self._capacity = recipe, rank, format_.capacity
@@ -84,8 +88,8 @@ class Planner:
         """Yields each step's Shape and the samples of its sequences. The caller ends the pool's step."""
         pool = self._pool
         pool.restore(start, fetchers)
-        # A saved end may have been counted by a release whose packer did not take long samples first.
-        whole_budget = replace(self._budget, takes_long_first=pool.is_finite and start.end is None)
+        is_as_counted = not isinstance(start.end, KnownEnd) or start.end.packs_long_first
+        whole_budget = replace(self._budget, takes_long_first=pool.is_finite and is_as_counted)
         while pool.waiting or pool.running():
             self._give_up_on_stuck_samples()
             if self._capacity.groups_by_length:
@@ -137,20 +141,12 @@ class Planner:
 
     def _shapes_of_scenes(self, sources: Mapping[str, Source], format_: Format) -> Shapes | None:
         """Returns the Shapes that leave room for a scene's text, or None if the recipe has no scenes."""
-        scenes = {
-            name: source.sample_without_scene
-            for name, source in sources.items()
-            if source.sample_without_scene
-        }
+        scenes = {name for name, source in sources.items() if source.holds_scenes}
         if not scenes:
             return None
-        text_tokens = 0
-        for name, sample in scenes.items():
-            segments = format_.lay_out(sample, LayoutContext(self._recipe.seed, SampleId(name, 0, 0)))
-            text_tokens = max(text_tokens, sum(segment.length for segment in segments))
-        tokens_per_scene = self._budget.max_tokens // max(1, len(scenes.keys() & self._mandatory))
-        room = min(tokens_per_scene, self._budget.max_sample_tokens) - text_tokens
-        is_fixed = isinstance(self._recipe, EvaluationRecipe)
+        tokens_per_scene = self._budget.max_tokens // max(1, len(scenes.intersection(self._mandatory)))
+        room = min(tokens_per_scene, self._budget.max_sample_tokens) - format_.scene_text_tokens()
+        is_fixed = self._recipe.mode == "eval"
         return Shapes(self._recipe.views, format_, room, self._recipe.seed, is_fixed=is_fixed)
 
     def _choose(self, sequence: int, budget: Budget) -> Pack:

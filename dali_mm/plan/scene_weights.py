@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from dali_mm.core.sample import Source
 from dali_mm.errors import DataError
-from dali_mm.recipe.evaluation import EvaluationRecipe
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.sources import SourceEntry
 from dali_mm.storage.cache import cached_array
 from dali_mm.util.progress import progress_bar
@@ -75,13 +74,11 @@ class SceneWeights:
         return len(scene.frames) if scene else 0
 
 
-def weights_by_frames(recipe: Recipe, name: str, entry: SourceEntry, source: Source) -> SceneWeights | None:
+def weights_by_frames(
+    recipe: ResolvedRecipe, name: str, entry: SourceEntry, source: Source
+) -> SceneWeights | None:
     """Returns the weights of a source that has ``scene_weights: frames``, and None for any other source."""
-    if (
-        "scene_weights" not in entry.model_fields_set
-        or isinstance(recipe, EvaluationRecipe)
-        or dict(entry)["scene_weights"] != "frames"
-    ):
+    if not recipe.view_settings[name].is_weighted_by_frames:
         return None
     identity = f"frame counts of {entry!r} in {recipe.folder}"
     return SceneWeights(source, (recipe.seed, "scene weights", name), identity)

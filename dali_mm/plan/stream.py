@@ -10,7 +10,7 @@ from dali_mm.core.position import History, Span
 from dali_mm.core.sample import Sample, SampleId, Source
 from dali_mm.plan.order import GrowingOrder, share_index, share_length
 from dali_mm.plan.scene_weights import weights_by_frames
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.sources import SourceEntry
 from dali_mm.util.threads import FETCHERS, Workers, result_of
 
@@ -29,7 +29,7 @@ class Stream:
         source: Source,
         options: SourceEntry,
         weight: float,
-        recipe: Recipe,
+        recipe: ResolvedRecipe,
         rank: int,
         world_size: int,
     ) -> None:

@@ -12,14 +12,14 @@ from dali_mm.core.sample import Source
 from dali_mm.core.scene import Covisibility, Scene
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.media.depth import whole_points
-from dali_mm.plan.view_settings import ViewSettings, view_settings
-from dali_mm.plan.walk import neighbours
+from dali_mm.plan.views.walk import neighbours
 from dali_mm.preparation.all_rows import with_all_rows
 from dali_mm.preparation.overlap import Overlaps, SharedPoints, SmallDepth, small_depth
 from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.view_settings import ViewSettings
 from dali_mm.runtime.placement import Placement
-from dali_mm.sources import open_sources
-from dali_mm.sources.covisibility import find_covisibility, store_covisibility
+from dali_mm.sources.open import open_sources, resolve
+from dali_mm.sources.scenes.covisibility import find_covisibility, store_covisibility
 from dali_mm.util.progress import progress_bar
 from dali_mm.util.threads import Workers
 
@@ -50,14 +50,13 @@ class CovisibilityJob:
 
     def run(self, recipe: Recipe) -> list[CovisibilityReport]:
         """Computes this rank's share of the missing matrices, for each source whose sampler needs them."""
-        all_settings, placement = (
-            view_settings(recipe),
-            Placement.resolve("cpu", "host", None, None, self.threads),
-        )
+        recipe = resolve(recipe)
+        all_settings = recipe.view_settings
+        placement = Placement.resolve("cpu", "host", None, None, self.threads)
         sources = {
             name: source
             for name, source in open_sources(with_all_rows(recipe)).items()
-            if source.sample_without_scene and all_settings[name].views.sampler == "covisibility"
+            if source.holds_scenes and all_settings[name].views.sampler == "covisibility"
         }
         if not sources:
             raise RecipeError(

@@ -19,9 +19,7 @@ from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
-from dali_mm.sources import source_options
-from dali_mm.sources.kinds import KINDS
-from dali_mm.sources.paths import Paths
+from dali_mm.sources.open import resolve
 from dali_mm.sources.prepared.index import checked_index
 from dali_mm.sources.prepared.manifest import (
     MEDIA_LOCATION_KEYS,
@@ -31,10 +29,11 @@ from dali_mm.sources.prepared.manifest import (
     settings_of,
     shard_names,
 )
-from dali_mm.sources.row_options import RowOptions
 from dali_mm.sources.rows.datasets_files import is_hub_name
 from dali_mm.sources.rows.folders import row_files
-from dali_mm.sources.splits import paths_of_split
+from dali_mm.sources.rows.options import RowOptions
+from dali_mm.sources.selection.paths import Paths
+from dali_mm.sources.selection.splits import paths_of_split
 from dali_mm.storage.locations import MANIFEST, Location, folders_in, inside, kind_of, stamp_of, stamps_in
 from dali_mm.storage.writing import atomic_write
 from dali_mm.util.progress import progress_bar
@@ -63,12 +62,10 @@ class Preparation:
 
         Token sources are not copied. The new recipe reads them from their original location.
         """
-        recipe = Recipe.load(recipe_file)
+        recipe = resolve(Recipe.load(recipe_file))
         refuse_foreign_recipe(self.out)
-        options = dict(zip(recipe.source_names, source_options(recipe), strict=True))
-        folders = _folder_names(
-            [name for name, source in options.items() if KINDS[source.kind].content != "tokens"]
-        )
+        options = dict(recipe.source_options)
+        folders = _folder_names([name for name, content in recipe.contents.items() if content != "tokens"])
         if not folders:
             raise RecipeError(
                 "sources: there is nothing to prepare, because all are token sources, which are read in "
@@ -81,7 +78,7 @@ class Preparation:
                     "them, or choose a new folder"
                 )
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
-        schedule = Schedule(_with_lenses(with_all_rows(recipe)), placement)
+        schedule = Schedule(with_all_rows(recipe, keeps_lenses=True), placement)
         schedule.require_safe_recipe()
         with Workers(placement.threads, "worker") as workers:
             writers = {name: ShardWriter(schedule, name, workers, self._storage) for name in folders}
@@ -154,15 +151,6 @@ class Preparation:
                 "again, or finish it with the release that began it"
             )
         return existing
-
-
-def _with_lenses(recipe: Recipe) -> Recipe:
-    """Returns the recipe without ``undistort``, which loading applies at the size of each view."""
-    entries = (
-        entry.model_copy(update={"undistort": False}) if getattr(options, "undistort", False) else entry
-        for entry, options in zip(recipe.sources, source_options(recipe), strict=True)
-    )
-    return recipe.model_copy(update={"sources": tuple(entries)})
 
 
 def _origin(options: SourceOptions, recipe: Recipe) -> str:

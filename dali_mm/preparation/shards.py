@@ -13,15 +13,14 @@ from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.sample import Part, Sample, SampleId, Skip, Source
 from dali_mm.core.scene import Covisibility, Frame, Frames, Scene
 from dali_mm.errors import DataError, Reason
-from dali_mm.plan.view_settings import view_settings
 from dali_mm.preparation.conversion import Conversion, Storage
 from dali_mm.preparation.tar_writer import TarWriter
 from dali_mm.runtime.schedule import Schedule
-from dali_mm.sources.covisibility import find_covisibility
 from dali_mm.sources.prepared.index import index_bytes, record_in
 from dali_mm.sources.prepared.manifest import Manifest, shard_names
 from dali_mm.sources.prepared.records import RowNotes, error_record, notes_of_record, sample_record
 from dali_mm.sources.prepared.scenes import with_scene
+from dali_mm.sources.scenes.covisibility import find_covisibility
 from dali_mm.storage.locations import Location, inside
 from dali_mm.storage.writing import atomic_write
 from dali_mm.text.coordinates import with_resized_pictures
@@ -71,7 +70,7 @@ class ShardWriter:
         self.stats = WriteStats(name)
         self._source: Source = schedule.sources[name]
         self._items, self._workers = schedule.planner.items, workers
-        self._covisibility_folder = view_settings(schedule.recipe)[name].covisibility_folder
+        self._covisibility_folder = schedule.recipe.view_settings[name].covisibility_folder
         self._problems: dict[int, list[Skip]] = defaultdict(list)
         self._over_limit: dict[int, Skip] = {}
         self._stops_at_damage = schedule.recipe.on_error == "raise"

@@ -11,12 +11,12 @@ from dali_mm.errors import RecipeError
 from dali_mm.recipe.files import RECIPE_NAME, read_recipe_file, recipe_file_at
 from dali_mm.recipe.options import as_location, is_url
 from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.sampling import sampling_of
 from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.geometry_options import GeometryOptions
-from dali_mm.sources.paths import Paths
 from dali_mm.sources.prepared.manifest import MEDIA_LOCATION_KEYS
 from dali_mm.sources.rows.table import names_files
-from dali_mm.sources.sampling_options import sampling_of
+from dali_mm.sources.scenes.options import GeometryOptions
+from dali_mm.sources.selection.paths import Paths
 from dali_mm.storage.files import read_text
 from dali_mm.storage.locations import Location, inside, kind_of
 from dali_mm.storage.writing import atomic_write

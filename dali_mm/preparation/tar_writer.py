@@ -17,8 +17,7 @@ from dali_mm.core.scene import Covisibility, Frame
 from dali_mm.errors import DataError
 from dali_mm.geometry.camera import pose_matrix
 from dali_mm.preparation.conversion import with_frames
-from dali_mm.sources.prepared.covisibility import matrix_bytes
-from dali_mm.sources.prepared.scenes import StoredMatrix
+from dali_mm.sources.prepared.scenes import StoredMatrix, matrix_bytes
 
 _Ref = TypeVar("_Ref", ImageRef, DepthRef, RasterRef)
 

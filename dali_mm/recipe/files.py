@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,9 @@ def recipe_file_at(location: "str | os.PathLike[str]") -> Path:
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(dict(pairs)) < len(pairs):
-        # The caller then parses the file as YAML, whose error names the key.
-        raise ValueError("a key is given twice")
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key!r} is given twice")
     return dict(pairs)
 
 
@@ -43,8 +43,7 @@ def read_recipe_file(path: Path) -> Any:
     try:
         Limit.ROW_BYTES.check(path.stat().st_size, path, "bytes")
         data = path.read_bytes()
-        # JSON is tried first, because it may be indented with tabs, which YAML refuses.
-        with suppress(DataError):
+        if path.suffix.lower() == ".json":
             return parse_json(data, path, object_pairs_hook=_refuse_repeated_keys)
         document = parse_yaml(data, path)
         if data.startswith(_HEADING_OF_OLDER_SHARDS) and isinstance(document, dict):

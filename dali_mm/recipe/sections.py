@@ -1,9 +1,10 @@
 """The sections of a recipe, such as ``packing`` and ``images``."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-from typing_extensions import Self
+from typing_extensions import Self, TypedDict
 
 from dali_mm.recipe.options import Options, as_several
 from dali_mm.recipe.rasters import RasterName
@@ -28,6 +29,28 @@ Count = Annotated[int, Field(ge=1)]
 """A whole number of at least 1."""
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 """The length of an image's side, in pixels."""
+
+
+class Sides(TypedDict):
+    """A size in pixels."""
+
+    width: Side
+    height: Side
+
+
+def sides(*order: str) -> Any:
+    """Returns the validator that turns ``{width, height}`` into a pair in this order, which it also takes."""
+
+    def as_pair(size: Any) -> Any:
+        if not isinstance(size, Mapping):
+            return size
+        if size.keys() != {"width", "height"}:
+            raise ValueError(f"must have the keys width and height, not {size!r:.80}")
+        return tuple(size[key] for key in order)
+
+    return BeforeValidator(as_pair, json_schema_input_type=Sides | tuple[Side, Side])
+
+
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 """The length of a sequence, in tokens."""
 Chance = Annotated[float, Field(ge=0, le=1)]
@@ -88,8 +111,8 @@ class ImageOptions(Options):
     """The minimum area of a resized picture, in pixels. Smaller pictures are scaled up."""
     max_pixels: Count = 1003520
     """The maximum area of a resized picture, in pixels. Larger pictures are scaled down."""
-    size: Annotated[tuple[Side, Side], BeforeValidator(_as_range)] | None = None
-    """A fixed `[height, width]` in pixels that is used instead of each picture's own size. It is still
+    size: Annotated[tuple[Side, Side], BeforeValidator(_as_range), sides("height", "width")] | None = None
+    """A fixed `{width, height}` in pixels that is used instead of each picture's own size. It is still
     rounded to whole patches and kept between `min_pixels` and `max_pixels`."""
 
     @model_validator(mode="after")

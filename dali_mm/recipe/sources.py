@@ -8,6 +8,9 @@ from typing_extensions import Self
 from dali_mm.recipe.options import Data, Options, is_url
 from dali_mm.recipe.sections import Count
 
+Content = Literal["conversations", "markup", "scene_qa", "scenes", "tokens"]
+"""The types of content that a source can hold. Each format reads only some of them."""
+
 
 class CommonSourceKeys(Options):
     """The keys of a source that a recipe checks without knowing the source's kind."""

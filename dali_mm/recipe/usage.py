@@ -1,6 +1,5 @@
 """Compares the keys that a recipe sets with the keys that its format declares."""
 
-import logging
 from collections.abc import Collection, Iterator
 
 from dali_mm.errors import RecipeError
@@ -11,10 +10,10 @@ _SECTIONS = ("packing", "views", "images", "videos", "colour", "dropout", "outpu
 """The sections whose keys a format may or may not honour. The loader itself applies all other keys."""
 
 
-def check_usage(recipe: Recipe, uses: Collection[str], ignores: Collection[str]) -> None:
+def check_usage(recipe: Recipe, uses: Collection[str], ignores: Collection[str]) -> list[str]:
     """Refuses every key that the recipe sets and its format does not use.
 
-    A key that the format lists in ``ignores`` only causes a warning.
+    Returns the entries of ``ignores`` that the recipe sets, which are only reported.
     """
     _check_declared(recipe.format.name, uses)
     ignored_sections = []
@@ -28,9 +27,7 @@ def check_usage(recipe: Recipe, uses: Collection[str], ignores: Collection[str])
             )
         if section not in ignored_sections:
             ignored_sections.append(section)
-    for section in ignored_sections:
-        message = "%s: format %r has no use for it, so it is ignored"
-        logging.getLogger("dali_mm").warning(message, section, recipe.format.name)
+    return ignored_sections
 
 
 def has_effect(key: str, uses: Collection[str]) -> bool:

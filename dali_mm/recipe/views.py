@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from typing_extensions import Self
 
 from dali_mm.recipe.options import Options, is_off_default
-from dali_mm.recipe.sections import MAX_SIDE, Chance, Count, Range, Side, Strength
+from dali_mm.recipe.sections import MAX_SIDE, Chance, Count, Range, Side, Strength, sides
 
 _POOL_SAMPLERS = ("nearby", "ranked", "pose_rank")
 _NEEDS = {
@@ -92,9 +92,12 @@ class ViewOptions(FrameOptions):
     aspect: Range[Annotated[float, Field(ge=0.1, le=10)]] = (0.5, 1.2)
     """The range of a view's height divided by its width. The height is rounded down to a multiple of the
     patch size."""
-    sizes: Annotated[tuple[tuple[Side, Side], ...], Field(min_length=1)] | None = None
-    """A list of `[width, height]` pairs, in multiples of the patch size. If it is set, each step's view size
-    is drawn from the list, and `size` applies only to `scene_qa` rows. Evaluation uses the first pair."""
+    sizes: (
+        Annotated[tuple[Annotated[tuple[Side, Side], sides("width", "height")], ...], Field(min_length=1)]
+        | None
+    ) = None
+    """A list of `{width, height}`, in multiples of the patch size. If it is set, each step's view size
+    is drawn from the list, and `size` applies only to `scene_qa` rows. Evaluation uses the first."""
 
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:

@@ -8,8 +8,7 @@ from typing import Any
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import IMAGENET
 from dali_mm.errors import Error
-from dali_mm.plan.view_settings import augmentations_in_use
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.dali.trial import TOLERANCES, Trial, differences, trials_for
 from dali_mm.render.jobs import Job, Refusals, Renderer, render_and_wait
 
@@ -20,10 +19,12 @@ class CheckedRenderer:
     Once they do not, it goes on with ``host`` and warns if ``may_fall_back``, and otherwise raises ``Error``.
     """
 
-    def __init__(self, recipe: Recipe, operators: Renderer, host: Renderer, *, may_fall_back: bool) -> None:
+    def __init__(
+        self, recipe: ResolvedRecipe, operators: Renderer, host: Renderer, *, may_fall_back: bool
+    ) -> None:
         self._operators, self._host, self._may_fall_back = operators, host, may_fall_back
         self._current = operators
-        self._colour = augmentations_in_use(recipe).colour
+        self._colour = recipe.augmentations.colour
         self._levels_per_unit = 1 if recipe.outputs.pixels == "uint8" else 255 * min(IMAGENET.std)
         self._passed: set[Trial] = set()
 

@@ -183,7 +183,7 @@ def _colour(
 
 
 def _is_too_large(image: ImageRef) -> bool:
-    return image.size.width * image.size.height * _CARD_BYTES_PER_PIXEL > Limit.GPU_BYTES.most
+    return image.size.width * image.size.height * _CARD_BYTES_PER_PIXEL > Limit.GPU_BYTES.maximum
 
 
 def _resized(job: Job) -> Job:

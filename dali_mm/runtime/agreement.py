@@ -15,7 +15,7 @@ from torch.distributed import PrefixStore, get_rank  # type: ignore[attr-defined
 from torch.distributed.distributed_c10d import _get_default_store
 
 from dali_mm.errors import RecipeError
-from dali_mm.plan.resume_key import ResumeKey, listed
+from dali_mm.plan.checkpoint.key import ResumeKey, listed
 from dali_mm.util.seeds import digest
 
 WAIT_SECONDS = 30.0

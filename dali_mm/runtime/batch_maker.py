@@ -12,7 +12,7 @@ from dali_mm.core.batch import Batch, Origin
 from dali_mm.core.format import Format
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.step import FramedStep
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.checked import CheckedRenderer
 from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.host.renderer import HostRenderer
@@ -24,7 +24,9 @@ from dali_mm.util.stage_times import StageTimes
 from dali_mm.util.threads import Workers
 
 
-def open_renderer(recipe: Recipe, placement: Placement, workers: Executor, spare_batches: int) -> Renderer:
+def open_renderer(
+    recipe: ResolvedRecipe, placement: Placement, workers: Executor, spare_batches: int
+) -> Renderer:
     """Returns the renderer that the placement names: the host renderer, or the one with DALI's operators."""
     host = HostRenderer(recipe.outputs, placement.threads, workers, spare_batches)
     if placement.render == "host":

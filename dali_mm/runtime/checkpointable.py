@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from dali_mm.plan.state import States, read_states
+from dali_mm.plan.checkpoint.state import States, read_states
 
 
 class _Resumable(Protocol):

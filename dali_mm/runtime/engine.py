@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from dali_mm.core.step import FramedStep
+from dali_mm.core.step import FramedStep, PlannedStep
 from dali_mm.errors import Error
 from dali_mm.plan.error_budget import ErrorBudget
-from dali_mm.plan.framer import Framer
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.plan.views.step import Framer
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.jobs import Job, Recipient, Refusals, refusals
 from dali_mm.runtime.reading import Reader, StepFiles, StepSource
 from dali_mm.util.prefetcher import Prefetcher
@@ -55,7 +55,7 @@ class Engine(Generic[_Result]):
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: ResolvedRecipe,
         framer: Framer,
         rows_by_source: Mapping[str, int],
         output: StepOutput[_Result],
@@ -91,12 +91,30 @@ class Engine(Generic[_Result]):
         assert self._running is not None
         reader, results = self._running
         wait_for(results.wait, lambda: reader.threads)
-        files, result, writing = next(results)
+        step, result = self._finish(reader, *next(results))
+        self.deliver(step, result)
+        return step, result
+
+    def run(self, planned: PlannedStep) -> tuple[FramedStep, _Result | None]:
+        """Is like ``next`` for one given step, on an engine that prefetches nothing and has no budget."""
+        if self._running is None:
+            self._start(lambda fetchers: iter(()))
+        assert self._running is not None
+        reader, files = self._running[0], StepFiles(self._framer.frame(planned, {}))
+        reader.frame_again(files)
+        step, result = self._finish(reader, *self._make(reader, files))
+        if result is not None:
+            self._output.hand_over(result)
+        return step, result
+
+    def _finish(
+        self, reader: Reader, files: StepFiles, result: _Result | None, writing: Writing
+    ) -> tuple[FramedStep, _Result | None]:
+        """Waits for the pixels, and makes the step again without any file that the decoder refuses."""
         while refused := refusals(writing):
             files.faults |= refused
             reader.frame_again(files)
             files, result, writing = self._make(reader, files)
-        self.deliver(files.step, result)
         return files.step, result
 
     def deliver(self, step: FramedStep, result: _Result | None) -> None:

@@ -23,11 +23,11 @@ class Notices:
 
     def __init__(self, *, logs: bool = False) -> None:
         self._logs = logs
-        self._entries: dict[tuple[str, str], dict[str, Any]] = {}
-        self._topics: Counter[str] = Counter()
+        self._entries: dict[tuple[str | None, str], dict[str, Any]] = {}
+        self._topics: Counter[str | None] = Counter()
 
-    def add(self, source: str, row: int | None, notices: Iterable[Notice]) -> None:
-        """Adds the notices of one sample, or those of the source as a whole if ``row`` is None."""
+    def add(self, source: str | None, row: int | None, notices: Iterable[Notice]) -> None:
+        """Adds the notices of one sample, of a whole source, or without a source those of the recipe."""
         counted = set()
         for notice in notices:
             is_new = (source, notice.topic) not in self._entries
@@ -42,10 +42,12 @@ class Notices:
         """Returns the notices as plain data, in the order in which they were first met."""
         return [dict(entry) for entry in self._entries.values()]
 
-    def _list(self, source: str, row: int | None, topic: str, message: str) -> None:
+    def _list(self, source: str | None, row: int | None, topic: str, message: str) -> None:
         self._topics[source] += 1
         entry = {"source": source, "topic": printable(topic), "message": printable(message), "row": row}
         self._entries[source, topic] = entry | {"samples": 0}
         if self._logs:
             where = f"source {source!r}" if row is None else f"source {source!r}, first in row {row}"
-            logging.getLogger("dali_mm").warning("%s: %s", where, entry["message"])
+            logging.getLogger("dali_mm").warning(
+                "%s%s", "" if source is None else f"{where}: ", entry["message"]
+            )

@@ -8,7 +8,7 @@ from functools import partial
 from dali_mm.core.render import Render
 from dali_mm.core.step import FramedStep, PlannedStep
 from dali_mm.errors import DataError
-from dali_mm.plan.framer import Framer
+from dali_mm.plan.views.step import Framer
 from dali_mm.render.jobs import Job, Recipient, read_jobs, reading_groups
 from dali_mm.storage.files import is_remote
 from dali_mm.util.prefetcher import Prefetcher

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from typing import Any
 
+from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Skip
 from dali_mm.core.step import FramedStep, Item
 from dali_mm.errors import printable
@@ -16,6 +17,11 @@ MAX_LISTED = 1000
 """At most this many skips are logged and listed under ``problems``. Further ones are only counted."""
 _MAX_LISTED_HARMLESS = 50
 """At most this many skips are listed for each reason that is not damage, to leave room for damage."""
+_NO_LABELS = Notice(
+    "sample without labels",
+    "The sample has no labels, so it adds nothing to the language loss, and a batch of such samples has a "
+    "loss of NaN.",
+)
 
 _log = logging.getLogger("dali_mm")
 
@@ -31,14 +37,14 @@ class Stats:
         self._by_source: dict[str, Counter[str]] = defaultdict(Counter)
         self._skipped: Counter[str] = Counter()
         self._listed: dict[Skip, None] = {}
-        self._warned_of_labels: set[str] = set()
         self._scenes_counted: set[tuple[str, int]] = set()
         self._notices = Notices(logs=logs_notices)
+        self._notices.add(None, None, schedule.format.notices)
         for name, source in schedule.sources.items():
             self._notices.add(name, None, source.notices)
 
     def record(self, step: FramedStep) -> None:
-        """Adds a delivered step to the counts, and logs its skips and any source that lacks labels."""
+        """Adds a delivered step to the counts, and logs its skips and notices."""
         # A scene reports the same unusable frames in every epoch, but they are counted only once.
         listing_skips = dict.fromkeys(skip for skip in step.skips if skip.scope == "listing")
         for skip in [*listing_skips, *(skip for skip in step.skips if skip not in listing_skips)]:
@@ -58,14 +64,8 @@ class Stats:
             counts["tokens"] += length
             if item.notices:
                 self._notices.add(item.id.source, item.id.row, item.notices)
-            if item.id.source not in self._warned_of_labels and self._lacks_labels(item):
-                self._warned_of_labels.add(item.id.source)
-                _log.warning(
-                    "source %r, row %d: the sample has no labels, so it adds nothing to the language loss, "
-                    "and a batch of such samples has a loss of NaN. This warning appears once per source",
-                    item.id.source,
-                    item.id.row,
-                )
+            if self._lacks_labels(item):
+                self._notices.add(item.id.source, item.id.row, [_NO_LABELS])
         self._totals.update(
             samples=len(lengths), tokens=sum(lengths), shrunk=sum(item.is_shrunk for item in step.items)
         )

@@ -82,7 +82,7 @@ class Supply:
             self._end_helper()
             return None
         self._helped_steps += 1
-        self._schedule.check_count(result[0].planned.number, position)
+        self._schedule.end.check(result[0].planned.number, position)
         self._engine.deliver(*result)
         return result
 

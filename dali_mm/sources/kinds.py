@@ -2,25 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from dali_mm.core.sample import Source
-from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.attributes.cub import Cub, CubOptions
-from dali_mm.sources.attributes.vggface import FaceOptions, Faces
-from dali_mm.sources.conversations import ConversationOptions, Conversations
-from dali_mm.sources.joined import Grouping, all_folders, all_together, each_alone, files_of_a_folder
-from dali_mm.sources.markup import Markup, MarkupOptions
-from dali_mm.sources.paths import Paths
-from dali_mm.sources.scene_qa import SceneQA, SceneQAOptions
+from dali_mm.recipe.sources import Content, SourceEntry, SourceOptions
+from dali_mm.sources.conversations.source import ConversationOptions, Conversations
+from dali_mm.sources.markup.source import Markup, MarkupOptions
+from dali_mm.sources.scene_qa.source import SceneQA, SceneQAOptions
 from dali_mm.sources.scenes.listed import ListedSceneOptions, ListedScenes
 from dali_mm.sources.scenes.source import SceneOptions, Scenes
+from dali_mm.sources.selection.joined import (
+    Grouping,
+    all_folders,
+    all_together,
+    each_alone,
+    files_of_a_folder,
+)
+from dali_mm.sources.selection.paths import Paths
+from dali_mm.sources.tokens.cub import Cub, CubOptions
 from dali_mm.sources.tokens.dummy import Dummy, DummyOptions
 from dali_mm.sources.tokens.rows import TokenOptions, TokenRows
 from dali_mm.sources.tokens.unpaired import Unpaired, UnpairedOptions
-
-Content = Literal["conversations", "markup", "scene_qa", "scenes", "tokens"]
-"""The types of content that a source can hold. Each format reads only some of them."""
+from dali_mm.sources.tokens.vggface import FaceOptions, Faces
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +62,14 @@ KINDS = {
 BUILT_IN_KINDS = frozenset(KINDS)
 
 
-def named_kinds() -> list[str]:
-    """Returns the names of the kinds that users can choose.
+class EntryOfItsOwnKind(SourceEntry):
+    """The base class of the sources that a drop-in builds, whose kinds no recipe can name."""
 
-    The kinds that a drop-in module adds for its own use have a space in their names, and are left out.
-    """
-    return [kind for kind in KINDS if " " not in kind]
+    def own_kind(self) -> Kind:
+        """Returns how the source is validated and opened."""
+        raise NotImplementedError
+
+
+def kind_of_entry(entry: SourceEntry) -> Kind | None:
+    """Returns the kind of a recipe's source, or None if it is unknown."""
+    return entry.own_kind() if isinstance(entry, EntryOfItsOwnKind) else KINDS.get(entry.kind)

@@ -1,6 +1,5 @@
 """Reads local and remote files, and raises errors that name the file."""
 
-import codecs
 import errno
 import io
 import os
@@ -168,11 +167,6 @@ def _read_all(descriptor: int, start: int, length: int) -> bytes:
 def read_text(path: str | Path) -> str:
     """Reads a small text file whole."""
     return decode_text(read_blob(Blob(str(path))), path)
-
-
-def is_utf16(head: bytes) -> bool:
-    """Returns whether the first bytes of a file are a UTF-16 byte order mark."""
-    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def list_folder(folder: Path) -> list[os.DirEntry[str]]:

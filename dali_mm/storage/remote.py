@@ -58,7 +58,7 @@ def call_file_system(url: str, request: str, **arguments: Any) -> Any:
             return store.glob(path)
         if request == "ls":
             store.invalidate_cache(path)
-        seconds = Limit.READ_SECONDS.most / 2 ** max(1, 4 - attempt)
+        seconds = Limit.READ_SECONDS.maximum / 2 ** max(1, 4 - attempt)
         timeout = {"timeout": seconds} if store.async_impl else {}
         if url.startswith(_HUB):  # It lists a file's folder first, which one thread should do for all.
             with _listing_locks[os.getpid()]:

@@ -42,7 +42,7 @@ def with_retries(name: str, attempt: Callable[[int], _T]) -> _T:
         try:
             return while_reading(name, partial(attempt, tries - 1))
         except TransientError as error:
-            timed_out = time.monotonic() - start_time > Limit.READ_SECONDS.most
+            timed_out = time.monotonic() - start_time > Limit.READ_SECONDS.maximum
             if timed_out or (not error.likely_to_recover and tries >= _MAX_TRIES_IF_UNLIKELY):
                 raise StorageError(f"{error} (tried {tries} times)") from error.__cause__
             if tries == _WARN_AT_TRY:

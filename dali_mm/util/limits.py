@@ -34,7 +34,7 @@ class Limit(Enum):
         self._encoded_variable = os.fsencode(self.variable)
 
     @property
-    def most(self) -> float:
+    def maximum(self) -> float:
         """The limit in effect: the value of the environment variable, or else the default."""
         if self._encoded_variable not in _SET_VARIABLES or not (text := os.environ[self.variable]):
             return self._value_
@@ -47,11 +47,11 @@ class Limit(Enum):
 
     def check(self, amount: float, what: object, unit: str) -> None:
         """Raises ``DataError`` if ``amount`` is over the limit. ``what`` and ``unit`` go into the message."""
-        if amount > self.most:
+        if amount > self.maximum:
             raise DataError(f"{what}: it has {_format_amount(amount)} {unit}; {self}", Reason.OVER_LIMIT)
 
     def __str__(self) -> str:
-        return f"the limit is {_format_amount(self.most)} ({self.variable})"
+        return f"the limit is {_format_amount(self.maximum)} ({self.variable})"
 
 
 def check_image(name: str, width: int, height: int) -> None:

@@ -1,5 +1,6 @@
 """Parses JSON and YAML, and refuses input whose nesting or aliases could exhaust the stack or the memory."""
 
+import csv
 import json
 import re
 from typing import Any
@@ -13,15 +14,23 @@ from dali_mm.util.limits import Limit
 _NOT_BRACKETS = re.compile(r'"[^"]*"?|[^"\[\]{}]+')
 
 
-def decode_text(data: bytes, what: object, reason: Reason = Reason.BAD_FILE, errors: str = "strict") -> str:
+def decode_text(data: bytes, what: object, reason: Reason = Reason.BAD_FILE) -> str:
     """Decodes a text file as UTF-8, or as UTF-16 or UTF-32 if its first bytes indicate that.
 
     ``what`` names the file in the ``DataError`` that is raised for invalid bytes.
     """
     try:
-        return data.decode(json.detect_encoding(data), errors)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise DataError(f"{what}: not UTF-8 text (byte {error.start})", reason) from None
+
+
+def csv_separator(text: str) -> str:
+    """Returns the separator in a table's line of titles, which is a comma if there is only one column."""
+    try:
+        return csv.Sniffer().sniff(text.partition("\n")[0], ",;\t").delimiter
+    except csv.Error:
+        return ","
 
 
 def parse_json(text: str | bytes, what: object, reason: Reason = Reason.BAD_ROW, **json_options: Any) -> Any:
@@ -36,7 +45,7 @@ def parse_json(text: str | bytes, what: object, reason: Reason = Reason.BAD_ROW,
 
 def check_nesting(text: str, what: object) -> None:
     """Raises ``DataError`` if the brackets of a JSON text are nested deeper than ``Limit.NESTING``."""
-    if text.count("[") + text.count("{") > Limit.NESTING.most:
+    if text.count("[") + text.count("{") > Limit.NESTING.maximum:
         without_escapes = text.replace("\\\\", "").replace('\\"', "")
         brackets = np.frombuffer(_NOT_BRACKETS.sub("", without_escapes).encode(), np.int8)
         depth_changes = (brackets & 2) - 1  # Bit 1 is set in "[" and "{", but not in "]" and "}".

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 from typing import Any
 
 import numpy as np
@@ -64,3 +65,9 @@ def _scramble(index: Any, length: int, key: int) -> Any:
         mixed = (mixed ^ mixed >> 31) * ODD_FACTORS[2] & _MASK_64
         left, right = right, left ^ mixed >> (64 - half_bits)
     return left << half_bits | right
+
+
+def file_stem(name: str) -> str:
+    """Returns a name that is safe as one part of a path. Different names give different stems."""
+    safe = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[-80:]
+    return name if safe == name else f"{safe}-{digest(name):016x}"

@@ -121,7 +121,7 @@ def wait_for(is_done: Callable[[float], object], threads: Callable[[], Iterable[
     while not is_done(_TICK_SECONDS):
         stop_if_asked()
         waited += _TICK_SECONDS
-        limit = Limit.READ_SECONDS.most
+        limit = Limit.READ_SECONDS.maximum
         if waited >= limit:
             for thread in threads():
                 if name := thread.stalled(limit):

@@ -54,7 +54,7 @@ def test_its_other_losses_are_means_over_labels_too(tmp_path, recipe, option, pe
 
 
 def test_it_evaluates_counts_tokens_and_resumes(tmp_path, recipe):
-    recipe["sources"][0]["holdout"] = 5
+    recipe["sources"][0] |= {"holdout": 5, "holdout_groups": False}
     arguments = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
     arguments |= {"save_strategy": "steps", "save_steps": 2}
     whole = run_trainer(recipe, tmp_path / "a", arguments, sft_trainer)

@@ -46,12 +46,6 @@ def test_a_pickled_filler_is_still_one():
     assert (again.is_filler, again.samples, again) == (True, (), {"samples": [1], "lens": [3]})
 
 
-def test_a_batch_that_the_first_release_pickled_keeps_its_entries():
-    batch = Batch.__new__(Batch)
-    batch.__setstate__({"_entries": {"lens": [3]}, "samples": (), "is_filler": True, "_origin": None})
-    assert (batch, batch.is_filler) == ({"lens": [3]}, True)
-
-
 def by_lightning(batch):
     plugins = pytest.importorskip("lightning.pytorch.plugins")
     return plugins.HalfPrecision("bf16-true").convert_input(batch)

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from dali_mm import Error, Loader, Recipe, RecipeError
+from dali_mm.sources.open import resolve
 from tests.support.batches import load
 from tests.support.files import write_scene
 
@@ -76,8 +77,9 @@ def test_paths_start_at_the_recipes_folder(tmp_path, scene, dump, encoding):
         "views": {"size": 28, "count": 2},
         "sources": [{"kind": "scenes", "path": "scene"}],
     }
-    (tmp_path / "recipe.yaml").write_text(dump(recipe), encoding, newline="\r\n")
-    (batch,), _ = load(tmp_path / "recipe.yaml")
+    path = tmp_path / ("recipe.json" if "\t" in dump(recipe) else "recipe.yaml")
+    path.write_text(dump(recipe), encoding, newline="\r\n")
+    (batch,), _ = load(path)
     assert batch.samples[0].source == "scene"
 
 
@@ -119,4 +121,18 @@ def test_a_slip_in_a_source_is_named_once_and_in_the_recipes_words(source, messa
 @pytest.mark.parametrize(("colour", "warnings"), [({"grey": 1.0}, 1), (None, 0)])
 def test_jitter_that_a_format_has_no_views_for_is_warned_of(caplog, colour, warnings):
     Loader({"format": "tokens", "colour": colour, "sources": [{"kind": "dummy"}]}, device="cpu").close()
-    assert caplog.messages == ["colour: format 'tokens' has no use for it, so it is ignored"] * warnings
+    assert caplog.messages == ["colour: format 'tokens' has no use for it, so it is ignored."] * warnings
+
+
+def test_a_size_names_its_width_and_height(scene):
+    def parsed(images, views, intrinsics):
+        source = scene | {"intrinsics_size": intrinsics}
+        recipe = resolve(
+            Recipe.load({"images": {"size": images}, "views": {"sizes": [views]}, "sources": [source]})
+        )
+        return recipe.images, recipe.views, recipe.source_options
+
+    named = {"height": 28, "width": 56}
+    assert parsed(named, named, named) == parsed([28, 56], [56, 28], [56, 28])
+    with pytest.raises(RecipeError, match=r"images\.size: must have the keys width and height"):
+        parsed({"w": 56, "h": 28}, named, named)

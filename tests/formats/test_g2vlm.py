@@ -7,9 +7,9 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from dali_mm.core.segments import TextSegment
 from dali_mm.errors import DataError, RecipeError
+from dali_mm.formats.common.pictures import picture_size
+from dali_mm.formats.common.sequence import Grid, GridSegment, UnusedPosition, place_segments, rope_positions
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.pictures import picture_size
-from dali_mm.packer.sequence import Grid, GridSegment, UnusedPosition, place_segments, rope_positions
 from dali_mm.recipe.sections import ImageOptions
 from tests.support.batches import HEAD, IMAGE, TAIL, load, once, spelt, texts
 from tests.support.files import llava, photo, write_mix, write_rows, write_scene

@@ -124,7 +124,7 @@ def test_the_inference_processor_names_the_prompt_that_fails(tmp_path, recipe, c
         with pytest.raises(DataError, match=r"^prompt 0: a prompt must be a text"):
             process(None)
         assert len(process("Say <|im_end|>").samples) == 1
-    assert "prompt 0: The row's text spells the control token" in caplog.text
+    assert "row 0: The row's text spells the control token" in caplog.text
     with pytest.raises(RecipeError, match="on the left"):
         InferenceProcessor(recipe, padding_side="right")
 

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from dali_mm import InferenceProcessor
-from dali_mm.formats.padded.patterns import kept_frames
+from dali_mm.formats.common.video_frames import spread
 from tests.support.batches import load
 from tests.support.files import golden_cases, golden_file
 from tests.support.markup import markup_recipe, numbers_shown
@@ -106,4 +106,5 @@ def test_batches(tmp_path, renderer, case):
 
 @pytest.mark.parametrize("case", golden_cases("markup.json", "subsample_cases"))
 def test_subsampling(case):
-    assert kept_frames(case["n"], case["cap"]) == case["expect"]
+    count = min(case["n"], case["cap"] or case["n"])
+    assert spread(range(case["n"]), count, ends_on_last=True) == case["expect"]

@@ -31,7 +31,9 @@ def folder(tmp_path):
 
 
 def family(name):
-    return {"name": "transformers", "family": name, "tokens_per_second": 2}
+    return {"name": "transformers", "family": name} | (
+        {"tokens_per_second": 2} if name == "qwen2_5_vl" else {}
+    )
 
 
 def answers(folder, rows, name="qwen2_5_vl", source=None, **settings):

@@ -8,7 +8,7 @@ from torchvision.transforms import functional
 from transformers import AutoTokenizer
 
 from dali_mm import Loader, RecipeError
-from dali_mm.formats.nanovlm.tiles import budget_size, tiled_size
+from dali_mm.formats.common.pictures import budget_size, tiled_size
 from dali_mm.geometry.camera import Size
 from tests.support.batches import assert_identical, assert_resumes, ids, load, once
 from tests.support.files import golden_cases, llava, photo, write_rows

@@ -34,10 +34,10 @@ def test_a_planted_fault_is_named_with_the_keys_that_mend_it(scene, tmp_path, fa
     verdict = diagnose(scene_of(tmp_path / "planted", source))
     assert (verdict.kind, verdict.faults) == ("fault", tuple(faults))
     size = scene.frames[0].depth.size
-    assert verdict.mend == {key: value for fault in faults for key, value in MENDS[fault](size).items()}
-    mended = diagnose(scene_of(tmp_path / "planted", source | verdict.mend))
+    assert verdict.correction == {key: value for fault in faults for key, value in MENDS[fault](size).items()}
+    mended = diagnose(scene_of(tmp_path / "planted", source | verdict.correction))
     assert mended.kind == "consistent"
-    assert mended.fit.error == pytest.approx(verdict.mended.error, abs=2e-4)
+    assert mended.fit.error == pytest.approx(verdict.corrected.error, abs=2e-4)
 
 
 @pytest.mark.parametrize("scale", [1000, 1.7])
@@ -46,7 +46,7 @@ def test_poses_in_another_unit_are_not_blamed_on_depth(scene, tmp_path, scale):
         list(scene.frames), tmp_path / "planted", pose=lambda p: np.vstack([p[:3] * (1, 1, 1, scale), p[3]])
     )
     verdict = diagnose(scene_of(tmp_path / "planted", source))
-    assert verdict.mend == {"pose_scale": pytest.approx(scale, rel=0.02)}
+    assert verdict.correction == {"pose_scale": pytest.approx(scale, rel=0.02)}
     assert list(verdict.other_mends[-1]) == ["depth_scale"]
 
 
@@ -60,7 +60,7 @@ def test_the_mend_is_relative_to_each_layouts_own_convention(tmp_path, layout):
         if usual.pose_direction == "world_to_camera"
         else "world_to_camera"
     }
-    assert diagnose(scene_of(tmp_path, wrong)).mend == {"pose_direction": usual.pose_direction}
+    assert diagnose(scene_of(tmp_path, wrong)).correction == {"pose_direction": usual.pose_direction}
 
 
 def test_it_says_when_the_views_cannot_tell(tmp_path):
@@ -108,4 +108,4 @@ def test_a_wrong_focal_length_is_not_blamed_on_a_unit(tmp_path):
 
 def test_float_depth_in_another_unit(shared):
     verdict = diagnose(scene_of(shared / "scenes/tartanair_v2", {"depth_scale": 0.2}))
-    assert (verdict.faults, verdict.mend) == (("depth unit",), {"depth_scale": 1})
+    assert (verdict.faults, verdict.correction) == (("depth unit",), {"depth_scale": 1})

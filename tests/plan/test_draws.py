@@ -7,9 +7,9 @@ import pytest
 from dali_mm.core.position import Position
 from dali_mm.core.render import Adjust
 from dali_mm.geometry.poses import pose_distances, rank_by_pose
-from dali_mm.plan.colour import draw_jitter
-from dali_mm.plan.framer import Framer
-from dali_mm.plan.frames import choose_frames
+from dali_mm.plan.views.colour import draw_jitter
+from dali_mm.plan.views.frame_choice import choose_frames
+from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.views import ColourOptions, ViewOptions
 from tests.support.plans import planner, recon
 

@@ -8,9 +8,9 @@ from dali_mm.geometry.camera import Camera, Size, as_pose, pose_matrix
 from dali_mm.geometry.poses import pose_distances
 from dali_mm.geometry.turns import QuarterTurn, turn_camera, turn_pose
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.plan.frames import strata, window
-from dali_mm.plan.framing import frame_pi3, frame_vggt
-from dali_mm.plan.shapes import view_size
+from dali_mm.plan.views.crops import frame_pi3, frame_vggt
+from dali_mm.plan.views.frame_choice import strata, window
+from dali_mm.plan.views.shapes import view_size
 from tests.support.files import golden_cases
 
 pytestmark = pytest.mark.golden

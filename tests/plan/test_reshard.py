@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from dali_mm import Loader
 from dali_mm.core.position import Position
-from dali_mm.plan.reshard import reshard
-from dali_mm.sources.conversations import Conversations
+from dali_mm.plan.checkpoint.reshard import reshard
+from dali_mm.sources.conversations.source import Conversations
 from tests.support.batches import once
 from tests.support.files import llava, write_rows
 from tests.support.plans import MIXES, planner, text
@@ -76,7 +76,7 @@ def test_planning_does_not_grow_with_the_world_size():
         read, sources = [], {}
         for name, (source, keys) in MIXES["all three"].items():
             counted = type(source)(lambda rng, make=source.make: read.append(0) or make(rng), len(source))
-            counted.sample_without_scene, sources[name] = source.sample_without_scene, (counted, keys)
+            counted.holds_scenes, sources[name] = source.holds_scenes, (counted, keys)
         steps = list(islice(planner(sources, rank, world_size).steps(Position.start(3)), 60))
         return len(read), {item.id for step in steps for item in step.items}
 

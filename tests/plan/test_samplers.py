@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dali_mm.core.scene import Covisibility
-from dali_mm.plan.walk import choose_overlapping
+from dali_mm.plan.views.walk import choose_overlapping
 from dali_mm.recipe.views import ViewOptions
 from tests.plan.test_draws import draw
 

@@ -7,18 +7,21 @@ import pytest
 
 from dali_mm import Recipe, RecipeError
 from dali_mm.formats.registry import open_format
-from dali_mm.plan.shapes import Shapes
+from dali_mm.plan.views.shapes import Shapes
+from dali_mm.sources.open import resolve
 from dali_mm.text.tokenizer import ByteTokenizer
 
 
 def shapes(format_, room, is_fixed=False, **views):
-    recipe = Recipe.load(
-        {
-            "tokenizer": "bytes",
-            "format": format_,
-            "views": views,
-            "sources": [{"kind": "scenes", "path": "."}],
-        }
+    recipe = resolve(
+        Recipe.load(
+            {
+                "tokenizer": "bytes",
+                "format": format_,
+                "views": views,
+                "sources": [{"kind": "scenes", "path": "."}],
+            }
+        )
     )
     return Shapes(recipe.views, open_format(recipe, ByteTokenizer()), room, 0, is_fixed=is_fixed)
 

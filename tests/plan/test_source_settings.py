@@ -149,7 +149,7 @@ def test_scenes_are_drawn_by_their_frames_and_never_share_an_id(scenes):
 
 def test_ranks_share_each_weighted_pass_and_counts_are_cached():
     class Counted(Rows):
-        sample_without_scene, reads = Sample(()), 0
+        holds_scenes, reads = Sample(()), 0
 
         def sample(self, row):
             self.reads += 1

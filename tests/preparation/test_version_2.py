@@ -11,7 +11,7 @@ from PIL import Image
 from dali_mm import DataError, Loader, RecipeError
 from dali_mm.preparation.prepare import Preparation
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 from dali_mm.sources.prepared.index import index_crc
 from dali_mm.sources.prepared.manifest import Manifest
 from dali_mm.sources.scenes.layouts import LAYOUTS
@@ -32,7 +32,7 @@ def prepare(folder, recipe, **options):
 
 
 def scene_of(recipe):
-    return open_sources(Recipe.load(recipe))["data"].sample(0).geometry
+    return open_sources(resolve(Recipe.load(recipe)))["data"].sample(0).geometry
 
 
 @pytest.mark.parametrize("depth", ["keep", "tiff"])

@@ -16,6 +16,7 @@ from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import read_jobs, render_and_wait
+from dali_mm.sources.open import resolve
 from tests.support.files import photo
 
 TILES = Patches(16, 1, 1)
@@ -32,7 +33,7 @@ def image_ref(picture):
 
 
 def rendered(name, renders):
-    recipe = Recipe.load({"format": "views", "sources": [{"kind": "scenes", "path": "unused"}]})
+    recipe = resolve(Recipe.load({"format": "views", "sources": [{"kind": "scenes", "path": "unused"}]}))
     with ThreadPoolExecutor(1) as workers:
         is_host = name == "host"
         renderer = (

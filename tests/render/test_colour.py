@@ -56,7 +56,7 @@ def test_jitter_in_every_order_is_torchvisions(tmp_path, renderer, monkeypatch):
         ]
         jitters.append((*steps, *[(Adjust.GREY, 0.0)] * (index % 8 == 0)))
     draws = iter(jitters)
-    monkeypatch.setattr("dali_mm.plan.views.draw_jitter", lambda *_, **__: next(draws))
+    monkeypatch.setattr("dali_mm.plan.views.sample.draw_jitter", lambda *_, **__: next(draws))
     image, views = photo((160, 120)), {"size": 56, "count": len(jitters)}
     scene = write_scene(tmp_path, size=image.size, colour=image)
     (plain,), _ = load(once("scenes", scene, views=views), **renderer)
@@ -111,7 +111,7 @@ def test_the_renderers_agree(tmp_path, renderer):
 def test_blur_and_gamma_are_torchvisions(tmp_path, renderer, monkeypatch, sigma, gamma):
     jitter = (*[(Adjust.BLUR, sigma)] * bool(sigma), (Adjust.GAMMA, gamma), (Adjust.CONTRAST, 1.2))
     draws = iter([jitter, ()])
-    monkeypatch.setattr("dali_mm.plan.views.draw_jitter", lambda *_, **__: next(draws))
+    monkeypatch.setattr("dali_mm.plan.views.sample.draw_jitter", lambda *_, **__: next(draws))
     image = photo((160, 120))
     scene, colour = write_scene(tmp_path, size=image.size, colour=image), {"shared": 0, "gamma": 2, "blur": 1}
     (batch,), _ = load(once("scenes", scene, colour=colour), **renderer)

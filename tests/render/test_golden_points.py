@@ -15,6 +15,7 @@ from dali_mm.recipe.sections import OutputOptions
 from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import Job
+from dali_mm.sources.open import resolve
 from tests.support.batches import once
 from tests.support.files import golden_cases
 
@@ -47,7 +48,7 @@ def test_unproject(case, renderer):
         maker = (
             HostRenderer(OutputOptions(), 1, workers, 1)
             if renderer["render"] == "host"
-            else OperatorRenderer(Recipe.load(once("scenes", ".")), 1, gpu)
+            else OperatorRenderer(resolve(Recipe.load(once("scenes", "."))), 1, gpu)
         )
         views = maker.render(jobs)[0]
     own = (np.arange(depths.size), *np.indices(depths.shape).reshape(2, -1))

@@ -13,7 +13,7 @@ from torchvision.transforms import functional
 
 from dali_mm import build_pipeline
 from dali_mm.core.render import Adjust
-from dali_mm.plan.colour import draw_jitter
+from dali_mm.plan.views.colour import draw_jitter
 from dali_mm.recipe.views import ColourOptions
 from tests.support.batches import load, once, view_levels
 from tests.support.files import photo, write_scene

@@ -7,7 +7,7 @@ import torch
 
 from dali_mm import DataError, Loader
 from dali_mm.runtime.counting import counter, task
-from dali_mm.sources.conversations import Conversations
+from dali_mm.sources.conversations.source import Conversations
 from tests.support.batches import ids, load, once
 from tests.support.files import llava, photo, write_mix, write_rows, write_scene
 

@@ -13,7 +13,9 @@ import pytest
 from dali_mm import Loader, RecipeError
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.placement import Placement
+from dali_mm.runtime.resuming import resume, save
 from dali_mm.runtime.schedule import Schedule
+from dali_mm.sources.open import resolve
 from tests.support.batches import assert_identical, ids
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 
@@ -34,14 +36,16 @@ def plan(recipe, states=None, steps=None, world_size=1, strict=False):
     """The samples that all ranks take in that many steps, in step order, with the states and the changes."""
     taken, after, changes = [], [], []
     for rank in range(world_size):
-        schedule = Schedule(Recipe.load(recipe), Placement.resolve("cpu", "host", rank, world_size, 1))
+        schedule = Schedule(
+            resolve(Recipe.load(recipe)), Placement.resolve("cpu", "host", rank, world_size, 1)
+        )
         position = schedule.start
         if states:
-            position, changes = schedule.load(states, strict)
+            position, changes = resume(schedule, states, strict)
         for step in islice(schedule.steps(position), steps):
             taken += [(step.number, item.id[:3]) for item in step.items]
             position = step.after
-        after.append(json.loads(json.dumps(schedule.save(position))))
+        after.append(json.loads(json.dumps(save(schedule, position))))
     return [id_ for _, id_ in sorted(taken, key=lambda pair: pair[0])], after, changes
 
 

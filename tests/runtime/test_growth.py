@@ -8,7 +8,8 @@ import pytest
 
 from dali_mm import Recipe
 from dali_mm.inspection.opening import opened
-from dali_mm.sources import open_sources
+from dali_mm.runtime.resuming import resume, save
+from dali_mm.sources.open import open_sources, resolve
 from dali_mm.sources.scenes import listing_cache
 from dali_mm.storage.mapping import mapped_bytes
 from dali_mm.text.tokenizer import ByteTokenizer
@@ -32,7 +33,7 @@ def test_four_times_the_sources_take_four_times_the_work(tmp_path):
             1,
         )
         *_, last = schedule.steps(schedule.start)
-        schedule.load(schedule.save(last.after))
+        resume(schedule, save(schedule, last.after))
 
     for number in range(400):
         write_rows(tmp_path / f"{number}.jsonl", [llava("?", str(number))] * 2)
@@ -65,7 +66,7 @@ def test_a_long_scene_is_listed_once_unless_its_files_change(tmp_path, monkeypat
     good_pose, _ = (scene / "pose/5.txt").read_text(), (scene / "pose/5.txt").write_text("-inf " * 16)
 
     def sample():
-        return open_sources(Recipe.load(once("scenes", scene)))["data"].sample(0)
+        return open_sources(resolve(Recipe.load(once("scenes", scene))))["data"].sample(0)
 
     def contents():
         found = sample()

@@ -16,7 +16,7 @@ import torch
 from dali_mm import DataError, Loader, RecipeError, register_transform
 from dali_mm.runtime import helper, supply
 from dali_mm.runtime.counting import counter
-from dali_mm.sources.conversations import Conversations
+from dali_mm.sources.conversations.source import Conversations
 from dali_mm.util import forks
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows

@@ -15,8 +15,8 @@ from PIL import Image
 from dali_mm import Loader
 from dali_mm.render import jobs
 from dali_mm.runtime import reading
-from dali_mm.sources.conversations import Conversations
-from dali_mm.sources.rows import spilling
+from dali_mm.sources.conversations.source import Conversations
+from dali_mm.sources.rows import parquet_file as spilling
 from dali_mm.sources.rows.tar_file import TarFile
 from tests.support.batches import assert_identical, ids, load, once
 from tests.support.files import llava, photo, write_rows, write_scene

@@ -90,5 +90,5 @@ def test_faces_are_sized_once_and_bad_ones_are_counted(tmp_path, monkeypatch, se
         {"missing_file": 1, "bad_row": 1},
     )
     assert load(token_recipe(tmp_path, IMAGE, {"min_side": None}, "vggface"))[1]["samples"] == 2
-    monkeypatch.setattr("dali_mm.sources.attributes.vggface.Faces._scan", None)
+    monkeypatch.setattr("dali_mm.sources.tokens.vggface.Faces._scan", None)
     assert load(recipe)[1]["samples"] == 1

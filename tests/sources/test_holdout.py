@@ -7,8 +7,8 @@ import pytest
 
 from dali_mm import Loader, Recipe, RecipeError
 from dali_mm.preparation.prepare import Preparation
-from dali_mm.sources import for_evaluation, open_sources
-from dali_mm.sources.places import place_of
+from dali_mm.sources.open import open_sources, resolve
+from dali_mm.sources.selection.places import place_of
 from tests.sources.test_tars import captions, write_tar
 from tests.support.batches import frame_numbers, ids, load, once
 from tests.support.damage import as_bytes
@@ -19,7 +19,7 @@ from tests.support.raw_datasets import arkitscenes
 
 def sides(recipe):
     """The rows of each source in training, and those in evaluation."""
-    recipes = Recipe.load(recipe), for_evaluation(Recipe.load(recipe))
+    recipes = resolve(Recipe.load(recipe)), resolve(Recipe.load(recipe)).for_evaluation()
     return [
         {name: [*map(source.row_at, range(len(source)))] for name, source in open_sources(one).items()}
         for one in recipes
@@ -226,7 +226,9 @@ def test_the_splits_of_7scenes_are_followed(tmp_path):
     (tmp_path / "chess/TestSplit.txt").write_text("sequence2\n")
     for split, names in [("train", ["chess/seq-01", "chess/seq-03"]), ("test", ["chess/seq-02"])]:
         assert (
-            open_sources(Recipe.load(once("scenes", tmp_path, {"split": split})))["data"].scene_names()
+            open_sources(resolve(Recipe.load(once("scenes", tmp_path, {"split": split}))))[
+                "data"
+            ].scene_names()
             == names
         )
     assert_needs_a_split(once("scenes", tmp_path))

@@ -8,7 +8,7 @@ from PIL import Image
 
 from dali_mm import DataError, RecipeError
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.scenes.colmap_model import read_cameras
+from dali_mm.sources.scenes.files.colmap_model import read_cameras
 from tests.support.batches import assert_identical, frame_numbers, load, once
 from tests.support.files import padded
 from tests.support.layouts import WRITERS, put, shots, whole
@@ -240,7 +240,7 @@ def test_a_scene_that_lost_its_poses_does_not_vanish_silently(tmp_path, caplog):
     put(tmp_path / "notes/todo.txt", "-")
     read_scene(tmp_path)
     assert caplog.messages == [
-        f"1 folders with images fit no layout and are left out, such as {tmp_path / 'b'}"
+        f"source 'data': Folders with images that fit no layout are left out, such as {tmp_path / 'b'}"
     ]
 
 

@@ -10,8 +10,8 @@ from PIL import Image, ImageColor
 from dali_mm import DataError
 from dali_mm.media.annotations import draw_marks
 from dali_mm.preparation.prepare import Preparation
-from dali_mm.sources.annotations import annotations_by_frame
-from dali_mm.sources.fields import field
+from dali_mm.sources.rows.fields import field
+from dali_mm.sources.scene_qa.marks import annotations_by_frame
 from tests.support.batches import assert_identical, load, once, picture_levels
 from tests.support.files import llava, qa_row, save_recipe, write_rows, write_scene
 

@@ -334,7 +334,9 @@ def test_inference_finds_media_beside_the_rows_and_shrinks_as_training_does(medi
 )
 def test_a_processor_that_would_not_be_reproduced_is_refused(media, change):
     processor = transformers.CLIPImageProcessorPil().to_dict() | change
-    with pytest.raises(RecipeError, match=f"format.processor: .*{next(iter(change))}: input should be"):
+    with pytest.raises(
+        RecipeError, match=f"format.processor: .*{next(iter(change))}: (input should|must) be"
+    ):
         only_batch(["text"], media, {"size": None, "processor": processor})
 
 

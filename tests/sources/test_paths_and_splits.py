@@ -165,12 +165,13 @@ def test_pictures_of_a_split_are_found_from_the_datasets_folder(tmp_path):
     assert questions(tmp_path, split="train") == ["a"]
 
 
-def test_scannets_list_files_give_its_splits(tmp_path, caplog):
+def test_scannets_list_files_give_its_splits(tmp_path):
     write_scenes(tmp_path / "scans", "scene0000_00", "scene0000_01", "scene0011_00")
     (tmp_path / "scannetv2_train.txt").write_text("scene0000_00\r\nscene0000_01\r\nscene0001_00\r\n")
     (tmp_path / "scannetv2_val.txt").write_text("\ufeffscene0011_00\n\n")
     assert scene_names(tmp_path / "scans", split="train") == ["scene0000_00", "scene0000_01"]
-    assert "1 of its 3 entries match no scene of the source, such as 'scene0001_00'" in caplog.text
+    (notice,) = load(once("scenes", tmp_path / "scans", {"split": "train"}))[1]["notices"]
+    assert "1 of its 3 entries match no scene of the source, such as 'scene0001_00'" in notice["message"]
     assert scene_names(tmp_path, split="validation") == ["scans/scene0011_00"]
     with pytest.raises(RecipeError, match="have no split 'test'"):
         scene_names(tmp_path, split="test")
@@ -202,7 +203,7 @@ def test_scenes_are_chosen_by_names_patterns_and_list_files(tmp_path):
 
 
 def test_questions_are_chosen_by_their_scenes(tmp_path, monkeypatch):
-    monkeypatch.setattr("dali_mm.sources.scene_choice._CACHED_FROM_ROWS", 1)
+    monkeypatch.setattr("dali_mm.sources.selection.scene_choice._CACHED_FROM_ROWS", 1)
     write_scenes(tmp_path, "a", "b")
     rows = [qa_row(tmp_path / name, [0, 1], question=f"[{row}]") for row, name in enumerate("abba")]
     recipe = once("scene_qa", write_rows(tmp_path / "qa.jsonl", rows), {"scenes": "b"}, shuffle=False)

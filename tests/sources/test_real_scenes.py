@@ -10,7 +10,7 @@ from dali_mm import Recipe
 from dali_mm.geometry.camera import pose_matrix
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth import read_depth
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 from tests.support.batches import once
 from tests.support.layouts import REAL_SOURCES
 from tests.support.truth import read_scene
@@ -23,7 +23,7 @@ def opened(shared, name):
     recipe = once("scenes", shared / "scenes" / name, REAL_SOURCES[name] | {"depth_far": 0})
     if name == "7scenes":  # The facts are those of the depth sensor, and another camera is taken as it is.
         recipe["sources"][0]["intrinsics"] = [585 + 1e-6, 585, 320, 240]
-    frames = list(open_sources(Recipe.load(recipe))["data"].sample(0).geometry.frames)
+    frames = list(open_sources(resolve(Recipe.load(recipe)))["data"].sample(0).geometry.frames)
     facts = json.loads((shared / "facts.json").read_text())[f"scenes/{name}"]
     assert len(frames) == facts["frames"]
     assert {frame.colour.size for frame in frames} == {tuple(facts["colour_wh"])}

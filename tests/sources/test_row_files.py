@@ -15,7 +15,7 @@ from tests.support.samples import chat, topics
 
 def test_two_stray_quotes_are_refused_with_the_line_of_the_first():
     with pytest.raises(
-        DataError, match=r"two-stray-quotes.json: not valid JSON: a quote .* line 2, column 98 "
+        DataError, match=r"two-stray-quotes.json: not valid JSON.*: Expecting .* line 2 column 98 "
     ):
         Table(ROOT / "tests/fixtures/rows/two-stray-quotes.json")
 
@@ -35,8 +35,7 @@ def test_no_sound_row_is_lost_silently(tmp_path, monkeypatch, chunk, indent, as_
     except DataError as error:
         read = str(error)
     if isinstance(read, str):
-        assert damage.count('"') == 1
-        assert f"line {text[: text.index('DAMAGE')].count(chr(10)) + 1}, " in read
+        assert f"line {text[: text.index('DAMAGE')].count(chr(10)) + 1} column" in read
     else:
         assert len(read) == 6
         assert [number for number, row in enumerate(read) if isinstance(row, str)] == list(damaged)

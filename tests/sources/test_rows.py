@@ -77,8 +77,8 @@ def test_a_damaged_line_costs_only_itself(tmp_path, bad, index):
         ("rows.jsonl", b"", "no rows"),
         ("rows.json", b"[ ]", "no rows"),
         ("rows.json", json.dumps(ROWS).encode()[:-9], "cut short"),
-        ("rows.json", json.dumps(ROWS).encode() * 2, "brackets do not match"),
-        ("rows.jsonl", LINES[0].encode("utf-16"), "UTF-16"),
+        ("rows.json", json.dumps(ROWS).encode() * 2, "not valid JSON"),
+        ("rows.jsonl", LINES[0].encode("utf-16")[:-1], "not UTF-8 text"),
         ("rows.parquet", b"PAR1 and no more", "not a readable Parquet"),
     ],
 )
@@ -139,3 +139,9 @@ def test_a_damaged_parquet_footer_raises_only_our_own_error(tmp_path):
         except DataError:
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize("text", ["\r\n".join(LINES), json.dumps(ROWS, indent=2)])
+def test_rows_that_windows_saved_as_utf_16(tmp_path, text):
+    (tmp_path / "rows.json").write_bytes(text.encode("utf-16"))
+    assert rows_of(tmp_path / "rows.json") == ROWS

@@ -13,7 +13,7 @@ from dali_mm.inspection.alignment import misalignment
 from dali_mm.inspection.check import check_sources
 from dali_mm.media.depth import whole_depth
 from dali_mm.preparation.prepare import Preparation
-from dali_mm.sources.scenes.colmap_model import read_cameras
+from dali_mm.sources.scenes.files.colmap_model import read_cameras
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import photo, save_recipe, write_scene
 from tests.support.layouts import REAL_SOURCES, WRITERS, plain_folder

@@ -14,6 +14,7 @@ from dali_mm.core.scene import Frame, Scene, Views
 from dali_mm.formats.registry import open_format
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.plan.planner import Planner
+from dali_mm.sources.open import resolve
 from dali_mm.text.tokenizer import ByteTokenizer
 
 CAMERA = Camera(577.0, 577.0, 319.5, 239.5, Size(640, 480))
@@ -75,7 +76,7 @@ def text(least, most, rows=1_000_000):
 
 def recon(rows=1500):
     source = Rows(lambda rng: Sample((Turn(None, ("task", Scene((FRAME,) * 40))),)), rows)
-    source.sample_without_scene = Sample((Turn(None, ("task",)),))
+    source.holds_scenes = Sample((Turn(None, ("task",)),))
     return source
 
 
@@ -97,8 +98,8 @@ def planner(sources, rank=0, world_size=1, **settings):
     entries = [
         {"name": name, "kind": "conversations", "path": ".", **keys} for name, (_, keys) in sources.items()
     ]
-    recipe = Recipe.load(
-        {"tokenizer": "bytes", "images": {"size": [768, 768]}, "sources": entries} | settings
+    recipe = resolve(
+        Recipe.load({"tokenizer": "bytes", "images": {"size": [768, 768]}, "sources": entries} | settings)
     )
     rows = {name: source for name, (source, _) in sources.items()}
     return Planner(recipe, rows, open_format(recipe, ByteTokenizer()), rank, world_size)

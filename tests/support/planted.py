@@ -6,7 +6,7 @@ from dali_mm import Recipe
 from dali_mm.geometry.camera import pose_matrix
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth import read_depth
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 from tests.support.batches import once
 from tests.support.layouts import FLIP_YZ, put
 
@@ -20,7 +20,7 @@ MENDS = {
 
 
 def scene_of(path, source=None):
-    return open_sources(Recipe.load(once("scenes", path, source)))["data"].sample(0).geometry
+    return open_sources(resolve(Recipe.load(once("scenes", path, source))))["data"].sample(0).geometry
 
 
 def plant(frames, folder, *faults, pose=lambda matrix: matrix):

@@ -7,7 +7,7 @@ import numpy as np
 
 from dali_mm.media.depth import whole_depth, whole_sky
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 from tests.support.layouts import put
 
 FOLDERS = "rgb/{:06}.png depth/{:06}.npy cam/{:06}.npz"
@@ -156,7 +156,7 @@ def save_wai(scene, dataset, shots, modalities, order=None, **top):
 def open_scenes(path, **keys):
     """Returns the source that a recipe makes of the scenes at ``path``."""
     recipe = Recipe.model_validate({"format": "views", "sources": [{"kind": "scenes", "path": path} | keys]})
-    (source,) = open_sources(recipe).values()
+    (source,) = open_sources(resolve(recipe)).values()
     return source
 
 

@@ -35,6 +35,16 @@ def _qwen(family, **format_):
     return {"format": format_, "packing": {"max_tokens": 500}, "sources": [_CHAT, _CLIPS]}
 
 
+COLOUR_KEYS = (
+    "cond_img",
+    "packed_dino_image_tensor_list",
+    "images",
+    "img",
+    "packed_vit_images",
+    "pixel_values",
+    "pixel_values_videos",
+    "video",
+)
 CASES = {
     "g2vlm": {"packing": {"max_tokens": 700}, "views": _VIEWS, "sources": [_SCANS, _QUESTIONS, _CHAT]},
     "g2vlm-dense": {
@@ -166,10 +176,15 @@ def _question(row):
     }
 
 
-def described(value, folder):
-    """As plain data. Whole numbers are kept by a digest; floats, which CPUs round differently, by means."""
+def described(value, folder, is_colour=False):
+    """As plain data. Whole numbers are kept by a digest; floats, which CPUs round differently, by means.
+
+    Colour keeps only its shape. Other tests hold it to Pillow and the processors, and not to its own past.
+    """
     if torch.is_tensor(value):
         kind = f"{value.dtype} {list(value.shape)}"
+        if is_colour:
+            return kind
         if not value.is_floating_point():
             return f"{kind} {hashlib.sha256(value.contiguous().numpy().tobytes()).hexdigest()[:16]}"
         values = value.double().nan_to_num(neginf=-1).flatten()
@@ -177,9 +192,9 @@ def described(value, folder):
         means = [values.mean(), values.abs().mean(), (values * ramp).mean(), values.diff().abs().nanmean()]
         return [kind, *(round(mean.nan_to_num().item(), 6) for mean in means)]
     if hasattr(value, "items"):
-        return {key: described(entry, folder) for key, entry in value.items()}
+        return {key: described(entry, folder, key in COLOUR_KEYS) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [described(entry, folder) for entry in value]
+        return [described(entry, folder, is_colour) for entry in value]
     return value.replace(f"{folder}/", "") if isinstance(value, str) else value
 
 

@@ -153,7 +153,10 @@ def test_what_cannot_be_written_is_unsupported_by_name_and_a_spelt_token_is_repo
     assert (stats["samples"], stats["skipped"]) == (1, {"unsupported": 3})
     for name, problem in zip(FEATURES, stats["problems"], strict=True):
         assert f"the row has {name}, which" in problem
-    assert topics(stats) == ["spelt-out control token"]
+    assert topics(stats) == [
+        "spelt-out control token",
+        *["sample without labels"] * (format_ == "only words"),
+    ]
 
 
 @pytest.mark.parametrize(

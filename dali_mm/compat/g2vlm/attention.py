@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dali_mm.formats.g2vlm.masks import dense_mask
+from dali_mm.formats.g2vlm.entries import dense_mask
 
 
 def with_dense_masks(pack: dict[str, Any]) -> dict[str, Any]:

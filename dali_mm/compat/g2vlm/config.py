@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, model_validator
 from typing_extensions import Self
 
-from dali_mm.compat.g2vlm.groups import DATASET_REGISTRY
+from dali_mm.compat.g2vlm.groups import DATASET_REGISTRY, GroupEntry
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import Options, unknown
 from dali_mm.recipe.sections import Count, ImageOptions
+from dali_mm.recipe.sources import SourceEntry
 
 DATASET_INFO: dict[str, dict[str, dict[str, Any]]] = {kind: {} for kind in DATASET_REGISTRY}
 """The paths of each dataset. The training script fills in ``DATASET_INFO[kind][name]``."""
@@ -94,14 +95,14 @@ class GroupConfig(Options):
             raise ValueError("dataset_names and num_used_data must be equally long")
         return self
 
-    def source(self, kind: str) -> dict[str, Any]:
+    def source(self, kind: str) -> SourceEntry:
         """Returns the entry of a recipe's ``sources`` for this group."""
         transform = self.vit_image_transform_args
         images = None
         if transform:
             size = (transform.image_size_h, transform.image_size_w)
             images = {"size": size, "max_pixels": transform.max_pixels}
-        return {
+        keys = {
             "name": kind,
             "kind": f"g2vlm {kind}",
             "path": ".",
@@ -115,6 +116,7 @@ class GroupConfig(Options):
             "shuffle_seed": self.shuffle_seed if self.shuffle_lines else None,
             "images": images,
         }
+        return GroupEntry.parse(keys, f"grouped_datasets.{kind}")
 
     def videos(self) -> dict[str, Any]:
         """Returns the recipe's ``videos`` section for this group's ``frame_sampler_args``."""

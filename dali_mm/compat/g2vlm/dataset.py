@@ -12,7 +12,7 @@ from dali_mm.compat.g2vlm.tokens import ScriptTokenizer
 from dali_mm.errors import Error, RecipeError
 from dali_mm.loader import Loader
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.sources import open_sources
+from dali_mm.sources.open import open_sources, resolve
 
 
 class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
@@ -74,7 +74,7 @@ class PackedDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 "sources": [group.source(kind) for kind, group in groups.items()],
             }
         )
-        open_sources(self._recipe)  # This makes a wrong path fail now, and not at the first batch.
+        open_sources(resolve(self._recipe))  # This makes a wrong path fail now, and not at the first batch.
         statuses = data_status if isinstance(data_status, Sequence) else [data_status]
         points = [resume_point(status or {}, groups) for status in statuses]
         self._resume_points = [point for point in points if point]

@@ -14,15 +14,15 @@ from dali_mm.core.sample import Sample, Source
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.sections import ImageOptions
-from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.conversations import Conversations
-from dali_mm.sources.kinds import KINDS, Content, Kind
-from dali_mm.sources.number_files import read_json
-from dali_mm.sources.paths import Paths
+from dali_mm.recipe.sources import Content, SourceOptions
+from dali_mm.sources.conversations.source import Conversations
+from dali_mm.sources.kinds import KINDS, EntryOfItsOwnKind, Kind
 from dali_mm.sources.rows.folders import row_files
 from dali_mm.sources.rows.table import Table
-from dali_mm.sources.scene_qa import SceneQA
+from dali_mm.sources.scene_qa.source import SceneQA
+from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.sources.scenes.source import Scenes
+from dali_mm.sources.selection.paths import Paths
 from dali_mm.storage.locations import Location
 from dali_mm.util.seeds import digest, permute
 
@@ -85,7 +85,7 @@ class Group(Source):
         if not self._parts:
             raise RecipeError(f"{options.name}.num_used_data: every entry is 0, which leaves the group empty")
         self._starts = [0, *accumulate(part.rows for part in self._parts)]
-        self.sample_without_scene = self._parts[0].source.sample_without_scene
+        self.holds_scenes = self._parts[0].source.holds_scenes
         self.blocks = self._starts[-1:]
         self.has_shared_keys = self._parts[0].source.has_shared_keys
         self.contents = digest([(part.source.contents, part.shuffle) for part in self._parts], self._starts)
@@ -165,4 +165,8 @@ def _parquet_files(folder: Path, dataset: _Dataset, paths: Paths) -> list[Locati
     raise DataError(f"{summary}: lists none of the files in {folder}")
 
 
-KINDS.update({f"g2vlm {name}": Kind(GroupOptions, Group, content) for name, content in _CONTENTS.items()})
+class GroupEntry(EntryOfItsOwnKind):
+    """The entry of a recipe's ``sources`` for one group. Its ``kind`` is ``g2vlm`` and the group's name."""
+
+    def own_kind(self) -> Kind:
+        return Kind(GroupOptions, Group, _CONTENTS[self.kind.split()[1]])

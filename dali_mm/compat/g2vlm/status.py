@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dali_mm.compat.g2vlm.config import GroupConfig
 from dali_mm.errors import RecipeError
-from dali_mm.plan.state import SavedState
+from dali_mm.plan.checkpoint.state import SavedState
 
 _MAY_CHANGE = ("packing.attention", "videos.")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from random import Random
 
 from dali_mm.core.segments import Segment, TextSegment
-from dali_mm.packer.sequence import GridSegment, UnusedPosition
+from dali_mm.formats.common.sequence import GridSegment, UnusedPosition
 from dali_mm.recipe.sections import DropoutOptions
 
 

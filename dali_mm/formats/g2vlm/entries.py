@@ -8,8 +8,7 @@ import torch
 
 from dali_mm.core.render import PICTURES, VIEWS
 from dali_mm.core.segments import IGNORED, Segment, TextSegment
-from dali_mm.formats.g2vlm.masks import dense_mask
-from dali_mm.packer.sequence import (
+from dali_mm.formats.common.sequence import (
     GridSegment,
     Placed,
     joined,
@@ -118,3 +117,19 @@ def _grid_arrays(placed: Sequence[Placed], merge: int) -> dict[str, Any]:
     if pictures := [segment.grid for segment, _ in grids if segment.output == PICTURES]:
         arrays["packed_image_grid_thw"] = np.array(pictures, np.int64) * (1, merge, merge)
     return arrays
+
+
+def dense_mask(splits: Sequence[tuple[int, str]], device: torch.device) -> torch.Tensor:
+    """Returns one sample's float32 mask [length, length]: 0 where a query may attend to a key, else -inf.
+
+    Each row is a query. ``splits`` holds the length and mode of each run of tokens. Attention is causal,
+    except that the tokens of a run with the mode ``"full"`` all attend to each other.
+    """
+    length = sum(size for size, _ in splits)
+    mask = torch.full((length, length), -torch.inf, dtype=torch.float32, device=device).triu_(1)
+    start = 0
+    for size, mode in splits:
+        if mode == "full":
+            mask[start : start + size, start : start + size] = 0
+        start += size
+    return mask

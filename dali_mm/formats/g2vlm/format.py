@@ -19,21 +19,27 @@ from dali_mm.core.scene import Views
 from dali_mm.core.segments import IGNORED, Segment, TextSegment, ViewsPlaceholder
 from dali_mm.core.step import Sequences, Shape
 from dali_mm.core.tokenizer import Tokenizer
+from dali_mm.formats.common.dataset_names import G2VLM_NAMES
+from dali_mm.formats.common.pictures import require_one_size
+from dali_mm.formats.common.sequence import Grid, GridSegment
+from dali_mm.formats.common.views import (
+    blank_cameras,
+    blank_views,
+    check_view_size,
+    view_cameras,
+    without_none,
+)
+from dali_mm.formats.common.visuals import ClipRule, Visuals
 from dali_mm.formats.g2vlm.dropout import with_dropout
 from dali_mm.formats.g2vlm.entries import sequence_entries
 from dali_mm.geometry.camera import Floats, Size
-from dali_mm.packer.dataset_names import G2VLM_NAMES
-from dali_mm.packer.pictures import require_one_size
-from dali_mm.packer.sequence import Grid, GridSegment
-from dali_mm.packer.views import blank_cameras, blank_views, check_view_size, view_cameras, without_none
-from dali_mm.packer.visuals import ClipRule, Visuals
-from dali_mm.recipe.recipe import Recipe
-from dali_mm.sources import contents
-from dali_mm.sources.placeholders import join_text
+from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.sources.conversations.placeholders import join_text, listed_count
 from dali_mm.text.chatml import ChatML
 
 DEFAULT_TOKENS = 36864
 
+_SCENE_PROMPT = "Reconstruct the 3D scene."
 _PATCHES = Patches(side=14, merge=2, frames=2)
 _VIEW_KEYS = (
     "packed_dino_image_tensor_list",
@@ -84,14 +90,14 @@ class G2VLM(Format):
     has_blank_filler = True
     is_blank_filler_safe = False
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         self.view_patch = self.options.patch
         check_view_size(recipe, self.view_patch)
         self.capacity = Capacity.of(recipe.packing, DEFAULT_TOKENS, can_shrink=recipe.images.size is None)
         self._chat = ChatML(tokenizer)
         self._markers = (tokenizer.controls.image_start, tokenizer.controls.image_end)
-        self._has_text = contents(recipe) != {"scenes"}
+        self._has_text = set(recipe.contents.values()) != {"scenes"}
 
     def lay_out(self, sample: Sample, context: LayoutContext) -> list[Segment]:
         """Returns a sample's segments. Turns that have roles are wrapped in ChatML."""
@@ -123,7 +129,8 @@ class G2VLM(Format):
                 segments += self.closed_answer(segments_of(join_text(["\n", *turn.parts])), turn.loss)
             else:
                 # G2VLM puts a space between a row's list of images and its text.
-                listed_images, other_parts = turn.parts[: turn.listed], turn.parts[turn.listed :]
+                listed = listed_count(turn)
+                listed_images, other_parts = turn.parts[:listed], turn.parts[listed:]
                 prompt = segments_of(
                     join_text([*listed_images, " ", *other_parts]) if listed_images else other_parts
                 )
@@ -156,6 +163,10 @@ class G2VLM(Format):
                 segment = replace(segment, labels=segment.ids if labelled else (IGNORED, *segment.ids[1:]))
             labelled.append(segment)
         return labelled
+
+    def scene_text_tokens(self) -> int:
+        """Returns the length of the prompt before a scene's views."""
+        return len(self.tokenizer.encode(_SCENE_PROMPT))
 
     def view_tokens(self, size: Size) -> int:
         """Returns the number of tokens of one view: one for each patch, plus two markers."""
@@ -268,6 +279,7 @@ class G2VLM(Format):
                 for render in renders:
                     yield GridSegment(self._markers, visuals.grid(render), PICTURES, (render,))
             else:
+                yield TextSegment(self.tokenizer.encode(_SCENE_PROMPT))
                 yield ViewsPlaceholder()
 
     def _view(self, size: Size, *renders: Render) -> GridSegment:

@@ -21,12 +21,12 @@ from dali_mm.core.segments import IGNORED, PictureSegment, Segment, TextSegment
 from dali_mm.core.step import Sequences, Shape
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import DataError, Reason, RecipeError
+from dali_mm.formats.common.pictures import budget_size, tiled_size
+from dali_mm.formats.common.sequence import joined, labels_of, length_of, tokenised
 from dali_mm.formats.nanovlm.left_padded import left_padded
-from dali_mm.formats.nanovlm.tiles import budget_size, tiled_size
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.packer.sequence import joined, labels_of, length_of, tokenised
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.sections import Count, Length
 from dali_mm.text.chat import Chat
 from dali_mm.text.chatml import bare_chatml
@@ -107,7 +107,7 @@ class NanoVLM(Format):
     has_blank_filler = True
     is_blank_filler_safe = False
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         options = self.options
         if tokenizer.standard_ids.end is None:

@@ -1,6 +1,5 @@
 """Stacks or packs sequences of text ids and image codes, with any raw pictures and videos beside them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
@@ -11,6 +10,7 @@ import torch
 
 from dali_mm.core.format import Capacity, Format, LayoutContext
 from dali_mm.core.media import Clip, ImageRef
+from dali_mm.core.notice import Notice
 from dali_mm.core.pixels import Pixels, pixel_type
 from dali_mm.core.readback import SequenceReadback, TokenKind, as_array
 from dali_mm.core.render import Patches, Render
@@ -22,9 +22,8 @@ from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.formats.tokens.arrays import token_arrays, with_documents, with_rebuilt_mask, without_padding
 from dali_mm.formats.tokens.fields import blank, one_wide, stacked_fields
 from dali_mm.formats.tokens.options import ClipCrop, Crop, TokensOptions
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.sections import MAX_TOKENS
-from dali_mm.sources import source_options
 from dali_mm.text.tokenizer import encode_with_controls
 
 _PACKING_KEYS = ("packing.max_images", "packing.strategy", "packing.window", "packing.spare_bags")
@@ -47,9 +46,6 @@ class _TokenRun(Segment):
     @property
     def images(self) -> int:
         return int(bool(self.renders))
-
-
-_log = logging.getLogger("dali_mm")
 
 
 class TokenBatches(Format):
@@ -79,15 +75,17 @@ class TokenBatches(Format):
     has_blank_filler = True
     is_blank_filler_safe = False
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         options = self.options
-        as_stored = {getattr(source, "as_stored", False) for source in source_options(recipe)}
+        as_stored = {getattr(source, "as_stored", False) for source in recipe.source_options.values()}
         self._is_as_stored = True in as_stored
         if self._is_as_stored and (False in as_stored or options.pack or options.image or options.video):
             raise RecipeError("as_stored: set it on every source or none, and without pack, image or video")
         if self._is_as_stored and options.ragged:
-            _log.warning("format.ragged: it has no effect on sources with as_stored")
+            self.notices.append(
+                Notice("unused format.ragged", "format.ragged: it has no effect on sources with as_stored.")
+            )
         if options.pack:
             if recipe.packing.max_tokens is None:
                 raise RecipeError(

@@ -10,7 +10,7 @@ from typing_extensions import Self
 from dali_mm.core.format import FormatOptions
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.render import UNIT, Render
-from dali_mm.packer.squares import Squares
+from dali_mm.formats.common.squares import Squares
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.sections import MAX_TOKENS, Chance, Count, Side
 

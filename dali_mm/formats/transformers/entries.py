@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.segments import IGNORED, Segment, TextSegment
+from dali_mm.formats.common.sequence import labels_of, length_of
 from dali_mm.formats.transformers.family import Family
-from dali_mm.packer.sequence import labels_of, length_of
 
 Samples = Sequence[Sequence[Segment]]
 """The segments of each sample of one sequence."""

@@ -1,6 +1,5 @@
 """The model families of ``format: transformers``. To add one, write its file and list it in ``FAMILIES``."""
 
-import logging
 from typing import Any
 
 from dali_mm.core.tokenizer import Tokenizer
@@ -15,13 +14,13 @@ from dali_mm.formats.transformers.llava_next import LlavaNext
 from dali_mm.formats.transformers.llava_onevision import LlavaOnevision
 from dali_mm.formats.transformers.mistral3 import Mistral3
 from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.formats.transformers.processor import following
+from dali_mm.formats.transformers.processor import wrap_processor_errors
 from dali_mm.formats.transformers.qwen2_5_vl import Qwen25VL
 from dali_mm.formats.transformers.qwen2_vl import Qwen2VL
 from dali_mm.formats.transformers.qwen3_5 import Qwen35
 from dali_mm.formats.transformers.qwen3_vl import Qwen3VL
 from dali_mm.formats.transformers.smolvlm import SmolVLM
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 
 _CLASSES: tuple[type[Family], ...] = (
     Qwen2VL,
@@ -43,12 +42,18 @@ FAMILIES = {family.name: family for family in _CLASSES}
 DEFAULT_FAMILY = "qwen2_vl"
 
 
-def open_family(recipe: Recipe, tokenizer: Tokenizer, options: Any) -> Family:
+def open_family(recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> Family:
     """Reads the files of the recipe's model, and returns its family. ``options`` are ``FamilyOptions``."""
     files = ModelFiles.of(recipe, options.processor)
     name = family_name(files, options.family)
-    with following(files, name):
-        return FAMILIES[name](files, recipe, tokenizer, options)
+    with wrap_processor_errors(files, name):
+        family = FAMILIES[name](files, recipe, tokenizer, options)
+    if files.location and not (options.family or files.model_name or family.recognises(files)):
+        family.report(
+            "assumed family",
+            f"{files.location} does not name a family, so {name} is assumed; set format.family.",
+        )
+    return family
 
 
 def family_name(files: ModelFiles, requested: str | None) -> str:
@@ -64,7 +69,4 @@ def family_name(files: ModelFiles, requested: str | None) -> str:
             f"format: {files.location} is a {model_name}, which is none of {', '.join(FAMILIES)}; "
             "set format.family if it reads the same inputs as one of them"
         )
-    if files.location:
-        message = "%s does not name a family, so %s is assumed; set format.family"
-        logging.getLogger("dali_mm").warning(message, files.location, DEFAULT_FAMILY)
     return DEFAULT_FAMILY

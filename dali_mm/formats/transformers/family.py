@@ -10,17 +10,18 @@ import torch
 
 from dali_mm.core.format import LayoutContext
 from dali_mm.core.media import Clip, ImageRef
+from dali_mm.core.notice import Notice
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.readback import Integers, TokenKind, as_array
 from dali_mm.core.render import Patches
 from dali_mm.core.segments import Segment
 from dali_mm.core.tokenizer import Template, Tokenizer
 from dali_mm.errors import DataError, Reason
+from dali_mm.formats.common.sequence import length_of
 from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.transformers.processor import Processor
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.sequence import length_of
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.chatml import chatml_template
 from dali_mm.text.pieces import Piece
 
@@ -77,9 +78,14 @@ class Family(ABC):
     patches: Patches
     """How pictures are cut into patches."""
 
-    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+    def __init__(self, files: ModelFiles, recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> None:
         """Reads the model's settings. ``options`` holds the keys of the recipe's ``format`` section."""
         self.files, self.recipe, self.options = files, recipe, options
+        self.notices: list[Notice] = []
+
+    def report(self, topic: str, message: str) -> None:
+        """Adds a notice about the recipe or the model."""
+        self.notices.append(Notice(topic, message))
 
     @classmethod
     def recognises(cls, files: ModelFiles) -> bool:

@@ -1,6 +1,5 @@
 """Packed or padded batches that a vision-language model of transformers takes as ``model(**batch)``."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,7 @@ from dali_mm.core.segments import IGNORED, Marks, SampleBreak, Segment, TextSegm
 from dali_mm.core.step import Item, Sequences, Shape
 from dali_mm.core.tokenizer import Template, Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.sequence import length_of, tokenised
 from dali_mm.formats.transformers.entries import Samples, concatenated, packed_entries, padded_entries
 from dali_mm.formats.transformers.families import open_family
 from dali_mm.formats.transformers.family import VIDEOS
@@ -26,8 +26,7 @@ from dali_mm.formats.transformers.grounding import Grounding
 from dali_mm.formats.transformers.options import TransformersOptions
 from dali_mm.formats.transformers.prompts import Reference, prompt_and_reference
 from dali_mm.formats.transformers.self_check import compare_with_processor
-from dali_mm.packer.sequence import length_of, tokenised
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.chat import Chat
 from dali_mm.text.coordinates import may_hold_coordinates
 from dali_mm.text.jinja import JinjaTemplate
@@ -40,8 +39,6 @@ _DEFAULT_TOKENS = 4096
 TRIAL_TOKENS = 12
 _MAX_PADDED_SAMPLES = 256
 """A padded batch has at most this many samples, unless the recipe sets ``packing.rows``."""
-
-_log = logging.getLogger("dali_mm")
 
 
 class Transformers(Format):
@@ -70,8 +67,11 @@ class Transformers(Format):
     ignores = ("views", "colour", "outputs.omit")
     has_blank_filler = True
     takes_tools_and_regions = True
+    advice_on_spelt_tokens = (
+        "List it in format.tokens_in_text if the token is meant, or else remove it from the rows."
+    )
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         options = self.options
         self._family = family = open_family(recipe, tokenizer, options)
@@ -96,6 +96,7 @@ class Transformers(Format):
         inserts_blanks = self._always_has_picture and self.capacity.is_packed and sequences > 1
         self.computes_with_pixels = family.copies_pixels(sequences) or inserts_blanks
         compare_with_processor(family, self.segments_of)
+        self.notices += family.notices
 
     def _template(self) -> Template:
         """Returns the processor's chat template, or else the tokenizer's or the default one."""
@@ -120,11 +121,12 @@ class Transformers(Format):
         if capacity.is_packed:
             require_packing_support()
             if not family.keeps_samples_apart:
-                _log.warning(
-                    "packing.strategy: %s is not known to keep packed samples apart. Check it with "
-                    "dali_mm.testing.assert_no_leakage, or remove the key to get padded batches",
-                    family.files.location,
+                message = (
+                    f"packing.strategy: {family.files.location} is not known to keep packed samples apart. "
+                    "Check it with dali_mm.testing.assert_no_leakage, or remove the key to get padded "
+                    "batches."
                 )
+                family.report("unproven packing", message)
             if not family.takes_borders:
                 return _as_one_sequence(capacity)
         elif "rows" not in packing.model_fields_set:

@@ -6,13 +6,13 @@ from pydantic import PositiveFloat, PositiveInt
 
 from dali_mm.core.readback import Integers
 from dali_mm.core.render import Patches
+from dali_mm.formats.common.fitting import Fit, stretched
+from dali_mm.formats.common.processor_settings import PixelSettings, Square
 from dali_mm.formats.transformers.family import SegmentLists
-from dali_mm.formats.transformers.pixel_settings import PixelSettings, Square
 from dali_mm.formats.transformers.tile_family import TileFamily
 from dali_mm.formats.transformers.tiles import Layout
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.packer.placements import Placement, stretched
 
 
 class _Settings(PixelSettings):
@@ -47,7 +47,7 @@ class Gemma3(TileFamily):
         square = Size(self.side, self.side)
         placements, left, top = [stretched(size, square)], 0, 0
         for width, height in self._crop_sizes(size, scale):
-            placements.append(Placement(ViewMap(left, top, left + width, top + height, square)))
+            placements.append(Fit(ViewMap(left, top, left + width, top + height, square)))
             left, top = (left + width, 0) if size.width >= size.height else (0, top + height)
         return Layout(tuple(placements), square, {"num_crops": [len(placements) - 1]})
 

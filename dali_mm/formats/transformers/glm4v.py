@@ -11,12 +11,12 @@ from dali_mm.core.media import Clip
 from dali_mm.core.render import PICTURES, Patches, Render
 from dali_mm.core.segments import Segment
 from dali_mm.core.tokenizer import Tokenizer
+from dali_mm.formats.common.processor_settings import PixelSettings
+from dali_mm.formats.common.video_frames import ProcessorSampler
+from dali_mm.formats.common.visuals import ClipRule, Visuals
 from dali_mm.formats.transformers.family import VIDEOS
-from dali_mm.formats.transformers.frame_choice import FrameChoice
 from dali_mm.formats.transformers.grid_family import GridFamily, GridTokens, Video
-from dali_mm.formats.transformers.pixel_settings import PixelSettings
 from dali_mm.formats.transformers.qwen_settings import within_recipe_limits
-from dali_mm.packer.visuals import ClipRule, Visuals
 from dali_mm.text.pieces import Piece
 
 _START, _SLOT, _END = "<|begin_of_image|>", "<|image|>", "<|end_of_image|>"
@@ -46,7 +46,9 @@ class Glm4v(GridFamily):
         videos = self.processor.video_processor
         image = _Settings.parse(self.processor.image_settings, prefix)
         video = _Settings.parse(videos.to_dict(), prefix)
-        self._frame_choice = FrameChoice(videos, self.recipe.videos, int(videos.max_duration * videos.fps))
+        self._frame_choice = ProcessorSampler(
+            videos, self.recipe.videos, int(videos.max_duration * videos.fps)
+        )
         frames = image.temporal_patch_size
         least, most = (
             (limit or 0) // frames for limit in (image.size.shortest_edge, image.size.longest_edge)

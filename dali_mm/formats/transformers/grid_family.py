@@ -1,6 +1,5 @@
 """What the families share whose pictures are grids of merged patches, with RoPE positions on three axes."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +17,8 @@ from dali_mm.core.render import PICTURES, Patches, Render
 from dali_mm.core.segments import Segment, TextSegment
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import DataError, Reason, RecipeError
-from dali_mm.formats.transformers.family import VIDEOS, Family, SegmentLists, segments_in
-from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.formats.transformers.processor import Processor, following, saved_image_processor
-from dali_mm.geometry.camera import Size
-from dali_mm.packer.pictures import require_one_size
-from dali_mm.packer.sequence import (
+from dali_mm.formats.common.pictures import require_one_size
+from dali_mm.formats.common.sequence import (
     Grid,
     GridSegment,
     as_indexes,
@@ -32,13 +27,15 @@ from dali_mm.packer.sequence import (
     place_segments,
     rope_positions,
 )
-from dali_mm.packer.visuals import Visuals
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.formats.common.visuals import Visuals
+from dali_mm.formats.transformers.family import VIDEOS, Family, SegmentLists, segments_in
+from dali_mm.formats.transformers.model_files import ModelFiles
+from dali_mm.formats.transformers.processor import Processor, saved_image_processor, wrap_processor_errors
+from dali_mm.geometry.camera import Size
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.pieces import Piece
 
 _TOKEN_TYPES = {PICTURES: 1, VIDEOS: 2}
-
-_log = logging.getLogger("dali_mm")
 
 
 class GridTokens(NamedTuple):
@@ -81,10 +78,13 @@ class GridFamily(Family):
     takes_mixed_batches: ClassVar[bool] = True
     """Whether the model can take pictures and videos in one batch."""
 
-    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+    def __init__(self, files: ModelFiles, recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         if options.tokens_per_second and not self.uses_tokens_per_second:
-            _log.warning("format.tokens_per_second: it has no effect on the family %s", self.name)
+            self.report(
+                "unused format.tokens_per_second",
+                f"format.tokens_per_second: it has no effect on the family {self.name}.",
+            )
         if options.image_processor:
             raise RecipeError(
                 f"format.image_processor: the family {self.name} takes its sizes from the section images"
@@ -268,14 +268,14 @@ class GridFamily(Family):
         if not self.files.image:
             return {}
         try:
-            with following(self.files, self.name):
+            with wrap_processor_errors(self.files, self.name):
                 if self.is_listed or self.recipe.tokenizer == "bytes":
                     return dict(
                         saved_image_processor(self.files)(part["image"], return_tensors="pt", **settings)
                     )
                 return Processor(self.files, self.name, self.options).inputs(messages, **settings)
         except RecipeError as error:
-            logging.getLogger("dali_mm").warning("batches are not compared with the processor's: %s", error)
+            self.report("no self-check", f"The batches are not compared with the processor's: {error}")
             return {}
 
     def patch_grids(self, grids: Sequence[Grid]) -> torch.Tensor:

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from dali_mm.formats.transformers.pixel_settings import LongestEdge, PixelSettings
+from dali_mm.formats.common.fitting import stretched, stretched_twice
+from dali_mm.formats.common.processor_settings import LongestEdge, PixelSettings
 from dali_mm.formats.transformers.tile_family import TileFamily
-from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped
+from dali_mm.formats.transformers.tiles import Layout, TileSegment, shape_only_array
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import stretched, stretched_twice
 
 
 class _Settings(PixelSettings):
@@ -48,7 +48,7 @@ class Idefics3(TileFamily):
         """Returns the size of the processor's first resize, which keeps the aspect ratio."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
-        height, width = get_resize_output_image_size(shaped(size.height, size.width), longest)
+        height, width = get_resize_output_image_size(shape_only_array(size.height, size.width), longest)
         return Size(width, height)
 
     def copies_pixels(self, sequences: int) -> bool:

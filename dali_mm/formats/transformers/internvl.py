@@ -3,11 +3,11 @@
 from pydantic import PositiveInt, model_validator
 from typing_extensions import Self
 
-from dali_mm.formats.transformers.pixel_settings import PixelSettings, Square
+from dali_mm.formats.common.fitting import stretched
+from dali_mm.formats.common.processor_settings import PixelSettings, Square
 from dali_mm.formats.transformers.tile_family import TileFamily
 from dali_mm.formats.transformers.tiles import Layout
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import stretched
 
 
 class _Settings(PixelSettings):

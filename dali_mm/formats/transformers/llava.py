@@ -5,12 +5,12 @@ from typing_extensions import Self
 
 from dali_mm.core.render import Patches
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.fitting import cropped, padded_to_square
+from dali_mm.formats.common.processor_settings import PixelSettings
 from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.formats.transformers.pixel_settings import PixelSettings
 from dali_mm.formats.transformers.tile_family import TileFamily
-from dali_mm.formats.transformers.tiles import Layout, shaped
+from dali_mm.formats.transformers.tiles import Layout, shape_only_array
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import centre_cropped, padded_to_square
 
 
 class _Settings(PixelSettings):
@@ -58,7 +58,7 @@ class Llava(TileFamily):
     def layout(self, size: Size, scale: float, is_alone: bool) -> Layout:
         """Returns one square, whatever the scale."""
         square, sides = Size(self.side, self.side), self.settings.size
-        inputs = {"pixel_values": [shaped(3, self.side, self.side)]}
+        inputs = {"pixel_values": [shape_only_array(3, self.side, self.side)]}
         if self._pads:
             placement = padded_to_square(size, self.side, self.settings.mean_colour)
             return Layout((placement,), placement.view.size, inputs)
@@ -66,7 +66,7 @@ class Llava(TileFamily):
             resized = Size(*(int(sides.shortest_edge * side / min(size)) for side in size))
         else:
             resized = Size(sides.width, sides.height)
-        return Layout((centre_cropped(size, resized, square),), resized, inputs)
+        return Layout((cropped(size, resized, square),), resized, inputs)
 
     def plain_pipeline_patches(self) -> Patches:
         """Returns the layout of one square. Raises ``RecipeError`` if pictures are padded."""

@@ -9,11 +9,11 @@ from pydantic import PositiveInt, model_validator
 from torch.nn.utils.rnn import pad_sequence
 from typing_extensions import Self
 
-from dali_mm.formats.transformers.pixel_settings import PixelSettings
+from dali_mm.formats.common.fitting import letterboxed, stretched
+from dali_mm.formats.common.processor_settings import PixelSettings
 from dali_mm.formats.transformers.tile_family import TileFamily
-from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile_segments
+from dali_mm.formats.transformers.tiles import Layout, TileSegment, shape_only_array, tile_segments
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import letterboxed, stretched
 
 
 class _Settings(PixelSettings):
@@ -52,7 +52,9 @@ class LlavaNext(TileFamily):
         if min(stated) < min(self.side // 2, *size):  # Rounding would distort a very small size.
             stated = Size(*(round(side * min(1, self.side // 2 / min(size))) for side in size))
         grid = select_best_resolution(stated[::-1], self.settings.image_grid_pinpoints)
-        height, width = get_patch_output_size(shaped(3, stated.height, stated.width), grid, "channels_first")
+        height, width = get_patch_output_size(
+            shape_only_array(3, stated.height, stated.width), grid, "channels_first"
+        )
         resized = Size(width, height)
         placements = (
             stretched(size, Size(self.side, self.side)),
@@ -64,7 +66,7 @@ class LlavaNext(TileFamily):
         """Returns what the processor reads to count the tokens of one of a sample's ``pictures``."""
         return {
             "image_sizes": [(size.height, size.width)],
-            "pixel_values": shaped(1, 1, 3, self.side, self.side),
+            "pixel_values": shape_only_array(1, 1, 3, self.side, self.side),
             "batch_num_images": [pictures],
         }
 

@@ -14,14 +14,14 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.segments import Segment
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.fitting import padded_to_square
+from dali_mm.formats.common.video_frames import ProcessorSampler, spread
 from dali_mm.formats.transformers.family import VIDEOS, SegmentLists
-from dali_mm.formats.transformers.frame_choice import FrameChoice, respaced
 from dali_mm.formats.transformers.llava_next import LlavaNext
 from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile_segments
+from dali_mm.formats.transformers.tiles import Layout, TileSegment, shape_only_array, tile_segments
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import padded_to_square
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.pieces import Piece
 
 
@@ -32,14 +32,14 @@ class LlavaOnevision(LlavaNext):
     model_names = ("llava_onevision", "LlavaOnevisionProcessor")
     takes_video = True
 
-    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+    def __init__(self, files: ModelFiles, recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         if self.takes_video:
-            inputs = {"pixel_values_videos": shaped(1, 1, 3, self.side, self.side)}
+            inputs = {"pixel_values_videos": shape_only_array(1, 1, 3, self.side, self.side)}
             tokens = self.media_text.tokens(self.processor.hf.replace_video_token(inputs, 0))
             self.blank_video = TileSegment(tokens.ids, output=VIDEOS)
 
-    def new_frame_choice(self, video_processor: Any) -> FrameChoice:
+    def new_frame_choice(self, video_processor: Any) -> ProcessorSampler:
         """Returns what chooses frames. Raises ``RecipeError`` unless all videos get the same number."""
         choice = super().new_frame_choice(video_processor)
         least, self._frames = choice.options.frames
@@ -74,7 +74,7 @@ class LlavaOnevision(LlavaNext):
     def video(self, clip: Clip, random: Random, scale: float) -> Iterable[Piece | Segment]:
         """Returns the segment of a video, whatever the scale. A video with too few frames repeats some."""
         indexes = self.frame_choice.indexes(replace(clip, overrides=None), random)
-        return self.frame_tiles(clip, respaced(indexes, self._frames), VIDEOS)
+        return self.frame_tiles(clip, spread(indexes, self._frames), VIDEOS)
 
     def media_entries(self, sequences: SegmentLists, pixels: Pixels, device: torch.device) -> dict[str, Any]:
         """Returns the entries for pictures, and ``pixel_values_videos`` [videos, frames, 3, side, side]."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from dali_mm.formats.common.fitting import stretched
 from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.transformers.tile_family import TileFamily
-from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile_segments
+from dali_mm.formats.transformers.tiles import Layout, TileSegment, shape_only_array, tile_segments
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import stretched
 
 
 class Mistral3(TileFamily):
@@ -41,7 +41,7 @@ class Mistral3(TileFamily):
             limits = tuple(
                 max(2 * self.side, int(min(limit, max(size)) * math.sqrt(scale))) for limit in limits
             )
-        picture = shaped(3, size.height, size.width)
+        picture = shape_only_array(3, size.height, size.width)
         rounded = get_resize_output_image_size(picture, limits, self.side, "channels_first")
         height, width = (max(self.side, side) for side in rounded)
         resized = Size(width, height)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dali_mm.errors import RecipeError
-from dali_mm.packer.processor_settings import saved_settings
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.formats.common.processor_settings import saved_settings
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.storage.models import locate_model, read_model_json, read_model_text
 
 _PACKING_LANGUAGE_MODELS = (
@@ -33,7 +33,7 @@ class ModelFiles:
     video: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recipe: Recipe, processor: str | Path | None) -> "ModelFiles":
+    def of(cls, recipe: ResolvedRecipe, processor: str | Path | None) -> "ModelFiles":
         """Reads the files of ``format.processor``, or else those of the recipe's tokenizer."""
         if processor is not None:
             files = cls.read(locate_model("format.processor", str(processor), recipe.folder))

@@ -6,7 +6,8 @@ from pydantic import Field, field_validator
 
 from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.family_options import FamilyOptions
-from dali_mm.recipe.recipe import FormatEntry, Recipe
+from dali_mm.recipe.recipe import FormatEntry
+from dali_mm.recipe.resolved import ResolvedRecipe
 
 _ARGUMENTS_OF_THE_LOADER = (
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages"),
@@ -40,7 +41,7 @@ class TransformersOptions(FamilyOptions):
         return variables
 
 
-def for_generation(recipe: Recipe) -> Recipe:
+def for_generation(recipe: ResolvedRecipe) -> ResolvedRecipe:
     """Returns a recipe of ``format: transformers`` with the format's key ``generate`` set."""
     if recipe.format.name != "transformers":
         raise RecipeError(

@@ -101,7 +101,7 @@ def saved_image_processor(files: ModelFiles) -> Any:
 
 
 @contextmanager
-def following(files: ModelFiles, family: str) -> Iterator[None]:
+def wrap_processor_errors(files: ModelFiles, family: str) -> Iterator[None]:
     """Turns the errors of a processor that does not behave like those of the family into ``RecipeError``."""
     try:
         yield

@@ -1,6 +1,5 @@
 """Qwen2.5-VL: like Qwen2-VL, but a video's positions on the time axis follow its real time."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from dali_mm.formats.transformers.family import VIDEOS
 from dali_mm.formats.transformers.grid_family import Video, VideoSegment
 from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.transformers.qwen2_vl import Qwen2VL
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.pieces import Piece
 
 _MISSING_RATE_MESSAGE = (
@@ -30,11 +29,12 @@ class Qwen25VL(Qwen2VL):
     grounding = "qwen2_5_vl"
     model_names = ("qwen2_5_vl", "Qwen2_5_VLProcessor")
 
-    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+    def __init__(self, files: ModelFiles, recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         if self.tokens_per_second is None:
-            logging.getLogger("dali_mm").warning(
-                "%s; until it is set, a video will stop the run", _MISSING_RATE_MESSAGE
+            self.report(
+                "no tokens_per_second",
+                f"{_MISSING_RATE_MESSAGE}; until it is set, a video will stop the run.",
             )
 
     def video_parts(self, video: Video) -> Iterator[Piece | Segment]:

@@ -1,25 +1,22 @@
 """Qwen2-VL. The later Qwen families are its subclasses."""
 
-import logging
 from typing import Any, ClassVar
 
 from dali_mm.core.render import CLIP, PICTURES, Patches
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.visuals import ClipRule, Visuals
 from dali_mm.formats.transformers.family import VIDEOS
 from dali_mm.formats.transformers.grid_family import GridFamily, GridTokens
 from dali_mm.formats.transformers.model_files import ModelFiles
 from dali_mm.formats.transformers.qwen_settings import visuals_of
-from dali_mm.packer.visuals import ClipRule, Visuals
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.sections import ImageOptions, VideoOptions
 from dali_mm.text.tokenizer import CONTROL_TOKENS
 from dali_mm.util.versions import has_transformers
 
 _PAD_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 _DEFAULT_TOKENS_PER_SECOND = 4
-
-_log = logging.getLogger("dali_mm")
 
 
 class Qwen2VL(GridFamily):
@@ -35,7 +32,7 @@ class Qwen2VL(GridFamily):
     max_video_tokens: ClassVar[int] = 128000
     """The default of the video processor's setting of the same name."""
 
-    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+    def __init__(self, files: ModelFiles, recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         self.tokens_per_second = options.tokens_per_second or _saved_tokens_per_second(files)
         self.takes_borders = has_transformers("5.19") or not has_transformers("5.9")
@@ -44,12 +41,11 @@ class Qwen2VL(GridFamily):
             and not self.is_listed
             and "strategy" not in recipe.packing.model_fields_set
         ):
-            _log.warning(
-                "%s is packed for as a %s, judging by its language model. Check it with "
-                "dali_mm.testing.assert_no_leakage, and then set packing.strategy",
-                files.location,
-                self.name,
+            message = (
+                f"{files.location} is packed for as a {self.name}, judging by its language model. Check it "
+                "with dali_mm.testing.assert_no_leakage, and then set packing.strategy."
             )
+            self.report("unproven packing", message)
 
     @property
     def keeps_samples_apart(self) -> bool:
@@ -59,8 +55,10 @@ class Qwen2VL(GridFamily):
     def read_visuals(self) -> Visuals:
         """Returns the recipe's settings, or else the processor's saved ones, or else the defaults."""
         if "vision_config" in self.files.config and not self.files.image:
-            message = "%s has no image processor, so default sizes apply; set format.processor"
-            _log.warning(message, self.files.location)
+            message = (
+                f"{self.files.location} has no image processor, so default sizes apply; set format.processor."
+            )
+            self.report("no image processor", message)
         return visuals_of(self.files, self.recipe, self.defaults, self.max_video_tokens)
 
     def read_markers(self, tokenizer: Tokenizer) -> GridTokens:

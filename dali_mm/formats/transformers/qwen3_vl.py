@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from dali_mm.core.render import SIGNED, Patches
 from dali_mm.core.segments import Segment
+from dali_mm.formats.common.visuals import ClipRule, Visuals
 from dali_mm.formats.transformers.grid_family import Video
 from dali_mm.formats.transformers.qwen2_vl import Qwen2VL
-from dali_mm.packer.visuals import ClipRule, Visuals
 from dali_mm.recipe.sections import ImageOptions, VideoOptions
 from dali_mm.text.pieces import Piece
 

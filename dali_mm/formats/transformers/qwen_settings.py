@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, model_validator
 
-from dali_mm.core.render import Normalisation, Patches
+from dali_mm.core.render import Patches
+from dali_mm.formats.common.processor_settings import (
+    PixelSettings,
+    ProcessorSettings,
+)
+from dali_mm.formats.common.visuals import Visuals
 from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.formats.transformers.pixel_settings import UsualSteps
-from dali_mm.packer.processor_settings import Deviations, Means, ProcessorSettings
-from dali_mm.packer.visuals import Visuals
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.sections import ImageOptions, VideoOptions
 
 _PatchSize = Annotated[int, Field(ge=1, le=256)]
@@ -41,13 +43,14 @@ class _PixelLimits(ProcessorSettings):
         }
 
 
-class _ImageSettings(_PixelLimits, UsualSteps):
-    patch_size: _PatchSize | None = None
+class _ImageSettings(_PixelLimits, PixelSettings):
+    size: Any = None
+    """Its edges are areas, which ``_PixelLimits`` reads."""
+    patch_size: _PatchSize
     merge_size: _PatchSize = 2
     temporal_patch_size: _PatchSize = 2
-    image_mean: Means | None = None
-    image_std: Deviations | None = None
     resample: Literal[3] = 3
+    do_center_crop: Literal[False] = False
 
 
 class _VideoSettings(_PixelLimits):
@@ -59,16 +62,19 @@ class _VideoSettings(_PixelLimits):
     max_video_tokens: NonNegativeInt | None = None
 
 
-def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_tokens: int) -> Visuals:
+def visuals_of(
+    files: ModelFiles, recipe: ResolvedRecipe, defaults: Visuals, max_video_tokens: int
+) -> Visuals:
     """Returns the picture and video settings of a Qwen-VL model.
 
     The recipe's keys override the processor's settings, and those override the family's defaults.
     """
     error_prefix = files.unusable_settings
-    image, video = (
-        _ImageSettings.parse(files.image, error_prefix),
-        _VideoSettings.parse(files.video, error_prefix),
-    )
+    mean, std = defaults.normalisation.mean, defaults.normalisation.std
+    saved = {key: value for key, value in files.image.items() if value is not None}
+    usual = {"patch_size": defaults.patches.side, "image_mean": mean, "image_std": std}
+    image = _ImageSettings.parse(usual | saved, error_prefix)
+    video = _VideoSettings.parse(files.video, error_prefix)
 
     min_pixels = int(image.min_pixels) or defaults.images.min_pixels
     max_pixels = int(image.max_pixels) or defaults.images.max_pixels
@@ -77,12 +83,8 @@ def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_t
     else:
         sampling = {"fps": None, "frames": (video.num_frames, video.num_frames)}
     return Visuals(
-        patches=Patches(
-            image.patch_size or defaults.patches.side, image.merge_size, image.temporal_patch_size
-        ),
-        normalisation=Normalisation(
-            image.image_mean or defaults.normalisation.mean, image.image_std or defaults.normalisation.std
-        ),
+        patches=Patches(image.patch_size, image.merge_size, image.temporal_patch_size),
+        normalisation=image.normalisation,
         images=within_recipe_limits(min_pixels, max_pixels, recipe, error_prefix),
         videos=VideoOptions.parse(sampling | recipe.videos.model_dump(exclude_unset=True), error_prefix),
         rule=replace(
@@ -94,7 +96,9 @@ def visuals_of(files: ModelFiles, recipe: Recipe, defaults: Visuals, max_video_t
     )
 
 
-def within_recipe_limits(min_pixels: int, max_pixels: int, recipe: Recipe, error_prefix: str) -> ImageOptions:
+def within_recipe_limits(
+    min_pixels: int, max_pixels: int, recipe: ResolvedRecipe, error_prefix: str
+) -> ImageOptions:
     """Returns the recipe's ``images`` section, with a processor's limits where it sets none of its own."""
     recipe_keys = recipe.images.model_dump(exclude_unset=True)
     limits = {

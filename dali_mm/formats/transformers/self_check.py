@@ -17,7 +17,7 @@ from dali_mm.core.sample import Turn
 from dali_mm.core.segments import Segment
 from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.family import Family
-from dali_mm.formats.transformers.processor import following
+from dali_mm.formats.transformers.processor import wrap_processor_errors
 from dali_mm.geometry.camera import Size
 
 _SIZE = Size(413, 277)
@@ -46,7 +46,7 @@ def compare_with_processor(
         {"role": "user", "content": question},
         {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]},
     ]
-    with following(family.files, family.name):
+    with wrap_processor_errors(family.files, family.name):
         expected = family.processor_inputs(messages, family.picture_size(image, 1))
         if not expected:
             return

@@ -3,10 +3,10 @@
 from typing import Any
 
 from dali_mm.core.media import Clip
-from dali_mm.formats.transformers.frame_choice import FrameChoice
+from dali_mm.formats.common.fitting import Fit, stretched_twice
+from dali_mm.formats.common.video_frames import ProcessorSampler
 from dali_mm.formats.transformers.idefics3 import Idefics3
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import Placement, stretched_twice
 
 _DEFAULT_FPS, _DEFAULT_MAX_FRAMES = 1, 64
 
@@ -18,13 +18,13 @@ class SmolVLM(Idefics3):
     model_names = ("smolvlm", "SmolVLMProcessor")
     takes_video = True
 
-    def new_frame_choice(self, video_processor: Any) -> FrameChoice:
+    def new_frame_choice(self, video_processor: Any) -> ProcessorSampler:
         """Returns what chooses frames. This processor's ``num_frames`` is a limit and not a count."""
         video_processor.fps = video_processor.fps or _DEFAULT_FPS
         video_processor.num_frames = video_processor.num_frames or _DEFAULT_MAX_FRAMES
-        return FrameChoice(video_processor, self.recipe.videos, max_frames=video_processor.num_frames)
+        return ProcessorSampler(video_processor, self.recipe.videos, max_frames=video_processor.num_frames)
 
-    def frame_placement(self, clip: Clip, size: Size) -> Placement:
+    def frame_placement(self, clip: Clip, size: Size) -> Fit:
         """Returns the two resizes by which a frame, which is read at ``size``, becomes a tile."""
         first = self.first_size(clip.size, self.video_settings.size.longest_edge or self.side)
         return stretched_twice(size, first, Size(self.side, self.side))

@@ -19,17 +19,17 @@ from dali_mm.core.render import PICTURES, Patches, Render
 from dali_mm.core.segments import Segment, TextSegment
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.fitting import Fit, stretched
+from dali_mm.formats.common.processor_settings import PixelSettings
+from dali_mm.formats.common.sequence import indexes_in_samples, joined, length_of
+from dali_mm.formats.common.video_frames import ProcessorSampler
 from dali_mm.formats.transformers.family import Family, SegmentLists
-from dali_mm.formats.transformers.frame_choice import FrameChoice
 from dali_mm.formats.transformers.media_text import MediaText, MediaTokens
 from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.formats.transformers.pixel_settings import PixelSettings
-from dali_mm.formats.transformers.tiles import Layout, TileSegment, shaped, tile_segments
+from dali_mm.formats.transformers.tiles import Layout, TileSegment, shape_only_array, tile_segments
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import Placement, stretched
-from dali_mm.packer.sequence import indexes_in_samples, joined, length_of
 from dali_mm.recipe.options import unknown
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.pieces import Piece
 
 _CACHED_LAYOUTS = 1024
@@ -47,7 +47,7 @@ class TileFamily(Family):
     settings_type: ClassVar[type[PixelSettings]] = PixelSettings
     """The settings of the image processor that the family follows."""
 
-    def __init__(self, files: ModelFiles, recipe: Recipe, tokenizer: Tokenizer, options: Any) -> None:
+    def __init__(self, files: ModelFiles, recipe: ResolvedRecipe, tokenizer: Tokenizer, options: Any) -> None:
         super().__init__(files, recipe, tokenizer, options)
         for key in options.image_processor:
             if key not in self.settings_type.model_fields:
@@ -92,9 +92,9 @@ class TileFamily(Family):
         """Returns the token that the model replaces by a picture's features, and any other for a video's."""
         return (self.processor.hf.image_token,)
 
-    def new_frame_choice(self, video_processor: Any) -> FrameChoice:
+    def new_frame_choice(self, video_processor: Any) -> ProcessorSampler:
         """Returns what chooses the frames of videos."""
-        return FrameChoice(video_processor, self.recipe.videos)
+        return ProcessorSampler(video_processor, self.recipe.videos)
 
     def require_patch_size(self) -> None:
         """Raises ``RecipeError`` if the processor was saved without the key from which it counts tokens."""
@@ -140,7 +140,7 @@ class TileFamily(Family):
         return self._cached_layout(image.size, scale, True)[0].resized
 
     def render(
-        self, image: ImageRef, placement: Placement, settings: PixelSettings, output: str = PICTURES
+        self, image: ImageRef, placement: Fit, settings: PixelSettings, output: str = PICTURES
     ) -> Render:
         """Returns the render that places a picture or a frame, and cuts the result into tiles."""
         return Render(
@@ -171,13 +171,13 @@ class TileFamily(Family):
         )
         return tokens.around(TileSegment(tokens.ids, renders, len(renders), output=output))
 
-    def frame_placement(self, clip: Clip, size: Size) -> Placement:
+    def frame_placement(self, clip: Clip, size: Size) -> Fit:
         """Returns how a frame, which is read at ``size``, becomes a tile."""
         return stretched(size, Size(self.side, self.side))
 
     def video_inputs(self, clip: Clip, indexes: list[int]) -> dict[str, Any]:
         """Returns those outputs of the video processor from which the processor derives a video's tokens."""
-        return {"pixel_values_videos": shaped(1, len(indexes), 3, self.side, self.side)}
+        return {"pixel_values_videos": shape_only_array(1, len(indexes), 3, self.side, self.side)}
 
     def token_entries(self, samples: SegmentLists, sequences: int) -> dict[str, Integers]:
         """Returns ``input_ids``, and ``position_ids`` that restart at 0 in each sample."""

@@ -9,15 +9,15 @@ import numpy as np
 from dali_mm.core.readback import Integers
 from dali_mm.core.render import PICTURES
 from dali_mm.core.segments import PictureSegment
+from dali_mm.formats.common.fitting import Fit
 from dali_mm.formats.transformers.family import SegmentLists, segments_in
 from dali_mm.geometry.camera import Size
-from dali_mm.packer.placements import Placement
 
 
 class Layout(NamedTuple):
     """How a picture of some size becomes tiles."""
 
-    placements: tuple[Placement, ...]
+    placements: tuple[Fit, ...]
     """The images that are made of the picture, in the order of their tiles in the batch."""
     resized: Size
     """The size to which the whole picture is resized, before any cropping, padding or tiling."""
@@ -47,6 +47,6 @@ def tile_segments(sequences: SegmentLists, output: str = PICTURES) -> list[TileS
     return [segment for segment in segments_in(sequences, TileSegment) if segment.output == output]
 
 
-def shaped(*shape: int) -> Integers:
+def shape_only_array(*shape: int) -> Integers:
     """Returns an array that takes no memory, for code of transformers that only reads an image's shape."""
     return np.broadcast_to(np.int64(0), shape)

@@ -12,8 +12,7 @@ from dali_mm.core.render import SIGNED, VIEWS
 from dali_mm.formats.views.options import ViewsOptions
 from dali_mm.formats.views.scenes import SceneLabel, StackedScenes
 from dali_mm.formats.views.style import ViewListStyle
-from dali_mm.plan.view_settings import view_settings
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.seeds import draws
 
 _REAL_QUANTILE = 0.98
@@ -27,9 +26,9 @@ class Cut3r(ViewListStyle):
     mixes_single_views = True
     normalisation = SIGNED
 
-    def __init__(self, options: ViewsOptions, recipe: Recipe) -> None:
+    def __init__(self, options: ViewsOptions, recipe: ResolvedRecipe) -> None:
         super().__init__(options, recipe)
-        self._settings = view_settings(recipe)
+        self._settings = recipe.view_settings
 
     def stacked_entries(self, scenes: StackedScenes) -> dict[str, torch.Tensor | None]:
         """Returns the views as CUT3R's datasets make them. Depth is -1 in the sky, and 1 if there is none."""

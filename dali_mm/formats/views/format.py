@@ -18,6 +18,13 @@ from dali_mm.core.segments import Segment, ViewsPlaceholder
 from dali_mm.core.step import Item, Sequences, Shape
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.views import (
+    blank_cameras,
+    blank_views,
+    check_view_size,
+    missing_rasters,
+    view_cameras,
+)
 from dali_mm.formats.views.cut3r import Cut3r
 from dali_mm.formats.views.mapanything import MapAnything
 from dali_mm.formats.views.options import ViewsOptions
@@ -26,12 +33,9 @@ from dali_mm.formats.views.scenes import SceneLabel, StackedScenes
 from dali_mm.formats.views.style import Style
 from dali_mm.formats.views.vggt import Vggt
 from dali_mm.geometry.camera import Floats, Size, as_pose
-from dali_mm.packer.rasters import missing_rasters
-from dali_mm.packer.views import blank_cameras, blank_views, check_view_size, view_cameras
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.host.buffers import BufferPool
-from dali_mm.sources import source_options
-from dali_mm.sources.geometry_options import GeometryOptions
+from dali_mm.sources.scenes.options import GeometryOptions
 
 DEFAULT_IMAGES = 48
 """The maximum number of views in a batch if the recipe does not set ``packing.max_images``."""
@@ -62,7 +66,7 @@ class ViewBatches(Format):
     has_blank_filler = True
     is_blank_filler_safe = False
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         self._style = style = _STYLES[self.options.style](self.options, recipe)
         self._pool = BufferPool(_SPARE_BUFFERS)
@@ -81,7 +85,7 @@ class ViewBatches(Format):
         # The rows of scene_qa sources come from scanned rooms, and are in metres.
         self._facts_of_rows = {
             name: options.facts(SceneFacts(is_metric=True))
-            for name, options in zip(recipe.source_names, source_options(recipe), strict=True)
+            for name, options in recipe.source_options.items()
             if isinstance(options, GeometryOptions)
         }
         max_images = recipe.packing.max_images or DEFAULT_IMAGES

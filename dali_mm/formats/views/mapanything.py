@@ -15,7 +15,7 @@ from dali_mm.formats.views.options import ViewsOptions
 from dali_mm.formats.views.scenes import StackedScenes
 from dali_mm.formats.views.style import ViewListStyle
 from dali_mm.geometry.camera import Floats
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 
 _NORMALISATIONS = {"dinov2": IMAGENET, "dust3r": SIGNED, "identity": UNIT}
 
@@ -25,7 +25,7 @@ class MapAnything(ViewListStyle):
 
     rasters = (SKY,)
 
-    def __init__(self, options: ViewsOptions, recipe: Recipe) -> None:
+    def __init__(self, options: ViewsOptions, recipe: ResolvedRecipe) -> None:
         super().__init__(options, recipe)
         self.normalisation = _NORMALISATIONS[options.data_norm_type]
 

@@ -5,9 +5,9 @@ import torch
 from dali_mm.core.notice import Notice
 from dali_mm.core.render import VIEWS
 from dali_mm.core.scene import Scene
+from dali_mm.formats.common.dataset_names import PI3_NAMES
 from dali_mm.formats.views.scenes import StackedScenes
 from dali_mm.formats.views.style import ViewListStyle
-from dali_mm.packer.dataset_names import PI3_NAMES
 
 _NAMELESS_LAYOUTS = ("scenes", "dust3r", "wai", "nerf", "colmap")
 

@@ -10,10 +10,10 @@ from dali_mm.core.notice import Notice
 from dali_mm.core.readback import ViewReadback
 from dali_mm.core.render import UNIT, VIEWS
 from dali_mm.core.scene import Scene
+from dali_mm.formats.common.views import without_none
 from dali_mm.formats.views.options import ViewsOptions
 from dali_mm.formats.views.scenes import StackedScenes
-from dali_mm.packer.views import without_none
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.seeds import digest
 
 _LISTED_KEYS = ("img", "depthmap", "valid_mask", "pts3d", "camera_intrinsics", "camera_pose")
@@ -32,7 +32,7 @@ class Style(ABC):
     normalisation = UNIT
     computes_with_pixels = True
 
-    def __init__(self, options: ViewsOptions, recipe: Recipe) -> None:
+    def __init__(self, options: ViewsOptions, recipe: ResolvedRecipe) -> None:
         self.options, self.recipe = options, recipe
 
     @abstractmethod

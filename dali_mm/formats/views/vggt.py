@@ -8,11 +8,11 @@ import torch
 
 from dali_mm.core.readback import ViewReadback
 from dali_mm.core.render import VIEWS
+from dali_mm.formats.common.views import without_none
 from dali_mm.formats.views.options import ViewsOptions
 from dali_mm.formats.views.scenes import StackedScenes
 from dali_mm.formats.views.style import Style
-from dali_mm.packer.views import without_none
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 
 _VIEW_KEYS = ("images", "depths", "point_masks", "world_points", "intrinsics", "extrinsics")
 
@@ -22,7 +22,7 @@ class Vggt(Style):
 
     omittable = ("depth", "mask", "points", "cam_points")
 
-    def __init__(self, options: ViewsOptions, recipe: Recipe) -> None:
+    def __init__(self, options: ViewsOptions, recipe: ResolvedRecipe) -> None:
         super().__init__(options, recipe)
         self._has_camera_points = {"depth", "cam_points"}.isdisjoint(recipe.outputs.omit)
         self.computes_with_pixels = self._has_camera_points

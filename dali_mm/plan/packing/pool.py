@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-from dali_mm.core.position import Position
+from dali_mm.core.position import KnownEnd, OpenEnd, Position
 from dali_mm.core.sample import Skip, Source
 from dali_mm.errors import DataError
 from dali_mm.plan.error_budget import ErrorBudget
@@ -13,11 +13,11 @@ from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.plan.stream import Stream
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.threads import Workers, stop_if_asked
 
 
-def source_weights(recipe: Recipe, sources: Mapping[str, Source]) -> list[float]:
+def source_weights(recipe: ResolvedRecipe, sources: Mapping[str, Source]) -> list[float]:
     """Returns each source's weight. A source's share of the samples is proportional to its weight."""
     row_counts = [len(source) for source in sources.values()]
     pairs = list(zip(recipe.sources, row_counts, strict=True))
@@ -30,7 +30,12 @@ class Pool:
     """Draws one rank's samples from the sources by weight, and holds them until a step takes them."""
 
     def __init__(
-        self, recipe: Recipe, sources: Mapping[str, Source], items: ItemBuilder, rank: int, world_size: int
+        self,
+        recipe: ResolvedRecipe,
+        sources: Mapping[str, Source],
+        items: ItemBuilder,
+        rank: int,
+        world_size: int,
     ) -> None:
         self._items, self.is_finite = items, recipe.epochs is not None
         self._new_error_budget = partial(ErrorBudget, recipe, {name: len(sources[name]) for name in sources})
@@ -106,7 +111,7 @@ class Pool:
         skips, self._skips = tuple(self._skips), []
         return skips
 
-    def position(self, end: int | None) -> Position:
+    def position(self, end: OpenEnd | KnownEnd) -> Position:
         """Returns the position from which the current step is made."""
         numbers, streams = {name: number for number, name in enumerate(self.streams)}, self.streams.values()
         return Position(

@@ -125,7 +125,7 @@ def _should_draw_more(pool: Pool, budget: Budget, chosen: Pack) -> bool:
     if len(remaining) >= SEARCHED_SAMPLES and not any(sample.has_views for sample in remaining):
         return False  # The subset search would not reach any further samples.
     counts = Counter([sample.item.id.source for sample in remaining])
-    if all(stream.source.sample_without_scene and counts[stream.name] for stream in running):
+    if all(stream.source.holds_scenes and counts[stream.name] for stream in running):
         return False  # All scenes of a source have the same length, so more of them would not help.
     oldest_counted = pool.step - MAX_WAIT
     if len([sample for sample in remaining if sample.since >= oldest_counted]) < LOOKAHEAD_SAMPLES:

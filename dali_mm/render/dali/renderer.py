@@ -23,8 +23,7 @@ from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
 from dali_mm.core.render import VIEWS
 from dali_mm.geometry.camera import Size
 from dali_mm.media.depth import EncodedDepth
-from dali_mm.plan.view_settings import augmentations_in_use
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.dali.images import ImageGraph
 from dali_mm.render.dali.operators import IMAGES
 from dali_mm.render.dali.patches import PatchGraph
@@ -49,12 +48,12 @@ class OperatorRenderer:
 
     name = "dali"
 
-    def __init__(self, recipe: Recipe, threads: int, gpu: int | None) -> None:
+    def __init__(self, recipe: ResolvedRecipe, threads: int, gpu: int | None) -> None:
         self._gpu, self._threads = gpu, threads
         self._device = "cpu" if gpu is None else "gpu"
         self._torch_device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-        self._outputs, self._max_bytes = recipe.outputs, Limit.GPU_BYTES.most
-        colour = augmentations_in_use(recipe).colour
+        self._outputs, self._max_bytes = recipe.outputs, Limit.GPU_BYTES.maximum
+        colour = recipe.augmentations.colour
         self._colour_graph = ColourGraph(self._device, colour, turns=True, outputs=recipe.outputs)
         self._runners: dict[_Graph, Runner] = {}
         # The GPU decoders fall back on the CPU decoder, so that decoder can find the files that they refuse.

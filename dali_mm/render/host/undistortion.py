@@ -57,6 +57,9 @@ def undistorted_view(
         part = ViewMap(start[0], start[1], end[0], end[1], counts)
         image = interleaved(resampled(image, part, filter_, _OVERSAMPLING * _NARROWING))
         grid = (grid + 0.5 - start[:, None, None]) / steps[:, None, None] - 0.5
+    else:  # Linear interpolation misses a curve by this share of its second differences.
+        grid[:, 1:-1] -= 3 / 32 * np.diff(grid, 2, axis=1)
+        grid[:, :, 1:-1] -= 3 / 32 * np.diff(grid, 2, axis=2)
     inner = slice(cell, cell + height), slice(cell, cell + width)
     columns, rows = (cv2.resize(one, None, fx=cell, fy=cell)[inner] for one in grid.astype(np.float32))
     interpolation = cv2.INTER_LINEAR if shrinks else cv2.INTER_CUBIC

@@ -20,11 +20,11 @@ import numpy as np
 from dali_mm.core.format import Format
 from dali_mm.core.position import Position
 from dali_mm.core.sample import Source
+from dali_mm.plan.checkpoint.key import ResumeKey
 from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.planner import Planner
-from dali_mm.plan.resume_key import ResumeKey
 from dali_mm.plan.row_sizes import RowSizes
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.runtime.counting.blocks import Block, SourceBlocks
 from dali_mm.runtime.counting.board import Board
 from dali_mm.runtime.counting.processes import ForkedFunction, visit_all
@@ -50,7 +50,7 @@ class BatchCounter:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: ResolvedRecipe,
         sources: Mapping[str, Source],
         format_: Format,
         placement: Placement,
@@ -69,7 +69,7 @@ class BatchCounter:
             [str(value) for key, value in entry if key not in _KEYS_OF_THE_ORDER and _names_locations(value)]
             for entry in recipe.sources
         ]
-        limits = [limit.most for limit in Limit]
+        limits = [limit.maximum for limit in Limit]
         self._environment = version("dali-mm"), _RULES_VERSION, str(recipe.folder), limits
         self._contents = [source.contents for source in sources.values()]
         self._used_names: set[str] = set()
@@ -79,7 +79,8 @@ class BatchCounter:
         run = digest(self._key.run, self._key.sources, self._locations, self._world_size)
         start = start_of(self._rank)
         board = Board(
-            f"count/{digest(run, start.step, start.end, start.first_epoch):x}", is_shared=self._world_size > 1
+            f"count/{digest(run, start.step, str(start.end), start.first_epoch):x}",
+            is_shared=self._world_size > 1,
         )
         board.post(f"counting/{self._rank}")
         total = sum(map(len, self._sources.values())) + self._drawn_rows

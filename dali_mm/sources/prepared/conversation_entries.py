@@ -6,7 +6,9 @@ An entry is left out where the sample has the default, so a plain sample is stor
 from typing import Any
 
 from dali_mm.core.notice import Notice
-from dali_mm.core.sample import Sample, ToolCall, Turn
+from dali_mm.core.sample import Part, Sample, ToolCall, Turn
+from dali_mm.core.scene import Scene, Views
+from dali_mm.sources.conversations.placeholders import TurnWithList, listed_count
 
 
 def sample_entries(sample: Sample) -> dict[str, Any]:
@@ -38,13 +40,16 @@ def turn_entries(turn: Turn) -> list[Any]:
     """Returns the values that follow a turn's role and parts."""
     calls = [[call.name, call.arguments, call.id] for call in turn.tool_calls]
     of_agents = [turn.reasoning, calls, turn.tool_name, turn.tool_call_id]
-    return [turn.loss, turn.listed, *(of_agents if any(of_agents) else ())]
+    return [turn.loss, listed_count(turn), *(of_agents if any(of_agents) else ())]
 
 
-def turn_arguments(values: list[Any]) -> list[Any]:
-    """Returns the arguments of ``Turn``, after its role and parts, that ``turn_entries`` has stored."""
-    if len(values) <= 2:
-        return values
-    loss, listed, reasoning, calls, tool_name, tool_call_id = values
+def stored_turn(role: Any, parts: tuple[Part, ...], values: list[Any]) -> Turn:
+    """Returns the turn whose other values ``turn_entries`` has stored."""
+    if len(parts) > 1 and isinstance(parts[1], Scene | Views):
+        parts = parts[1:]  # Before version 3, G2VLM's prompt was stored in front of a scene.
+    loss, listed, *of_agents = values
+    reasoning, calls, tool_name, tool_call_id = of_agents or ("", (), None, None)
     tool_calls = tuple(ToolCall(str(name), dict(arguments), call_id) for name, arguments, call_id in calls)
-    return [loss, listed, str(reasoning), tool_calls, tool_name, tool_call_id]
+    return TurnWithList.of(
+        Turn(role, parts, loss, str(reasoning), tool_calls, tool_name, tool_call_id), listed
+    )

@@ -21,8 +21,8 @@ from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention, axes_matrix
 from dali_mm.geometry.lens import Lens
 from dali_mm.geometry.turns import QuarterTurn
-from dali_mm.sources.matrices import LARGEST_IN_POSE
-from dali_mm.sources.posed import is_depth_scale, scaled
+from dali_mm.sources.scenes.files.matrices import LARGEST_IN_POSE
+from dali_mm.sources.scenes.posed import is_depth_scale, scaled
 
 _FIELDS = [
     ("pose", "<f8", 16),

@@ -10,9 +10,9 @@ from typing_extensions import Self
 
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import Options
+from dali_mm.recipe.sampling import SamplingOptions
 from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.number_files import read_json
-from dali_mm.sources.sampling_options import SamplingOptions
+from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.storage.locations import MANIFEST, Location, inside, kind_of
 
 PREPARED_VERSION = 3

@@ -14,20 +14,20 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Annotation, Blob, Clip, Extent, FrameTimestamp, ImageRef
 from dali_mm.core.overrides import Overrides
-from dali_mm.core.sample import ObjectName, Part, Region, Sample, Turn
+from dali_mm.core.sample import ObjectName, Part, Region, Sample
 from dali_mm.core.scene import Frame, Scene, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
-from dali_mm.sources.media_keys import contents_key
 from dali_mm.sources.prepared.conversation_entries import (
     sample_arguments,
     sample_entries,
-    turn_arguments,
+    stored_turn,
     turn_entries,
 )
 from dali_mm.sources.prepared.frames import PreparedFrames, frames_record
 from dali_mm.sources.prepared.scenes import read_scene, scene_entry
-from dali_mm.sources.scene_choice import scene_of_files
+from dali_mm.sources.rows.media_keys import contents_key
+from dali_mm.sources.selection.scene_choice import scene_of_files
 from dali_mm.util.parsing import parse_json
 
 
@@ -218,9 +218,7 @@ def _sample(tar: str, entry: dict[str, Any], table: NDArray[np.uint8]) -> Sample
                 return Views(tuple(frames[index] for index in range(len(frames))))
         raise ValueError("a part of a turn has an unknown type")
 
-    turns = tuple(
-        Turn(role, tuple(map(part, parts)), *turn_arguments(rest)) for role, parts, *rest in entry["turns"]
-    )
+    turns = tuple(stored_turn(role, tuple(map(part, parts)), rest) for role, parts, *rest in entry["turns"])
     left_out = tuple((Reason(reason), str(message)) for reason, message in entry["left_out"])
     return Sample(turns, left_out, **sample_arguments(entry))
 

@@ -6,14 +6,13 @@ from functools import lru_cache, partial
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Sample, Source
 from dali_mm.errors import RecipeError
-from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.kinds import KINDS
+from dali_mm.recipe.sources import Content, SourceOptions
 from dali_mm.sources.prepared.index import Index
 from dali_mm.sources.prepared.manifest import Manifest, settings_of, shard_names
 from dali_mm.sources.prepared.records import notes_of_record, read_record, scene_of_record
 from dali_mm.sources.prepared.scenes import undistorted_sample
-from dali_mm.sources.scene_choice import read_scene_names
-from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
+from dali_mm.sources.scenes.source import OPEN_SCENES
+from dali_mm.sources.selection.scene_choice import read_scene_names
 from dali_mm.storage.locations import Location, inside
 
 
@@ -26,7 +25,7 @@ class Prepared(Source):
 
     is_indexed = True
 
-    def __init__(self, options: SourceOptions, folder: Location, where: str) -> None:
+    def __init__(self, options: SourceOptions, content: Content, folder: Location, where: str) -> None:
         manifest = Manifest.read(folder)
         differences = (
             manifest.other_settings(options) if options.kind == manifest.kind else {"kind": manifest.kind}
@@ -47,14 +46,12 @@ class Prepared(Source):
         self.blocks, self.contents, self.has_shared_keys = manifest.blocks, manifest.contents, True
         self.fingerprint = manifest.fingerprint + (f" at {manifest.max_side}" if manifest.max_side else "")
         self.fingerprint += f" at {manifest.video_fps:g} fps" if manifest.video_fps else ""
-        self.sample_without_scene = (
-            Scenes.sample_without_scene if KINDS[options.kind].content == "scenes" else None
-        )
+        self.holds_scenes = content == "scenes"
         self.reads_whole_blocks = len(manifest.blocks) > 1
-        self._has_scenes = KINDS[options.kind].content in ("scenes", "scene_qa")
+        self._has_scenes = content in ("scenes", "scene_qa")
         self._index = index = Index(folder, manifest)
         self._tars = tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
-        self._read = lru_cache(OPEN_SCENES if self.sample_without_scene else 0)(
+        self._read = lru_cache(OPEN_SCENES if self.holds_scenes else 0)(
             partial(_read, index, tars, undistorts)
         )
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from dali_mm.errors import DataError, Reason, RecipeError
-from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.parquet_file import row_of
+from dali_mm.sources.selection.paths import Paths
 from dali_mm.storage.cache import cache_folder
 from dali_mm.storage.locations import Location
 from dali_mm.util.seeds import digest

@@ -11,9 +11,9 @@ from pathlib import Path
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.options import is_url
-from dali_mm.sources.number_files import read_json
 from dali_mm.sources.rows.datasets_files import CONVERTED_SUFFIXES
 from dali_mm.sources.rows.members import medium_of
+from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.storage.files import read_blob
 from dali_mm.storage.locations import MANIFEST, Location, folders_in, inside, kind_of, names_in
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.row_media import MEDIA_KEYS, is_bare_base64
-from dali_mm.sources.scenes.folder import natural_sort_key
+from dali_mm.sources.rows.media import MEDIA_KEYS, is_bare_base64
+from dali_mm.sources.scenes.files.folder import natural_sort_key
 from dali_mm.util.parsing import decode_text, parse_json
 
 _SUFFIXES = {

@@ -2,10 +2,13 @@
 
 import inspect
 import os
+import tempfile
 import threading
+import weakref
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -14,10 +17,15 @@ from dali_mm.core.media import Blob
 from dali_mm.core.sample import WINDOW_BLOCKS
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.sources.rows.arrow_values import restored_row
-from dali_mm.sources.rows.spilling import within_memory_limit
+from dali_mm.storage.cache import cache_folder
 from dali_mm.storage.files import open_blob
 from dali_mm.storage.locations import Location
 from dali_mm.util.limits import Limit
+
+MEMORY_BYTES = 1 << 28
+
+_in_memory: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+"""The tables that are held in memory, by their id and their number of bytes."""
 
 
 class RowGroups:
@@ -102,3 +110,25 @@ def import_arrow(path: Location) -> Any:
             f"{path}: Parquet and Arrow need PyArrow; install dali-mm's `parquet` extra"
         ) from None
     return pyarrow
+
+
+def within_memory_limit(table: Any) -> Any:
+    """Returns an Arrow table as it is if there is room for it, and otherwise as a map of a temporary file.
+
+    The file has no name, so its space is freed with the table even if the process is killed. If the cache's
+    folder cannot be written, the table stays in memory.
+    """
+    import pyarrow
+
+    size = table.get_total_buffer_size()
+    if size + sum(reference.key[1] for reference in _in_memory.valuerefs()) > MEMORY_BYTES:
+        with suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as file:
+                with pyarrow.ipc.new_file(file, table.schema) as writer:
+                    writer.write_table(table)
+                file.flush()
+                with pyarrow.memory_map(f"/proc/self/fd/{file.fileno()}") as mapped:
+                    return pyarrow.ipc.open_file(mapped).read_all()
+    _in_memory[id(table), size] = table
+    return table

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dali_mm.errors import DataError
-from dali_mm.sources.fields import present_fields
+from dali_mm.sources.rows.fields import present_fields
 from dali_mm.sources.rows.parquet_file import row_of
 
 

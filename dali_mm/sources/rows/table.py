@@ -14,18 +14,18 @@ from dali_mm.core.media import Blob
 from dali_mm.core.sample import Source
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import is_url
-from dali_mm.sources.fields import present_fields
-from dali_mm.sources.media_keys import media_key, media_of
-from dali_mm.sources.paths import Paths, Several
-from dali_mm.sources.row_options import RowOptions, Transform
 from dali_mm.sources.rows.arrow_file import ArrowFile
 from dali_mm.sources.rows.datasets_files import CONVERTED_SUFFIXES, ConvertedFile
-from dali_mm.sources.rows.digests import contents_digest, file_digest
+from dali_mm.sources.rows.fields import present_fields
+from dali_mm.sources.rows.file_caches import contents_digest, file_digest
 from dali_mm.sources.rows.folders import SUFFIXES, row_files
 from dali_mm.sources.rows.json_file import JsonFile
+from dali_mm.sources.rows.media_keys import media_key, media_of
+from dali_mm.sources.rows.options import RowOptions, Transform
 from dali_mm.sources.rows.parquet_file import ParquetFile, RowGroups
 from dali_mm.sources.rows.sequence import SequenceTable
 from dali_mm.sources.rows.tar_file import TarFile
+from dali_mm.sources.selection.paths import Paths, Several
 from dali_mm.storage.files import read_blob
 from dali_mm.storage.locations import Location, stamp_of
 from dali_mm.util.limits import Limit

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
+from dali_mm.sources.rows.file_caches import cached_for_file
 from dali_mm.sources.rows.members import is_used, row_of_members
-from dali_mm.sources.rows.starts import cached_for_file
 from dali_mm.storage.files import open_blob, read_blob
 from dali_mm.storage.locations import Location, stamp_of
 from dali_mm.util.limits import Limit

@@ -8,8 +8,8 @@ from typing_extensions import Self
 
 from dali_mm.recipe.options import Options, as_several
 from dali_mm.recipe.rasters import RasterName
-from dali_mm.sources.matrices import MATRIX_FORMS, TUM_FORM
-from dali_mm.sources.scenes.frame_table import RowForm
+from dali_mm.sources.scenes.files.frame_table import RowForm
+from dali_mm.sources.scenes.files.matrices import MATRIX_FORMS, TUM_FORM
 
 CAMERA_WORDS = ("fx", "fy", "cx", "cy")
 """The names of the numbers of a camera that is not written as a matrix."""

@@ -26,21 +26,17 @@ from dali_mm.geometry.turns import QuarterTurn
 from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
 from dali_mm.recipe.rasters import raster_name
-from dali_mm.sources.geometry_options import GeometryOptions
-from dali_mm.sources.posed import posed_frame, scaled
-from dali_mm.sources.scenes.colmap_points import SparseDepth, with_sparse_depth
-from dali_mm.sources.scenes.file_reader import CachedFile
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.colmap_points import SparseDepth, with_sparse_depth
+from dali_mm.sources.scenes.files.file_reader import CachedFile
+from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNKNOWN_SIZE, Listing
 from dali_mm.sources.scenes.listing_cache import forget_listing
-from dali_mm.sources.scenes.options import FolderOptions
-from dali_mm.sources.undistorted import NOTABLE_DISTORTION, undistorted
+from dali_mm.sources.scenes.options import FolderOptions, GeometryOptions
+from dali_mm.sources.scenes.posed import posed_frame, scaled
+from dali_mm.sources.scenes.undistorted import NOTABLE_DISTORTION, undistorted
 
 _Header = TypeVar("_Header")
-
-TASK = "Reconstruct the 3D scene."
-"""The text prompt that precedes a scene in its sample."""
 
 _MAX_STRETCH = 1.03
 _VOTES_NEEDED = 3
@@ -124,6 +120,8 @@ class FolderFrames:
             first = replace(first, size=depth_size) if first.size == UNKNOWN_SIZE else first
             listing = replace(listing, distortion=lens.largest_shift(first))
         colour_camera, registration = layout.colour_camera(folder, colour_size), None
+        if isinstance(colour_camera, Notice):
+            layout, colour_camera = replace(layout, notices=(*layout.notices, colour_camera)), None
         if camera and len(depths) and (registration := layout.registration(camera)):
             camera = (colour_camera or registration.colour).resized(depth_size)
             colour_camera, registration = None, registration._replace(colour=camera)
@@ -248,7 +246,7 @@ class FolderFrames:
                 "Remove `undistort: false` to correct it."
             )
             notices += (Notice("lens distortion", message),)
-        return Sample((Turn(None, (TASK, scene)),), left_out, notices=notices)
+        return Sample((Turn(None, (scene,)),), left_out, notices=notices)
 
 
 def _check_shape(
@@ -276,7 +274,8 @@ def _check_shape(
             raise DataError(
                 f"{image.blob.name} is {image.size}, but its camera describes {camera_size}, which has "
                 "another shape. If the images were cropped, give their own intrinsics. If they were "
-                f"stretched, set `intrinsics_size: {list(camera_size)}`",
+                "stretched, set `intrinsics_size: "
+                f"{{width: {camera_size.width}, height: {camera_size.height}}}`",
                 Reason.BAD_FILE,
             )
 

@@ -10,7 +10,7 @@ from dali_mm.core.notice import Notice
 from dali_mm.core.scene import Covisibility, SceneFacts
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.options import FolderOptions
 
@@ -28,8 +28,9 @@ class Layout:
     camera: Callable[[Folder, Size], Camera | None] = lambda folder, size: None
     """Returns the camera that all frames share, or None if the listing has the cameras. The size is that of
     the depth maps, or that of the colour images in a scene without depth."""
-    colour_camera: Callable[[Folder, Size], Camera | None] = lambda folder, size: None
-    """Returns the camera of the colour images, or None if they have the same field of view as ``camera``."""
+    colour_camera: Callable[[Folder, Size], Camera | Notice | None] = lambda folder, size: None
+    """Returns the camera of the colour images, or None if they have the same field of view as ``camera``.
+    A notice says why a stated one is not used."""
     registration: Callable[[Camera], Registration | None] = lambda camera: None
     """Given the camera of the depth maps, says where the colour camera sits, if that is elsewhere. Depth and
     poses are then moved there."""

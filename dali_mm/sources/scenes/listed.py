@@ -8,18 +8,18 @@ from typing import Any
 from dali_mm.core.sample import Sample
 from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.fields import field, text_of
-from dali_mm.sources.matrices import checked_camera, checked_pose
-from dali_mm.sources.paths import Paths
-from dali_mm.sources.row_keys import KeyOptions, RowKeys, unread_keys
+from dali_mm.sources.rows.fields import field, text_of
+from dali_mm.sources.rows.keys import KeyOptions, RowKeys, unread_keys
 from dali_mm.sources.rows.table import Rows, RowSource
-from dali_mm.sources.scene_choice import read_scene_names
-from dali_mm.sources.scene_qa import PosedRowOptions
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scene_qa.source import PosedRowOptions
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose
 from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
-from dali_mm.sources.scenes.source import OPEN_SCENES, Scenes
+from dali_mm.sources.scenes.source import OPEN_SCENES
+from dali_mm.sources.selection.paths import Paths
+from dali_mm.sources.selection.scene_choice import read_scene_names
 
 _ROW_KEYS = ("name", "colours", "depths", "poses", "intrinsics", "colour_intrinsics")
 
@@ -31,7 +31,7 @@ class ListedSceneOptions(PosedRowOptions, KeyOptions):
 class ListedScenes(RowSource):
     """A source in which each row is a scene that lists its image files, poses and intrinsics."""
 
-    sample_without_scene = Scenes.sample_without_scene
+    holds_scenes = True
 
     def __init__(self, options: Any, paths: Paths, table: Rows) -> None:
         super().__init__(table, options, paths)

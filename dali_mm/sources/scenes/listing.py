@@ -16,9 +16,9 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.lens import Lens
 from dali_mm.recipe.rasters import RasterKind
-from dali_mm.sources.matrices import checked_camera, checked_pose
-from dali_mm.sources.scenes.file_reader import CachedFile
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.file_reader import CachedFile
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose
 from dali_mm.util.limits import Limit
 
 _Key = TypeVar("_Key")

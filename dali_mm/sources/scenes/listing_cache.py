@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.errors import Reason
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.listing import Listing
 from dali_mm.storage.cache import cached_array, file_stamp, find_array, forget
 

@@ -24,7 +24,7 @@ class Preset:
     names: str
     """The dataset's name and its other spellings, separated by spaces, as ``name_key`` writes them."""
     form: str
-    """``wai``, or a key of ``npz_frames.FORMS``."""
+    """``wai``, ``spar`` for the rows of ``scene_qa``, or a key of ``npz_frames.FORMS``."""
     facts: SceneFacts
     coding: DepthCoding = DepthCoding()  # noqa: RUF009
     masks: Mapping[str, MaskRule] = field(default_factory=dict)
@@ -47,6 +47,8 @@ class Preset:
     """The number of units per metre in depth that is stored as integers."""
     float_scale: float = 1.0
     """The number of units per metre in depth that is stored as floats."""
+    pose_scale: float = 1.0
+    """The number of units per metre in poses."""
     scale_file: str | None = None
     """A JSON file beside the scenes with each scene's units per millimetre, for both depth and poses."""
     invalid_file: str | None = None
@@ -76,6 +78,7 @@ _UNSCALED_RENDERS = SceneFacts(is_synthetic=True, is_ordered=False)
 
 _SKY = {"sky_mask": MaskRule(keeps=False, threshold=126, is_sky=True)}
 _OUTLIERS = {"outlier_mask": MaskRule(keeps=False, threshold=126)}
+_WITHIN_80 = DepthCoding(1, far=80)
 _SKY_THEN_98 = DepthCoding(sky=1000, percentile=98)
 
 _WAI_SKY = {"skymask": MaskRule(keeps=False, is_sky=True)}
@@ -147,6 +150,12 @@ PRESETS = (
     Preset("spring", "wai", _RENDERED_VIEWS, masks=_WAI_SKY | _MOGE),
     Preset("tav2wb tartanairv2wb", "wai", _RENDERED_VIEWS, _CUT_AT_95, _MOGE),
     Preset("unreal4k unrealstereo4k", "wai", _RENDERED_VIEWS, _EMPTY_SKY_AND_95),
+
+    Preset("scannet", "spar", _PHOTOS, _WITHIN_80),
+    Preset("scannetpp", "spar", _PHOTOS, _WITHIN_80),
+    Preset("matterport3d", "spar", _PHOTOS, replace(_WITHIN_80, percentile=98), integer_scale=4000),
+    Preset("3rscan", "spar", _PHOTOS, _WITHIN_80),
+    Preset("structured3d", "spar", _RENDERED_VIEWS, _WITHIN_80, pose_scale=1000),
 )
 # fmt: on
 """The known datasets. A WAI scene that holds the frames of several cameras is not in time order."""

@@ -3,7 +3,6 @@
 Its path is one scene, a folder of scenes, or a table of G2VLM's rows that name scene folders.
 """
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,19 +13,18 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator
 
-from dali_mm.core.sample import Sample, Source, Turn
+from dali_mm.core.notice import Notice
+from dali_mm.core.sample import Sample, Source
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.geometry.camera import Camera
 from dali_mm.recipe.options import Roots, unknown
-from dali_mm.sources.fields import field
-from dali_mm.sources.paths import Paths
-from dali_mm.sources.row_keys import KeyOptions, RowKeys, unread_keys
+from dali_mm.sources.rows.fields import field
+from dali_mm.sources.rows.keys import KeyOptions, RowKeys, unread_keys
 from dali_mm.sources.rows.table import Rows, Table, transformed
-from dali_mm.sources.scene_choice import read_scene_names
 from dali_mm.sources.scenes.description import Description
-from dali_mm.sources.scenes.folder import Folder
-from dali_mm.sources.scenes.frames import TASK, FolderFrames
-from dali_mm.sources.scenes.invalid_frames import read_invalid_frames
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.invalid_frames import read_invalid_frames
+from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import (
     LAYOUTS,
@@ -39,6 +37,8 @@ from dali_mm.sources.scenes.layouts import (
 from dali_mm.sources.scenes.layouts.described import described_layout
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.sources.scenes.splits import mix_of_splits, scenes_of_split
+from dali_mm.sources.selection.paths import Paths
+from dali_mm.sources.selection.scene_choice import read_scene_names
 from dali_mm.storage.locations import locate
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
@@ -46,9 +46,11 @@ from dali_mm.util.seeds import digest
 OPEN_SCENES = 512
 """The number of opened scenes that a source keeps in memory."""
 
+_STRAY_TOPIC, _STRAY_MESSAGE = (
+    "folders of no layout",
+    "Folders with images that fit no layout are left out, such as ",
+)
 _ROW_KEYS = ("scene_name", "seq_name", "num_images", "img_dir")
-
-_log = logging.getLogger("dali_mm")
 
 
 def _has_focal_lengths(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -107,7 +109,7 @@ class _Place(NamedTuple):
 class Scenes(Source):
     """A source in which each row is a scene folder. A folder is opened when its row is first read."""
 
-    sample_without_scene = Sample((Turn(None, (TASK,)),))
+    holds_scenes = True
 
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
         source_paths = [paths.existing("path", location) for location in paths.expanded("path", options.path)]
@@ -129,23 +131,32 @@ class Scenes(Source):
                 raise RecipeError(
                     f"{paths.where}.{key}: this key applies to rows, but {root} holds folders of scenes"
                 )
+        notices = []
         if options.media_root and self._table is None:
-            _log.warning("%s.media_root: it has no effect, since %s holds no rows", paths.where, root)
+            notices.append(
+                Notice("unused media_root", f"media_root: it has no effect, since {root} holds no rows.")
+            )
         if not (folders or self._table):
             expected = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
                 f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or up to "
                 f"{MAX_FOLDER_DEPTH} folders below it. Run `dali-mm init` to describe another layout"
             )
-        self.stray_folders = _stray_folders(source_paths, list(folders))
+        notices += [
+            Notice(_STRAY_TOPIC, f"{_STRAY_MESSAGE}{one}")
+            for one in _stray_folders(source_paths, list(folders))
+        ]
         folders_by_name = {
             folder.name if folder == root else str(folder.relative_to(root)): folder for folder in folders
         }
         if options.split is not None and source_paths[0].is_dir():
-            kept, layouts = scenes_of_split(options.split, folders_by_name, root, layouts, options, paths)
+            kept, layouts = scenes_of_split(
+                options.split, folders_by_name, root, layouts, options, paths, notices
+            )
             folders_by_name = {name: folder for name, folder in folders_by_name.items() if name in kept}
         elif folders and options.scenes is None and source_paths[0].is_dir():
-            self.notices = mix_of_splits(folders_by_name, root, layouts, options, paths)
+            notices += mix_of_splits(folders_by_name, root, layouts, options, paths)
+        self.notices = notices
         places = {
             os.path.join(name, part).rstrip("/"): _Place(folder, part, folders[folder])
             for name, folder in folders_by_name.items()
@@ -233,8 +244,13 @@ class Scenes(Source):
         return frames.sample(causes)
 
 
+def stray_folders(source: Source) -> list[str]:
+    """Returns the folders that a source has left out because they fit no layout."""
+    return [one.message.removeprefix(_STRAY_MESSAGE) for one in source.notices if one.topic == _STRAY_TOPIC]
+
+
 def _stray_folders(source_paths: Sequence[Path], scenes: Sequence[Path]) -> list[Path]:
-    """Returns the folders under the recipe's paths that gave no scene, and logs a warning about them."""
+    """Returns the folders under the recipe's paths that gave no scene."""
     scene_folders = set(scenes)
     holding_scenes = scene_folders | {parent for scene in scenes for parent in scene.parents}
     left_out = []
@@ -243,10 +259,6 @@ def _stray_folders(source_paths: Sequence[Path], scenes: Sequence[Path]) -> list
             left_out.append(path)
         elif path not in scene_folders:
             left_out += find_stray_folders(path, [scene for scene in scenes if scene.is_relative_to(path)])
-    if left_out:
-        _log.warning(
-            "%d folders with images fit no layout and are left out, such as %s", len(left_out), left_out[0]
-        )
     return left_out
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from dali_mm.core.notice import Notice, mixed_splits
 from dali_mm.errors import DataError, RecipeError
-from dali_mm.sources.paths import Paths
-from dali_mm.sources.scene_choice import matching_scenes, read_scene_list
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import recognise
 from dali_mm.sources.scenes.options import FolderOptions
-from dali_mm.sources.splits import HELD_OUT_SPLITS, named_for_split
+from dali_mm.sources.selection.paths import Paths
+from dali_mm.sources.selection.scene_choice import matching_scenes, read_scene_list
+from dali_mm.sources.selection.splits import HELD_OUT_SPLITS, named_for_split
 
 _LIST_FOLDERS = (".", "splits", "Tasks/Benchmark")
 _SCENES_TRIED = 200
@@ -26,6 +26,7 @@ def scenes_of_split(
     layouts: Mapping[str, Layout],
     options: FolderOptions,
     paths: Paths,
+    notices: list[Notice],
 ) -> tuple[set[str], Mapping[str, Layout]]:
     """Returns the names of the split's scenes among ``folders``, and the layouts that read them.
 
@@ -38,7 +39,7 @@ def scenes_of_split(
         if names:
             return names, {layout_name: layout}
     if list_file := _list_file(split, [root, root.parent, paths.folder], paths.where):
-        return matching_scenes(list(folders), read_scene_list(list_file), str(list_file)), layouts
+        return matching_scenes(list(folders), read_scene_list(list_file), str(list_file), notices), layouts
     if names := _usual_scenes(split, folders, layouts[layout_name], options):
         return names, layouts
     raise RecipeError(
@@ -68,7 +69,7 @@ def mix_of_splits(
     def scenes_of(split: str) -> set[str]:
         with suppress(RecipeError, DataError):
             if list_file := _list_file(split, [root, root.parent, paths.folder], paths.where):
-                return matching_scenes(list(folders), read_scene_list(list_file), "", warns=False)
+                return matching_scenes(list(folders), read_scene_list(list_file), "", [])
             return _usual_scenes(split, tried, layout, options)
         return set()
 

@@ -6,7 +6,7 @@ from dali_mm.core.sample import Sample, Source, Tokens, Turn
 from dali_mm.recipe.options import Data
 from dali_mm.recipe.sections import Count, Length
 from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.paths import Paths
+from dali_mm.sources.selection.paths import Paths
 
 
 class DummyOptions(SourceOptions):

@@ -13,12 +13,12 @@ import numpy as np
 from dali_mm.core.sample import Part, Sample, Tokens, Turn
 from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.options import Roots
-from dali_mm.sources.fields import text_of
-from dali_mm.sources.paths import Paths
-from dali_mm.sources.row_keys import KeyOptions, RowKeys, unread_keys
-from dali_mm.sources.row_media import RowMedia
-from dali_mm.sources.row_options import Transform
+from dali_mm.sources.rows.fields import text_of
+from dali_mm.sources.rows.keys import KeyOptions, RowKeys, unread_keys
+from dali_mm.sources.rows.media import RowMedia
+from dali_mm.sources.rows.options import Transform
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
+from dali_mm.sources.selection.paths import Paths
 from dali_mm.sources.tokens.arrays import read_tokens, whole_numbers
 from dali_mm.sources.tokens.store import META, Store
 
@@ -71,6 +71,7 @@ class TokenRows(RowSource):
     def __init__(self, options: TokenOptions, paths: Paths, table: Rows | None = None) -> None:
         self._stored = table or open_token_rows(options.path, paths, reports_members=not options.as_stored)
         super().__init__(self._stored, options, paths)
+        self.notices = self._stored.notices if isinstance(self._stored, Store) else ()
         self._options, self._keys = options, RowKeys(options)
         self._transform = None if options.transform is None else Transform(options.transform, paths.where)
         self._media = RowMedia(paths.media_roots(options.media_root, options.path), _LISTED_FRAME_RATE)

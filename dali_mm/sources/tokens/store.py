@@ -1,6 +1,5 @@
 """Reads TensorDict's memmap folders with only NumPy and JSON. The files are mapped read-only."""
 
-import logging
 import math
 import operator
 from collections.abc import Iterator, Mapping
@@ -11,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.notice import Notice
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.number_files import read_json
+from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.storage.mapping import mapped_bytes
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
@@ -22,15 +22,14 @@ META = "meta.json"
 _SAMPLED_BYTES = 1 << 12
 _MAX_DEPTH = 8
 
-_log = logging.getLogger("dali_mm")
-
 
 class Store:
     """A TensorDict memmap folder as a table of rows."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._fields = dict(_open_fields(folder, ""))
+        self.notices: list[Notice] = []
+        self._fields = dict(_open_fields(folder, "", self.notices))
         counts = {name: len(values) for name, values in self._fields.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             cause = f"all fields must have the same number of rows, at least 1, but they have {counts}"
@@ -54,7 +53,7 @@ class Store:
             raise DataError(f"{self._folder}: {error}", error.reason) from None
 
 
-def _open_fields(folder: Path, prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:
+def _open_fields(folder: Path, prefix: str, notices: list[Notice]) -> Iterator[tuple[str, NDArray[Any]]]:
     """Yields the name and the array of each field. The fields of a subfolder are named ``outer.inner``.
 
     Entries that are not tensors are skipped, because TensorDict stores them as pickles.
@@ -67,9 +66,10 @@ def _open_fields(folder: Path, prefix: str) -> Iterator[tuple[str, NDArray[Any]]
         if "/" in name or name == ".." or prefix.count(".") > _MAX_DEPTH:
             raise DataError(f"{folder / META}: field {name!r} lies outside the store", Reason.BAD_FILE)
         if entry.get("type") == "TensorDict":
-            yield from _open_fields(folder / name, f"{prefix}{name}.")
+            yield from _open_fields(folder / name, f"{prefix}{name}.", notices)
         elif entry.get("dtype") == "torch.bfloat16":
-            _log.warning("%s: field %r is left out, since NumPy has no bfloat16", folder / META, name)
+            message = f"{folder / META}: field {name!r} is left out, since NumPy has no bfloat16."
+            notices.append(Notice(f"unread key {name!r}", message))
         elif "type" not in entry:
             yield prefix + name, _map_field(folder, name, entry)
 

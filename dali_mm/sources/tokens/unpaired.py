@@ -12,9 +12,9 @@ from dali_mm.core.sample import Part, Sample, Source, Tokens, Turn
 from dali_mm.errors import DataError
 from dali_mm.recipe.options import Data, Roots, as_several
 from dali_mm.recipe.sources import SourceOptions
-from dali_mm.sources.joined import files_of_a_folder, grouped, joined
-from dali_mm.sources.paths import Paths
 from dali_mm.sources.rows.table import names_files
+from dali_mm.sources.selection.joined import files_of_a_folder, grouped, joined
+from dali_mm.sources.selection.paths import Paths
 from dali_mm.sources.tokens.rows import TokenOptions, TokenRows, open_token_rows
 
 

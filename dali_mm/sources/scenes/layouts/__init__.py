@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, Folder
+from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import (
     arkitscenes,

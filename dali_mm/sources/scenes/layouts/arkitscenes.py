@@ -13,13 +13,13 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.geometry.poses import interpolated
-from dali_mm.sources.matrices import LARGEST_IN_POSE, checked_camera, checked_size
-from dali_mm.sources.number_files import read_numbers
-from dali_mm.sources.scenes.file_reader import FileReader
-from dali_mm.sources.scenes.folder import IMAGE, Folder
+from dali_mm.sources.scenes.files.file_reader import FileReader
+from dali_mm.sources.scenes.files.folder import IMAGE, Folder
+from dali_mm.sources.scenes.files.matrices import LARGEST_IN_POSE, checked_camera, checked_size
+from dali_mm.sources.scenes.files.numbered import read_trajectory
+from dali_mm.sources.scenes.files.numbers import read_numbers
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, RasterFile, build_listing
-from dali_mm.sources.scenes.numbered import read_trajectory
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.storage.cache import file_stamp
 from dali_mm.storage.files import read_text

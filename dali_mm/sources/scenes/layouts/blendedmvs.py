@@ -4,9 +4,10 @@ from dali_mm.core.scene import SceneFacts
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Floats
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.number_files import is_number, read_lines
-from dali_mm.sources.scenes.file_reader import FileReader
-from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.file_reader import FileReader
+from dali_mm.sources.scenes.files.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.numbered import numbered
+from dali_mm.sources.scenes.files.numbers import is_number, read_lines
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import (
     Entry,
@@ -16,7 +17,6 @@ from dali_mm.sources.scenes.listing import (
     files_of,
     pose_and_camera,
 )
-from dali_mm.sources.scenes.numbered import numbered
 
 
 def _read_cam(file: str) -> Floats:

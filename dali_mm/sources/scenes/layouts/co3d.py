@@ -16,13 +16,13 @@ from dali_mm.core.depth import DepthCoding
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.matrices import (
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.matrices import (
     checked_camera,
     checked_pose,
     checked_size,
 )
-from dali_mm.sources.number_files import read_json
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
 from dali_mm.storage.cache import cached_array, file_stamp

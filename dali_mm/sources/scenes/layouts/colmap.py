@@ -1,15 +1,14 @@
 """COLMAP: ``images/``, a model in a folder such as ``sparse/0/``, and optional depth in ``stereo/``."""
 
 from dali_mm.core.scene import SceneFacts
-from dali_mm.sources.scenes.colmap_folder import (
+from dali_mm.sources.scenes.files.colmap_folder import (
     CONVENTION,
     MODEL_FOLDERS,
     FrameFiles,
     find_models,
     list_model,
 )
-from dali_mm.sources.scenes.downscaled import find_or_downscaled
-from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, Folder
+from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, Folder, find_or_downscaled
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
 

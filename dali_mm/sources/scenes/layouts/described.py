@@ -13,12 +13,19 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.lens import Lens
 from dali_mm.recipe.rasters import raster_kind
-from dali_mm.sources.keyed_files import open_keyed
-from dali_mm.sources.matrices import checked_camera, checked_size, pose_in_form, read_camera
-from dali_mm.sources.number_files import Line, array_lines
 from dali_mm.sources.scenes.description import CAMERA_WORDS, FISHEYE_TERMS, LENS_TERMS, Description
-from dali_mm.sources.scenes.folder import Folder, natural_sort_key
-from dali_mm.sources.scenes.frame_table import RowForm, frame_key
+from dali_mm.sources.scenes.files.folder import Folder, natural_sort_key
+from dali_mm.sources.scenes.files.frame_table import RowForm, frame_key
+from dali_mm.sources.scenes.files.keyed import open_keyed
+from dali_mm.sources.scenes.files.matrices import checked_camera, checked_size, pose_in_form, read_camera
+from dali_mm.sources.scenes.files.numbered import (
+    by_frame_number,
+    pair_in_order,
+    pose_form_from_header,
+    read_trajectory,
+)
+from dali_mm.sources.scenes.files.numbers import Line, array_lines
+from dali_mm.sources.scenes.files.unread import with_camera_file
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import (
     UNKNOWN_SIZE,
@@ -29,13 +36,6 @@ from dali_mm.sources.scenes.listing import (
     files_of,
     frame_numbers,
 )
-from dali_mm.sources.scenes.numbered import (
-    by_frame_number,
-    pair_in_order,
-    pose_form_from_header,
-    read_trajectory,
-)
-from dali_mm.sources.scenes.stated_keys import with_camera_file
 
 _SIZE_KEYS = (("width", "height"), ("w", "h"))
 
@@ -252,6 +252,5 @@ def _matches(folder: Folder, pattern: str) -> dict[str, str]:
     If that text is a number, its leading zeros are removed.
     """
     subfolder, _, name = pattern.rpartition("/")
-    before, _, after = name.partition("*")
-    paths = folder.matching(f"{re.escape(before)}(.+){re.escape(after)}", subfolder)
+    paths = folder.frames("#".join(map(re.escape, name.split("*"))), subfolder, any_name=True)
     return {(key.lstrip("0") or "0") if key.isdecimal() else key: path for key, path in paths.items()}

@@ -3,10 +3,10 @@
 import re
 
 from dali_mm.core.scene import SceneFacts
-from dali_mm.sources.scenes.colmap_folder import MODEL_FOLDERS
+from dali_mm.sources.scenes.files.colmap_folder import MODEL_FOLDERS
+from dali_mm.sources.scenes.files.transforms import CONVENTION, list_transforms
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts.nerf import mixes_splits, of_split
-from dali_mm.sources.scenes.transforms import CONVENTION, list_transforms
 
 _HASH = re.compile("[0-9a-f]{64}")
 

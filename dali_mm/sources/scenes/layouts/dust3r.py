@@ -8,10 +8,11 @@ from functools import partial
 from dali_mm.core.notice import Notice
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.scenes import dataset_files, npz_frames
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files import dataset_files, npz_frames
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.npz_frames import FORMS, form_of
+from dali_mm.sources.scenes.files.unread import missing_masks, unread_modalities
 from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.npz_frames import FORMS, form_of
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.sources.scenes.presets import (
     UNKNOWN_NPZ,
@@ -21,8 +22,7 @@ from dali_mm.sources.scenes.presets import (
     preset_named,
     preset_of_folder,
 )
-from dali_mm.sources.scenes.unread import missing_masks, unread_modalities
-from dali_mm.sources.splits import named_for_split
+from dali_mm.sources.selection.splits import named_for_split
 
 _QUICK_LOOK_ENTRIES = 256
 

@@ -2,11 +2,11 @@
 
 from dali_mm.core.depth import DepthCoding
 from dali_mm.core.scene import SceneFacts
-from dali_mm.sources.matrices import read_camera
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.matrices import read_camera
+from dali_mm.sources.scenes.files.numbered import list_numbered, numbered
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import list_numbered, numbered
 
 
 def _list_frames(folder: Folder) -> Listing:

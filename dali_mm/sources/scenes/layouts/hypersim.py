@@ -17,15 +17,16 @@ from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats
 from dali_mm.geometry.conventions import Convention
 from dali_mm.media.hdf5 import read_array
-from dali_mm.sources.matrices import checked_camera, checked_pose, checked_size
-from dali_mm.sources.number_files import number_in
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose, checked_size
+from dali_mm.sources.scenes.files.numbered import numbered
+from dali_mm.sources.scenes.files.numbers import number_in
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, RasterFile, build_listing, files_of
-from dali_mm.sources.scenes.numbered import numbered
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.storage.cache import file_stamp
 from dali_mm.storage.files import read_blob, read_text
+from dali_mm.util.parsing import csv_separator
 
 _CAMERAS_FILE = "metadata_camera_parameters.csv"
 _SPLITS_FILE = "metadata_images_split_scene_v1.csv"
@@ -153,7 +154,7 @@ def _read_csv(path: Path) -> list[dict[str, str]]:
     """Returns the rows of a table that a spreadsheet may have saved, by their titles."""
     text = read_text(path)
     try:
-        delimiter = csv.Sniffer().sniff(text.partition("\n")[0], ",;\t").delimiter
+        delimiter = csv_separator(text)
         titles, *rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         titles = [title.strip() for title in titles]
         return [dict(zip(titles, map(str.strip, row), strict=False)) for row in rows]

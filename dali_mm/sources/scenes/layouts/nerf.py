@@ -6,13 +6,13 @@ from functools import partial
 
 from dali_mm.core.media import Blob
 from dali_mm.core.scene import SceneFacts
-from dali_mm.sources.number_files import read_json
-from dali_mm.sources.scenes.colmap_folder import MODEL_FOLDERS
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.colmap_folder import MODEL_FOLDERS
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.numbers import read_json
+from dali_mm.sources.scenes.files.transforms import CONVENTION, frame_lists, list_transforms
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.transforms import CONVENTION, frame_lists, list_transforms
-from dali_mm.sources.splits import named_for_split
+from dali_mm.sources.selection.splits import named_for_split
 from dali_mm.storage.files import read_blob
 
 _FILE = r"transforms(?:[_-].*)?\.json"

@@ -7,13 +7,13 @@ from pathlib import Path
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.matrices import checked_camera, checked_pose
-from dali_mm.sources.number_files import read_lines
-from dali_mm.sources.scenes.folder import IMAGE, Folder
-from dali_mm.sources.scenes.frame_table import RowForm, frame_key
+from dali_mm.sources.scenes.files.folder import IMAGE, Folder
+from dali_mm.sources.scenes.files.frame_table import RowForm, frame_key
+from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose
+from dali_mm.sources.scenes.files.numbered import numbered
+from dali_mm.sources.scenes.files.numbers import read_lines
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
-from dali_mm.sources.scenes.numbered import numbered
 
 _CLIP = re.compile("[0-9a-f]{16}")
 _FORM = RowForm("frame fx fy cx cy _ _ matrix")

@@ -4,18 +4,18 @@ from pathlib import Path
 
 from dali_mm.core.scene import SceneFacts
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.matrices import read_camera
-from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
-from dali_mm.sources.scenes.layout import Layout
-from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import (
+from dali_mm.sources.scenes.files.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.matrices import read_camera
+from dali_mm.sources.scenes.files.numbered import (
     by_frame_number,
     list_with_trajectory,
     numbered,
     pair_in_order,
     read_trajectory,
 )
-from dali_mm.sources.scenes.stated_keys import with_camera_file
+from dali_mm.sources.scenes.files.unread import with_camera_file
+from dali_mm.sources.scenes.layout import Layout
+from dali_mm.sources.scenes.listing import Listing
 
 _COLOURS = ("color", "image", "rgb")
 _LOG = r".*(?:traj|odometry|pose).*\.log"

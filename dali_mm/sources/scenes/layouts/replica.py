@@ -3,10 +3,10 @@
 from dali_mm.core.scene import SceneFacts
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.numbered import list_with_trajectory, numbered, read_trajectory
 from dali_mm.sources.scenes.layout import Layout, published_camera
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import list_with_trajectory, numbered, read_trajectory
 
 _CAMERA = Camera(600, 600, 599.5, 339.5, Size(1200, 680))
 

@@ -1,24 +1,22 @@
 """ScanNet exports: ``color/N.jpg``, ``depth/N.png``, ``pose/N.txt`` and ``intrinsic/``."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 
 from dali_mm.core.depth import DepthCoding
+from dali_mm.core.notice import Notice
 from dali_mm.core.scene import SceneFacts
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.matrices import read_camera
-from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.matrices import read_camera
+from dali_mm.sources.scenes.files.numbered import list_numbered, numbered
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.listing_cache import with_cache
-from dali_mm.sources.scenes.numbered import list_numbered, numbered
 
 _SENSOR_SIZES = (Size(640, 480), Size(1296, 968))
 # The limits on ``_off_centre`` below which a camera counts as centred, and as plausible.
 _CENTRED, _PLAUSIBLE = 0.02, 0.1
-
-_log = logging.getLogger("dali_mm")
 
 
 def _list_frames(folder: Folder) -> Listing:
@@ -45,15 +43,15 @@ def _read_fitted(path: Path, size: Size) -> Camera:
     return best.resized(size) if _off_centre(best) < _CENTRED else camera
 
 
-def _colour_camera(folder: Folder, size: Size) -> Camera | None:
+def _colour_camera(folder: Folder, size: Size) -> Camera | Notice | None:
     if not (file := folder.get("intrinsic/intrinsic_color.txt")):
         return None
     path = folder.path / file
     camera = _read_fitted(path, size)
     if _off_centre(camera) < _PLAUSIBLE:
         return camera
-    _log.warning("%s does not fit %s images; colour is taken to have the depth's field of view", path, size)
-    return None
+    message = f"{path} does not fit {size} images; colour is taken to have the depth's field of view."
+    return Notice("colour intrinsics that do not fit", message)
 
 
 def _camera(folder: Folder, size: Size) -> Camera:

@@ -9,9 +9,9 @@ from dali_mm.core.depth import MaskRule
 from dali_mm.core.notice import Notice
 from dali_mm.core.scene import SceneFacts
 from dali_mm.errors import DataError, Reason
-from dali_mm.sources.scenes import colmap_folder, transforms
-from dali_mm.sources.scenes.colmap_folder import FrameFiles, find_models, list_model
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files import colmap_folder, transforms
+from dali_mm.sources.scenes.files.colmap_folder import FrameFiles, find_models, list_model
+from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.options import FolderOptions

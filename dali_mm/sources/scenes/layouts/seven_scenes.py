@@ -8,14 +8,14 @@ from dali_mm.core.depth import DepthCoding, Registration
 from dali_mm.core.scene import SceneFacts
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Size
-from dali_mm.sources.matrices import checked_camera, read_camera
-from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.matrices import checked_camera, read_camera
+from dali_mm.sources.scenes.files.numbered import list_numbered, numbered
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.listing_cache import with_cache
-from dali_mm.sources.scenes.numbered import list_numbered, numbered
 from dali_mm.sources.scenes.options import FolderOptions
-from dali_mm.sources.splits import named_for_split
+from dali_mm.sources.selection.splits import named_for_split
 from dali_mm.storage.files import read_text
 
 _KINECT_SIZE = Size(640, 480)

@@ -7,13 +7,13 @@ from dali_mm.core.depth import DepthCoding
 from dali_mm.core.scene import SceneFacts
 from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.matrices import (
+from dali_mm.sources.scenes.files.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.matrices import (
     TUM_FORM,
 )
-from dali_mm.sources.scenes.folder import DEPTH, IMAGE, Folder
+from dali_mm.sources.scenes.files.numbered import list_with_trajectory, numbered, read_trajectory
 from dali_mm.sources.scenes.layout import Layout, published_camera
 from dali_mm.sources.scenes.listing import Listing
-from dali_mm.sources.scenes.numbered import list_with_trajectory, numbered, read_trajectory
 
 SKY_DEPTH = 1000
 """The depth, in metres, from which a pixel counts as sky and is masked."""

@@ -11,12 +11,12 @@ from dali_mm.geometry.camera import Camera, Floats, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.geometry.lens import Lens
 from dali_mm.geometry.poses import interpolated
-from dali_mm.sources.matrices import TUM_FORM
-from dali_mm.sources.number_files import Line
-from dali_mm.sources.scenes.folder import Folder
+from dali_mm.sources.scenes.files.folder import Folder
+from dali_mm.sources.scenes.files.matrices import TUM_FORM
+from dali_mm.sources.scenes.files.numbered import line_pose, pose_form_from_header, read_trajectory
+from dali_mm.sources.scenes.files.numbers import Line
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
-from dali_mm.sources.scenes.numbered import line_pose, pose_form_from_header, read_trajectory
 
 _MAX_SECONDS_APART = 0.08
 _MAX_SECONDS_TO_A_LONE_POSE = 0.005

@@ -7,13 +7,13 @@ from dali_mm.core.depth import DepthCoding
 from dali_mm.core.scene import SceneFacts
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.conventions import Convention
-from dali_mm.sources.matrices import checked_camera, checked_pose
-from dali_mm.sources.number_files import Line, read_lines
-from dali_mm.sources.scenes.folder import IMAGE, Folder
-from dali_mm.sources.scenes.frame_table import FrameKey, RowForm, frame_key
+from dali_mm.sources.scenes.files.folder import IMAGE, Folder
+from dali_mm.sources.scenes.files.frame_table import FrameKey, RowForm, frame_key
+from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose
+from dali_mm.sources.scenes.files.numbered import Numbered, numbered
+from dali_mm.sources.scenes.files.numbers import Line, read_lines
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import UNKNOWN_SIZE, Entry, Listing, RasterFile, build_listing, files_of
-from dali_mm.sources.scenes.numbered import Numbered, numbered
 from dali_mm.sources.scenes.options import FolderOptions
 
 _FORM = RowForm("frame camera matrix")

@@ -15,16 +15,16 @@ from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Reason
 from dali_mm.media.header import probe
 from dali_mm.recipe.rasters import RasterKind
-from dali_mm.sources.matrices import checked_pose
-from dali_mm.sources.number_files import read_json
-from dali_mm.sources.scenes.folder import IMAGE_SUFFIXES, Folder, natural_sort_key
+from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, Folder, natural_sort_key
+from dali_mm.sources.scenes.files.matrices import checked_pose
+from dali_mm.sources.scenes.files.numbers import read_json
+from dali_mm.sources.scenes.files.transforms import frame_camera
+from dali_mm.sources.scenes.files.unread import missing_masks, unread_modalities
+from dali_mm.sources.scenes.files.wai_files import COVISIBILITY, is_in_split, read_covisibility
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, RasterFile, build_listing, frame_numbers
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.sources.scenes.presets import UNKNOWN_WAI, Preset, chosen_preset, preset_named, preset_of_folder
-from dali_mm.sources.scenes.transforms import frame_camera
-from dali_mm.sources.scenes.unread import missing_masks, unread_modalities
-from dali_mm.sources.scenes.wai_files import COVISIBILITY, is_in_split, read_covisibility
 
 _FILE = r"scene_meta(?:_distorted)?\.json"
 _COLOURS = ("image", "image_distorted", "file_path")

@@ -1,0 +1,1 @@
+"""``format: padded``, for video models whose rows are inline markup."""

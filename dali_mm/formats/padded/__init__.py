@@ -1,1 +1,0 @@
-"""``format: padded``: batches with one markup row in each padded sequence."""

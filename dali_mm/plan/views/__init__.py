@@ -1,0 +1,1 @@
+"""Chooses the frames, crops, sizes and colours of views."""

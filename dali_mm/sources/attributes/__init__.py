@@ -1,1 +1,0 @@
-"""Sources for image datasets that are labelled with attributes."""

@@ -1,0 +1,1 @@
+"""Reads conversations in the styles of the usual fine-tuning tools."""

@@ -1,1 +1,0 @@
-"""Reads the many ways in which people write a conversation in a row."""

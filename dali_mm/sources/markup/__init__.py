@@ -1,0 +1,1 @@
+"""Reads rows that are one string with inline pictures and videos."""

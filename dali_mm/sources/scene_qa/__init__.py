@@ -1,0 +1,1 @@
+"""Reads questions about a few posed frames."""
