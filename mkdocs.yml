@@ -38,7 +38,6 @@ nav:
       - install.md
       - tutorial-fine-tuning.md
       - tutorial-scenes.md
-      - alternatives.md
       - troubleshooting.md
   - Guides:
       - recipes.md
@@ -46,16 +45,10 @@ nav:
       - checking.md
       - validation.md
       - conversations.md
-      - tools-and-grounding.md
-      - generation.md
       - scenes.md
       - preprocessed.md
-      - described-layout.md
       - sampling.md
-      - geometry.md
-      - scene-qa.md
       - sources.md
-      - prepare.md
       - ranks.md
       - gpu.md
       - reliability.md
@@ -63,20 +56,17 @@ nav:
   - Trainers:
       - transformers.md
       - trainer.md
-      - lightning.md
       - g2vlm.md
-      - vggt.md
-      - pi3.md
-      - mapanything-cut3r.md
+      - 3d-trainers.md
       - nanovlm.md
       - unidisc.md
       - markup.md
   - Reference:
       - reference.md
       - api.md
-      - families.md
       - media.md
       - glossary.md
   - Internals:
       - architecture.md
       - performance.md
+      - verified.md

@@ -164,3 +164,11 @@ def test_links_lead_to_pages_and_headings():
 def test_the_limits_are_stated():
     rows = re.findall(r"^\| `(DALI_MM_\w+)` \| ([\d,]+)", PAGES["reliability.md"].read_text(), re.MULTILINE)
     assert rows == [(limit.variable, f"{limit.value:,}") for limit in Limit]
+
+
+def test_prose_is_wrapped():
+    for name, page in PAGES.items():
+        prose = re.sub(r"(?ms)^```.*?^```|^\|.*?$", "", page.read_text())
+        assert [line for line in prose.splitlines() if len(line) > 110 and not line.startswith("![")] == [], (
+            name
+        )

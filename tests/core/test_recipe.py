@@ -136,3 +136,14 @@ def test_a_size_names_its_width_and_height(scene):
     assert parsed(named, named, named) == parsed([28, 56], [56, 28], [56, 28])
     with pytest.raises(RecipeError, match=r"images\.size: must have the keys width and height"):
         parsed({"w": 56, "h": 28}, named, named)
+
+
+def test_what_a_format_ignores_is_among_the_notices():
+    recipe = {
+        "format": "tokens",
+        "tokenizer": "bytes",
+        "colour": {"hue": 0.2},
+        "sources": [{"kind": "dummy"}],
+    }
+    (notice,) = load(recipe, 1)[1]["notices"]
+    assert (notice["source"], notice["topic"]) == (None, "unused colour")

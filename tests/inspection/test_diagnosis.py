@@ -47,7 +47,7 @@ def test_poses_in_another_unit_are_not_blamed_on_depth(scene, tmp_path, scale):
     )
     verdict = diagnose(scene_of(tmp_path / "planted", source))
     assert verdict.correction == {"pose_scale": pytest.approx(scale, rel=0.02)}
-    assert list(verdict.other_mends[-1]) == ["depth_scale"]
+    assert list(verdict.other_corrections[-1]) == ["depth_scale"]
 
 
 @pytest.mark.parametrize("layout", [name for name in WRITERS if name != "blender"])

@@ -231,3 +231,13 @@ def test_reordered_rows_and_resized_pictures_are_noticed(tmp_path):
     with pytest.raises(RecipeError, match="have other sizes"):
         plan(recipe, states, 1, strict=True)
     assert plan(recipe, states, 1)[2] == ["the pictures of source 'a' have other sizes"]
+
+
+def test_another_world_size_keeps_the_packer_unless_an_older_state_counted_its_end():
+    recipe = recipe_of(chat([llava("?", "!" * (300 if row % 4 == 0 else 5)) for row in range(80)]), epochs=1)
+    recipe["packing"] = {"max_tokens": 900}
+    whole, _, _ = plan(recipe)
+    _, (state,), _ = plan(recipe, plan(recipe, steps=0, world_size=2)[1], steps=0)
+    assert plan(recipe, [state])[0] == whole
+    older, _, _ = plan(recipe, [state | {"end": [999, False]}], steps=20)
+    assert (older != whole, sorted(older)) == (True, sorted(whole))

@@ -77,7 +77,7 @@ class GeometryOptions(SamplingOptions, RowOptions):
     distance from the camera's centre. The default comes from the layout."""
     depth_invalid: _Values | None = None
     """The stored values that mean that a pixel has no depth. Zero, negative and non-finite values always mean
-    that, and so does [saturated depth](geometry.md#saturated-depth) unless this is `[]`. The default comes
+    that, and so does [saturated depth](sampling.md#saturated-depth) unless this is `[]`. The default comes
     from the layout."""
     depth_far: Annotated[float, Field(ge=0, le=1e30)] | None = None
     """Depth of this many metres or more is masked as invalid, and 0 means no limit. The default comes from
