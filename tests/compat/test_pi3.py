@@ -105,7 +105,7 @@ def test_the_manuals_patterns_split_scannet_after_scene_660(tmp_path, recipe):
     numbers = [0, 66, 599, 600, 659, 660, 661, 669, 670, 699, 700, 806]
     for number in numbers:
         write_scene(tmp_path / f"scene{number:04}_01", frames=2)
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/pi3.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/3d-trainers.md").read_text(), re.DOTALL)[:2]
     chosen = []
     for block in blocks:
         source = yaml.safe_load(block)["sources"][0] | {"path": tmp_path}
