@@ -20,6 +20,7 @@ from dali_mm.core.position import Position
 from dali_mm.core.step import FramedStep
 from dali_mm.errors import Error, RecipeError
 from dali_mm.formats.transformers.options import for_generation
+from dali_mm.formats.transformers.packing_check import packed_if_proven
 from dali_mm.plan.checkpoint.resume import saved_states
 from dali_mm.plan.checkpoint.state import States, unset_kept_values
 from dali_mm.recipe.options import unknown
@@ -52,6 +53,8 @@ class Loader(DALIGenericIterator):
             again at every ``iter()``. If no source has a ``holdout``, it gives all rows. With ``"generate"``,
             it gives the same rows as left-padded prompts for ``model.generate``, with their reference answers
             in ``batch.references``.
+        model: A model of transformers, on its device. Four tiny batches are run through it. If it keeps their
+            samples apart, the loader packs for it, and otherwise the batches are padded.
         steps_per_epoch: Gives an endless run a length. A loop ends when the number of batches so far is a
             multiple of this number, and the next loop continues from there.
         device: The device on which tensors are delivered. ``"auto"`` takes the trainer's GPU if there is
@@ -73,6 +76,7 @@ class Loader(DALIGenericIterator):
         recipe: str | os.PathLike[str] | Mapping[str, Any] | Recipe,
         *,
         mode: Literal["train", "eval", "generate"] = "train",
+        model: torch.nn.Module | None = None,
         steps_per_epoch: int | None = None,
         device: str | torch.device = "auto",
         render: str = "auto",
@@ -89,6 +93,8 @@ class Loader(DALIGenericIterator):
             self.recipe = for_generation(self.recipe)
         if mode != "train":
             self.recipe = self.recipe.for_evaluation()
+        if model is not None:
+            self.recipe = packed_if_proven(self.recipe, model)
         self.mode = self.recipe.mode if mode == "train" else mode
         if steps_per_epoch is not None:
             require_int("steps_per_epoch", steps_per_epoch, 1)

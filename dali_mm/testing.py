@@ -55,7 +55,7 @@ def assert_no_leakage(
             is_packed = "attention_mask" not in batch
             if is_packed and "position_ids" not in batch:
                 raise AssertionError("without position_ids, a batch does not tell where its samples start")
-            has_grids = "mm_token_type_ids" in batch and not _has_videos_as_pictures(raw_batch)
+            has_grids = "mm_token_type_ids" in batch and not _needs_its_origin(raw_batch)
             samples = list(_grid_samples(batch) if has_grids else _collated_samples(raw_batch, device))
             is_conclusive |= len(samples) > len(batch["input_ids"]) if is_packed else bool(samples)
             inputs = prepare(dict(batch)) if prepare else batch
@@ -92,8 +92,11 @@ def _check_batch(
             )
 
 
-def _has_videos_as_pictures(batch: Any) -> bool:
+def _needs_its_origin(batch: Any) -> bool:
+    """Returns whether a processor has arranged the batch's pixels, or its videos have become pictures."""
     origin = getattr(batch, "_origin", None)
+    if origin is not None and origin.format.pixel_path != "renderer":
+        return True
     has_videos = origin is not None and any(render.is_video_frame for render in origin.step.renders)
     return has_videos and "pixel_values_videos" not in batch and "position_ids" in batch
 

@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from dali_mm.compat.label_weights import label_weight, without_filler_labels
-from dali_mm.compat.packing_check import is_packed_for_transformers, require_samples_apart
 from dali_mm.core.batch import Batch
 from dali_mm.errors import RecipeError
+from dali_mm.formats.transformers.packing_check import is_packed_for_transformers, require_samples_apart
 from dali_mm.loader import Loader
 from dali_mm.plan.checkpoint.state import read_states
 from dali_mm.util.overriding import replaced
@@ -151,7 +151,7 @@ class LoaderCallback(Callback):
         """Gives the loader the trainer's card, and proves once that the model keeps packed samples apart."""
         strategy, module = trainer.strategy, trainer.lightning_module
         loader._follow_device(strategy.root_device)
-        if self._is_proven or not is_packed_for_transformers(loader):
+        if self._is_proven or not is_packed_for_transformers(loader._schedule.format):
             return
 
         def logits_of(batch: Batch) -> Any:
@@ -161,7 +161,7 @@ class LoaderCallback(Callback):
             )
 
         with replaced(module, predict_step=lambda batch: self._logits_of(module, batch)):
-            require_samples_apart(loader, module, logits_of)
+            require_samples_apart(loader._schedule.format, loader.device, module, logits_of)
         self._is_proven = True
 
 

@@ -10,25 +10,26 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import transformers.trainer
 from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint
 
 from dali_mm.compat.label_weights import without_filler_labels
-from dali_mm.compat.packing_check import is_packed_for_transformers, require_samples_apart
 from dali_mm.compat.trainer_epochs import RecipeEpochs
 from dali_mm.compat.trainer_loss import TokenMeanLoss
 from dali_mm.errors import RecipeError
+from dali_mm.formats.transformers.packing_check import is_packed_for_transformers, require_samples_apart
 from dali_mm.loader import Loader
 from dali_mm.plan.checkpoint.state import read_states
 from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.storage.files import read_text
 from dali_mm.util.overriding import replaced
-from dali_mm.util.versions import require_transformers
+from dali_mm.util.versions import has_transformers, require_transformers
 
 __all__ = ["TrainerMixin"]
 
 STATE_FILE = "dali_mm_loader.json"
-OLDEST_TRANSFORMERS = "5.25"
+OLDEST_TRANSFORMERS = "4.57"
 
 _log = logging.getLogger("dali_mm")
 
@@ -56,7 +57,9 @@ class TrainerMixin(TokenMeanLoss):
     _epochs: RecipeEpochs | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        require_transformers(OLDEST_TRANSFORMERS, "TrainerMixin", "an older Trainer cannot resume a Loader")
+        require_transformers(
+            OLDEST_TRANSFORMERS, "TrainerMixin", "an older Trainer lacks the methods that it overrides"
+        )
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self) -> Loader:
@@ -93,20 +96,16 @@ class TrainerMixin(TokenMeanLoss):
             )
         return self._base().get_test_dataloader(test_dataset)
 
-    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        """Returns the loader without skipping any batches."""
-        return dataloader  # Loading its state has already moved the loader past those batches.
-
-    def set_initial_training_values(self, args: Any, dataloader: Loader) -> Any:
+    def set_initial_training_values(self, args: Any, dataloader: Loader, *more: Any) -> Any:
         """Lets ``Trainer`` compute the run's length. Refuses a ``max_steps`` beyond a finite recipe's end."""
         if dataloader.recipe.epochs is None:
-            return self._base().set_initial_training_values(args, dataloader)
+            return self._base().set_initial_training_values(args, dataloader, *more)
         batches = len(dataloader) + self._batches_ahead
         if args.max_steps > (steps := math.ceil(batches / args.gradient_accumulation_steps)):
             raise RecipeError(f"max_steps: the recipe's `epochs` last {steps} steps, not {args.max_steps}")
         self._epochs = RecipeEpochs(self.callback_handler, dataloader.recipe.epochs, steps)
         with replaced(args, num_train_epochs=min(args.num_train_epochs, 1)):
-            return self._base().set_initial_training_values(args, range(batches))
+            return self._base().set_initial_training_values(args, range(batches), *more)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """Returns the batches of one optimizer step, and the number of their labels."""
@@ -155,7 +154,11 @@ class TrainerMixin(TokenMeanLoss):
         def on_step_end(*arguments: Any) -> Any:
             return self._epochs.end_step(end_step, *arguments) if self._epochs else end_step(*arguments)
 
-        with replaced(self.callback_handler, on_step_end=on_step_end):
+        # Loading its state has already moved the loader past the batches that Trainer would skip.
+        with (
+            replaced(transformers.trainer, skip_first_batches=lambda loader, count: loader),
+            replaced(self.callback_handler, on_step_end=on_step_end),
+        ):
             return self._base().train(resume_from_checkpoint, *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
@@ -199,7 +202,8 @@ class TrainerMixin(TokenMeanLoss):
             raise RecipeError(
                 "a packed batch cannot be split by DataParallel; use torchrun, or make only one GPU visible"
             )
-        if trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1:
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        if getattr(parallelism, "cp_size", 1) > 1 or getattr(parallelism, "sp_size", 1) > 1:
             raise RecipeError(
                 "parallelism_config: context and sequence parallelism cannot be used with a Loader. They cut "
                 "a batch's tokens but not its pictures, and they let packed samples attend to each other"
@@ -218,7 +222,7 @@ class TrainerMixin(TokenMeanLoss):
                     "group, and take no batch from it before training"
                 )
         loader._follow_device(self.args.device)
-        if is_packed_for_transformers(loader) and self._proven_model is not self.model:
+        if is_packed_for_transformers(loader._schedule.format) and self._proven_model is not self.model:
             self._unproven = loader
 
     def _prove_packing(self, model: Any) -> None:
@@ -226,7 +230,10 @@ class TrainerMixin(TokenMeanLoss):
         if self._unproven is not None:
             with trainer.compute_loss_context_manager():
                 require_samples_apart(
-                    self._unproven, model, lambda batch: self.logits_of(model, trainer._prepare_inputs(batch))
+                    self._unproven._schedule.format,
+                    self._unproven.device,
+                    model,
+                    lambda batch: self.logits_of(model, trainer._prepare_inputs(batch)),
                 )
             self._unproven, self._proven_model = None, self.model
 
@@ -261,4 +268,6 @@ def _saving_current_weight_names(model: Any) -> AbstractContextManager[None]:
     """
     if not isinstance(model, PreTrainedModel):
         return nullcontext()
+    if not has_transformers("5.0"):
+        return replaced(model, _checkpoint_conversion_mapping={})
     return replaced(model, save_pretrained=partial(model.save_pretrained, save_original_format=False))

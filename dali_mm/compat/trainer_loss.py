@@ -36,7 +36,7 @@ class TokenMeanLoss:
     compute_loss: Any
     compute_metrics: Any
     label_smoother: Any
-    _loss_shifts_labels: bool
+    model: Any
 
     _step_weight: int | None = None
     """The weight of all batches of the current optimizer step."""
@@ -116,7 +116,11 @@ class TokenMeanLoss:
         return torch.tensor(self._step_weight, device=self.args.device)
 
     def _weight(self, batch: Mapping[str, Any]) -> int:
-        return label_weight(batch, are_labels_shifted=not self._loss_shifts_labels)
+        return label_weight(batch, are_labels_shifted=not self._shifts_labels())
+
+    def _shifts_labels(self) -> bool:
+        """Returns whether the loss shifts the labels. Older versions of ``Trainer`` do not work that out."""
+        return bool(getattr(self, "_loss_shifts_labels", hasattr(self.model, "loss_type")))
 
     def _with_defined_loss(self, batch: Any) -> Any:
         """Adds one label to a batch that has none, since a mean over no labels is NaN even at weight 0."""
@@ -141,7 +145,7 @@ class TokenMeanLoss:
             return compute_loss(model, inputs, **kwargs) * share
 
         changes = {"compute_loss": weighted_loss, "current_gradient_accumulation_steps": 1}
-        if self.label_smoother is not None and self._loss_shifts_labels:
+        if self.label_smoother is not None and self._shifts_labels():
             # Trainer shifts only for text models, and would teach Qwen-VL to copy its input.
             changes["label_smoother"] = partial(self.label_smoother, shift_labels=True)
         with replaced(self, **changes), replaced(self.args, average_tokens_across_devices=False):

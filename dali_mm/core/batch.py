@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from dali_mm.core.format import Format
+from dali_mm.core.pixels import Pixels
 from dali_mm.core.sample import SampleId
 from dali_mm.core.step import FramedStep
 from dali_mm.util.key_table import key_table
@@ -29,6 +30,8 @@ class Origin(NamedTuple):
     step: FramedStep
     format: Format
     as_html: Callable[["Batch"], str]
+    pixels: Pixels
+    """The rendered pixels, if a model's processor has rearranged them."""
 
 
 class Batch(OrderedDict[str, Any]):

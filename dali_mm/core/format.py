@@ -167,6 +167,8 @@ class Format(ABC):
     """The control tokens that a row's text may spell. The spelling of any other is reported."""
     advice_on_spelt_tokens = ""
     """What the report of such a spelling says that the user can do."""
+    pixel_path = "renderer"
+    """Whether the renderer makes the pixels, makes only their ``resizes``, or decodes for a ``processor``."""
     view_patch = 14
     """The width and height of a view are multiples of this number of pixels."""
     view_normalisation = IMAGENET

@@ -45,7 +45,7 @@ def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str
                 lengths[item.id.source][item.tokens] += 1
                 drawn[item.id.source] += 1
             if step.items and len(batch_bytes) < _MEASURED_STEPS:
-                pixels = _blank_pixels(step, recipe.outputs, schedule.format)
+                pixels = _blank_pixels(step, schedule.format.recipe.outputs, schedule.format)
                 batch_bytes.append(
                     _tensor_bytes(schedule.format.collate(step.sequences, pixels, _META_DEVICE))
                 )

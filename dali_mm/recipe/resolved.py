@@ -30,6 +30,8 @@ class ResolvedRecipe(Recipe):
     contents: Annotated[Mapping[str, Content], _DERIVED]
     view_settings: Annotated[Mapping[str, ViewSettings], _DERIVED]
     augmentations: Annotated[Augmentations, _DERIVED]
+    is_packing_proven: Annotated[bool, _DERIVED] = False
+    """Whether the model that is trained has shown that it keeps packed samples apart."""
 
     @classmethod
     def of(

@@ -44,7 +44,7 @@ def collate_step(format_: Format, step: FramedStep, pixels: Pixels, device: torc
     """Returns the batch of a step that has samples, or of a filler that repeats some."""
     entries = format_.collate(step.sequences, pixels, device)
     batch = Batch(entries, [item.id for item in step.items], is_filler=not step.items)
-    batch._origin = Origin(step, format_, _as_html)
+    batch._origin = Origin(step, format_, _as_html, {} if format_.pixel_path == "renderer" else pixels)
     return batch
 
 

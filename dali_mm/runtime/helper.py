@@ -90,7 +90,9 @@ class _Unfinished:
         self.recipient, self.times = recipient_of(schedule.placement), StageTimes()
         threads = schedule.placement.threads
         workers = Workers(threads, "worker", partial(self.times.add, "render"))
-        self._renderer = HostRenderer(schedule.recipe.outputs, threads, workers, spare, memory.allocate)
+        self._renderer = HostRenderer(
+            schedule.format.recipe.outputs, threads, workers, spare, memory.allocate
+        )
 
     def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Any, Writing]:
         return self._renderer.render(jobs) if self.recipient == "host" else (jobs, ())

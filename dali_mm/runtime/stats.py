@@ -88,6 +88,7 @@ class Stats:
                 for key in ("batches", "fillers", "samples", "shrunk", "tokens", "views", "pictures")
             },
             "fill": totals["tokens"] / max(1, totals["room"]),
+            "pixel_path": self._schedule.format.pixel_path,
             "wait_seconds": self.wait_seconds,
             **self.times.summary(),
             "skipped": dict(self._skipped),

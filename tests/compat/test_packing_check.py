@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dali_mm import Loader, RecipeError
-from dali_mm.compat.packing_check import require_samples_apart
+from dali_mm.formats.transformers.packing_check import require_samples_apart
 from tests.support.families import MODELS, write_model
 from tests.support.files import llava
 from tests.support.flash import use_flash_stand_in
@@ -21,17 +21,19 @@ def logits(model, batch, **changes):
     return model(**batch.to(model.dtype) | changes).logits
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen3_5", "gemma3")])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen3_5", "qwen4", "gemma3")])
 def test_every_packed_family_passes_and_a_cache_fails(tmp_path, name):
     folder = write_model(tmp_path, name)
     with Loader(packed_recipe(ROWS, folder, packing={"rows": 2}), device="cpu") as loader:
         for dtype in (torch.float32, torch.bfloat16):
             model = tiny_model(folder).to(dtype).train()
-            require_samples_apart(loader, model, partial(logits, model))
+            require_samples_apart(loader._schedule.format, loader.device, model, partial(logits, model))
             with use_flash_stand_in(model):
-                require_samples_apart(loader, model, partial(logits, model))
+                require_samples_apart(loader._schedule.format, loader.device, model, partial(logits, model))
             with pytest.raises(RecipeError, match=LEAK):
-                require_samples_apart(loader, model, partial(logits, model, use_cache=True))
+                require_samples_apart(
+                    loader._schedule.format, loader.device, model, partial(logits, model, use_cache=True)
+                )
             assert model.training
 
 

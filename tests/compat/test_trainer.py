@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,10 +121,10 @@ def test_a_changed_recipe_resumes_only_without_strict(tmp_path, recipe, caplog):
         train(recipe, tmp_path / "a", True)
     after, _ = train(recipe, tmp_path / "a", True, strict=False, gradient_accumulation_steps=2)
     assert "400" in caplog.text
-    lengths = [length for inputs in before + after for length in inputs["cu_seq_lens_q"].diff().tolist()]
-    assert sorted(lengths) == sorted(
-        n for batch in load(recipe)[0] for n in batch.cu_seq_lens_q.diff().tolist()
+    given, expected = (
+        torch.cat([one["position_ids"][0, 0] for one in run]) for run in (before + after, load(recipe)[0])
     )
+    assert torch.equal(given.bincount(), expected.bincount())  # So the samples have the same lengths.
 
 
 @pytest.mark.parametrize(("mode", "cause"), [("eval", "for evaluation"), ("generate", "no labels")])
@@ -156,8 +157,11 @@ def test_the_epoch_strategy_acts_after_each_of_the_recipes_epochs(tmp_path, reci
     assert {folder.name for folder in (tmp_path / "b").iterdir()} == {f"checkpoint-{end}" for end in ends[1:]}
 
 
-@pytest.mark.parametrize("method", ["get_cp_size", "get_sp_size"])
-def test_context_and_sequence_parallelism_are_refused(tmp_path, recipe, monkeypatch, method):
-    monkeypatch.setattr(transformers.Trainer, method, lambda self: 2)
-    with pytest.raises(RecipeError, match="context and sequence parallelism"):
-        train(recipe, tmp_path)
+@pytest.mark.parametrize("size", ["cp_size", "sp_size"])
+def test_context_and_sequence_parallelism_are_refused(tmp_path, recipe, monkeypatch, size):
+    with Loader(recipe, device="cpu") as loader:
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+        trainer = Trainer(tiny_model(recipe["tokenizer"]), arguments, train_dataset=loader)
+        monkeypatch.setattr(type(trainer.accelerator), "parallelism_config", SimpleNamespace(**{size: 2}))
+        with pytest.raises(RecipeError, match="context and sequence parallelism"):
+            trainer.train()

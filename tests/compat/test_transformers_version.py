@@ -45,6 +45,6 @@ def test_packed_batches_are_refused_where_samples_would_read_each_other(
 
 
 def test_the_mixin_names_the_version_it_needs(monkeypatch):
-    pretend_installed(monkeypatch, "5.24.1")
-    with pytest.raises(RecipeError, match=r"TrainerMixin needs transformers 5\.25 or newer, but 5\.24\.1 is"):
+    pretend_installed(monkeypatch, "4.56.2")
+    with pytest.raises(RecipeError, match=r"TrainerMixin needs transformers 4\.57 or newer, but 4\.56\.2 is"):
         TrainerMixin()

@@ -111,7 +111,7 @@ def assert_logits_equal_those_alone(case, batch, alone):
 
 def as_in_a_mixed_batch(case, inputs):
     """Beside pictures, GLM-4V gets each group of frames as a picture."""
-    if case.name != "glm4v" or "video_grid_thw" not in inputs:
+    if not case.name.startswith("glm") or "video_grid_thw" not in inputs:
         return inputs
     ((groups, rows, columns),) = inputs["video_grid_thw"].tolist()
     return {key: inputs[key] for key in ("input_ids", "attention_mask")} | {
@@ -124,7 +124,7 @@ def as_in_a_mixed_batch(case, inputs):
 def test_ids_pixels_and_logits_are_those_of_the_processor(case, renderer):
     (batch,), stats = load(case.recipe(), **renderer)
     assert stats["skipped"] == ({"unsupported": 2} if case.name in WITHOUT_VIDEO else {})
-    assert ("attention_mask" in batch) == (case.name in ("qwen3_5", "gemma3"))
+    assert ("attention_mask" in batch) == (case.name in ("qwen3_5", "qwen4", "gemma3"))
     alone = [as_in_a_mixed_batch(case, case.alone(sample.row)) for sample in batch.samples]
     assert_equals_processor(case, batch, alone)
     assert_logits_equal_those_alone(case, batch, alone)
@@ -179,6 +179,8 @@ def test_logits_under_flash_attention_are_those_of_the_samples_alone(case, packi
     batch = max(load(case.recipe(packing=packing))[0], key=lambda batch: len(batch.samples))
     alone = [as_in_a_mixed_batch(case, case.alone(sample.row)) for sample in batch.samples]
     with use_flash_stand_in(case.model) as calls, torch.no_grad():
+        if case.name == "qwen4":  # Its indexed attention takes only SDPA, whoever makes the batch.
+            return
         if case.name == "gemma3":  # Its pictures' tokens attend both ways, whoever makes the batch.
             for inputs in (batch, case.alone(0)):
                 with pytest.raises(ValueError, match="Flash Attention cannot"):

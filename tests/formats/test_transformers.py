@@ -251,7 +251,7 @@ def test_what_would_silently_go_wrong_is_refused(tmp_path, checkpoints, conversa
     scenes = [{"kind": "scenes", "path": write_scene(tmp_path / "scene")}]
     for settings, message in [
         (format_(family="qwen2_vl"), "is a qwen3_vl, not a qwen2_vl"),
-        (format_(processor=other), "fuyu, which is none of"),
+        (format_(processor=other), "cannot be fed, because its tokenizer has neither"),
         (format_(tokens_in_text=["<|im_end|>"]), "marks turns or media"),
         (format_(processor=tmp_path), "no settings of an image processor"),
         (format_(processor="./gone"), "format.processor: no such folder"),

@@ -16,7 +16,7 @@ import transformers
 from PIL import Image
 
 from tests.support.files import llava, photo, write_rows
-from tests.support.models import CONTROLS, HAS_NEW_TRANSFORMERS, TEMPLATE, write_checkpoint
+from tests.support.models import CONTROLS, TEMPLATE, require_model_type, write_checkpoint
 from tests.support.models import FAMILIES as QWEN_FAMILIES
 from tests.support.videos import by_opencv, write_video
 
@@ -207,15 +207,15 @@ def _mistral3():
     return processor, {"text_config": {"model_type": "mistral"}, "vision_config": vision}
 
 
-def _glm4v():
+def _glm4v(name="Glm4v"):
     names = ["begin_of_image", "image", "end_of_image", "begin_of_video", "video", "end_of_video"]
     controls = [f"<|{name}|>" for name in names]
     words = _tokenizer([*controls, "[gMASK]", "<|system|>", "<|user|>", "<|assistant|>"])
     markers = {"image": "".join(controls[:3]), "video": "".join(controls[3:])}
-    processor = transformers.Glm4vProcessor(
-        transformers.Glm4vImageProcessor(size={"shortest_edge": 12544, "longest_edge": 60000}),
+    processor = getattr(transformers, f"{name}Processor")(
+        getattr(transformers, f"{name}ImageProcessor")(size={"shortest_edge": 12544, "longest_edge": 60000}),
         words,
-        transformers.Glm4vVideoProcessor(size={"shortest_edge": 12544, "longest_edge": 80000}),
+        getattr(transformers, f"{name}VideoProcessor")(size={"shortest_edge": 12544, "longest_edge": 80000}),
         chat_template=_template("[gMASK]", "<|%s|>\n", "</s>", markers),
     )
     keys = [f"{medium}{part}_token_id" for medium in ("image", "video") for part in ("_start", "", "_end")]
@@ -243,7 +243,50 @@ def _qwen3_5():
     return processor, {"text_config": text, "vision_config": vision} | ids
 
 
+def _glm46v():
+    processor, config = _glm4v("Glm46V")
+    config["text_config"]["model_type"] = "glm4v_text"
+    return processor, config
+
+
+def _qwen4():
+    processor, config = _qwen3_5()
+    config["text_config"] |= {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
+    config["text_config"] |= {"indexer_n_heads": 2, "indexer_head_dim": 16}
+    return processor, config
+
+
+def _gemma4():
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    words = _tokenizer([*named.values(), "<|video|>", "<|turn>", "<turn|>"], adds_start=True, **named)
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=70, patch_size=4),
+        words,
+        transformers.Gemma4VideoProcessor(max_soft_tokens=70, patch_size=4, num_frames=4),
+        _template(
+            "{{ bos_token }}", "<|turn>%s\n", "<turn|>\n", {"image": "<|image|>", "video": "<|video|>"}
+        ),
+    )
+    text = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64, "pad_token_id": 0}
+    text |= {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0, "global_head_dim": 16}
+    vision = _LAYERS | {
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "patch_size": 4,
+        "position_embedding_size": 512,
+    }
+    return processor, {
+        "text_config": text,
+        "vision_config": vision,
+        "video_token_id": processor.video_token_id,
+    }
+
+
 _BUILDERS = {
+    "qwen4": _qwen4,
+    "glm46v": _glm46v,
     "qwen3_5": _qwen3_5,
     "glm4v": _glm4v,
     "idefics3": _idefics3,
@@ -257,15 +300,15 @@ _BUILDERS = {
     "mistral3": _mistral3,
 }
 MODELS = (*QWEN_FAMILIES, *_BUILDERS)
-"""Each starts with the name of its family."""
+"""Each starts with its model type."""
+_BUILDERS["gemma4"] = _gemma4  # Its family is learnt.
 WITHOUT_VIDEO = ("idefics3", "llava", "llava padding", "llava_next", "gemma3", "mistral3")
 
 
 def write_model(folder, name):
     if name in QWEN_FAMILIES:
         return write_checkpoint(folder, name)
-    if not HAS_NEW_TRANSFORMERS:
-        pytest.skip("needs transformers 5.27")
+    require_model_type(name.split()[0])
     processor, config = _BUILDERS[name]()
     processor.save_pretrained(folder)
     config["text_config"] = _TEXT | {"vocab_size": len(processor.tokenizer)} | config["text_config"]

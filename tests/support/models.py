@@ -60,15 +60,26 @@ def tokenizer(template=TEMPLATE):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template)
 
 
+def require_model_type(model_type):
+    if Version(transformers.__version__) < Version("4.57") or model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a newer transformers for {model_type}")
+
+
+def rope_settings(**settings):
+    """The keys of a language model's config, which transformers 5 has renamed."""
+    if Version(transformers.__version__).major < 5:
+        return {"rope_theta": settings.pop("rope_theta"), "rope_scaling": settings}
+    return {"rope_parameters": settings}
+
+
 def write_checkpoint(folder, family, **video):
-    if not HAS_NEW_TRANSFORMERS:
-        pytest.skip("needs transformers 5.27")
+    require_model_type(family)
     words = tokenizer()
     start, end, image, clip = words.convert_tokens_to_ids(CONTROLS[2:])
     text = {"vocab_size": len(words), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
     text |= {"bos_token_id": None, "eos_token_id": None}
-    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text |= rope_settings(rope_type="default", rope_theta=100.0, mrope_section=[2, 3, 3])
     transformers.AutoConfig.for_model(
         family,
         text_config=text,
@@ -90,7 +101,10 @@ def write_checkpoint(folder, family, **video):
         )
     processor = getattr(transformers, f"{_PROCESSORS[family]}Processor")
     processor(
-        transformers.Qwen2VLImageProcessorPil(**image), words, clips, chat_template=TEMPLATE
+        getattr(transformers, "Qwen2VLImageProcessorPil", transformers.Qwen2VLImageProcessor)(**image),
+        words,
+        clips,
+        chat_template=TEMPLATE,
     ).save_pretrained(folder)
     return folder
 

@@ -6,6 +6,8 @@ it the choice. ``spread`` thins out frames that are chosen already.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from inspect import signature
 from itertools import pairwise
 from random import Random
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dali_mm.core.media import Clip
+from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.sections import VideoOptions
 
 _DEFAULT_FRAMES = 8
@@ -78,7 +81,9 @@ class ProcessorSampler:
         ``max_frames`` is given for a processor that samples at a rate up to a limit of its own. Any other
         takes a number of frames.
         """
-        self._sample_frames = video_processor.sample_frames
+        names = signature(video_processor.sample_frames).parameters.keys() - {"fps", "num_frames"}
+        settings = {name: getattr(video_processor, name) for name in names if hasattr(video_processor, name)}
+        self._sample_frames = partial(video_processor.sample_frames, **settings)
         self._recipe_keys = videos.model_dump(exclude_unset=True)
         fps, count = video_processor.fps, video_processor.num_frames
         self._follows_rate = max_frames is not None
@@ -89,6 +94,17 @@ class ProcessorSampler:
         else:
             self._own = VideoOptions(fps=None, frames=(count or _DEFAULT_FRAMES,) * 2)
         self.options = self._options(bool(self._recipe_keys.get("fps")))
+
+    @classmethod
+    def of(cls, video_processor: Any, videos: VideoOptions) -> "ProcessorSampler":
+        """Returns the sampler for a processor of which nothing else is known."""
+        limits = (getattr(video_processor, name, None) for name in ("max_frames", "num_frames"))
+        most = next(filter(None, limits), VideoOptions().frames[1])
+        sampler = cls(video_processor, videos, most if video_processor.fps else None)
+        if video_processor.fps:
+            rate = {"fps": video_processor.fps, "num_frames": video_processor.num_frames}
+            sampler._sample_frames = partial(sampler._sample_frames, **rate)
+        return sampler
 
     def indexes(self, clip: Clip, random: Random) -> list[int]:
         """Returns the indexes of the frames, in order."""
@@ -122,7 +138,12 @@ class ProcessorSampler:
         total = len(clip.times)
         rate, duration = round(total / clip.duration, 6), round(clip.duration, 6)
         metadata = VideoMetadata(total_num_frames=total, fps=rate, duration=duration)
-        return [min(int(index), total - 1) for index in self._sample_frames(metadata, **sampling)]
+        try:
+            return [min(int(index), total - 1) for index in self._sample_frames(metadata, **sampling)]
+        except ValueError as error:
+            raise DataError(
+                f"the model's processor takes no frames of the video: {error}", Reason.UNSUPPORTED
+            ) from error
 
 
 def spread(indexes: Sequence[int], count: int, *, ends_on_last: bool = False) -> list[int]:

@@ -45,6 +45,8 @@ def packed_entries(
     }
     if family.takes_borders:
         arrays |= {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries.copy()}
+    if family.takes_sample_indexes:
+        arrays["seq_idx"] = np.arange(len(all_samples), dtype=np.int32).repeat(sample_lengths)[None]
     media = family.media_entries([concatenated(samples) for samples in sequences], pixels, device)
     batch = _on_device(arrays, media, device)
     if family.takes_borders:
@@ -81,4 +83,4 @@ def _on_device(
     arrays: Mapping[str, NDArray[Any]], media: Mapping[str, torch.Tensor], device: torch.device
 ) -> dict[str, Any]:
     tensors = {key: torch.from_numpy(array) for key, array in arrays.items()} | dict(media)
-    return {key: tensor.to(device) for key, tensor in tensors.items()}
+    return {key: value.to(device) if torch.is_tensor(value) else value for key, value in tensors.items()}

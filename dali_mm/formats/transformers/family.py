@@ -1,7 +1,7 @@
 """The interface that a model family implements for ``format: transformers``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from random import Random
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -51,6 +51,8 @@ class Family(ABC):
     """The values of ``model_type`` and ``processor_class`` by which a model's files name this family."""
     grounding: ClassVar[str | None] = None
     """The name of the convention in which the model writes boxes and points, or None if it has none."""
+    needs_processor: ClassVar[bool] = True
+    """Whether the model's processor must be there, and gives the chat template."""
     takes_video: bool = True
     """Whether the model takes videos. If not, a row with a video is skipped as unsupported."""
     media_markers: Mapping[str, str]
@@ -75,6 +77,10 @@ class Family(ABC):
     Some models hand them to their vision tower too. Without them, the borders follow from the positions,
     which FlashAttention looks at only in a batch of one sequence.
     """
+    takes_sample_indexes: ClassVar[bool] = False
+    """Whether a packed batch holds ``seq_idx``, for kernels that then take only a batch of one sequence."""
+    takes_levels: ClassVar[bool] = False
+    """Whether ``media_entries`` takes uint8 pixels, whatever type the batch is to have."""
     patches: Patches
     """How pictures are cut into patches."""
 
@@ -102,6 +108,29 @@ class Family(ABC):
         """Whether the model is known not to let the samples of a packed sequence read each other."""
         return self.is_listed and "vision_config" in self.files.config and self.files.has_plain_attention
 
+    @property
+    def why_not_packed(self) -> str | None:
+        """Says why the model cannot take this family's packed batches at all, or is None."""
+        return None
+
+    @property
+    def pixel_path(self) -> str:
+        """How much of the pixels the renderers make, as ``stats()`` says it."""
+        return "renderer"
+
+    @property
+    def grey_level(self) -> float | None:
+        """One grey level in the batch's pixels, unless the renders' own normalisation gives it."""
+        return None
+
+    def check(self, compare: Callable[[str], None]) -> None:
+        """Raises ``RecipeError`` unless ``compare`` finds the processor's inputs for the family's cases."""
+        compare("a picture")
+
+    def train_on_several_ranks(self) -> None:
+        """Is called if every batch must run the vision tower equally often. By default it does nothing."""
+        return
+
     def load_processor(self) -> Processor:
         """Returns the model's processor, and takes its chat template and its start and padding ids."""
         processor = Processor(self.files, self.name, self.options)
@@ -118,37 +147,46 @@ class Family(ABC):
         parts: list[Piece | Segment] = []
         if self.start_id is not None and pieces[0].value != self.start_id:
             parts.append(Piece(self.start_id, False))
-        media = [index for index, piece in enumerate(pieces) if type(piece.value) in (ImageRef, Clip)]
-        pictures, first = sum([isinstance(pieces[index].value, ImageRef) for index in media]), 0
-        for index in media:
-            parts += pieces[first:index]
-            medium, first = pieces[index].value, index + 1
-            if isinstance(medium, ImageRef):
-                parts += self.picture_parts(medium, context.scale, pictures)
-            elif isinstance(medium, Clip):
-                self.require_video()
-                parts += self.video(medium, context.random(index), context.scale)
+        media: dict[int, Any] = {
+            index: piece.value for index, piece in enumerate(pieces) if type(piece.value) in (ImageRef, Clip)
+        }
+        first = 0
+        if media:
+            for index, its_parts in zip(media, self.media_parts(media, context), strict=True):
+                parts += [*pieces[first:index], *its_parts]
+                first = index + 1
         return [*parts, *pieces[first:]]
+
+    def media_parts(
+        self, media: Mapping[int, ImageRef | Clip], context: LayoutContext
+    ) -> Iterable[Iterable[Piece | Segment]]:
+        """Yields the parts of each of a sample's media, which are given by their indexes among its pieces."""
+        pictures = sum([isinstance(medium, ImageRef) for medium in media.values()])
+        for index, medium in media.items():
+            if isinstance(medium, ImageRef):
+                yield self.picture_parts(medium, context.scale, pictures)
+            else:
+                yield self.video(medium, context.random(index), context.scale)
 
     def require_video(self) -> None:
         """Raises ``DataError`` unless the model takes videos."""
         if not self.takes_video:
             raise DataError(f"the row has a video, but {self.files.location} takes none", Reason.UNSUPPORTED)
 
-    @abstractmethod
     def picture_parts(self, image: ImageRef, scale: float, pictures: int) -> Iterable[Piece | Segment]:
         """Returns the segment of a picture, and any pieces of text that the processor puts around it.
 
         The picture gets about ``scale`` times its usual tokens. Its sample has ``pictures`` pictures in all.
         """
+        raise NotImplementedError
 
     @abstractmethod
     def picture_size(self, image: ImageRef, scale: float) -> Size:
         """Returns the size to which the whole picture is resized, before any cropping, padding or tiling."""
 
-    @abstractmethod
     def video(self, clip: Clip, random: Random, scale: float) -> Iterable[Piece | Segment]:
         """Returns the segments of a video, and any pieces of text that go between its frames."""
+        raise NotImplementedError
 
     @abstractmethod
     def token_entries(self, samples: SegmentLists, sequences: int) -> dict[str, Integers]:

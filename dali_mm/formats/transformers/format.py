@@ -21,7 +21,7 @@ from dali_mm.errors import RecipeError
 from dali_mm.formats.common.sequence import length_of, tokenised
 from dali_mm.formats.transformers.entries import Samples, concatenated, packed_entries, padded_entries
 from dali_mm.formats.transformers.families import open_family
-from dali_mm.formats.transformers.family import VIDEOS
+from dali_mm.formats.transformers.family import VIDEOS, Family
 from dali_mm.formats.transformers.grounding import Grounding
 from dali_mm.formats.transformers.options import TransformersOptions
 from dali_mm.formats.transformers.prompts import Reference, prompt_and_reference
@@ -74,20 +74,11 @@ class Transformers(Format):
     def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
         options = self.options
-        self._family = family = open_family(recipe, tokenizer, options)
-        if structural := set(options.tokens_in_text).intersection(family.structural_tokens):
-            raise RecipeError(
-                f"format.tokens_in_text: {min(structural)} marks turns or media, so text cannot stand for it"
-            )
-        for token in options.tokens_in_text:
-            tokenizer.add_control(token)
+        family = open_family(recipe, tokenizer, options, self._use)
+        if family.takes_levels:  # The renderers read their type of pixels here.
+            outputs = recipe.outputs.model_copy(update={"pixels": "uint8"})
+            self.recipe = recipe.model_copy(update={"outputs": outputs})
         self.tokens_in_text, self.takes_prompts = options.tokens_in_text, options.generate
-        template = self._template()
-        self._template_source = template.source if isinstance(template, JinjaTemplate) else ""
-        self.structure = " ".join([*family.structural_tokens, self._template_source])
-        self._chat = Chat(
-            tokenizer, template, media_markers=family.media_markers, allowed=options.tokens_in_text
-        )
         self._has_several_ranks = False
         self._always_has_picture = bool(options.always_image) and not options.generate
         self.capacity = self._capacity()
@@ -95,8 +86,23 @@ class Transformers(Format):
         # Inserting blank pictures between the real pictures of other sequences copies the pixels.
         inserts_blanks = self._always_has_picture and self.capacity.is_packed and sequences > 1
         self.computes_with_pixels = family.copies_pixels(sequences) or inserts_blanks
-        compare_with_processor(family, self.segments_of)
         self.notices += family.notices
+        self.pixel_path = family.pixel_path
+
+    def _use(self, family: Family) -> None:
+        """Lays samples out with the family from now on, unless it differs from the model's processor."""
+        self._family, allowed = family, self.options.tokens_in_text
+        if structural := set(allowed).intersection(family.structural_tokens):
+            raise RecipeError(
+                f"format.tokens_in_text: {min(structural)} marks turns or media, so text cannot stand for it"
+            )
+        for token in allowed:
+            self.tokenizer.add_control(token)
+        template = self._template()
+        self._template_source = template.source if isinstance(template, JinjaTemplate) else ""
+        self.structure = " ".join([*family.structural_tokens, self._template_source])
+        self._chat = Chat(self.tokenizer, template, media_markers=family.media_markers, allowed=allowed)
+        compare_with_processor(family, self.segments_of)
 
     def _template(self) -> Template:
         """Returns the processor's chat template, or else the tokenizer's or the default one."""
@@ -120,14 +126,18 @@ class Transformers(Format):
             capacity = replace(capacity, max_sample_tokens=min(capacity.max_sample_tokens, context))
         if capacity.is_packed:
             require_packing_support()
-            if not family.keeps_samples_apart:
+            if cause := family.why_not_packed:
+                raise RecipeError(
+                    f"packing.strategy: {family.files.location} cannot be packed for, because {cause}"
+                )
+            if not (family.keeps_samples_apart or self.recipe.is_packing_proven):
                 message = (
                     f"packing.strategy: {family.files.location} is not known to keep packed samples apart. "
-                    "Check it with dali_mm.testing.assert_no_leakage, or remove the key to get padded "
-                    "batches."
+                    "Check it with dali_mm.testing.assert_no_leakage, or remove the key and give the Loader "
+                    "the model."
                 )
                 family.report("unproven packing", message)
-            if not family.takes_borders:
+            if family.takes_sample_indexes or not family.takes_borders:
                 return _as_one_sequence(capacity)
         elif "rows" not in packing.model_fields_set:
             return replace(
@@ -140,6 +150,7 @@ class Transformers(Format):
         family = self._family
         if self.options.always_image is False or self.options.generate:
             return
+        family.train_on_several_ranks()
         self._has_several_ranks = self.computes_with_pixels = True
         video = family.blank_video.length if family.blank_video else 0
         picture = 0 if self._always_has_picture else family.blank_picture.length
@@ -287,16 +298,16 @@ class Transformers(Format):
             "use_cache": False
         }
 
-    def trial_entries(self, texts: Sequence[str], device: torch.device) -> dict[str, Any]:
-        """Returns a packed batch with a sample for each text, which follows a blank picture.
+    def trial_entries(self, samples: Sequence[tuple[str, int]], device: torch.device) -> dict[str, Any]:
+        """Returns a packed batch. Each sample is a text, with a blank picture after so many of its tokens.
 
         Each text is cut to the same number of tokens. If batches have several sequences, this one has two.
         """
-        samples: Samples = [
-            [self._family.blank_picture, TextSegment(tuple(self.tokenizer.encode(text))[:TRIAL_TOKENS])]
-            for text in texts
-        ]
-        return packed_entries(self._family, [samples] * min(self.capacity.sequences, 2), {}, device)
+        segments: list[list[Segment]] = []
+        for text, lead in samples:
+            ids = tuple(self.tokenizer.encode(text))[:TRIAL_TOKENS]
+            segments.append([TextSegment(ids[:lead]), self._family.blank_picture, TextSegment(ids[lead:])])
+        return packed_entries(self._family, [segments] * min(self.capacity.sequences, 2), {}, device)
 
 
 def _as_one_sequence(capacity: Capacity) -> Capacity:

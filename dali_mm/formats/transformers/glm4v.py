@@ -31,10 +31,10 @@ class _Settings(PixelSettings):
 
 
 class Glm4v(GridFamily):
-    """The family of GLM-4.1V and GLM-4.5V."""
+    """The family of GLM-4.1V, GLM-4.5V, GLM-4.6V and GLM-OCR."""
 
     name = "glm4v"
-    model_names = ("glm4v", "glm4v_moe", "Glm4vProcessor")
+    model_names = ("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "glmga", "Glm4vProcessor", "Glm46VProcessor")
     grounding = "glm4v"
     needs_processor = True
     takes_mixed_batches = False  # It would fill the same slot token from both.
@@ -47,7 +47,7 @@ class Glm4v(GridFamily):
         image = _Settings.parse(self.processor.image_settings, prefix)
         video = _Settings.parse(videos.to_dict(), prefix)
         self._frame_choice = ProcessorSampler(
-            videos, self.recipe.videos, int(videos.max_duration * videos.fps)
+            videos, self.recipe.videos, int(getattr(videos, "max_duration", 300) * videos.fps)
         )
         frames = image.temporal_patch_size
         least, most = (

@@ -71,7 +71,6 @@ class GridFamily(Family):
     """A family whose batches hold flat patches and the sizes of their grids."""
 
     needs_processor: ClassVar[bool] = False
-    """Whether the model's processor must be there, and gives the chat template."""
     blank_picture: GridSegment
 
     uses_tokens_per_second = False

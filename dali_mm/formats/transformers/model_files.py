@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,16 @@ from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.storage.models import locate_model, read_model_json, read_model_text
 
 _PACKING_LANGUAGE_MODELS = (
-    *("gemma3_text", "glm4v_text", "glm4v_moe_text", "granite", "llama", "ministral3", "mistral"),
+    *(
+        "gemma3_text",
+        "glm4v_text",
+        "glm4v_moe_text",
+        "glm_ocr_text",
+        "granite",
+        "llama",
+        "ministral3",
+        "mistral",
+    ),
     *("qwen2", "qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
     *("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"),
 )
@@ -110,6 +120,27 @@ class ModelFiles:
                 f"{self.location}: max_position_embeddings must be a whole number above 0, not {tokens!r:.40}"
             )
         return tokens
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether the model's config, or the default of its class, says so."""
+        from transformers import CONFIG_MAPPING
+
+        model_type = self.config.get("model_type")
+        is_by_default = model_type in CONFIG_MAPPING and getattr(
+            CONFIG_MAPPING[model_type], "is_encoder_decoder", False
+        )
+        return bool(self.config.get("is_encoder_decoder", is_by_default))
+
+    @property
+    def has_own_positions(self) -> bool:
+        """Whether the model computes its positions from the grids of its pictures, or may do so."""
+        from transformers import CONFIG_MAPPING
+
+        if (model_type := self.config.get("model_type")) not in CONFIG_MAPPING:
+            return True
+        module = import_module(CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_"))
+        return any(hasattr(value, "get_rope_index") for value in vars(module).values())
 
     @property
     def has_plain_attention(self) -> bool:

@@ -1,12 +1,19 @@
 """Loads a model's own processor, from which families take their settings and their token layouts."""
 
+import inspect
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
+
+from jinja2 import TemplateError
 
 from dali_mm.errors import Error, RecipeError
 from dali_mm.formats.transformers.model_files import ModelFiles
-from dali_mm.util.versions import require_transformers
+from dali_mm.text.row_text import spellings_pattern
+from dali_mm.util.versions import has_transformers
 
 
 class Processor:
@@ -14,7 +21,6 @@ class Processor:
 
     def __init__(self, files: ModelFiles, family: str, options: Any) -> None:
         """Loads the processor without running any of the model's code. ``options`` are the format's keys."""
-        require_transformers("5.27", f"the family {family}", "older processors do not tell their layouts")
         if not files.location:
             raise RecipeError(
                 f"format.family: {family} takes its settings from the model's processor, so name the model "
@@ -22,8 +28,10 @@ class Processor:
             )
         from transformers import AutoProcessor
 
+        # Only the image processors that use torchvision can lend their resizes.
+        fast = {"use_fast": True} if find_spec("torchvision") and not has_transformers("5.0") else {}
         try:
-            self.hf: Any = AutoProcessor.from_pretrained(files.location, trust_remote_code=False)
+            self.hf: Any = AutoProcessor.from_pretrained(files.location, trust_remote_code=False, **fast)
         except Exception as error:  # The hub, the file system and each processor raise different types.
             raise RecipeError(f"format: cannot load the processor of {files.location}: {error}") from error
         if not hasattr(self.hf, "image_processor"):
@@ -45,6 +53,35 @@ class Processor:
             **getattr(self.hf, "images_kwargs", {}),
             **self._replaced,
         }
+
+    @property
+    def image_arguments(self) -> dict[str, Any]:
+        """The settings that the recipe replaces. A processor's defaults for a call beat its saved ones."""
+        return dict(self._replaced)
+
+    def video_arguments(self, metadata: list[Any]) -> dict[str, Any]:
+        """Returns the settings for videos whose frames have been chosen already."""
+        return {"video_metadata": metadata, "do_sample_frames": False, "return_metadata": True}
+
+    def media_markers(self) -> dict[str, str]:
+        """Returns the control tokens that the chat template adds for an ``image`` and for a ``video``."""
+        controls = spellings_pattern(
+            [token.content for token in self.hf.tokenizer.added_tokens_decoder.values()]
+        )
+
+        def prompt(*kinds: str) -> str:
+            content = [*({"type": kind} for kind in kinds), {"type": "text", "text": "?"}]
+            messages = [{"role": "user", "content": content}]
+            template = {"chat_template": self.chat_template, **self._template_variables}
+            return str(self.hf.apply_chat_template(messages, tokenize=False, **template))
+
+        markers, plain = {}, Counter(controls.findall(prompt()))
+        for kind in ("image", "video") if self.video_processor else ("image",):
+            with suppress(TemplateError):  # A template may refuse videos.
+                text = prompt(kind)
+                if added := Counter(controls.findall(text)) - plain:
+                    markers[kind] = max(re.findall(f"(?:{'|'.join(map(re.escape, added))})+", text), key=len)
+        return markers
 
     @property
     def video_processor(self) -> Any:
@@ -78,16 +115,21 @@ class Processor:
 
     def inputs(self, messages: list[dict[str, Any]], **image_settings: Any) -> Mapping[str, Any]:
         """Returns the model's inputs for one conversation, as the processor itself makes them."""
+        arguments = self._replaced | image_settings
+        for part in messages[0]["content"]:
+            if "metadata" in part:
+                arguments |= self.video_arguments([part.pop("metadata")])
+        takes_section = "processor_kwargs" in inspect.signature(self.hf.apply_chat_template).parameters
         inputs: Mapping[str, Any] = self.hf.apply_chat_template(
             messages,
             chat_template=self.chat_template,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            processor_kwargs={"images_kwargs": self._replaced | image_settings},
+            **({"processor_kwargs": arguments} if takes_section else arguments),
             **self._template_variables,
         )
-        return inputs
+        return {key: value for key, value in inputs.items() if key != "video_metadata"}
 
 
 def saved_image_processor(files: ModelFiles) -> Any:

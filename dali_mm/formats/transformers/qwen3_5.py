@@ -4,11 +4,12 @@ from dali_mm.formats.transformers.qwen3_vl import Qwen3VL
 
 
 class Qwen35(Qwen3VL):
-    """The Qwen3.5 family."""
+    """The family of Qwen3.5 and Qwen4."""
 
     name = "qwen3_5"
-    model_names = ("qwen3_5", "qwen3_5_moe")
+    model_names = ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp")
     needs_processor = True
+    takes_sample_indexes = True
 
     @property
     def keeps_samples_apart(self) -> bool:

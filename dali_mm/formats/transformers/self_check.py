@@ -5,18 +5,20 @@ layout that a family misses. That the renderers agree with Pillow does not depen
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from dali_mm.core.media import Blob, ImageRef
-from dali_mm.core.render import PICTURES, Render
+from dali_mm.core.media import Blob, Clip, ImageRef
+from dali_mm.core.render import Render
 from dali_mm.core.sample import Turn
 from dali_mm.core.segments import Segment
 from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.family import Family
+from dali_mm.formats.transformers.learnt_family import LearntSegment
 from dali_mm.formats.transformers.processor import wrap_processor_errors
 from dali_mm.geometry.camera import Size
 
@@ -38,29 +40,53 @@ def compare_with_processor(
 
     ``segments_of`` lays a conversation out as for training.
     """
-    colours = np.random.default_rng(0).integers(32, 224, (5, 7, 3), np.uint8)
-    picture = Image.fromarray(colours).resize(_SIZE, Image.Resampling.BICUBIC)
-    image = ImageRef(Blob("a synthetic picture"), _SIZE)
-    question = [{"type": "image", "image": picture}, {"type": "text", "text": _QUESTION}]
-    messages: list[dict[str, Any]] = [
-        {"role": "user", "content": question},
-        {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]},
-    ]
+    family.check(partial(_compare, family, segments_of))
+
+
+def _compare(family: Family, segments_of: Callable[[Sequence[Turn]], Sequence[Segment]], case: str) -> None:
+    """``case`` is "a picture", "several pictures" or "a video"."""
+    sizes = {
+        "a picture": [_SIZE],
+        "several pictures": [_SIZE, Size(150, 333)],
+        "a video": [Size(200, 120)] * 4,
+    }[case]
+    random = np.random.default_rng(0)
+    pictures = {
+        ImageRef(Blob(f"synthetic picture {number}"), size): Image.fromarray(
+            random.integers(32, 224, (5, 7, 3), np.uint8)
+        ).resize(size, Image.Resampling.BICUBIC)
+        for number, size in enumerate(sizes)
+    }
+    images = list(pictures)
+    parts: Sequence[ImageRef | Clip] = images
+    if case == "a video":
+        parts = [Clip("a synthetic video", sizes[0], np.arange(4) / 2, 2, images.__getitem__)]
     with wrap_processor_errors(family.files, family.name):
-        expected = family.processor_inputs(messages, family.picture_size(image, 1))
-        if not expected:
-            return
-        segments = segments_of((Turn("user", (image, _QUESTION)), Turn("assistant", (_ANSWER,), loss=True)))
+        segments = segments_of((Turn("user", (*parts, _QUESTION)), Turn("assistant", (_ANSWER,), loss=True)))
         renders = [render for segment in segments for render in segment.renders]
-        pixels = {PICTURES: torch.cat([_patches(render, picture) for render in renders])}
+        media: list[dict[str, Any]] = [{"type": "image", "image": picture} for picture in pictures.values()]
+        if case == "a video":
+            (video,) = (segment.plan.medium for segment in segments if isinstance(segment, LearntSegment))
+            frames = [
+                np.asarray(pictures[images[index]].resize(video.size)) for index in video.frames.indexes
+            ]
+            media = [{"type": "video", "video": np.stack(frames), "metadata": video.metadata()}]
+        messages: list[dict[str, Any]] = [
+            {"role": "user", "content": [*media, {"type": "text", "text": _QUESTION}]},
+            {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]},
+        ]
+        if not (expected := family.processor_inputs(messages, family.picture_size(images[0], 1))):
+            return
+        patches = torch.cat([_patches(render, pictures[render.image]) for render in renders])
+        pixels = {renders[0].output: patches.round().byte() if family.takes_levels else patches}
         ours = family.padded_entries([segments], "right")
         ours |= family.media_entries([segments], pixels, torch.device("cpu"))
-        grey_level = 1 / 255 / max(renders[0].normalisation.std)
+        grey_level = family.grey_level or 1 / 255 / max(renders[0].normalisation.std)
         differences = [text for key in expected if (text := _difference(key, ours, expected, grey_level))]
     if differences:
         raise RecipeError(
             f"format: the family {family.name} does not give the inputs that the processor of "
-            f"{family.files.location} gives for a sample with one picture: {'; '.join(differences)}"
+            f"{family.files.location} gives for a sample with {case}: {'; '.join(differences)}"
         )
 
 

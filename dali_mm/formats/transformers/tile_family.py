@@ -1,8 +1,9 @@
 """What the families share whose pictures are squares of one size, and whose tokens have plain positions."""
 
+import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from random import Random
 from typing import Any, ClassVar
@@ -31,9 +32,10 @@ from dali_mm.geometry.camera import Size
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.pieces import Piece
+from dali_mm.util.overriding import replaced
 
 _CACHED_LAYOUTS = 1024
-_SMALLEST_SCALE = 1e-6
+_SMALLEST_SCALE, _SMALLEST_LIMITED_SCALE, _SCALE_STEP = 1e-6, 1e-3, 0.9
 
 
 class TileFamily(Family):
@@ -56,7 +58,6 @@ class TileFamily(Family):
         self.processor = processor = self.load_processor()
         self.settings: Any = self.settings_type.parse(processor.image_settings, files.unusable_settings)
         self.takes_video = self.takes_video and processor.video_processor is not None
-        self._refuse_unused_keys(options)
         self.side = self.tile_side()
         self.patches = Patches(self.side, merge=1, frames=1)
         self.media_markers = {"image": processor.hf.image_token}
@@ -71,7 +72,14 @@ class TileFamily(Family):
         self._cached_layout = lru_cache(_CACHED_LAYOUTS)(self._layout_and_tokens)
         blank, tokens = self._cached_layout(Size(2 * self.side, self.side), _SMALLEST_SCALE, True)
         self.blank_picture = TileSegment(tokens.ids, (), self._tile_count(blank), blank)
-        marker_ids = {*tokens.ids, *self._cached_layout(Size(4 * self.side, 4 * self.side), 1, True)[1].ids}
+        large, large_tokens = self._cached_layout(Size(4 * self.side, 4 * self.side), 1, True)
+        self._varies_size = (
+            self._cached_layout(Size(4 * self.side, 4 * self.side), _SMALLEST_SCALE, True)[0].resized
+            != large.resized
+        )
+        self._refuse_unused_keys(options)
+        self._max_pixels = recipe.images.max_pixels if recipe.images.model_fields_set else None
+        marker_ids = {*tokens.ids, *large_tokens.ids}
         self.structural_tokens = {token for token, id_ in tokenizer.specials.items() if id_ in marker_ids} | {
             *self.media_markers.values(),
             *re.findall(self.media_text.controls, self.chat_template or ""),
@@ -109,6 +117,7 @@ class TileFamily(Family):
         return {
             "image_processor": self.settings.resume_key(),
             "tokens of a picture": self.blank_picture.length,
+            **({"max_pixels": self._max_pixels} if self._max_pixels else {}),
             "videos": self.frame_choice.options.model_dump() if self.takes_video else None,
         }
 
@@ -116,6 +125,8 @@ class TileFamily(Family):
         """Returns the conversation's parts, and reports any size that the row gives for one of its media."""
         for piece in pieces:
             overrides = piece.value.overrides if isinstance(piece.value, ImageRef | Clip) else None
+            if overrides and self._varies_size and isinstance(piece.value, ImageRef):
+                overrides = overrides._replace(max_pixels=None)
             if overrides and any(overrides._replace(fps=None, min_frames=None, max_frames=None)):
                 message = f"the row gives a size for a picture or video, which {self.name} cannot follow"
                 context.notices.append(Notice("a part's own size", message))
@@ -131,13 +142,13 @@ class TileFamily(Family):
 
     def picture_parts(self, image: ImageRef, scale: float, pictures: int) -> Iterable[Piece | Segment]:
         """Returns the segment of a picture, and the text that the processor puts around it."""
-        layout, tokens = self._cached_layout(image.size, scale, pictures == 1)
+        layout, tokens = self._limited_layout(image, scale, pictures == 1)
         renders = tuple([self.render(image, placement, self.settings) for placement in layout.placements])
         return tokens.around(TileSegment(tokens.ids, renders, self._tile_count(layout), layout, pictures))
 
     def picture_size(self, image: ImageRef, scale: float) -> Size:
         """Returns the size to which the whole picture is resized, before any cropping, padding or tiling."""
-        return self._cached_layout(image.size, scale, True)[0].resized
+        return self._limited_layout(image, scale, True)[0].resized
 
     def render(
         self, image: ImageRef, placement: Fit, settings: PixelSettings, output: str = PICTURES
@@ -234,8 +245,22 @@ class TileFamily(Family):
         )
 
     def processor_inputs(self, messages: list[dict[str, Any]], size: Size) -> Mapping[str, Any]:
-        """Returns everything that the processor makes of the conversation."""
+        """Returns what the processor makes of the conversation, which knows nothing of ``images``."""
         return self.processor.inputs(messages)
+
+    def check(self, compare: Callable[[str], None]) -> None:
+        """Compares with the processor, without the recipe's limit on pixels."""
+        with replaced(self, _max_pixels=None):
+            super().check(compare)
+
+    def _limited_layout(self, image: ImageRef, scale: float, is_alone: bool) -> tuple[Layout, MediaTokens]:
+        """Returns the largest layout within the limit on pixels, or else the smallest that the model has."""
+        most = (image.overrides and image.overrides.max_pixels) or self._max_pixels
+        layout, tokens = self._cached_layout(image.size, scale, is_alone)
+        while most and math.prod(layout.resized) > most and scale > _SMALLEST_LIMITED_SCALE:
+            scale *= _SCALE_STEP
+            layout, tokens = self._cached_layout(image.size, scale, is_alone)
+        return layout, tokens
 
     def _layout_and_tokens(self, size: Size, scale: float, is_alone: bool) -> tuple[Layout, MediaTokens]:
         layout = self.layout(size, scale, is_alone)
@@ -246,7 +271,11 @@ class TileFamily(Family):
         return sum([size.width * size.height for size in sizes]) // self.side**2
 
     def _refuse_unused_keys(self, options: Any) -> None:
-        unused = [f"images.{key}" for key in sorted(self.recipe.images.model_fields_set)]
+        unused = [
+            f"images.{key}"
+            for key in sorted(self.recipe.images.model_fields_set)
+            if key != "max_pixels" or not self._varies_size
+        ]
         sampling_keys = {"sampling", "fps", "frames"} if self.takes_video else {"sampling"}
         unused += [f"videos.{key}" for key in sorted(self.recipe.videos.model_fields_set - sampling_keys)]
         if not self.takes_video and self.recipe.videos.sampling != "even":

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,6 +39,9 @@ def write_patches(
     """
     if planes.size * patches.frames != out.size:
         raise ValueError(f"an image of shape {planes.shape} does not fill patches of shape {out.shape}")
+    if patches.values_per_patch == 3 and out.dtype == np.uint8:
+        cv2.merge(list(planes), out.reshape(*planes.shape[1:], 3))
+        return
     affine = scale_and_offset(normalisation) / _BYTE_DIVISORS
     if patches.channels_last:
         _write_interleaved(planes, patches.side, affine, out.reshape(-1))
