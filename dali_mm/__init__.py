@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dali_mm.errors import DataError, Error, Reason, RecipeError, StorageError, printable
 
 if TYPE_CHECKING:
+    from dali_mm.collator import Collator
     from dali_mm.core.batch import Batch
     from dali_mm.formats.registry import register_format
     from dali_mm.inference import InferenceProcessor
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "Collator",
     "DataError",
     "Error",
     "InferenceProcessor",
@@ -36,6 +38,7 @@ __all__ = [
 # not wait for that.
 _MODULE_BY_NAME = {
     "Batch": "dali_mm.core.batch",
+    "Collator": "dali_mm.collator",
     "InferenceProcessor": "dali_mm.inference",
     "Loader": "dali_mm.loader",
     "Recipe": "dali_mm.recipe.recipe",

@@ -1,9 +1,7 @@
 """Turns prompts into a batch with the same preprocessing that training had."""
 
 import os
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,34 +10,25 @@ from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.format import Format
-from dali_mm.core.pixels import Pixels
-from dali_mm.core.position import Position
-from dali_mm.core.sample import Sample, SampleId
-from dali_mm.core.step import FramedStep, Item, PlannedStep
+from dali_mm.core.sample import Sample
 from dali_mm.errors import DataError, Error, RecipeError
 from dali_mm.formats.markup.format import Padded
 from dali_mm.formats.registry import open_format
 from dali_mm.formats.transformers.options import for_generation
-from dali_mm.plan.items import ItemBuilder
-from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.options import as_location, is_url
 from dali_mm.recipe.recipe import FormatEntry, Recipe
-from dali_mm.runtime.batch_maker import BatchMaker, collate_step
-from dali_mm.runtime.engine import Engine
-from dali_mm.runtime.notices import Notices
+from dali_mm.runtime.given_rows import GivenRows
 from dali_mm.runtime.placement import Placement
+from dali_mm.sources.conversations.given import GivenConversations
 from dali_mm.sources.conversations.messages import speaker_of
-from dali_mm.sources.conversations.source import ConversationOptions, Conversations
+from dali_mm.sources.conversations.source import ConversationOptions
 from dali_mm.sources.conversations.styles import MESSAGE_KEYS
 from dali_mm.sources.markup.source import MarkupOptions, MarkupParser
 from dali_mm.sources.open import resolve
-from dali_mm.sources.rows.fields import present_fields
 from dali_mm.sources.rows.table import names_files
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.storage.locations import kind_of
 from dali_mm.text.tokenizer import load_tokenizer
-
-_SOURCE = "prompts"
 
 _Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -78,9 +67,9 @@ class InferenceProcessor:
         num_threads: int | None = None,
     ) -> None:
         recipe = resolve(Recipe.load(recipe))
+        recipe = recipe.model_copy(update={"view_settings": {}})  # Prompts are never augmented.
         options, paths = next(iter(recipe.source_options.values())), Paths(recipe.folder, "sources[0]")
         options = options.model_copy(update={"path": _media_location(options.path, paths)})
-        self._read: Callable[[Any, int], Sample]
         if recipe.format.name == "padded" and isinstance(options, MarkupOptions):
             if padding_side:
                 format_entry = FormatEntry(**dict(recipe.format) | {"padding_side": padding_side})
@@ -90,7 +79,10 @@ class InferenceProcessor:
             parser = MarkupParser(
                 options.model_copy(update={"min_side": 0, "bad_element": "skip_row"}), paths
             )
-            self._read = lambda prompt, number: parser.parse(prompt)
+
+            def read(row: Any, number: int) -> Sample:
+                return parser.parse(row)
+
         elif recipe.format.name == "transformers" and isinstance(options, ConversationOptions):
             if padding_side == "right":
                 raise RecipeError("padding_side: format 'transformers' pads prompts on the left")
@@ -101,38 +93,15 @@ class InferenceProcessor:
             recipe = for_generation(recipe)
             self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
             format_ = open_format(recipe, self.tokenizer)
-            # A call may have more prompts than a loader's batch, and their pixels may then need copying.
-            format_.computes_with_pixels = True
-            self._read = _ConversationParser(options, paths).parse
+            read = GivenConversations(options, paths).parse
         else:
             raise RecipeError(
                 "format: InferenceProcessor needs format 'padded' and a source of kind 'markup', or format "
                 "'transformers' and a source of kind 'conversations'"
             )
-        self._items, self._dtype = ItemBuilder(recipe, format_), dtype
-        self._format, self._placement = format_, Placement.resolve(device, render, 0, 1, num_threads)
-        self._notices = Notices(logs=True)
-        self._notices.add(None, None, format_.notices)
-        self._open()
-
-    def _open(self) -> None:
-        format_, placement = self._format, self._placement
-
-        def batch_of(step: FramedStep, pixels: Pixels) -> Batch | None:
-            return None if step.lost else collate_step(format_, step, pixels, placement.device)
-
-        self._engine = Engine(
-            format_.recipe,
-            Framer(format_.recipe, format_, rank=0),
-            {},
-            BatchMaker(format_, placement, batch_of, 1),
-            threads=placement.threads,
-            prefetch=1,
-            world_size=1,
-            on_close=lambda: None,
-        )
-        self._process = os.getpid()
-        self._close = weakref.finalize(self, self._engine.close)
+        placement = Placement.resolve(device, render, 0, 1, num_threads)
+        self._rows, self._dtype = GivenRows(format_, read, placement, "prompt", "prompts"), dtype
+        self._is_closed = False
 
     def __enter__(self) -> Self:
         return self
@@ -142,33 +111,21 @@ class InferenceProcessor:
 
     def close(self) -> None:
         """Stops the threads and frees the pipelines. Batches that were already returned stay valid."""
-        self._close()
+        self._is_closed = True
+        self._rows.close()
 
     def __call__(self, prompts: _Prompt | Sequence[_Prompt]) -> Batch:
         """Returns a batch with one sequence for each prompt.
 
         Raises ``DataError`` if a prompt is over a limit or has an element that cannot be used.
         """
-        if not self._close.alive:
+        if self._is_closed:
             raise Error("this InferenceProcessor is closed")
-        if os.getpid() != self._process:
-            self._open()  # A forked child does not have its parent's threads.
         listed: list[Any] = [prompts] if _is_one_prompt(prompts) else list(prompts)
         if not listed:
             raise DataError("there is no prompt, because the list of prompts is empty")
-        items = tuple(self._item(number, prompt) for number, prompt in enumerate(listed))
-        step, batch = self._engine.run(PlannedStep(0, None, items, (), Position.start(0)))
-        if batch is None:
-            raise DataError(f"prompt {step.lost[0].row}: {step.lost[0].message}", step.lost[0].reason)
+        batch = self._rows.batch(listed)
         return batch if self._dtype is None else batch.to(self._dtype)
-
-    def _item(self, number: int, prompt: Any) -> Item:
-        try:
-            item = self._items.build(self._read(prompt, number), SampleId(_SOURCE, 0, number), number).item
-        except DataError as error:
-            raise DataError(f"prompt {number}: {error}", error.reason) from error.__cause__
-        self._notices.add(_SOURCE, number, item.notices)
-        return item._replace(sequence=number)
 
 
 def _is_one_prompt(prompts: Any) -> bool:
@@ -179,38 +136,6 @@ def _is_one_prompt(prompts: Any) -> bool:
     return (
         isinstance(first, Mapping) and speaker_of(first) is not None and first.keys().isdisjoint(MESSAGE_KEYS)
     )
-
-
-class _ConversationParser:
-    """Reads prompts as a source of conversations reads its rows. It is that source's table, of one row."""
-
-    blocks, fingerprint = (1,), ""
-
-    def __init__(self, options: ConversationOptions, paths: Paths) -> None:
-        self._row: Mapping[str, Any] = {}
-        self._of_rows = Conversations(options, paths, self)
-        # These keys expect the dataset's own rows, so they do not apply to a text or a list of messages.
-        plain_options = options.model_copy(update={"transform": None, "columns": {}, "fields": ()})
-        self._of_messages = Conversations(plain_options, paths, self)
-
-    def __len__(self) -> int:
-        return 1
-
-    def row(self, number: int) -> AbstractContextManager[Mapping[str, Any]]:
-        return nullcontext(present_fields(self._row))
-
-    def parse(self, prompt: Any, number: int) -> Sample:
-        if isinstance(prompt, Mapping):
-            self._row = prompt
-            return self._of_rows.sample(number)
-        if not isinstance(prompt, str | list | tuple):
-            raise DataError(
-                f"a prompt must be a text, a row or a list of messages, not {type(prompt).__name__}"
-            )
-        self._row = {
-            "messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        }
-        return self._of_messages.sample(number)
 
 
 def _media_location(path: Any, paths: Paths) -> Any:

@@ -80,10 +80,13 @@ class RecipePipeline(SelfFedPipeline):
         self._stats = Stats(schedule)
         self._schedule, self._position = schedule, start
         self._steps = Feed(schedule, start, self._stats.times)
-        colour = ColourGraph(device, *recipe.augmentations, hook, recipe.outputs, decodes=True)
+        view_colour, turns, picture_colour = recipe.augmentations
+        colour = ColourGraph(device, view_colour, turns, hook, recipe.outputs, decodes=True)
         super().__init__(
             ViewGraph(colour, schedule.format.view_rasters) if has_views else None,
-            PatchGraph(device, patches, hook, recipe.outputs, decodes=True) if patches else None,
+            PatchGraph(device, patches, hook, recipe.outputs, decodes=True, colour=picture_colour)
+            if patches
+            else None,
             self._steps.take,
             num_threads=placement.threads,
             device_id=placement.device.index,

@@ -1,9 +1,10 @@
 """References to images and videos whose pixels have not been read yet."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from dali_mm.core.jitter import Jitter
 from dali_mm.core.overrides import Overrides
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.geometry.undistortion import Undistortion
@@ -70,6 +71,14 @@ class FrameCache:
     labels: Mapping[FrameTimestamp, int]
 
 
+class Crop(NamedTuple):
+    """The place of a rectangle in a whole image."""
+
+    left: int
+    top: int
+    whole: Size
+
+
 @dataclass(frozen=True, slots=True)
 class ImageRef:
     """A reference to a colour image.
@@ -90,6 +99,15 @@ class ImageRef:
     """The size limits that the row gives for this picture."""
     exposure_mask: Blob | None = None
     """For an HDR image, a file whose negative pixels are left out when the exposure is chosen."""
+    crop: Crop | None = None
+    """If set, the image is only a rectangle of its file, and ``size`` is that of the rectangle."""
+    jitter: Jitter = ()
+    """The colour augmentation of every picture that is made of the image."""
+
+    @property
+    def whole(self) -> "ImageRef":
+        """The image without its crop."""
+        return replace(self, size=self.crop.whole, crop=None) if self.crop else self
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 MIXED_SPLITS = "mixed splits"
 """The topic of a source that holds test data beside its training data. No run starts on such a source."""
+BOX_CUT_OFF = "box cut off"
+"""The topic of a box that reaches beyond the part of its picture that the model sees."""
 
 
 class Notice(NamedTuple):

@@ -71,10 +71,15 @@ def open_format(recipe: ResolvedRecipe, tokenizer: Tokenizer) -> Format:
             f"format: the constructor of format {name!r} must call super().__init__(recipe, tokenizer) and "
             "set self.capacity"
         )
+    if any(
+        entry.model_extra and entry.model_extra.get("colour") is not None for entry in recipe.written.sources
+    ):
+        format_.uses = (*format_.uses, "colour")
     for key in check_usage(recipe.written, format_.uses, format_.ignores):
-        format_.notices.append(
-            Notice(f"unused {key}", f"{key}: format {name!r} has no use for it, so it is ignored.")
-        )
+        message = f"{key}: format {name!r} has no use for it, so it is ignored."
+        if key == "colour" and "conversations" in recipe.contents.values():
+            message += " To augment the pictures of a source of conversations, give it `colour: {}`."
+        format_.notices.append(Notice(f"unused {key}", message))
     if allow_in_text := getattr(tokenizer, "allow_in_text", None):
         # The format's own keys may spell the tokens that it puts around a picture.
         reserved = f"{format_.structure} {dict(recipe.format)}"

@@ -77,6 +77,12 @@ class ViewMap:
             self, left=self.left * x, top=self.top * y, right=self.right * x, bottom=self.bottom * y
         )
 
+    def shifted(self, x: float, y: float) -> "ViewMap":
+        """Returns the map whose rectangle lies so far to the right and down."""
+        return replace(
+            self, left=self.left + x, top=self.top + y, right=self.right + x, bottom=self.bottom + y
+        )
+
     def of_turned_source(self, source: Size) -> "ViewMap":
         """Returns the map that takes the same view, without a turn, from a source that has been turned."""
         left, top, right, bottom = self.left, self.top, self.right, self.bottom

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from random import Random
 
 from dali_mm.core.format import Format, LayoutContext
-from dali_mm.core.notice import Notice
+from dali_mm.core.notice import BOX_CUT_OFF, Notice
 from dali_mm.core.sample import ObjectName, Region, Sample, SampleId
 from dali_mm.core.segments import SampleBreak, Segment
 from dali_mm.core.step import Item
 from dali_mm.errors import DataError, Reason
+from dali_mm.plan.augmentation import cropped, jittered
 from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.views.checks import ViewChecks
 from dali_mm.recipe.resolved import ResolvedRecipe
@@ -62,15 +64,34 @@ class ItemBuilder:
         """
         if sample.redraw:
             sample = sample.redraw(draws(self._recipe.seed, "row", *id_))
+        generators = [] if generators is None else generators
+        build = partial(self._build, id_=id_, draw_index=draw_index, step=step, generators=generators)
+        settings = self._recipe.view_settings.get(id_.source)
+        if not (pictures := settings and settings.pictures):
+            return build(sample)
+        if pictures.colour:
+            random = draws(self._recipe.seed, "picture colour", *id_)
+            blurs_last = bool(getattr(self._recipe.augmentations.picture_colour, "jpeg", 0))
+            sample = jittered(sample, pictures.colour, random, blurs_last=blurs_last)
+        if pictures.crop != (1, 1):
+            generators.append(draws(self._recipe.seed, "crop", *id_))
+            # A model that crops again may not see a box, and another may refuse the crop's shape.
+            with suppress(DataError):
+                samples, errors = build(cropped(sample, pictures.crop, generators[-1]))
+                if not (errors or any(notice.topic == BOX_CUT_OFF for notice in samples[-1].item.notices)):
+                    return samples, errors
+        return build(sample)
+
+    def _build(
+        self, sample: Sample, id_: SampleId, draw_index: int, step: int, generators: list[Random]
+    ) -> tuple[list[WaitingSample], list[DataError]]:
         self._check_support(sample)
         notices = (*sample.notices, *self._check_text(sample))
         items_by_scale: dict[float, list[Item]] = {}
 
         def lay_out(index: int, scale: float) -> Item:
             if scale not in items_by_scale:
-                context = LayoutContext(
-                    self._recipe.seed, id_, scale, [], [] if generators is None else generators
-                )
+                context = LayoutContext(self._recipe.seed, id_, scale, [], generators)
                 items_by_scale[scale] = self._lay_out(sample, context, draw_index, notices)
             return items_by_scale[scale][index]
 

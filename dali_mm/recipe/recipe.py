@@ -90,7 +90,8 @@ class Recipe(Options):
     videos: VideoOptions = VideoOptions()
     """How video frames are sampled and resized in the formats `g2vlm` and `transformers`."""
     colour: ColourOptions | None = ColourOptions()
-    """Colour augmentation, which applies only to the views of scenes. `null` turns it off."""
+    """Colour augmentation. It applies to the views of scenes, and to the pictures of a source of
+    conversations that has the key `colour`. `null` turns it off for views."""
     dropout: DropoutOptions = DropoutOptions()
     """In the format `g2vlm`, randomly removes text and pictures from the user's turns before any pixel is
     read. Views are never removed."""

@@ -1,13 +1,13 @@
-"""The recipe keys with which a source of scenes chooses its own scenes, frames, crops and colours."""
+"""The recipe keys with which a source chooses its own scenes, frames, crops and colours."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from dali_mm.recipe.options import Options
-from dali_mm.recipe.sections import Count
+from dali_mm.recipe.sections import Count, Range
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.recipe.views import ColourOptions, FrameOptions, ViewOptions
 
@@ -55,6 +55,19 @@ class SamplingOptions(Options):
     covisibility_folder: Annotated[Path | None, Field(exclude=True)] = None
     """The folder in which `dali-mm covisibility` stores the matrices of this source's scenes. The default is
     `covisibility/NAME` beside the recipe, where NAME is the source's name."""
+
+
+class PictureOptions(Options):
+    """The keys that augment the pictures of a source of conversations while it is loaded."""
+
+    colour: Annotated[ColourOptions | None, PlainSerializer(_as_pairs)] = None
+    """Turns on the colour augmentation of this source's pictures and videos. `{}` takes the recipe's `colour`
+    section as it is, and each key that is given here replaces the same key of that section."""
+    crop: Range[Annotated[float, Field(ge=0.05, le=1)]] = (1.0, 1.0)
+    """The share of a picture's area that a random crop keeps is drawn from this range, such as `[0.6, 1]`.
+    The crop grows to hold all boxes and points of the row, and their coordinates follow it."""
+
+    in_evaluation: ClassVar = {"colour": None, "crop": (1.0, 1.0)}
 
 
 def sampling_of(options: Options) -> SamplingOptions:

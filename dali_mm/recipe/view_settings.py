@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.recipe import Recipe
-from dali_mm.recipe.sampling import SamplingOptions, keys_that_are_set, sampling_of
+from dali_mm.recipe.sampling import PictureOptions, SamplingOptions, keys_that_are_set, sampling_of
 from dali_mm.recipe.sources import Content, SourceOptions
 from dali_mm.recipe.views import ColourOptions, ViewOptions
 from dali_mm.util.seeds import file_stem
@@ -28,13 +28,16 @@ class ViewSettings:
     """Whether each scene is a tuple for evaluation, all of whose frames are used in order."""
     blurs_last: bool = False
     """Whether any source has JPEG artefacts. One graph renders all sources, so all blur at one point."""
+    pictures: PictureOptions | None = None
+    """How the source's pictures are augmented, with the recipe's ``colour`` merged in, if they are."""
 
 
 class Augmentations(NamedTuple):
-    """The augmentations that any view of a recipe can have, for which a DALI graph needs operators."""
+    """The augmentations of a recipe's views and pictures, for which a DALI graph needs operators."""
 
     colour: ColourOptions | None
     turns: bool
+    picture_colour: ColourOptions | None = None
 
 
 def view_settings(
@@ -60,6 +63,7 @@ def view_settings(
             min_frames=sampling.min_frames,
             is_weighted_by_frames=sampling.scene_weights == "frames" and not is_evaluation,
             has_fixed_frames=sampling.eval_frames is not None and is_evaluation,
+            pictures=_pictures(recipe, source),
         )
     has_jpeg = any(source.colour and source.colour.jpeg for source in settings.values())
     return {name: replace(source, blurs_last=has_jpeg) for name, source in settings.items()}
@@ -67,16 +71,29 @@ def view_settings(
 
 def augmentations_of(settings: Collection[ViewSettings]) -> Augmentations:
     """Returns augmentation settings that cover those of all sources."""
-    turns = any(source.views.turn_portraits for source in settings)
-    colours = [source.colour for source in settings if source.colour]
-    if not colours:
-        return Augmentations(None, turns)
+    return Augmentations(
+        _widest([source.colour for source in settings]),
+        any(source.views.turn_portraits for source in settings),
+        _widest([source.pictures.colour for source in settings if source.pictures]),
+    )
+
+
+def _widest(settings: Collection[ColourOptions | None]) -> ColourOptions | None:
+    if not (colours := [colour for colour in settings if colour]):
+        return None
     widest = {
         "blur": max(colour.blur for colour in colours),
         "jpeg": max(colour.jpeg for colour in colours),
         "gamma": (min(colour.gamma[0] for colour in colours), max(colour.gamma[1] for colour in colours)),
     }
-    return Augmentations(colours[0].model_copy(update=widest), turns)
+    return colours[0].model_copy(update=widest)
+
+
+def _pictures(recipe: Recipe, source: SourceOptions) -> PictureOptions | None:
+    if not isinstance(source, PictureOptions) or (source.colour is None and source.crop == (1, 1)):
+        return None
+    colour = _colour(recipe.colour or ColourOptions(), source.colour)
+    return PictureOptions.model_construct(colour=colour, crop=source.crop)
 
 
 def _colour(of_recipe: ColourOptions | None, of_source: ColourOptions | None) -> ColourOptions | None:

@@ -24,7 +24,7 @@ class CheckedRenderer:
     ) -> None:
         self._operators, self._host, self._may_fall_back = operators, host, may_fall_back
         self._current = operators
-        self._colour = recipe.augmentations.colour
+        self._augmentations = recipe.augmentations
         self._levels_per_unit = 1 if recipe.outputs.pixels == "uint8" else 255 * min(IMAGENET.std)
         self._passed: set[Trial] = set()
 
@@ -66,7 +66,7 @@ class CheckedRenderer:
         """Says how the renderers differ in a trial that the jobs need, or returns None if they do not."""
         for trial in trials_for(jobs):
             if trial not in self._passed:
-                trial_jobs = trial.jobs(self._colour)
+                trial_jobs = trial.jobs(self._augmentations)
                 expected, found = (render_and_wait(one, trial_jobs) for one in (self._host, self._operators))
                 for name, difference in differences(expected, found, self._levels_per_unit).items():
                     if difference > TOLERANCES[name]:

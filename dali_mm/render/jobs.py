@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from dali_mm.core.jitter import Jitter
 from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.raster import Raster, blank_raster
@@ -83,16 +84,21 @@ class Job:
     @property
     def source_size(self) -> Size:
         """The size of the image as it is decoded."""
-        width, height = size = self.render.image.size
+        width, height = size = self.render.image.whole.size
         return Size(height, width) if self.orientation >= 5 else size
 
     @property
     def first_view(self) -> ViewMap:
         """The map of the Render's first resize, from the image as it is decoded."""
-        view = self.render.first_view
-        return (
-            view if self.orientation == 1 else view.of_stored_source(self.render.image.size, self.orientation)
-        )
+        view, image = self.render.first_view, self.render.image
+        if image.crop:
+            view = view.shifted(image.crop.left, image.crop.top)
+        return view if self.orientation == 1 else view.of_stored_source(image.whole.size, self.orientation)
+
+    @property
+    def jitter(self) -> Jitter:
+        """The colour adjustments of a view, or those of a picture's image."""
+        return self.render.jitter or self.render.image.jitter
 
     def __post_init__(self) -> None:
         """Checks the region, since DALI hangs if it is not finite and crashes if it misses the image."""
@@ -120,7 +126,7 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
 
     Raises ``DataError`` for any fault in the files that the host can detect before it decodes colour.
     """
-    image = group[0].image
+    image = group[0].image.whole
     if image.timestamp:
         return _frame_jobs(group)
     depth_blobs = [
@@ -163,7 +169,7 @@ def _colour(
     group: Sequence[Render], data: Contents, accept_truncated: bool, recipient: Recipient
 ) -> tuple[NDArray[np.uint8], int, Callable[[], NDArray[np.uint8]] | None, PlainHeader | None]:
     """Returns the ``data``, the ``orientation``, the ``decode`` and the ``header`` of the group's jobs."""
-    image = group[0].image
+    image = group[0].image.whole
     if image.undistortion:  # It is removed at the size of each view.
         return np.ascontiguousarray(decode_colour(image, accept_truncated, data)), 1, None, None
     encoded = encoded_for_dali(image, accept_truncated, data)
@@ -194,7 +200,7 @@ def _resized(job: Job) -> Job:
     else:
         pixels = interleaved(resampled(job.data, first, render.filter))
     size = first.turned_size
-    image = replace(render.image, size=size, undistortion=None)
+    image = replace(render.image, size=size, undistortion=None, crop=None)
     render = replace(render, image=image, view=ViewMap.whole(size, render.view.turned_size))
     return replace(job, render=render, data=pixels)
 

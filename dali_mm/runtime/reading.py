@@ -1,5 +1,6 @@
 """Reads each step's files on thread pools, and frames the step again if some of the files are bad."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -150,5 +151,5 @@ def _prefetch_weight(files: StepFiles) -> int:
     size = max(len(files.step.renders), len(files.step.items))
     by_count = min(max(size, _FILES_AHEAD // 32), _FILES_AHEAD // 2)
     # Unlike the size of a file, the size of its pixels is known before it is read.
-    pixels = sum([render.image.size.width * render.image.size.height for render in files.step.renders])
+    pixels = sum([math.prod(render.image.whole.size) for render in files.step.renders])
     return max(by_count, 3 * pixels * _FILES_AHEAD // _BYTES_AHEAD)

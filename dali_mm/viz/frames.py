@@ -122,7 +122,7 @@ def _with_edges(view: View) -> NDArray[np.uint8]:
 
 def _source_tile(render: Render) -> Tile:
     """Returns the source image with its crop outlined, or a blank tile with the error if it is unreadable."""
-    caption = f"source: {render.image.size}, {render.image.blob.name.rpartition('/')[2]}"
+    caption = f"source: {render.image.whole.size}, {render.image.blob.name.rpartition('/')[2]}"
     try:
         (job,) = read_jobs([replace(render, geometry=None)], True, "fixed graph")
     except DataError as error:
@@ -130,8 +130,9 @@ def _source_tile(render: Render) -> Tile:
     image = thumbnail(
         job.data if job.is_decoded else Image.open(io.BytesIO(job.data.tobytes())).convert("RGB")
     )
-    view = render.view
-    scale = np.tile(np.divide(image.size, render.image.size), 2)
+    crop = render.image.crop
+    view = render.view.shifted(crop.left, crop.top) if crop else render.view
+    scale = np.tile(np.divide(image.size, render.image.whole.size), 2)
     box = np.rint(scale * (view.left, view.top, view.right, view.bottom)) - (0, 0, 1, 1)
     if box[2] >= box[0] and box[3] >= box[1]:
         ImageDraw.Draw(image).rectangle(box.tolist(), outline="#ffe600", width=2)

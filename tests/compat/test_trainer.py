@@ -9,7 +9,7 @@ from dali_mm import Loader, RecipeError
 from dali_mm.testing import assert_no_leakage
 from tests.support.batches import load
 from tests.support.files import llava, write_rows
-from tests.support.models import FAMILIES, packed_recipe, tiny_model
+from tests.support.models import FAMILIES, HAS_NEW_TRANSFORMERS, packed_recipe, tiny_model
 from tests.support.trainers import Trainer, plain_trainer, run_trainer
 
 
@@ -42,7 +42,8 @@ def test_batches_reach_the_model_whole_once_and_without_leaks(tmp_path, checkpoi
         assert all(
             torch.equal(inputs[k], v) if torch.is_tensor(v) else inputs[k] == v for k, v in batch.items()
         )
-    assert_no_leakage(tiny_model(checkpoints[family]), given)
+    if HAS_NEW_TRANSFORMERS or family != "qwen2_5_vl":  # Older versions round the times of a video alone.
+        assert_no_leakage(tiny_model(checkpoints[family]), given)
 
 
 @pytest.mark.parametrize("length", [{}, {"max_steps": 5}], ids=["finite", "endless"])

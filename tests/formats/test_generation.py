@@ -121,7 +121,7 @@ def test_the_inference_processor_names_the_prompt_that_fails(tmp_path, recipe, c
         for name in ("cut.png", "missing.png"):
             with pytest.raises(DataError, match=f"^prompt 1: [^:]*{name}"):
                 process(["Fine.", llava("<image>?", image=name)])
-        with pytest.raises(DataError, match=r"^prompt 0: a prompt must be a text"):
+        with pytest.raises(DataError, match=r"^prompt 0: it must be a text"):
             process(None)
         assert len(process("Say <|im_end|>").samples) == 1
     assert "row 0: The row's text spells the control token" in caplog.text

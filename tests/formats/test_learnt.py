@@ -15,7 +15,7 @@ from tests.support.batches import assert_resumes, load
 from tests.support.families import by_processor, edit_json, write_awkward_rows, write_model
 from tests.support.files import llava, write_rows
 from tests.support.model_types import write_processor
-from tests.support.models import needs_new_transformers, packed_recipe, tiny_model
+from tests.support.models import HAS_NEW_TRANSFORMERS, needs_new_transformers, packed_recipe, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +70,8 @@ def test_a_model_that_fails_the_proof_is_padded_unless_the_recipe_insists(
     name, dtype, tmp_path, rows, caplog
 ):
     """Packed, the text of Gemma 4's later samples reads ahead wherever the first sample has a picture."""
+    if name == "gemma4" and not HAS_NEW_TRANSFORMERS:
+        pytest.skip("older versions keep its samples apart")
     folder = write_model(tmp_path, name)
     recipe, model = packed_recipe(rows, folder), tiny_model(folder).to(dtype)
     assert "attention_mask" in load(recipe, 1, model=model)[0][0]
@@ -78,6 +80,7 @@ def test_a_model_that_fails_the_proof_is_padded_unless_the_recipe_insists(
         Loader(recipe | {"packing": {"strategy": "tight"}}, model=model, device="cpu")
 
 
+@needs_new_transformers
 def test_qwen3_5_is_packed_for_with_kernels_that_restart_at_each_sample(tmp_path, rows, monkeypatch):
     folder = write_model(tmp_path, "qwen3_5")
     from transformers.models.qwen3_5 import modeling_qwen3_5 as module
@@ -163,6 +166,7 @@ def test_packing_is_refused_where_the_batch_would_be_wrong(model_type, cause, tm
         Loader(packed_recipe(rows, tmp_path, packing={"strategy": "tight"}), device="cpu")
 
 
+@needs_new_transformers
 def test_a_listed_model_with_a_setting_that_its_kernels_lack_is_learnt(tmp_path, rows):
     folder = write_model(tmp_path, "gemma3")
     settings = json.loads((folder / "processor_config.json").read_text())["image_processor"]

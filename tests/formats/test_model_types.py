@@ -18,7 +18,7 @@ from dali_mm import RecipeError
 from tests.support.batches import load
 from tests.support.files import photo
 from tests.support.model_types import MODEL_TYPES, write_processor
-from tests.support.models import require_model_type
+from tests.support.models import HAS_NEW_TRANSFORMERS, require_model_type
 from tests.support.videos import by_opencv, write_video
 
 pytestmark = pytest.mark.xdist_group("model types")
@@ -73,6 +73,11 @@ def compare(folder, processor, media_of_rows, batch_size, render, inputs_of):
         ]
         media = [media_of_rows[row] for row in shown]
         inputs = {"padding": True, "padding_side": "right", **(inputs_of(media) if any(media) else {})}
+        if any(media) and type(processor).__name__ == "Qwen3VLProcessor" and not HAS_NEW_TRANSFORMERS:
+            # Some versions keep these markers around a video, which the model was not trained with.
+            texts = [
+                text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>") for text in texts
+            ]
         assert_same(batch, processor(text=texts, return_tensors="pt", **inputs), processor)
     return stats
 
@@ -90,8 +95,7 @@ def video_of(rows):
         "videos": [frames],
         "video_metadata": [metadata],
         "do_sample_frames": True,
-        "return_metadata": True,
-    }
+    } | ({} if transformers.__version__.startswith("4.") else {"return_metadata": True})
 
 
 @cache
@@ -106,6 +110,8 @@ def outcome(model_type, render):
         for number, size in enumerate(SIZES):
             photo(size, number).save(folder / f"{number}.png")
         rows = [[{"type": "image", "image": f"{folder}/{number}.png"} for number in row] for row in ROWS]
+        if not HAS_NEW_TRANSFORMERS and model_type in ("idefics3", "llava_onevision", "mllama", "smolvlm"):
+            rows.remove([])  # Their processors fail on a batch in which only some rows have pictures.
         try:
             stats = compare(folder, processor, rows, len(rows), render, pictures_of)
         except RecipeError as error:
@@ -123,6 +129,8 @@ def outcome(model_type, render):
             if not videos.fps and stats["pixel_path"] == "renderer" and "qwen" in model_type
             else sampling
         )
+        if model_type == "smolvlm" and not HAS_NEW_TRANSFORMERS:
+            sampling["videos"] = [[by_opencv(folder / "a.mp4")[0]]]
         rows = [[{"type": "video", "video": f"{folder}/a.mp4"}], []]
         skipped = compare(folder, processor, rows, 1, render, lambda rows: video_of(rows) | sampling)[
             "skipped"
@@ -148,6 +156,8 @@ def test_a_popular_model_gets_its_processors_batch(model_type):
     require_model_type(model_type)
     path, takes_video = outcome(model_type, "host")
     assert path in PATHS
+    if model_type == "smolvlm" and not HAS_NEW_TRANSFORMERS:
+        return  # Some versions batch only videos of one length, which a recipe must then ask for.
     assert takes_video == model_type.startswith(("gemma4", "glm", "intern", "llava_one", "qwen", "smol"))
 
 

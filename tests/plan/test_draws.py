@@ -4,8 +4,8 @@ from random import Random
 import numpy as np
 import pytest
 
+from dali_mm.core.jitter import Adjust
 from dali_mm.core.position import Position
-from dali_mm.core.render import Adjust
 from dali_mm.geometry.poses import pose_distances, rank_by_pose
 from dali_mm.plan.views.colour import draw_jitter
 from dali_mm.plan.views.frame_choice import choose_frames

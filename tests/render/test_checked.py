@@ -62,13 +62,13 @@ FAULTS = {
     "a turn the wrong way": (changed(patches, "angles", np.negative), "picture_levels"),
     "a turned view": (changed(views, "angles", np.negative), "colour_levels"),
     "jitter that gives NaN": (
-        changed(views, "jittered", lambda node: node * float("nan")),
+        changed(views, "augmented", lambda node: node * float("nan")),
         "by inf in colour",
     ),
     "a wrong canvas": (changed(patches, "_on_canvas", fn.flip), "picture_levels"),
     "wrong rays": (changed(views, "ray_tables", lambda tables: [1.001 * one for one in tables]), "points_mm"),
     "an operator that cannot run": (
-        changed(views, "jittered", lambda node: fn.reshape(node, shape=[7])),
+        changed(views, "augmented", lambda node: fn.reshape(node, shape=[7])),
         "raised",
     ),
     "DALI without memory": (changed(images, "decoded", raising(MemoryError("bad_alloc"))), "bad_alloc"),

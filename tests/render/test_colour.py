@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from torchvision.transforms import functional
 
-from dali_mm.core.render import Adjust
+from dali_mm.core.jitter import Adjust
 from tests.support.batches import CLIP, load, once, picture_levels, view_levels
 from tests.support.cameras import source_coordinates
 from tests.support.files import intrinsics, llava, photo, write_mix, write_rows, write_scene

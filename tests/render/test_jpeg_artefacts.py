@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import functional
 
 from dali_mm import build_pipeline
-from dali_mm.core.render import Adjust
+from dali_mm.core.jitter import Adjust
 from dali_mm.plan.views.colour import draw_jitter
 from dali_mm.recipe.views import ColourOptions
 from tests.support.batches import load, once, view_levels

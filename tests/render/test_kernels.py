@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dali_mm.core.depth import DepthCoding, DepthRef
+from dali_mm.core.jitter import Adjust
 from dali_mm.core.media import Blob
-from dali_mm.core.render import CLIP, IMAGENET, UNIT, Adjust, Geometry, Patches
+from dali_mm.core.render import CLIP, IMAGENET, UNIT, Geometry, Patches
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.render.host.buffers import BufferPool

@@ -16,7 +16,7 @@ import transformers
 from PIL import Image
 
 from tests.support.files import llava, photo, write_rows
-from tests.support.models import CONTROLS, TEMPLATE, require_model_type, write_checkpoint
+from tests.support.models import CONTROLS, TEMPLATE, require_model_type, rope_settings, write_checkpoint
 from tests.support.models import FAMILIES as QWEN_FAMILIES
 from tests.support.videos import by_opencv, write_video
 
@@ -220,7 +220,7 @@ def _glm4v(name="Glm4v"):
     )
     keys = [f"{medium}{part}_token_id" for medium in ("image", "video") for part in ("_start", "", "_end")]
     vision = {"depth": 2, "num_heads": 2, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32}
-    config = {"text_config": {"rope_parameters": _ROPE}, "vision_config": vision}
+    config = {"text_config": rope_settings(**_ROPE), "vision_config": vision}
     return processor, config | dict(zip(keys, words.convert_tokens_to_ids(controls), strict=True))
 
 

@@ -68,7 +68,7 @@ def _part(table, model_type, processor):
     for key in (
         model_type,
         processor.__module__.split(".")[2],
-        {"LlavaProcessor": "llava"}.get(processor.__name__),
+        {"LlavaProcessor": "llava", "InternVLProcessor": "got_ocr2"}.get(processor.__name__),
     ):
         if names := table.get(key):
             names = (
@@ -131,6 +131,8 @@ def write_processor(folder, model_type):
         for kind in ("image", "video")
         if (token := getattr(processor, f"{kind}_token", None))
     }
+    if name == "Gemma3Processor":
+        markers = {"image": processor.boi_token}
     processor.chat_template = _template("", "<turn>%s\n", "</turn>\n", markers)
     processor.save_pretrained(folder)
     transformers.AutoConfig.for_model(model_type).save_pretrained(folder)

@@ -13,6 +13,9 @@ from tests.support.videos import write_video
 HAS_NEW_TRANSFORMERS = Version(transformers.__version__) >= Version("5.27")
 needs_new_transformers = pytest.mark.skipif(not HAS_NEW_TRANSFORMERS, reason="needs transformers 5.27")
 
+if Version(transformers.__version__).major < 5:  # Its processors refuse our tokenizers by their class.
+    transformers.ProcessorMixin.check_argument_for_proper_class = lambda *_: None
+
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 CONTROLS = [
     "<|im_start|>",
@@ -57,7 +60,8 @@ def tokenizer(template=TEMPLATE):
     model.train_from_iterator(
         ["user\nWhat", ":<0", "user\n<", "assistant\n", "\n\n", " seconds>", "the "], trainer
     )
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template)
+    no_more = dict.fromkeys(["unk_token", "eos_token", "pad_token"])  # Qwen's class would add these.
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template, **no_more)
 
 
 def require_model_type(model_type):

@@ -23,6 +23,7 @@ from tests.support.files import ROOT
 from tests.support.models import mean_over_labels, tiny_model
 
 LEARNING_RATE = 0.05
+LOG_ROUNDING = 5e-5 if transformers.__version__.startswith("4.") else 0  # It logs four decimals.
 ARGUMENTS = {
     "use_cpu": True,
     "optim": "sgd",
@@ -110,7 +111,7 @@ def assert_trained_on_the_mean_over_labels(report, recipe, steps, per_label=None
         optimizer.zero_grad()
         expected = mean_over_labels(model, batches, per_label)
         expected.backward()
-        assert loss is None or abs(loss - expected.item()) < 1e-4 * expected.item()
+        assert loss is None or abs(loss - expected.item()) < 1e-4 * expected.item() + LOG_ROUNDING
         assert (gradient - flat_gradient(model)).norm() < 1e-4 * flat_gradient(model).norm()
         optimizer.step()
 

@@ -92,8 +92,8 @@ def family_name(files: ModelFiles, requested: str | None) -> str:
     if recognised and requested not in (None, recognised, LearntFamily.name):
         raise RecipeError(f"format.family: {files.location} is a {recognised}, not a {requested}")
     if name := requested or recognised:
-        # Older processors do not tell the hand-written families their layouts.
-        return name if has_transformers("5.27") or not FAMILIES[name].needs_processor else LearntFamily.name
+        # Older processors do not tell the other hand-written families their layouts.
+        return name if has_transformers("5.27") or issubclass(FAMILIES[name], Qwen2VL) else LearntFamily.name
     if model_name:
         return LearntFamily.name
     return DEFAULT_FAMILY

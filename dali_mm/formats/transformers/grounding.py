@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dali_mm.core.format import LayoutContext
 from dali_mm.core.media import Clip
-from dali_mm.core.notice import Notice
+from dali_mm.core.notice import BOX_CUT_OFF, Notice
 from dali_mm.core.render import Render
 from dali_mm.core.sample import ObjectName, Part, Region, Sample, Turn
 from dali_mm.core.segments import Mark, Segment
@@ -122,7 +122,7 @@ class Grounding:
                 reason = Reason.FILTERED if is_inside(fractions) else Reason.BAD_ROW
                 raise DataError("a box or point lies outside the picture that the model sees", reason)
             message = "A box reaches beyond the picture that the model sees, so it is cut off at the edge."
-            self._context.notices.append(Notice("box cut off", message))
+            self._context.notices.append(Notice(BOX_CUT_OFF, message))
         numbers = [round(min(max(0, number), frame.units[index % 2])) for index, number in enumerate(exact)]
         self.marks.append(Mark(frame.renders, frame.to_fractions(numbers), label))
         return numbers

@@ -80,6 +80,7 @@ class LearntFamily(Family):
         self._refusals: dict[str, str] = {}
         self._usable_devices: dict[torch.device, bool] = {}
         self._plans_jointly = self._needs_equal_videos = False
+        self._mixes_media = True
         self.blank_picture: LearntSegment = self._blank(_SMALL)
         ids = {*self.blank_picture.ids, *self._blank(_LARGE).ids}
         self.structural_tokens = {token for token, id_ in tokenizer.specials.items() if id_ in ids} | set(
@@ -151,8 +152,10 @@ class LearntFamily(Family):
 
     def _check_video(self, fault: Callable[[], Error | None]) -> None:
         if error := fault():
-            self._refusals["a video"] = f"the row has a video: {error}"
-            return
+            self._calls.nests_videos = True
+            if fault():
+                self._refusals["a video"] = f"the row has a video: {error}"
+                return
         self._needs_equal_videos = bool(self._batching_fault(_SHORT_VIDEO, _LONGER_VIDEO))
         least, most = self._frames.options.frames
         if self._needs_equal_videos and least != most:
@@ -163,6 +166,14 @@ class LearntFamily(Family):
         entries = self.media_entries([[TextSegment((0, 0)), video]], {}, _CPU)
         if self.files.model_name not in Glm4v.model_names and any("video" in key for key in entries):
             self.blank_video = video
+        if not self._batching_fault(_SMALL, _SHORT_VIDEO):
+            picture, both = (
+                self.media_entries([[TextSegment((0, 0)), one] for one in media], {}, _CPU)
+                for media in ([self.blank_picture], [self.blank_picture, video])
+            )
+            self._mixes_media = _pixel_count(both) > _pixel_count(picture)
+        else:
+            self._mixes_media = False
 
     def train_on_several_ranks(self) -> None:
         """Refuses videos if a batch cannot have a blank one beside its pictures."""
@@ -240,6 +251,11 @@ class LearntFamily(Family):
         segments = segments_in(sequences, LearntSegment)
         if not segments:
             return {}
+        if not self._mixes_media and len({segment.images for segment in segments}) > 1:
+            raise RecipeError(
+                f"sources: with this version of transformers, the processor of {self.files.location} takes no "
+                "batch that has both pictures and videos. Train on them apart, or use a newer version"
+            )
         if device.type != "cpu" and not self._runs_on(device):
             device = _CPU
         rendered = {}
@@ -360,3 +376,7 @@ class LearntFamily(Family):
 def _slot(ids: Sequence[int]) -> int:
     """Returns the id that the model replaces by a medium's features, which is its most common one."""
     return Counter(ids).most_common(1)[0][0]
+
+
+def _pixel_count(entries: Mapping[str, Any]) -> int:
+    return sum(value.numel() for key, value in entries.items() if "pixel_values" in key)

@@ -61,7 +61,9 @@ class Processor:
 
     def video_arguments(self, metadata: list[Any]) -> dict[str, Any]:
         """Returns the settings for videos whose frames have been chosen already."""
-        return {"video_metadata": metadata, "do_sample_frames": False, "return_metadata": True}
+        # Version 4 fails to make tensors of the metadata that it is asked for.
+        returned = {"return_metadata": True} if has_transformers("5.0") else {}
+        return {"video_metadata": metadata, "do_sample_frames": False, **returned}
 
     def media_markers(self) -> dict[str, str]:
         """Returns the control tokens that the chat template adds for an ``image`` and for a ``video``."""

@@ -83,6 +83,8 @@ class ProcessorCalls:
         self._gap_id = words.convert_tokens_to_ids(self._gap)
         self.lends_resizes = False
         """Whether the renderers may carry the processor's resizes out."""
+        self.nests_videos = False
+        """Whether the processor wants a list of videos for each text."""
         self._nests_pictures = True
         probe = partial(self._call, [[1, (blank, _zeros(blank)), 1]])
         try:
@@ -179,16 +181,19 @@ class ProcessorCalls:
             media = [part for part in parts if not isinstance(part, int)]
             texts.append("".join(map(self._text, parts)))
             pictures.append([self._picture(pixels) for medium, pixels in media if not medium.frames])
-            videos += [(medium, pixels) for medium, pixels in media if medium.frames]
+            videos.append([(medium, pixels) for medium, pixels in media if medium.frames])
         arguments: dict[str, Any] = {"padding": True, "padding_side": padding_side}
         if any(pictures):
             arguments["images"] = (
                 pictures if self._nests_pictures else [one for some in pictures for one in some]
             )
             arguments |= self._processor.image_arguments
-        if videos:
-            arguments["videos"] = [pixels for _, pixels in videos]
-            arguments |= self._processor.video_arguments([one.metadata() for one, _ in videos])
+        if any(videos):
+            clips = [[pixels for _, pixels in some] for some in videos]
+            arguments["videos"] = clips if self.nests_videos else [one for some in clips for one in some]
+            arguments |= self._processor.video_arguments(
+                [one.metadata() for some in videos for one, _ in some]
+            )
         with self._lock:
             outputs = self._processor.hf(text=texts, return_tensors="pt", **arguments)
         return {key: value for key, value in outputs.items() if key != "video_metadata"}

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from dali_mm.core.render import Adjust, Jitter
+from dali_mm.core.jitter import Adjust, Jitter
 from dali_mm.recipe.views import ColourOptions
 
 

@@ -7,7 +7,8 @@ from operator import itemgetter
 from random import Random
 
 from dali_mm.core.format import Format
-from dali_mm.core.render import VIEWS, Geometry, Jitter, Render
+from dali_mm.core.jitter import Jitter
+from dali_mm.core.render import VIEWS, Geometry, Render
 from dali_mm.core.sample import SampleId
 from dali_mm.core.scene import Frame, Scene, Views
 from dali_mm.core.step import Shape

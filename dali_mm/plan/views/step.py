@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dali_mm.core.format import Format
-from dali_mm.core.render import Jitter
+from dali_mm.core.jitter import Jitter
 from dali_mm.core.sample import Skip
 from dali_mm.core.segments import ViewsPlaceholder
 from dali_mm.core.step import FramedStep, Item, PlannedStep, Shape

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn, math, types
 
-from dali_mm.core.render import GREY, Adjust, Jitter
-from dali_mm.render.dali.operators import on_device
+from dali_mm.core.jitter import GREY, Adjust, Jitter, blur_window
+from dali_mm.recipe.views import ColourOptions
+from dali_mm.render.dali.operators import as_float32, on_device
 from dali_mm.render.runner import Inputs, prefixed
 
 _SIDES = ("before.", "after.")
@@ -29,7 +30,48 @@ _TRIANGLE = 2 * _IDENTITY - 1
 _SLOPE = 1e6 * (np.roll(_IDENTITY, -1, axis=1) - np.roll(_IDENTITY, 1, axis=1))
 
 
-def jittered(source: Inputs, pixels: Any, device: str) -> Any:
+def augmented(source: Inputs, pixels: Any, colour: ColourOptions, device: str) -> Any:
+    """Returns uint8 pixels as floats in [0, 1], augmented in the order that ``Jitter`` describes."""
+    if colour.blur and not colour.jpeg:
+        pixels = _blurred(source, pixels)
+    if colour.gamma != (1, 1):
+        pixels = (pixels * (1 / 255)) ** on_device(source, device)("gamma", types.FLOAT, 0)
+    pixels = _jittered(source, pixels, device)
+    if colour.jpeg:
+        # Every JPEG quality changes the pixels. So all views are compressed, and a factor of 0 or 1
+        # selects the original or the compressed view.
+        levels = fn.cast(pixels * 255.0, dtype=types.UINT8)
+        compressed = fn.jpeg_compression_distortion(levels, quality=source("quality", types.INT32, 0))
+        is_compressed = on_device(source, device)("is_compressed", types.FLOAT, 0)
+        pixels = pixels * (1.0 - is_compressed) + compressed * (is_compressed / 255.0)
+        if colour.blur:
+            pixels = _blurred(source, pixels)
+    return pixels
+
+
+def augmentation_inputs(jitters: Sequence[Jitter], colour: ColourOptions) -> dict[str, Any]:
+    """Returns the arrays to feed to ``augmented``."""
+    inputs = _jitter_inputs(jitters, 255 if colour.gamma == (1, 1) else 1)
+    if colour.blur:
+        # A view without blur gets a window of 1, which leaves it unchanged.
+        sigmas = [dict(jitter).get(Adjust.BLUR, 0) for jitter in jitters]
+        inputs["window"] = np.array([blur_window(sigma) for sigma in sigmas], np.int32)
+        inputs["sigma"] = as_float32([sigma or 1 for sigma in sigmas])
+    if colour.gamma != (1, 1):
+        inputs["gamma"] = as_float32([dict(jitter).get(Adjust.GAMMA, 1) for jitter in jitters])
+    if colour.jpeg:
+        qualities = [dict(jitter).get(Adjust.JPEG) for jitter in jitters]
+        inputs["quality"] = np.array([quality or 100 for quality in qualities], np.int32)
+        inputs["is_compressed"] = as_float32([quality is not None for quality in qualities])
+    return inputs
+
+
+def _blurred(source: Inputs, pixels: Any) -> Any:
+    sigma, window = source("sigma", types.FLOAT, 0), source("window", types.INT32, 0)
+    return fn.gaussian_blur(pixels, sigma=sigma, window_size=window)
+
+
+def _jittered(source: Inputs, pixels: Any, device: str) -> Any:
     """Returns a node of the jittered pixels, as float HWC in [0, 1]."""
     moved = on_device(source, device)
     before, after = _SIDES
@@ -64,8 +106,8 @@ def _shift_hue(source: Inputs, moved: Inputs, pixels: Any) -> Any:
     return math.min(math.max(wave + step * (greatest - least), least), greatest)
 
 
-def jitter_inputs(jitters: Sequence[Jitter], white: float) -> dict[str, Any]:
-    """Returns the arrays to feed to ``jittered``, whose pixels are ``white`` where they are fully bright."""
+def _jitter_inputs(jitters: Sequence[Jitter], white: float) -> dict[str, Any]:
+    """Returns the arrays to feed to ``_jittered``, whose pixels are ``white`` when fully bright."""
     index_by_jitter: dict[Jitter, int] = {}
     indexes = np.array([index_by_jitter.setdefault(jitter, len(index_by_jitter)) for jitter in jitters])
     inputs = [_inputs_of(jitter, white) for jitter in index_by_jitter]

@@ -9,6 +9,8 @@ from nvidia.dali import fn, types
 
 from dali_mm.core.render import Canvas, Patches
 from dali_mm.recipe.sections import OutputOptions
+from dali_mm.recipe.views import ColourOptions
+from dali_mm.render.dali.jitter import augmentation_inputs, augmented
 from dali_mm.render.dali.operators import (
     DEFAULT_OUTPUTS,
     Hook,
@@ -41,6 +43,8 @@ class PatchGraph:
 
     These operators leave a picture that does not need them exactly as it is.
     """
+    colour: ColourOptions | None = None
+    """Settings that cover the colour augmentation of all pictures."""
 
     def __call__(self, source: Inputs) -> list[Any]:
         """Builds the operators, and returns a list that holds the node of the patches."""
@@ -48,6 +52,8 @@ class PatchGraph:
         if self.places:
             pixels = resize(prefixed(source, "last_"), turned(source, pixels))
         pixels = self.hook(pixels, "pictures")
+        if self.colour:
+            pixels = fn.cast(augmented(source, pixels, self.colour, self.device) * 255.0, dtype=types.UINT8)
         if self.places:
             pixels = _on_canvas(source, pixels, self.device)
         pixels = normalised(source, pixels, self.outputs)
@@ -69,6 +75,8 @@ class PatchGraph:
             last_sizes = as_float32([job.render.view.turned_size[::-1] for job in jobs])
             inputs |= {"angle": angles(jobs), "last_size": last_sizes, "last_filter": inputs["filter"]}
             inputs |= _canvas_inputs(jobs)
+        if self.colour:
+            inputs |= augmentation_inputs([job.jitter for job in jobs], self.colour)
         return inputs
 
 

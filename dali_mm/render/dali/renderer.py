@@ -53,7 +53,7 @@ class OperatorRenderer:
         self._device = "cpu" if gpu is None else "gpu"
         self._torch_device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self._outputs, self._max_bytes = recipe.outputs, Limit.GPU_BYTES.maximum
-        colour = recipe.augmentations.colour
+        colour, self._picture_colour = recipe.augmentations.colour, recipe.augmentations.picture_colour
         self._colour_graph = ColourGraph(self._device, colour, turns=True, outputs=recipe.outputs)
         self._runners: dict[_Graph, Runner] = {}
         # The GPU decoders fall back on the CPU decoder, so that decoder can find the files that they refuse.
@@ -126,13 +126,19 @@ class OperatorRenderer:
         """Returns the patches of one output's pictures, as a tensor with one row per patch."""
         patches, group = jobs[0].render.patches, jobs[0].render.renders_per_patch
         assert patches is not None
-        graph = PatchGraph(self._device, replace(patches, frames=1), outputs=self._outputs, places=True)
-        area = patches.side**2
+        graph = PatchGraph(
+            self._device,
+            replace(patches, frames=1),
+            outputs=self._outputs,
+            places=True,
+            colour=self._picture_colour,
+        )
+        area, pixel_bytes = patches.side**2, _PATCH_BYTES + _VIEW_BYTES * bool(graph.colour)
         starts = [0, *accumulate(math.prod(job.render.size) // area for job in jobs[::group])]
         rows = self._empty((starts[-1], 3, patches.frames, area), pixel_type(self._outputs))
         # A picture fills all frames of its patches, and a video's frames take turns.
         for frame, target in enumerate(rows.split(patches.frames // group, dim=2)):
-            for indexes, output in self._rendered(graph, jobs[frame::group], _PATCH_BYTES):
+            for indexes, output in self._rendered(graph, jobs[frame::group], pixel_bytes):
                 count = sum(starts[index + 1] - starts[index] for index in indexes)
                 _place(self._tensor(output.as_reshaped_tensor([count, 3, 1, area])), indexes, starts, target)
         return rows.flatten(1)

@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dali_mm.core.depth import DepthCoding, DepthRef
+from dali_mm.core.jitter import Adjust, Jitter
 from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.pixels import Pixels
-from dali_mm.core.render import IMAGENET, VIEWS, Adjust, Canvas, Geometry, Jitter, Patches, Render
+from dali_mm.core.render import IMAGENET, VIEWS, Canvas, Geometry, Patches, Render
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.turns import QuarterTurn
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth import EncodedDepth, read_depth
 from dali_mm.media.encoding import encode, encode_tiff
 from dali_mm.media.jpeg import is_jpeg
+from dali_mm.recipe.view_settings import Augmentations
 from dali_mm.recipe.views import ColourOptions
 from dali_mm.render.dali.renderer import depth_input
 from dali_mm.render.dali.views import DepthInput
@@ -41,9 +43,11 @@ class Trial(NamedTuple):
     has_tiff: bool
     """Whether some colour is in another kind of file than JPEG, which another library decodes."""
 
-    def jobs(self, colour: ColourOptions | None) -> list[Job]:
-        """Returns jobs that come as files and as pixels. ``colour`` covers the recipe's augmentations."""
-        return _picture_jobs(self, self.patches) if self.patches else _view_jobs(self, colour)
+    def jobs(self, augmentations: Augmentations) -> list[Job]:
+        """Returns jobs that come as files and as pixels, with each of the augmentations."""
+        if self.patches:
+            return _picture_jobs(self, self.patches, augmentations.picture_colour)
+        return _view_jobs(self, augmentations.colour)
 
 
 def trials_for(jobs: Sequence[Job]) -> list[Trial]:
@@ -98,7 +102,7 @@ def _texture() -> NDArray[np.uint8]:
     return np.array(Image.fromarray(colours).resize(_SOURCE, Image.Resampling.BICUBIC))
 
 
-def _picture_jobs(trial: Trial, patches: Patches) -> list[Job]:
+def _picture_jobs(trial: Trial, patches: Patches, colour: ColourOptions | None) -> list[Job]:
     block = patches.side * patches.merge
     size = Size(*(block * -(-side // block) for side in _VIEW))
     plain = Render(
@@ -112,6 +116,7 @@ def _picture_jobs(trial: Trial, patches: Patches) -> list[Job]:
         replace(plain, filter="linear", view=inner, canvas=Canvas(size, 4, 6, (122, 116, 4))),
         replace(plain, image=ImageRef(Blob("a trial"), upright), view=ViewMap.whole(upright, size)),
     ]
+    renders = [replace(one, jitter=jitter) for one, jitter in zip(renders, _jitters(colour), strict=True)]
     cases = zip(renders, _images(trial.has_tiff), (1, 1, 1, 5), strict=True)
     return [Job(render, data, None, orientation=orientation) for render, data, orientation in cases]
 

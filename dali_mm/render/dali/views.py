@@ -7,14 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_mm.core.render import Adjust, blur_window
 from dali_mm.geometry.camera import ray_tables
 from dali_mm.geometry.view_map import nearest_of
 from dali_mm.media.depth import EncodedDepth
 from dali_mm.recipe.rasters import raster_kind
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.recipe.views import ColourOptions
-from dali_mm.render.dali.jitter import jitter_inputs, jittered
+from dali_mm.render.dali.jitter import augmentation_inputs, augmented
 from dali_mm.render.dali.operators import (
     DEFAULT_OUTPUTS,
     Hook,
@@ -59,26 +58,8 @@ class ColourGraph:
             pixels = turned(source, pixels)
         pixels = self.hook(pixels, "views")
         if self.colour is not None:
-            pixels = self._augmented(source, pixels, self.colour)
+            pixels = augmented(source, pixels, self.colour, self.device)
         return [normalised(source, pixels, self.outputs)]
-
-    def _augmented(self, source: Inputs, pixels: Any, colour: ColourOptions) -> Any:
-        """Returns uint8 pixels as floats in [0, 1], augmented in the order that ``Jitter`` describes."""
-        if colour.blur and not colour.jpeg:
-            pixels = _blurred(source, pixels)
-        if colour.gamma != (1, 1):
-            pixels = (pixels * (1 / 255)) ** on_device(source, self.device)("gamma", types.FLOAT, 0)
-        pixels = jittered(source, pixels, self.device)
-        if colour.jpeg:
-            # Every JPEG quality changes the pixels. So all views are compressed, and a factor of 0 or 1
-            # selects the original or the compressed view.
-            levels = fn.cast(pixels * 255.0, dtype=types.UINT8)
-            compressed = fn.jpeg_compression_distortion(levels, quality=source("quality", types.INT32, 0))
-            is_compressed = on_device(source, self.device)("is_compressed", types.FLOAT, 0)
-            pixels = pixels * (1.0 - is_compressed) + compressed * (is_compressed / 255.0)
-            if colour.blur:
-                pixels = _blurred(source, pixels)
-        return pixels
 
     def inputs(self, jobs: Sequence[Job]) -> dict[str, Any]:
         """Returns the arrays to feed to the graph for these jobs, by input name, apart from the images."""
@@ -86,19 +67,7 @@ class ColourGraph:
         if self.turns:
             inputs["angle"] = angles(jobs)
         if self.colour is not None:
-            jitters = [job.render.jitter for job in jobs]
-            inputs |= jitter_inputs(jitters, 255 if self.colour.gamma == (1, 1) else 1)
-            if self.colour.blur:
-                # A view without blur gets a window of 1, which leaves it unchanged.
-                sigmas = [dict(jitter).get(Adjust.BLUR, 0) for jitter in jitters]
-                inputs["window"] = np.array([blur_window(sigma) for sigma in sigmas], np.int32)
-                inputs["sigma"] = as_float32([sigma or 1 for sigma in sigmas])
-            if self.colour.gamma != (1, 1):
-                inputs["gamma"] = as_float32([dict(jitter).get(Adjust.GAMMA, 1) for jitter in jitters])
-            if self.colour.jpeg:
-                qualities = [dict(jitter).get(Adjust.JPEG) for jitter in jitters]
-                inputs["quality"] = np.array([quality or 100 for quality in qualities], np.int32)
-                inputs["is_compressed"] = as_float32([quality is not None for quality in qualities])
+            inputs |= augmentation_inputs([job.jitter for job in jobs], self.colour)
         return inputs
 
 
@@ -184,11 +153,6 @@ class ViewGraph:
     def _graphs(self) -> list[ColourGraph | GeometryGraph]:
         colour = self.colour
         return [colour, GeometryGraph(colour.device, colour.outputs)] if colour.outputs.geometry else [colour]
-
-
-def _blurred(source: Inputs, pixels: Any) -> Any:
-    sigma, window = source("sigma", types.FLOAT, 0), source("window", types.INT32, 0)
-    return fn.gaussian_blur(pixels, sigma=sigma, window_size=window)
 
 
 def _decoded_depth(source: Inputs, device: str) -> Any:

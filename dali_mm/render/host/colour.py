@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.render import GREY, LEVELS, Adjust, Jitter, Normalisation, blur_window
+from dali_mm.core.jitter import GREY, Adjust, Jitter, blur_window
+from dali_mm.core.render import LEVELS, Normalisation
 from dali_mm.render.host.simd import (
     LANES,
     absolute,
@@ -40,7 +41,6 @@ def hue_offsets(shift: float) -> tuple[float, float, float]:
     return red, green, blue
 
 
-@lru_cache
 @lru_cache(maxsize=16)
 def scale_and_offset(normalisation: Normalisation) -> Float32s:
     """Returns the scales and offsets [2, 3] that normalise channels in [0, 1] as ``x * scale + offset``."""
@@ -61,6 +61,13 @@ def finish_view(
         else:
             pending += ((adjust, value),)
     _finish(planes.ravel(), *_kernel_arguments(pending), scale_and_offset(normalisation), out.ravel())
+
+
+def jittered_levels(planes: NDArray[np.uint8], jitter: Jitter) -> NDArray[np.uint8]:
+    """Returns the jittered ``planes``, rounded to bytes."""
+    levels = np.empty(planes.shape, np.uint8)
+    finish_view(np.ascontiguousarray(planes), jitter, LEVELS, levels)
+    return levels
 
 
 def _adjusted(planes: NDArray[np.uint8], jitter: Jitter) -> NDArray[np.uint8]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.render import Adjust
+from dali_mm.core.jitter import Adjust
 from dali_mm.geometry.camera import Size
 from dali_mm.media import jpeg
 from dali_mm.media.jpeg_body import decode_checked
@@ -32,7 +32,7 @@ class HostDecoder(Decoder):
         header = None if job.is_decoded or job.decode else job.header or jpeg.plain_header(job.data.data)
         if header:
             # Compressing a view again would amplify a small difference in its pixels.
-            if not any(kind == Adjust.JPEG for one in jobs for kind, _ in one.render.jitter):
+            if not any(kind == Adjust.JPEG for one in jobs for kind, _ in one.jitter):
                 factor = promising_factor(header, len(job.data), views)
             pixels = self._jpeg(job, header, factor)
             if factor > 1 and not (

@@ -18,7 +18,7 @@ from dali_mm.core.render import LEVELS, VIEWS, Normalisation, Render
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.render.decoder import FAILURES
 from dali_mm.render.host.buffers import Allocate, BufferPool, private_bytes
-from dali_mm.render.host.colour import finish_view
+from dali_mm.render.host.colour import finish_view, jittered_levels
 from dali_mm.render.host.decoding import HostDecoder
 from dali_mm.render.host.patches import on_canvas, write_patches
 from dali_mm.render.host.points import unproject
@@ -138,6 +138,8 @@ class HostRenderer:
             normalisation = self._normalisation(render)
             if render.via:
                 planes = resized(planes, render.view.size, render.filter)
+            if jitter := jobs[index].jitter:
+                planes = jittered_levels(planes, jitter)
             if render.canvas:
                 planes = on_canvas(planes, render.canvas)
             write_patches(
@@ -161,7 +163,7 @@ class HostRenderer:
         max_images = -(-len(images) // self._threads)  # The division rounds up.
         pixel_count = 0
         for outputs in images:
-            width, height = outputs[0].job.render.image.size
+            width, height = outputs[0].job.source_size
             if chunk and (len(chunk) == max_images or pixel_count + width * height > _MAX_PIXELS_PER_TASK):
                 yield chunk
                 chunk, pixel_count = [], 0

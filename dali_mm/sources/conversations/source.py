@@ -15,6 +15,7 @@ from dali_mm.core.notice import Notice
 from dali_mm.core.sample import CoordinateUnit, ObjectName, Part, Region, Role, Sample, Turn
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import Roots, as_several
+from dali_mm.recipe.sampling import PictureOptions
 from dali_mm.sources.conversations.content import NO_AUDIO, ContentReader
 from dali_mm.sources.conversations.listed_media import with_media
 from dali_mm.sources.conversations.media_entries import MediaEntries
@@ -43,7 +44,7 @@ from dali_mm.sources.selection.paths import Paths
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 
 
-class ConversationOptions(KeyOptions):
+class ConversationOptions(PictureOptions, KeyOptions):
     """The recipe keys of a source of ``kind: conversations``."""
 
     media_root: Roots | None = None

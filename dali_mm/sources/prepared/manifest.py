@@ -121,7 +121,7 @@ def settings_of(options: SourceOptions) -> dict[str, Any]:
 
     ``split`` and ``transform`` are left out when they are unset, because older manifests lack them.
     """
-    applied_when_loading = {"dataset", "scenes", *SamplingOptions.model_fields} - (
+    applied_when_loading = {"dataset", "scenes", "crop", *SamplingOptions.model_fields} - (
         options.model_extra or {}
     ).keys()
     common = SourceOptions.model_fields.keys() - (options.model_extra or {}).keys()
