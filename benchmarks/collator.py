@@ -14,11 +14,12 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
+from transformers import Qwen2VLProcessor  # noqa: F401 - The forks share this slow import.
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 from benchmarks import inputs
 from benchmarks.measuring import Delivery, forked, hardware, keep_pages, rates, require
-from dali_mm import Collator
+from dali_mm.collator import Collator
 
 PICTURES = {
     "JPEG of 224 x 224": ((224, 224), "jpg"),
@@ -27,7 +28,7 @@ PICTURES = {
     "JPEG of 12 MP": ((4000, 3000), "jpg"),
     "PNG of 1280 x 720": ((1280, 720), "png"),
 }
-CONTENDERS = ("TRL", "dali-mm, undecoded", "dali-mm, Pillow images")
+CONTENDERS = ("TRL", "dali-mm, undecoded", "dali-mm, Pillow images", "dali-mm, undecoded and learnt")
 BATCH = 8
 
 
@@ -49,10 +50,9 @@ def batches(name: str, model: str, files: list[str]) -> Iterator[dict]:
     torch.set_num_threads(1)
     if name == "TRL":
         processor = transformers.AutoProcessor.from_pretrained(model)
-        processor.tokenizer.pad_token = processor.tokenizer.pad_token or inputs.TURN_END
         collate = DataCollatorForVisionLanguageModeling(processor)
     else:
-        collate = Collator(model, num_threads=1)
+        collate = Collator(model, num_threads=1, format={"family": "learnt"} if "learnt" in name else {})
     dataset = dataset_of(files, decodes="undecoded" not in name)
     order = cycle(range(len(dataset)))
     options = {"sampler": order, "collate_fn": collate, "num_workers": 1, "worker_init_fn": keep_pages}
@@ -77,12 +77,16 @@ def main() -> None:
     parser.add_argument("--tokenizer", help="A released tokenizer. By default one is trained.")
     parser.add_argument("--model", help="A released model, instead of Qwen2-VL's processor.")
     parser.add_argument("--photo", type=Path, help="A photo, instead of views of a demo room.")
+    parser.add_argument("--only", default="", help="A part of the titles of the pictures to time.")
     parser.add_argument("--seconds", type=float, default=3)
     arguments = parser.parse_args()
     print(hardware())
+    datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as folder:
         model = arguments.model or forked(inputs.write_model, Path(folder, "model"), arguments.tokenizer)
         for title, (size, form) in PICTURES.items():
+            if arguments.only not in title:
+                continue
             files = forked(inputs.write_pictures, Path(folder, title), size, form, arguments.photo)
             forked(check, model, files)
             times = {name: forked(milliseconds, name, model, files, arguments.seconds) for name in CONTENDERS}

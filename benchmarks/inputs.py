@@ -50,7 +50,9 @@ def write_model(folder: Path, tokenizer: str | None) -> str:
         trained.train_from_iterator([" ".join(words()), *["assistant"] * 99], 16_000, show_progress=False)
         model = tokenizers.Tokenizer.from_str(trained.to_str())
     model.add_special_tokens([TURN_START, TURN_END, *MARKERS])
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=model, chat_template=TEMPLATE)
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, chat_template=TEMPLATE, pad_token=TURN_END
+    )
     keys = (f"{name}_token_id" for name in ("vision_start", "vision_end", "image", "video"))
     ids = dict(zip(keys, map(model.token_to_id, MARKERS), strict=True))
     transformers.AutoConfig.for_model("qwen2_vl", **ids).save_pretrained(folder)

@@ -69,7 +69,8 @@ def compare(folder, processor, media_of_rows, batch_size, render, inputs_of):
     for batch in batches:
         shown = [sample.row for sample in batch.samples]
         texts = [
-            processor.apply_chat_template(rows[row]["messages"], processor.chat_template) for row in shown
+            processor.apply_chat_template(rows[row]["messages"], chat_template=processor.chat_template)
+            for row in shown
         ]
         media = [media_of_rows[row] for row in shown]
         inputs = {"padding": True, "padding_side": "right", **(inputs_of(media) if any(media) else {})}

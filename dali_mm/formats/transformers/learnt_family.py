@@ -253,8 +253,8 @@ class LearntFamily(Family):
             return {}
         if not self._mixes_media and len({segment.images for segment in segments}) > 1:
             raise RecipeError(
-                f"sources: with this version of transformers, the processor of {self.files.location} takes no "
-                "batch that has both pictures and videos. Train on them apart, or use a newer version"
+                f"sources: with this version of transformers, the processor of {self.files.location} takes "
+                "no batch with both pictures and videos. Train on them apart, or use a newer version"
             )
         if device.type != "cpu" and not self._runs_on(device):
             device = _CPU
