@@ -23,7 +23,7 @@ def stats(
     """Plan batches without decoding them, and print statistics about the run.
 
     The report gives sample lengths, each source's share, fill, the steps in an epoch and the memory of a
-    batch. The exit status is 1 if no sample can be planned.
+    batch. For several ranks, it also gives their imbalance. The exit status is 1 if no sample can be planned.
     """
     from dali_mm.recipe.recipe import Recipe
 
@@ -53,7 +53,13 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{sizes['max'] / 2**20:,.1f} at most\n"
         f"skipped: {skipped or 'nothing'}\n"
     )
-    table = Table("source", "rows", "of samples", "target", f"of {unit}", "steps per pass", box=None)
+    if imbalance := report["imbalance"]:
+        console.print(
+            f"the slowest of {imbalance['ranks']} ranks has {imbalance['excess']:.1%} more work than the mean\n"
+        )
+    table = Table(
+        "source", "rows", f"of {report['weigh_by']}", "target", f"of {unit}", "steps per pass", box=None
+    )
     for name, source in report["sources"].items():
         shares = (f"{source[key]:.1%}" for key in ("share", "target_share", "token_share"))
         table.add_row(

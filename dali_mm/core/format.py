@@ -17,11 +17,13 @@ from dali_mm.core.sample import Sample, SampleId
 from dali_mm.core.segments import IGNORED, PictureSegment, Segment
 from dali_mm.core.step import Sequences, Shape
 from dali_mm.core.tokenizer import Tokenizer
+from dali_mm.core.work import Work
 from dali_mm.errors import RecipeError
 from dali_mm.geometry.camera import Size
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.resolved import ResolvedRecipe, without_augmentation
-from dali_mm.recipe.sections import PackingOptions
+from dali_mm.recipe.sections import PackingOptions, WorkOptions
+from dali_mm.recipe.usage import has_effect
 from dali_mm.util.seeds import draws
 
 
@@ -62,6 +64,8 @@ class Capacity:
 
     The planner leaves room for them only in such a sequence, and never skips a sample for their sake.
     """
+    multiple: int = 1
+    """The format pads each sequence to a multiple of this length."""
     shrinks: bool = False
     """Whether a sample that is over a limit is laid out again with smaller pictures."""
 
@@ -169,6 +173,8 @@ class Format(ABC):
     """What the report of such a spelling says that the user can do."""
     pixel_path = "renderer"
     """Whether the renderer makes the pixels, makes only their ``resizes``, or decodes for a ``processor``."""
+    model_work = WorkOptions()
+    """The rates of the model's work. If ``uses`` covers ``packing.work``, ranks are balanced by them."""
     view_patch = 14
     """The width and height of a view are multiples of this number of pixels."""
     view_normalisation = IMAGENET
@@ -182,6 +188,12 @@ class Format(ABC):
     def needs_tokenizer(self) -> bool:
         """Whether batches hold ids that the recipe's tokenizer decides."""
         return "tokenizer" in self.uses
+
+    @property
+    def work(self) -> Work | None:
+        """The rates by which ranks are given equal work, or None if they are not."""
+        is_used = has_effect("packing.work", self.uses)
+        return Work.of(self.recipe.packing.work, self.model_work) if is_used else None
 
     def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         options = self.options_type.parse(dict(recipe.format), "format")

@@ -62,11 +62,15 @@ class Position:
     """The rows that this rank took over when the world size changed. They are drawn before all others."""
     end: OpenEnd | KnownEnd = OpenEnd.AS_FROM_THE_START
     bags: tuple[int, ...] = ()
-    """If the waiting samples are already packed, the number of samples in each of their sequences."""
+    """If the first waiting samples are already divided, the size of each of their sequences or batches."""
     histories: tuple[History, ...] = ()
     """The history of each source, or none if the run has never changed."""
     first_epoch: int = 0
     """The number of epochs that earlier loops over a finite run have given. It seeds this loop's order."""
+    credits: tuple[float, ...] = ()
+    """If weights change or count tokens, how much each source has been given less than its share."""
+    recent_work: tuple[float, float] = (0.0, 0.0)
+    """The work and the tokens of this rank's sequences so far, of which older ones count for less."""
 
     def history(self, source: int) -> History:
         """Returns the history of the source with that index."""

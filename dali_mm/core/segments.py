@@ -11,12 +11,14 @@ from dali_mm.core.render import Render
 
 IGNORED = -100
 """The label of a token that has no loss."""
+_SMALLEST_TILE = 64
+"""A patch with such a side is a tile, which the encoder takes as an image of its own."""
 
 
 class Segment:
     """A run of consecutive tokens of one sample, with the pictures that are rendered for it.
 
-    The planner knows a segment only by these four properties, so a format may define segments of its own.
+    The planner knows a segment only by these properties, so a format may define segments of its own.
     """
 
     __slots__ = ()
@@ -40,6 +42,14 @@ class Segment:
     def images(self) -> int:
         """The number of pictures that the segment counts as, for ``packing.max_images``."""
         return 0
+
+    @property
+    def encoded_pixels(self) -> tuple[int, int]:
+        """The pixels that the model's encoder gets for the renders, and how many attend to each other."""
+        renders = self.renders
+        first, areas = renders[0], [render.size.width * render.size.height for render in renders]
+        side = first.patches.side if first.patches else 0
+        return sum(areas) // first.renders_per_patch, side * side if side >= _SMALLEST_TILE else areas[0]
 
 
 @dataclass(frozen=True, slots=True)

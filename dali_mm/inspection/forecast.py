@@ -13,6 +13,7 @@ from dali_mm.core.pixels import Pixels, pixel_type
 from dali_mm.core.render import VIEWS, Render
 from dali_mm.core.step import FramedStep, Shape
 from dali_mm.formats.common.views import blank_views
+from dali_mm.inspection.imbalance import forecast_imbalance
 from dali_mm.inspection.opening import opened
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import OutputOptions
@@ -67,6 +68,8 @@ def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str
     return {key: totals[key] for key in shared_keys} | {
         "unit": schedule.format.capacity.unit,
         "is_whole_run": is_whole_run,
+        "weigh_by": recipe.weigh_by,
+        "imbalance": forecast_imbalance(schedule, steps or _MEASURED_STEPS),
         "steps_per_epoch": totals["batches"] / recipe.epochs if is_whole_run and recipe.epochs else per_epoch,
         "batch_bytes": {
             "mean": round(sum(batch_bytes) / max(1, len(batch_bytes))),

@@ -35,7 +35,7 @@ class ItemBuilder:
         mandatory = {name for name, source in named_sources if source.mandatory}
         # Without packing, each mandatory source has a sequence in every step, and they share its pixels.
         self._sources_sharing_pixels = set() if self._capacity.is_packed else mandatory
-        self._max_turns = Limit.TURNS.maximum
+        self._max_turns, self._work = Limit.TURNS.maximum, format_.work
         self._views = ViewChecks(recipe, format_)
         self._control_spellings = spellings_pattern(
             format_.tokenizer.specials.keys() - format_.tokens_in_text
@@ -133,7 +133,8 @@ class ItemBuilder:
         if geometry is not None:
             item = item._replace(notices=(*item.notices, *self._views.check(item.id, geometry)))
         pixels = item.pixels if capacity.max_pixels else 0
-        return WaitingSample(item, step, tokens, geometry is not None, shape, images, pixels, part)
+        encoding = self._work.of_encoding(item.segments) if self._work else 0
+        return WaitingSample(item, step, tokens, geometry is not None, shape, images, pixels, part, encoding)
 
     def _check_support(self, sample: Sample) -> None:
         """Raises ``DataError`` if the sample holds something that the format would leave out."""

@@ -9,9 +9,9 @@ from dali_mm.core.sample import SampleId, Skip, Source
 from dali_mm.core.step import PlannedStep, Shape
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.plan.items import ItemBuilder
-from dali_mm.plan.packing import strategies
+from dali_mm.plan.packing import balance, strategies
 from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample, pack
-from dali_mm.plan.packing.lengths import similar_lengths
+from dali_mm.plan.packing.lengths import in_order_of_work, similar_lengths
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.plan.views.shapes import Shapes
@@ -37,7 +37,8 @@ class Planner:
         self.items = ItemBuilder(recipe, format_)
         self._recipe, self._rank, self._capacity = recipe, rank, format_.capacity
         capacity = self._capacity
-        self._pool = Pool(recipe, sources, self.items, rank, world_size)
+        self._pool = Pool(recipe, sources, self.items, rank, world_size, self._view_tokens)
+        self._work = format_.work if world_size > 1 and recipe.mode == "train" else None
         self._budget = Budget(
             capacity.max_tokens,
             capacity.max_sample_tokens,
@@ -93,13 +94,18 @@ class Planner:
         while pool.waiting or pool.running():
             self._give_up_on_stuck_samples()
             if self._capacity.groups_by_length:
-                taken = pool.take(similar_lengths(pool, self._capacity, self._mandatory))
+                arguments = pool, self._capacity, self._mandatory
+                taken = pool.take(
+                    in_order_of_work(*arguments, self._work, self._recipe.seed)
+                    if self._work
+                    else similar_lengths(*arguments)
+                )
                 yield None, [[sample] for sample in taken]
                 continue
             shape, sequences, budget = None, [], whole_budget
             for sequence in range(self._capacity.sequences):
                 chosen = self._choose(sequence, budget)
-                sequences.append(taken := pool.take(chosen.samples))
+                sequences.append(taken := pool.take(chosen.samples, chosen.shape))
                 shape = shape or chosen.shape
                 if budget.pixels_left is not None:
                     pixels = sum(sample.pixels for sample in taken)
@@ -159,12 +165,19 @@ class Planner:
         if is_bag:
             random = draws(self._recipe.seed, "bags", self._rank, pool.step, sequence)
             chosen = strategies.balanced(pool, budget, packing.window, packing.spare_bags, random)
+        elif self._work:
+            chosen = balance.equal_work(pool, budget, self._work, mandatory, self._shapes_of_step(pool.step))
         else:
             chosen = strategies.tight(pool, budget, mandatory, self._shapes_of_step(pool.step))
         blank_tokens = self._capacity.blank_tokens
         if not (chosen.samples and any(blank_tokens)):
             return chosen
         return strategies.with_room_for_blanks(pool, budget, chosen, blank_tokens, mandatory, is_bag=is_bag)
+
+    def _view_tokens(self, sample: WaitingSample, shape: Shape | None) -> int:
+        """Returns the tokens of a sample's views in that Shape, or else in that of the step that drew it."""
+        shape = sample.shape or shape or self.drawn_shape(sample.since)
+        return shape.views * self._budget.view_tokens(shape.size) if shape else 0
 
     def _shapes_of_step(self, step: int) -> list[Shape]:
         """Returns the Shape that is drawn for the step, and then the smaller ones to fall back on."""

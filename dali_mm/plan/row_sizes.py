@@ -20,7 +20,7 @@ from dali_mm.plan.packing.choice import WaitingSample
 
 SIZE = np.dtype(
     [(name, "<i4") for name in ("index", "tokens", "images", "views", "width", "height")]
-    + [("pixels", "<i8")]
+    + [("pixels", "<i8"), ("encoding", "<i8")]
 )
 """The sizes of one sample. A row may give several samples, or none if a rule leaves it out."""
 
@@ -55,12 +55,14 @@ def measure_row(items: ItemBuilder, name: str, source: Source, index: int, offse
     if mark is None and any(generator.getstate()[1][-1] != _UNTOUCHED for generator in generators):
         mark = RANDOM
     records = [_record(offset, sample) for sample in samples]
-    return Measured([(offset, mark, 0, 0, 0, 0, 0)] if mark else records, [sample.item for sample in samples])
+    return Measured(
+        [(offset, mark, 0, 0, 0, 0, 0, 0)] if mark else records, [sample.item for sample in samples]
+    )
 
 
 def _record(offset: int, sample: WaitingSample) -> tuple[int, ...]:
     views, size = sample.shape or (_SCENE if sample.has_views else _NO_VIEWS, (0, 0))
-    return offset, sample.tokens, sample.images, views, *size, sample.pixels
+    return offset, sample.tokens, sample.images, views, *size, sample.pixels, sample.encoding
 
 
 class RowSizes:
@@ -78,9 +80,13 @@ class RowSizes:
         block, starts = self._blocks[number]
         samples = []
         for record in range(starts.item(offset), starts.item(offset + 1)):
-            _, tokens, images, views, width, height, pixels = block.item(record)
+            _, tokens, images, views, width, height, pixels, encoding = block.item(record)
             if tokens < 0:
                 return None
             shape = Shape(views, Size(width, height)) if views > 0 else None
-            samples.append(WaitingSample(self._item, step, tokens, views != _NO_VIEWS, shape, images, pixels))
+            samples.append(
+                WaitingSample(
+                    self._item, step, tokens, views != _NO_VIEWS, shape, images, pixels, None, encoding
+                )
+            )
         return samples

@@ -63,6 +63,8 @@ class Recipe(Options):
     epochs: Count | None = None
     """The number of epochs. The run is then finite, and gives each row exactly this many times. Without this
     key the run is endless."""
+    weigh_by: Literal["samples", "tokens", "labels"] = "samples"
+    """What the sources' weights are shares of: `samples`, all `tokens`, or the tokens that have `labels`."""
     shuffle: bool = True
     """Whether the rows are shuffled. If false, rows come in the order of their files, as far as packing
     allows."""
@@ -141,8 +143,14 @@ class Recipe(Options):
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
         names = self.source_names
-        if not any(source.weight for source in self.sources):
-            raise ValueError("sources: some source needs a weight above 0")
+        steps = {step for source in self.sources if isinstance(source.weight, dict) for step in source.weight}
+        for step in sorted(steps) or [0]:
+            if not any(source.weight_at(step, 1.0) for source in self.sources):
+                raise ValueError(
+                    f"sources: some source needs a weight above 0{f' at step {step}' * bool(steps)}"
+                )
+        if self.epochs is not None and self.weigh_by != "samples":
+            raise ValueError("weigh_by is for endless runs; with `epochs` each row is used once per epoch")
         if self.packing.strategy == "balanced" and (
             self.packing.max_pixels or any(source.mandatory for source in self.sources)
         ):

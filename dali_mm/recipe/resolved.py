@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sampling import holds_rows_out
@@ -57,6 +58,9 @@ class ResolvedRecipe(Recipe):
             augmentations=augmentations_of(settings.values()),
         )
         resolved._folder = recipe.folder
+        for name, content in contents.items():
+            if recipe.weigh_by == "labels" and content in ("scenes", "tokens"):
+                raise RecipeError(f"weigh_by: source {name!r} has no labelled tokens to count")
         return resolved
 
     @property
@@ -77,7 +81,14 @@ class ResolvedRecipe(Recipe):
                 entries.append(entry.model_copy(update=keys))
                 options[name] = source.model_copy(update=keys)
         # The seed is fixed so that runs with different seeds are validated on the same frames.
-        changes = {"seed": 0, "epochs": 1, "shuffle": False, "colour": None, "dropout": DropoutOptions()}
+        changes = {
+            "seed": 0,
+            "epochs": 1,
+            "shuffle": False,
+            "weigh_by": "samples",
+            "colour": None,
+            "dropout": DropoutOptions(),
+        }
         recipe = without_augmentation(self).model_copy(update=changes | {"sources": tuple(entries)})
         return self.of(recipe, options, {name: self.contents[name] for name in options}, self.written)
 

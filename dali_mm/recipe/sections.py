@@ -58,6 +58,22 @@ Chance = Annotated[float, Field(ge=0, le=1)]
 Strength = Annotated[float, Field(ge=0, le=100)]
 
 
+_Positive = Annotated[float, Field(gt=0)]
+
+
+class WorkOptions(Options):
+    """The key ``packing.work``, which says what a sample costs to train on. The unit is a token of text."""
+
+    attention_tokens: _Positive = 45_000
+    """The length of a sample at which attention doubles its cost."""
+    picture_pixels: _Positive = 950
+    """The number of pixels of a picture that cost its encoder as much as a token costs the language model."""
+    view_pixels: _Positive = 2000
+    """The same for the encoder of views."""
+    attention_pixels: _Positive = 12_000_000
+    """The area of a picture or a tile at which the encoder's attention doubles its cost."""
+
+
 class PackingOptions(Options):
     """The ``packing`` section of a recipe, which limits how much goes into a batch."""
 
@@ -98,6 +114,12 @@ class PackingOptions(Options):
     spare_bags: Annotated[int, Field(ge=0, le=4096)] = 5
     """With `strategy: balanced`, the samples of a window are spread over this many more sequences than their
     tokens need. This is nanoVLM's `delta`."""
+    work: WorkOptions | None = WorkOptions()
+    """On several ranks, batches are chosen so that all ranks have equal work. Its rates are derived from the
+    model, and each key that is given here replaces one. `null` turns the balancing off."""
+    pad_to: Length | Literal["max_tokens"] | None = None
+    """In the format `transformers`, sequences are padded to a multiple of this number. With `max_tokens`,
+    every batch has `rows` sequences of exactly that length."""
 
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_serializer, model_validator
 from typing_extensions import Self
 
 from dali_mm.recipe.options import Data, Options, is_url
@@ -10,6 +11,12 @@ from dali_mm.recipe.sections import Count
 
 Content = Literal["conversations", "markup", "scene_qa", "scenes", "tokens"]
 """The types of content that a source can hold. Each format reads only some of them."""
+_Weight = Annotated[float, Field(ge=0)]
+_Schedule = Annotated[
+    dict[Annotated[int, Field(ge=0)], _Weight],
+    Field(min_length=1),
+    AfterValidator(lambda weights: dict(sorted(weights.items()))),
+]
 
 
 class CommonSourceKeys(Options):
@@ -25,9 +32,10 @@ class CommonSourceKeys(Options):
     name: str = ""
     """The name of the source in `batch.samples` and `stats()`. The name also seeds the order of the source's
     rows. The default is the stem of the path."""
-    weight: Annotated[float, Field(ge=0)] | Literal["size"] = 1.0
-    """In an endless run, the source's share of the samples is proportional to its weight. With `size`, the
-    weight is the source's fraction of all rows. A source with weight 0 is read only if it is `mandatory`."""
+    weight: _Weight | Literal["size"] | _Schedule = 1.0
+    """In an endless run, the source's share is proportional to its weight. With `size`, the weight is the
+    source's fraction of all rows. A mapping such as `{0: 1, 5000: 0.2}` gives the weight at some steps, and
+    it changes linearly between them. A source with weight 0 is read only if it is `mandatory`."""
     mandatory: bool = False
     """In an endless run, every step is planned with a sample of this source, even if the source then gets
     more than its weight."""
@@ -42,6 +50,17 @@ class CommonSourceKeys(Options):
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:
         return self._only_with(self.limit is not None, "limit", "subset")
+
+    @field_serializer("weight", when_used="json")
+    def _as_one_value(self, weight: Any) -> Any:
+        return list(weight.items()) if isinstance(weight, dict) else weight
+
+    def weight_at(self, step: int | None, size: float) -> float:
+        """Returns the weight at a step, or else its greatest. ``size`` is the source's share of all rows."""
+        if not isinstance(self.weight, dict):
+            return size if self.weight == "size" else self.weight
+        weights = list(self.weight.values())
+        return max(weights) if step is None else float(np.interp(step, list(self.weight), weights))
 
     @property
     def has_urls(self) -> bool:

@@ -4,11 +4,13 @@ import logging
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
+
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Skip
 from dali_mm.core.step import FramedStep, Item
 from dali_mm.errors import printable
-from dali_mm.plan.packing.pool import source_weights
+from dali_mm.plan.mixture import amount_of, has_schedule, source_weights
 from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.util.stage_times import StageTimes
@@ -35,6 +37,8 @@ class Stats:
         self._capacity = schedule.format.capacity
         self._totals: Counter[str] = Counter()
         self._by_source: dict[str, Counter[str]] = defaultdict(Counter)
+        self._asked = np.zeros(len(schedule.sources))
+        """Under a schedule of weights, the amount that each source should have been given."""
         self._skipped: Counter[str] = Counter()
         self._listed: dict[Skip, None] = {}
         self._scenes_counted: set[tuple[str, int]] = set()
@@ -57,15 +61,19 @@ class Stats:
                 self._totals["fillers"] += 1
         for name in {item.id.source for item in step.items}:
             self._by_source[name]["batches"] += 1
-        lengths = [item.tokens for item in step.items]
+        lengths, recipe = [item.tokens for item in step.items], self._schedule.recipe
         for item, length in zip(step.items, lengths, strict=True):
             counts = self._by_source[item.id.source]
             counts["samples"] += 1
             counts["tokens"] += length
+            counts["amount"] += amount_of(item, length, recipe.weigh_by)
             if item.notices:
                 self._notices.add(item.id.source, item.id.row, item.notices)
             if self._lacks_labels(item):
                 self._notices.add(item.id.source, item.id.row, [_NO_LABELS])
+        if has_schedule(recipe):
+            weights = source_weights(recipe, self._schedule.sources, step.planned.number)
+            self._asked += np.array(weights) * (self._amount() - self._asked.sum()) / sum(weights)
         self._totals.update(
             samples=len(lengths), tokens=sum(lengths), shrunk=sum(item.is_shrunk for item in step.items)
         )
@@ -80,8 +88,10 @@ class Stats:
     def summary(self) -> dict[str, Any]:
         """Returns the statistics so far, in total and for each source, as plain data."""
         totals, sources = self._totals, self._schedule.sources
-        weights = source_weights(self._schedule.recipe, sources)
-        total_weight = sum(weights)
+        weights = (
+            self._asked.tolist() if self._asked.any() else source_weights(self._schedule.recipe, sources, 0)
+        )
+        total_weight, amount = sum(weights), max(1, self._amount())
         return {
             **{
                 key: totals[key]
@@ -97,12 +107,15 @@ class Stats:
             "sources": {
                 name: {
                     **{key: self._by_source[name][key] for key in ("batches", "samples", "tokens")},
-                    "share": self._by_source[name]["samples"] / max(1, totals["samples"]),
+                    "share": self._by_source[name]["amount"] / amount,
                     "target_share": weight / total_weight,
                 }
                 for name, weight in zip(sources, weights, strict=True)
             },
         }
+
+    def _amount(self) -> int:
+        return sum(counts["amount"] for counts in self._by_source.values())
 
     def _lacks_labels(self, item: Item) -> bool:
         """Returns whether the sample has a turn to learn from, but was laid out without any label."""

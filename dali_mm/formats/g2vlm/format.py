@@ -34,6 +34,7 @@ from dali_mm.formats.g2vlm.dropout import with_dropout
 from dali_mm.formats.g2vlm.entries import sequence_entries
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.recipe.sections import WorkOptions
 from dali_mm.sources.conversations.placeholders import join_text, listed_count
 from dali_mm.text.chatml import ChatML
 
@@ -66,6 +67,10 @@ class G2VLM(Format):
     options: G2VLMOptions
     keeps_whole_text = True
     source_kinds = ("scenes", "scene_qa", "conversations")
+    # Qwen2-VL-2B, with DINOv2-L for views
+    model_work = WorkOptions(
+        attention_tokens=36_000, picture_pixels=480, view_pixels=1000, attention_pixels=1_500_000
+    )
     uses = (
         "tokenizer",
         "packing.max_tokens",
@@ -74,6 +79,7 @@ class G2VLM(Format):
         "packing.max_pixels",
         "packing.attention",
         "packing.too_long",
+        "packing.work",
         "views",
         "images",
         "videos",

@@ -27,7 +27,7 @@ from dali_mm.formats.nanovlm.left_padded import left_padded
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.recipe.resolved import ResolvedRecipe
-from dali_mm.recipe.sections import Count, Length
+from dali_mm.recipe.sections import Count, Length, WorkOptions
 from dali_mm.text.chat import Chat
 from dali_mm.text.chatml import bare_chatml
 from dali_mm.text.pieces import Piece
@@ -89,6 +89,8 @@ class NanoVLM(Format):
     options: NanoVLMOptions
     keeps_whole_text = True
     source_kinds = ("conversations",)
+    # SmolLM2-360M with SigLIP2-B
+    model_work = WorkOptions(attention_tokens=11_800, picture_pixels=1090, attention_pixels=1_180_000)
     uses = (
         "tokenizer",
         "packing.max_tokens",
@@ -101,6 +103,7 @@ class NanoVLM(Format):
         "packing.strategy",
         "packing.window",
         "packing.spare_bags",
+        "packing.work",
         "outputs.pixels",
     )
     ignores = ("views", "colour", "outputs.omit", "videos", "images.min_pixels")

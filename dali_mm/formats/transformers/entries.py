@@ -11,6 +11,7 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.segments import IGNORED, Segment, TextSegment
 from dali_mm.formats.common.sequence import labels_of, length_of
 from dali_mm.formats.transformers.family import Family
+from dali_mm.recipe.sections import MAX_TOKENS
 
 Samples = Sequence[Sequence[Segment]]
 """The segments of each sample of one sequence."""
@@ -22,15 +23,25 @@ def concatenated(samples: Samples) -> list[Segment]:
 
 
 def packed_entries(
-    family: Family, sequences: Sequence[Samples], pixels: Pixels, device: torch.device
+    family: Family,
+    sequences: Sequence[Samples],
+    pixels: Pixels,
+    device: torch.device,
+    multiple: int = 1,
+    longest: int = MAX_TOKENS,
 ) -> dict[str, Any]:
-    """Returns a packed batch's entries. A shorter sequence is padded with one more sample without labels."""
+    """Returns a packed batch's entries, with sequences of one length that is a ``multiple``.
+
+    Padding comes as samples without labels. None exceeds ``longest``, since some models scale all their
+    positions by the greatest.
+    """
     lengths = [sum(map(length_of, samples)) for samples in sequences]
+    padded_length = max(lengths) + -max(lengths) % multiple
     all_samples: list[Sequence[Segment]] = []
     for samples, length in zip(sequences, lengths, strict=True):
         all_samples += samples
-        if length < max(lengths):
-            all_samples.append([TextSegment((family.padding_id,) * (max(lengths) - length))])
+        for start in range(length, padded_length, longest):
+            all_samples.append([TextSegment((family.padding_id,) * min(longest, padded_length - start))])
     sample_lengths = [length_of(sample) for sample in all_samples]
     boundaries = np.cumsum([0, *sample_lengths], dtype=np.int32)
     labels = labels_of(concatenated(all_samples))
@@ -64,11 +75,12 @@ def padded_entries(
     *,
     are_prompts: bool = False,
     has_positions: bool = False,
+    multiple: int = 1,
 ) -> dict[str, Any]:
     """Returns a padded batch's entries. Prompts are padded on the left, and have no labels."""
     samples: Samples = [concatenated(samples) for samples in sequences]
     side: Literal["left", "right"] = "left" if are_prompts else "right"
-    tokens = family.padded_entries(samples, side, has_positions=has_positions)
+    tokens = family.padded_entries(samples, side, has_positions=has_positions, multiple=multiple)
     media = family.media_entries(samples, pixels, device)
     if are_prompts:
         return _on_device(tokens, media, device)

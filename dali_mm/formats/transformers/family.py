@@ -196,16 +196,21 @@ class Family(ABC):
         """
 
     def padded_entries(
-        self, samples: SegmentLists, side: Literal["left", "right"], *, has_positions: bool = False
+        self,
+        samples: SegmentLists,
+        side: Literal["left", "right"],
+        *,
+        has_positions: bool = False,
+        multiple: int = 1,
     ) -> dict[str, Integers]:
         """Returns ``input_ids``, ``attention_mask`` and any other entry of a padded batch's tokens.
 
-        Each sample has a sequence of its own, which is padded on ``side`` to the length of the
-        longest sample. As from the processor, there are no positions, so the model computes its own. With
+        Each sample has a sequence of its own, which is padded on ``side`` to the first ``multiple`` that
+        holds the longest. As from the processor, there are no positions, so the model computes its own. With
         ``has_positions``, there are those on three axes.
         """
         lengths = np.array([length_of(sample) for sample in samples])
-        is_real = np.arange(lengths.max()) < lengths[:, None]
+        is_real = np.arange(lengths.max() + -lengths.max() % multiple) < lengths[:, None]
         if side == "left":
             is_real = is_real[:, ::-1]
         entries = {}

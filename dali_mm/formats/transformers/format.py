@@ -23,6 +23,7 @@ from dali_mm.formats.transformers.entries import Samples, concatenated, packed_e
 from dali_mm.formats.transformers.families import open_family
 from dali_mm.formats.transformers.family import VIDEOS, Family
 from dali_mm.formats.transformers.grounding import Grounding
+from dali_mm.formats.transformers.model_work import model_work
 from dali_mm.formats.transformers.options import TransformersOptions
 from dali_mm.formats.transformers.prompts import Reference, prompt_and_reference
 from dali_mm.formats.transformers.self_check import compare_with_processor
@@ -60,6 +61,8 @@ class Transformers(Format):
         "packing.strategy",
         "packing.window",
         "packing.spare_bags",
+        "packing.work",
+        "packing.pad_to",
         "images",
         "videos",
         "outputs.pixels",
@@ -81,7 +84,11 @@ class Transformers(Format):
         self.tokens_in_text, self.takes_prompts = options.tokens_in_text, options.generate
         self._has_several_ranks = False
         self._always_has_picture = bool(options.always_image) and not options.generate
-        self.capacity = self._capacity()
+        self._pad_to = None if options.generate else recipe.packing.pad_to
+        if self._pad_to == "max_tokens" and not family.takes_sample_indexes:
+            family.takes_borders = False  # Their number varies, and the positions tell them too.
+        self.capacity = self._with_padding(self._capacity())
+        self.model_work = model_work(family.files)
         sequences = self.capacity.sequences
         # Inserting blank pictures between the real pictures of other sequences copies the pixels.
         inserts_blanks = self._always_has_picture and self.capacity.is_packed and sequences > 1
@@ -145,6 +152,16 @@ class Transformers(Format):
             )
         return capacity
 
+    def _with_padding(self, capacity: Capacity) -> Capacity:
+        length = capacity.max_tokens + capacity.reserved
+        if self._pad_to == "max_tokens":
+            if capacity.max_padded_tokens:
+                raise RecipeError("packing.pad_to: padded batches of one shape need packing.rows")
+            return replace(capacity, multiple=length)
+        if length % (multiple := self._pad_to or 1):
+            raise RecipeError(f"packing.pad_to: a sequence of {length} tokens is no multiple of {multiple}")
+        return replace(capacity, multiple=multiple)
+
     def train_on_several_ranks(self) -> None:
         """Makes every batch run the vision tower equally often, unless ``always_image`` is false."""
         family = self._family
@@ -155,6 +172,9 @@ class Transformers(Format):
         video = family.blank_video.length if family.blank_video else 0
         picture = 0 if self._always_has_picture else family.blank_picture.length
         self.capacity = replace(self.capacity, blank_tokens=(picture + video, video))
+        if self._pad_to == "max_tokens":  # Even a lone sample must leave room for them.
+            room = min(self.capacity.max_sample_tokens, self.capacity.max_tokens - picture - video)
+            self.capacity = replace(self.capacity, max_sample_tokens=room)
 
     def resume_key(self) -> dict[str, Any]:
         """Returns the family's settings, the format's options and a hash of the chat template's output."""
@@ -283,12 +303,26 @@ class Transformers(Format):
     def _entries(self, sequences: Sequence[Samples], pixels: Pixels, device: torch.device) -> dict[str, Any]:
         family, has_videos = self._family, VIDEOS in pixels
         sequences, pixels = family.in_one_call(sequences, pixels, is_required=self._has_several_ranks)
-        if self.capacity.is_packed:
-            return packed_entries(family, sequences, pixels, device)
+        capacity = self.capacity
+        if self._pad_to == "max_tokens":
+            sequences = [
+                *sequences,
+                *[[[TextSegment((family.padding_id,))]]] * (capacity.sequences - len(sequences)),
+            ]
+        if capacity.is_packed:
+            return packed_entries(
+                family, sequences, pixels, device, capacity.multiple, capacity.max_sample_tokens
+            )
         # The model would give a video that comes as a picture the positions of one.
         has_positions = self._has_several_ranks and has_videos and VIDEOS not in pixels
         return padded_entries(
-            family, sequences, pixels, device, are_prompts=self.options.generate, has_positions=has_positions
+            family,
+            sequences,
+            pixels,
+            device,
+            are_prompts=self.options.generate,
+            has_positions=has_positions,
+            multiple=capacity.multiple,
         )
 
     def entries_alone(self, item: Item, pixels: Pixels, device: torch.device) -> dict[str, Any]:

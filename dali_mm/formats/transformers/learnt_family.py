@@ -26,6 +26,7 @@ from dali_mm.formats.transformers.family import VIDEOS, Family, SegmentLists, se
 from dali_mm.formats.transformers.glm4v import Glm4v
 from dali_mm.formats.transformers.learnt_sizes import largest_resize, with_area, within_limits
 from dali_mm.formats.transformers.model_files import ModelFiles
+from dali_mm.formats.transformers.model_work import pixels_per_token
 from dali_mm.formats.transformers.processor_calls import Frames, Medium, Part, Plan, ProcessorCalls
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
@@ -44,6 +45,13 @@ class LearntSegment(PictureSegment):
     """A picture or a video. It has a render for each of its plan's resizes and each of its frames."""
 
     plan: Any = None
+    pixels_per_token: int = 0
+
+    @property
+    def encoded_pixels(self) -> tuple[int, int]:
+        """Follows from the tokens, since the renders may be larger than what the encoder gets."""
+        pixels, frames = self.length * self.pixels_per_token, self.plan.medium.frames
+        return pixels, pixels // len(frames.indexes) if frames else pixels
 
     @property
     def images(self) -> int:
@@ -72,11 +80,13 @@ class LearntFamily(Family):
             self._calls = ProcessorCalls(processor, markers, _SMALL)
         except RecipeError as error:
             raise RecipeError(f"format: {files.location} cannot be fed, because {error}") from error
+        if recipe.packing.pad_to and self._calls.follows_text:
+            raise RecipeError(f"packing.pad_to: the processor of {files.location} pads some entries itself")
         self.start_id = next(iter(self._calls.ids_before), None)
         if self.takes_video:
             self._frames = ProcessorSampler.of(processor.video_processor, recipe.videos)
         self._plans = lru_cache(_CACHED_PLANS)(self._calls.plans)
-        self._pixel_type = pixel_type(recipe.outputs)
+        self._pixel_type, self._pixels_per_token = pixel_type(recipe.outputs), pixels_per_token(files)
         self._refusals: dict[str, str] = {}
         self._usable_devices: dict[torch.device, bool] = {}
         self._plans_jointly = self._needs_equal_videos = False
@@ -223,7 +233,7 @@ class LearntFamily(Family):
                 for size, filter_ in plan.resizes
                 for image in images
             )
-            yield plan.tokens.around(LearntSegment(plan.tokens.ids, renders, plan))
+            yield plan.tokens.around(LearntSegment(plan.tokens.ids, renders, plan, self._pixels_per_token))
 
     def picture_size(self, image: ImageRef, scale: float) -> Size:
         """Returns the largest size to which the whole picture is resized."""

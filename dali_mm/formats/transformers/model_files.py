@@ -107,19 +107,25 @@ class ModelFiles:
     @property
     def context_tokens(self) -> int | None:
         """The number of positions that the language model has, if its config or its class says so."""
-        text = self.config.get("text_config") or self.config
-        tokens = text.get("max_position_embeddings")
-        if tokens is None and "model_type" in text:  # A saved config may leave out its class's defaults.
-            from transformers import CONFIG_MAPPING
-
-            if text["model_type"] in CONFIG_MAPPING:
-                defaults = CONFIG_MAPPING[text["model_type"]]().get_text_config()
-                tokens = getattr(defaults, "max_position_embeddings", None)
+        tokens = self.tower_settings("text").get("max_position_embeddings")
         if tokens is not None and not (isinstance(tokens, int) and tokens > 0):
             raise RecipeError(
                 f"{self.location}: max_position_embeddings must be a whole number above 0, not {tokens!r:.40}"
             )
         return tokens
+
+    def tower_settings(self, tower: str) -> dict[str, Any]:
+        """Returns the config of the ``text`` or ``vision`` model, with the defaults that it may leave out."""
+        from transformers import CONFIG_MAPPING
+
+        saved = self.config.get(f"{tower}_config") or (self.config if tower == "text" else {})
+        if saved.get("model_type") not in CONFIG_MAPPING:
+            return dict(saved)
+        defaults = CONFIG_MAPPING[saved["model_type"]]()
+        defaults = (defaults.get_text_config() if tower == "text" else defaults).to_dict()
+        # These follow from other sizes, so their defaults would belong to another model.
+        derived = ("head_dim", "layer_types", "num_key_value_heads")
+        return {key: value for key, value in defaults.items() if key not in derived} | dict(saved)
 
     @property
     def is_encoder_decoder(self) -> bool:

@@ -8,6 +8,7 @@ number of rows.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from dali_mm.core.position import History, Position, Span
 from dali_mm.plan.order import share_index, share_length, share_start
@@ -47,6 +48,7 @@ def reshard(positions: Sequence[Position], rows: Sequence[int], rank: int, world
     # Some of a row's several samples cannot join the backlog, because it would give the whole row again.
     parts = sorted(entry for position in positions for entry in position.waiting if len(entry) > 3)
     own_parts = tuple(sorted(parts[rank::world_size], key=lambda entry: entry[2]))
+    mean_work, mean_tokens = map(fmean, zip(*(position.recent_work for position in positions), strict=True))
     return Position(
         step,
         tuple(cursors),
@@ -54,6 +56,7 @@ def reshard(positions: Sequence[Position], rows: Sequence[int], rank: int, world
         tuple(backlog),
         histories=positions[0].histories,
         first_epoch=positions[0].first_epoch,
+        recent_work=(mean_work, mean_tokens),
     )
 
 

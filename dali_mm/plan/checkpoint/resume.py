@@ -12,13 +12,13 @@ from dali_mm.plan.checkpoint.key import ResumeKey, Values, listed
 from dali_mm.plan.checkpoint.probes import Probe
 from dali_mm.plan.checkpoint.reshard import after_growth, at_start_of_pass, reshard
 from dali_mm.plan.checkpoint.state import SavedState, States
+from dali_mm.plan.mixture import source_weights
 from dali_mm.plan.order import share_length
-from dali_mm.plan.packing.pool import source_weights
 from dali_mm.recipe.resolved import ResolvedRecipe
 
 _ORDER_KEYS = ("seed", "shuffle")
 """The keys that fix the order of all rows. A position means nothing once one of them has changed."""
-_MIX_KEYS = ("epochs", "weight", "mandatory", "repeat", "rows", "data")
+_MIX_KEYS = ("epochs", "weight", "weigh_by", "mandatory", "repeat", "rows", "data")
 _DATA_KEYS = ("rows", "data")
 
 
@@ -258,7 +258,7 @@ class Resumption:
                 (drawn, round(samples_per_weight * weight))
                 for (drawn, _), weight in zip(position.cursors, weights, strict=True)
             ]
-            return replace(position, cursors=tuple(cursors))
+            return replace(position, cursors=tuple(cursors), credits=())
         histories = []
         for index, (source, options) in enumerate(zip(self._sources.values(), recipe.sources, strict=True)):
             length = share_length(len(source) * options.repeat * recipe.epochs, rank, self._world_size)

@@ -31,6 +31,7 @@ _KeptKey = Literal[
     "packing.max_tokens",
     "packing.max_sample_tokens",
     "packing.too_long",
+    "packing.work",
     "format.always_image",
     "sources.split",
     "sources.holdout_groups",
@@ -57,6 +58,8 @@ class SavedState(Options):
     bags: tuple[_Positive, ...] = ()
     histories: tuple[tuple[tuple[tuple[_Whole, _Positive], ...], _Share], ...] = ()
     first_epoch: _Whole = 0
+    credits: tuple[float, ...] = ()
+    recent_work: tuple[_Share, _Share] = (0.0, 0.0)
     probes: tuple[str, ...] = ()
     """The ``Probe`` of each source, as text."""
     kept: dict[_KeptKey, Any] = Field(default_factory=dict)
@@ -67,8 +70,13 @@ class SavedState(Options):
     def _check_sources(self) -> Self:
         if missing_keys := {"seed", "format", "tokenizer"} - self.run.keys():
             raise ValueError(f"run: the key {min(missing_keys)!r} is missing")
-        if len(self.sources) != len(self.cursors) or len(self.histories) not in (0, len(self.cursors)):
-            raise ValueError("sources: their number differs from that of the cursors or the histories")
+        if len(self.sources) != len(self.cursors) or {len(self.histories), len(self.credits)} - {
+            0,
+            len(self.cursors),
+        }:
+            raise ValueError(
+                "sources: their number differs from that of the cursors or the histories or credits"
+            )
         for source in self.sources:
             name, rows = source.get("name"), source.get("rows")
             if not (isinstance(name, str) and isinstance(source.get("data"), str)):
@@ -118,6 +126,8 @@ class SavedState(Options):
             bags=position.bags,
             histories=position.histories,
             first_epoch=position.first_epoch,
+            credits=position.credits,
+            recent_work=position.recent_work,
             probes=tuple(" ".join(probe).rstrip() for probe in probes),
             kept=cast(Any, dict(kept)),
         )
@@ -150,7 +160,16 @@ class SavedState(Options):
         backlog, histories = tuple(map(Span._make, self.backlog)), tuple(map(History._make, self.histories))
         end = KnownEnd(*self.end) if self.end else OpenEnd.AS_FROM_THE_START
         return Position(
-            self.step, self.cursors, self.waiting, backlog, end, self.bags, histories, self.first_epoch
+            self.step,
+            self.cursors,
+            self.waiting,
+            backlog,
+            end,
+            self.bags,
+            histories,
+            self.first_epoch,
+            self.credits,
+            self.recent_work,
         )
 
 
@@ -184,6 +203,8 @@ def _from_version_2(state: Mapping[str, Any]) -> dict[str, Any]:
     kept: dict[str, Any] = {"tokenizer": "bytes", "error_budget": 0.5, "sources.split": ALL_SPLITS}
     if run.get("packing.too_long", "skip") == "skip":
         kept["packing.too_long"] = "skip"
+    if run.get("format") in ("transformers", "g2vlm", "nanovlm") and run.get("epochs") is not None:
+        run, kept = {**run, "packing.work": None}, kept | {"packing.work": None}  # The end depends on it.
     if run.get("format") == "transformers":
         limits = {"packing.max_tokens": 36864, "packing.max_sample_tokens": MAX_TOKENS}
         limits = {key: value for key, value in limits.items() if run.get(key) is None}

@@ -38,6 +38,8 @@ class WaitingSample:
     pixels: int = 0
     part: int | None = None
     """The sample's index among the samples of its row, or None if the row gives only one."""
+    encoding: int = 0
+    """The work of encoding the sample's pictures and videos, in tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,10 @@ class Budget:
             return self.max_tokens + 1
         tokens = sample.tokens + shape.views * self.view_tokens(shape.size)
         return tokens if tokens <= self.max_sample_tokens else self.max_tokens + 1
+
+    def is_long(self, sample: WaitingSample) -> bool:
+        """Returns whether the sample is one that ``takes_long_first`` applies to."""
+        return sample.tokens > _LONG_SHARE * self.max_tokens and not sample.has_views
 
     def is_full(self, tokens: int) -> bool:
         """Returns whether a sequence of that length is so nearly full that no fuller one need be sought."""

@@ -1,29 +1,20 @@
 """The samples that a rank has drawn from its sources and that wait to be packed."""
 
-import heapq
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from dali_mm.core.position import KnownEnd, OpenEnd, Position
 from dali_mm.core.sample import Skip, Source
+from dali_mm.core.step import Shape
 from dali_mm.errors import DataError
 from dali_mm.plan.error_budget import ErrorBudget
 from dali_mm.plan.items import ItemBuilder
+from dali_mm.plan.mixture import Clock, Ledger, amount_of, has_schedule, source_weights
 from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.plan.stream import Stream
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.threads import Workers, stop_if_asked
-
-
-def source_weights(recipe: ResolvedRecipe, sources: Mapping[str, Source]) -> list[float]:
-    """Returns each source's weight. A source's share of the samples is proportional to its weight."""
-    row_counts = [len(source) for source in sources.values()]
-    pairs = list(zip(recipe.sources, row_counts, strict=True))
-    if recipe.epochs is not None:
-        return [source.repeat * count for source, count in pairs]
-    return [count / sum(row_counts) if source.weight == "size" else source.weight for source, count in pairs]
 
 
 class Pool:
@@ -36,7 +27,10 @@ class Pool:
         items: ItemBuilder,
         rank: int,
         world_size: int,
+        view_tokens: Callable[[WaitingSample, Shape | None], int],
     ) -> None:
+        """``view_tokens`` gives a sample's tokens of views in a Shape, or else estimates them."""
+        self._recipe, self._view_tokens, self.has_schedule = recipe, view_tokens, has_schedule(recipe)
         self._items, self.is_finite = items, recipe.epochs is not None
         self._new_error_budget = partial(ErrorBudget, recipe, {name: len(sources[name]) for name in sources})
         self._error_budget = self._new_error_budget()
@@ -49,10 +43,11 @@ class Pool:
         self.waiting: list[WaitingSample] = []
         """The samples that wait for a step, oldest first."""
         self.bags: list[int] = []
-        """If the waiting samples are already packed, the number of samples in each of their sequences."""
+        """If the first waiting samples are already divided, the size of each of their sequences or batches."""
         self.sizes: Mapping[str, RowSizes] = {}
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
-        self._queue: list[tuple[float, int, Stream]] = []
+        self.recent_work = (0.0, 0.0)
+        self._mixture: Clock | Ledger = Clock(())
         self._skips: list[Skip] = []
         self._start = Position.start(len(sources))
 
@@ -77,12 +72,14 @@ class Pool:
         The row comes from ``source`` if one is named, and otherwise from the source that is due first. The
         list is empty if no row is left.
         """
-        while stream := self.streams[source] if source else self._due_first():
+        while stream := self.streams[source] if source else self._mixture.next_stream(self.step):
             while not stream.has_ended:
                 samples, errors = self._next_row(stream)
                 if samples:
                     self.waiting += samples
                     stream.admitted += len(samples)
+                    if type(self._mixture) is Ledger:
+                        self._mixture.charge(stream.name, sum(map(self._amount, samples)), self.step)
                     item = samples[0].item
                     for error in errors:
                         self.skip(Skip(stream.name, item.id.row, error.reason, str(error)))
@@ -93,8 +90,12 @@ class Pool:
                 break
         return ()
 
-    def take(self, samples: Collection[WaitingSample]) -> list[WaitingSample]:
-        """Removes the samples from the pool, and returns them oldest first."""
+    def take(self, samples: Collection[WaitingSample], shape: Shape | None = None) -> list[WaitingSample]:
+        """Removes the samples of a step of this Shape from the pool, and returns them oldest first."""
+        if shape and type(self._mixture) is Ledger:  # Only now is the length of a scene known.
+            for sample in samples:
+                excess = self._amount(sample, shape) - self._amount(sample)
+                self._mixture.charge(sample.item.id.source, excess, self.step)
         chosen = set(samples)
         taken = [sample for sample in self.waiting if sample in chosen]
         self.waiting = [sample for sample in self.waiting if sample not in chosen]
@@ -123,6 +124,8 @@ class Pool:
             bags=tuple(self.bags),
             histories=self._start.histories,
             first_epoch=self._start.first_epoch,
+            credits=self._mixture.credits,
+            recent_work=self.recent_work,
         )
 
     def restore(self, start: Position, fetchers: Workers | None) -> None:
@@ -133,7 +136,9 @@ class Pool:
         for number, (stream, cursor) in enumerate(zip(streams, start.cursors, strict=True)):
             backlog = (span for span in start.backlog if span.source == number)
             stream.move_to(*cursor, backlog, start.history(number), fetchers, start.first_epoch)
-        self._queue = [(-math.inf, number, stream) for number, stream in enumerate(streams) if stream.weight]
+        is_plain = self._recipe.weigh_by == "samples" and not self.has_schedule
+        self._mixture = Clock(streams) if is_plain else Ledger(self._recipe, streams, start.credits)
+        self.recent_work = start.recent_work
         samples_by_row: dict[tuple[int, int], list[WaitingSample]] = {}
         for source, index, since, *part in start.waiting:
             if (source, index) not in samples_by_row:
@@ -141,19 +146,11 @@ class Pool:
             self.waiting += [
                 sample for sample in samples_by_row[source, index] if part in ([], [sample.part])
             ]
-        self.bags = list(start.bags) if sum(start.bags) == len(self.waiting) else []
+        self.bags = list(start.bags) if sum(start.bags) <= len(self.waiting) == len(start.waiting) else []
 
-    def _due_first(self) -> Stream | None:
-        """Returns the running stream that is due first. An entry is brought up to date when it is on top."""
-        while self._queue:
-            due, number, stream = self._queue[0]
-            if stream.has_ended:
-                heapq.heappop(self._queue)
-            elif len(self._queue) > 1 and stream.due != due:
-                heapq.heapreplace(self._queue, (stream.due, number, stream))
-            else:
-                return stream
-        return None
+    def _amount(self, sample: WaitingSample, shape: Shape | None = None) -> int:
+        views = self._view_tokens(sample, shape) if sample.has_views else 0
+        return amount_of(sample.item, sample.tokens + views, self._recipe.weigh_by)
 
     def _next_row(self, stream: Stream) -> tuple[list[WaitingSample], list[DataError]]:
         index = stream.next_index()

@@ -1,0 +1,39 @@
+"""Estimates the work of training on a sample, in units of one token of text."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dali_mm.core.segments import Segment
+from dali_mm.recipe.sampling import keys_that_are_set
+from dali_mm.recipe.sections import WorkOptions
+
+
+class Work(NamedTuple):
+    """The rates of a model. ``WorkOptions`` says what each means."""
+
+    attention_tokens: float
+    picture_pixels: float
+    view_pixels: float
+    attention_pixels: float
+
+    @classmethod
+    def of(cls, stated: WorkOptions | None, derived: WorkOptions) -> "Work | None":
+        """Returns a model's rates with those that a recipe states, or None if it turns balancing off."""
+        return None if stated is None else cls(**dict(derived) | keys_that_are_set(stated))
+
+    def of_tokens(self, tokens: int) -> int:
+        """Returns the work of the language model for a sample of this length."""
+        return tokens + int(tokens * tokens / self.attention_tokens)
+
+    def of_encoding(self, segments: Iterable[Segment]) -> int:
+        """Returns the work of the encoder for the pictures and videos among the segments."""
+        total = 0.0
+        for segment in segments:
+            if segment.renders:
+                pixels, together = segment.encoded_pixels
+                total += pixels * (1 + together / self.attention_pixels)
+        return int(total / self.picture_pixels)
+
+    def of_views(self, pixels: int) -> int:
+        """Returns the work of the encoder for views with so many pixels."""
+        return int(pixels / self.view_pixels)

@@ -1,0 +1,159 @@
+"""Equal work on all ranks. Work is counted here from the sizes of Qwen2.5-VL-3B's layers."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from dali_mm import Loader
+from dali_mm.cli import app
+from dali_mm.geometry.camera import Size
+from dali_mm.inspection.imbalance import work_of_step
+from tests.support.batches import assert_resumes, ids
+from tests.support.files import llava, photo, save_recipe, write_rows
+from tests.support.models import packed_recipe
+from tests.support.plans import MIXES, PICTURE, Rows, chat, length, longest_wait, plan, planner
+
+QWEN = {"format": {"name": "transformers", "family": "qwen2_vl"}, "images": {}}
+
+
+def mixed(rows=1_000_000):
+    def make(random):
+        (count,) = random.choices((0, 1, 4), (4, 5, 1))
+        sizes = [Size(random.randint(300, 600), random.randint(300, 600)) for _ in range(count)]
+        return chat([replace(PICTURE, size=size) for size in sizes], random.randint(80, 600))
+
+    return {"rows": (Rows(make, rows), {})}
+
+
+def operations(step, is_padded=False):
+    lengths = [item.tokens for item in step.items]
+    lengths = [max(lengths)] * len(lengths) if is_padded else lengths
+    token = 36 * 2048 * (2 * 2048 + 2 * 256 + 3 * 11008) + 2048 * 151936
+    patches = [np.prod(render.size) / 196 for item in step.items for render in item.renders]
+    language = sum(token * n + 36 * 2048 * n * n for n in lengths)
+    return language + sum(32 * 1280 * (4 * 1280 + 3 * 3420) * p + 4 * 2 * 1280 * p * p for p in patches)
+
+
+def excess(ranks, work):
+    table = np.array([[*map(work, steps)] for steps in ranks])
+    return table.max(0).sum() / table.mean(0).sum() - 1
+
+
+def plans(sources, world_size, steps, **settings):
+    return [plan(sources, steps, rank=rank, world_size=world_size, **settings) for rank in range(world_size)]
+
+
+def test_the_slowest_rank_is_within_three_percent_at_full_fill():
+    ranks = plans(mixed(), 8, 70, **QWEN)
+    assert excess(ranks, operations) < 0.03
+    assert min(np.mean([*map(length, steps)]) for steps in ranks) > 0.99 * 4096
+    assert max(map(longest_wait, ranks)) < 64
+    assert excess(plans(mixed(), 8, 30, **QWEN, packing={"work": None}), operations) > 0.08
+
+
+def test_padded_batches_are_the_same_ones_in_a_common_order_of_work():
+    balanced, plain = (
+        plans(mixed(), 6, 32, **QWEN, packing={"strategy": "padded"} | keys) for keys in ({}, {"work": None})
+    )
+    assert excess(balanced, lambda s: operations(s, True)) < 0.4 * excess(
+        plain, lambda s: operations(s, True)
+    )
+    batches = [
+        {frozenset(item.id for item in step.items) for step in ranks[3]} for ranks in (balanced, plain)
+    ]
+    assert batches[0] == batches[1]
+
+
+@pytest.mark.parametrize(
+    "packing", [{}, {"strategy": "padded"}, {"rows": 2, "max_images": 5}, {"max_pixels": 1_500_000}]
+)
+def test_each_row_comes_once_within_all_limits_and_any_position_resumes(packing):
+    settings = QWEN | {"epochs": 1, "packing": packing | {"max_tokens": 2048}}
+    ranks = plans(mixed(500), 2, None, **settings)
+    assert sorted(item.id.row for steps in ranks for step in steps for item in step.items) == [*range(500)]
+    for step in ranks[0]:
+        assert sum(item.pixels for item in step.items) <= packing.get("max_pixels", np.inf)
+        for sequence in {item.sequence for item in step.items}:
+            items = [item for item in step.items if item.sequence == sequence]
+            assert sum(item.tokens for item in items) <= 2048
+            assert sum(len([*item.renders]) for item in items) <= packing.get("max_images", np.inf)
+    resumed = planner(mixed(500), 1, 2, **settings)
+    for before, after in list(zip(ranks[1], ranks[1][1:], strict=False))[::5]:
+        assert next(resumed.steps(before.after)).after == after.after
+
+
+def test_views_count_and_mandatory_sources_stay():
+    plain = planner(MIXES["scenes and chat"], 0, 4)
+
+    def work(step):
+        return work_of_step(step, plain.items._format, plain._work)
+
+    ranks, others = (plans(MIXES["scenes and chat"], 4, 25, packing=keys) for keys in ({}, {"work": None}))
+    assert excess(ranks, work) < excess(others, work)
+    assert all(len({step.shape for step in steps}) == 1 for steps in zip(*ranks, strict=True))
+    for step in ranks[0]:
+        assert length(step) <= 36864
+        assert "scans" in {item.id.source for item in step.items}
+
+
+@pytest.fixture
+def rows(tmp_path):
+    for number in range(4):
+        photo((60 + 50 * number, 90), number).save(tmp_path / f"{number}.png")
+    rows = [
+        llava("?", "word " * (row % 37) + ".", image=[f"{row % 4}.png"] * (row % 3)) for row in range(150)
+    ]
+    return write_rows(tmp_path / "rows.json", rows)
+
+
+@pytest.mark.parametrize("strategy", ["tight", "padded"])
+def test_a_loader_counts_resumes_and_changes_its_world_size(rows, checkpoints, strategy):
+    recipe = packed_recipe(rows, checkpoints["qwen2_vl"], packing={"max_tokens": 400, "strategy": strategy})
+    assert_resumes(recipe, 5, rank=1, world_size=2)
+    seen, states = [], []
+    for rank in range(2):
+        with Loader(recipe, rank=rank, world_size=2, device="cpu") as loader:
+            seen += ids([next(loader) for _ in range(4)])
+            states.append(json.loads(json.dumps(loader.state_dict())))
+    for rank in range(3):
+        with Loader(recipe, rank=rank, world_size=3, device="cpu") as loader:
+            loader.load_state_dict(states)
+            rest = list(loader)
+            assert len(loader) == 4 + len(rest)
+            seen += ids(rest)
+    assert Counter(row for _, _, row in seen) == Counter(range(150))
+
+
+def test_the_rates_of_released_sizes(tmp_path):
+    from transformers import AutoConfig
+
+    from dali_mm.formats.transformers.model_files import ModelFiles
+    from dali_mm.formats.transformers.model_work import model_work
+
+    pytest.importorskip("transformers.models.qwen2_5_vl")
+    text = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "vocab_size": 151936}
+    text |= {"num_attention_heads": 16, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        "qwen2_5_vl", text_config=text, vision_config={"hidden_size": 1280}
+    ).to_dict()
+    work = model_work(ModelFiles(config=config))
+    # The model has 3.09 billion weights, and the blocks of its encoder have 0.63 billion.
+    assert work.picture_pixels == pytest.approx(196 * 3.09 / 0.63, rel=0.01)
+    assert work.attention_tokens == pytest.approx(3.09e9 / (36 * 2048), rel=0.01)
+
+
+def test_the_command_shows_the_imbalance(rows):
+    found = []
+    for work in ({}, None):
+        recipe = {"tokenizer": "bytes", "sources": [{"kind": "conversations", "path": str(rows)}], **QWEN}
+        path = save_recipe(rows.parent, recipe | {"packing": {"max_tokens": 900, "work": work}})
+        arguments = ["stats", str(path), "--world-size", "3", "--steps", "20"]
+        found.append(
+            json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["imbalance"]["excess"]
+        )
+    assert 0 < found[0] < found[1]
+    assert f"the slowest of 3 ranks has {found[1]:.1%} more work" in CliRunner().invoke(app, arguments).stdout
