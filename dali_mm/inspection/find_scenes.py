@@ -12,7 +12,7 @@ from dali_mm.errors import DataError, Error
 from dali_mm.inspection.descriptions import descriptions, why_depth_is_unread
 from dali_mm.inspection.diagnosis import Verdict, diagnose
 from dali_mm.inspection.proposal import Proposal, open_source
-from dali_mm.sources.scenes.layouts import LAYOUTS, MAX_FOLDER_DEPTH, layout_of_file, recognised_scenes
+from dali_mm.sources.scenes.layouts import LAYOUTS, layout_of_file, recognised_scenes
 from dali_mm.sources.scenes.source import stray_folders
 from dali_mm.storage.files import list_folder
 from dali_mm.util.plurals import counted
@@ -27,7 +27,7 @@ _TRIED_FOLDERS = 200
 def known_scenes(path: Path) -> Proposal | None:
     """Returns a proposal for the scenes of known layouts at a path, or None if there are none."""
     if path.is_dir():
-        layouts = Counter(name for _, name in recognised_scenes(path, LAYOUTS))
+        layouts = Counter(name for name in recognised_scenes(path, LAYOUTS).values())
     else:
         file_layout = layout_of_file(path.name)
         layouts = Counter([file_layout.dataset] if file_layout else [])
@@ -156,7 +156,7 @@ def _opened_scenes(source: dict[str, Any]) -> list[Scene]:
     return scenes[:: -(-len(scenes) // _COMPARED_SCENES)]
 
 
-def _folders(path: Path, depth: int = MAX_FOLDER_DEPTH) -> Iterator[Path]:
+def _folders(path: Path, depth: int = 4) -> Iterator[Path]:
     yield path
     if not depth:
         return

@@ -24,6 +24,7 @@ from dali_mm.sources.selection.scene_choice import chosen_scenes
 from dali_mm.sources.selection.splits import paths_of_split
 from dali_mm.sources.selection.wanted_rows import wanted_rows
 from dali_mm.storage.locations import Location
+from dali_mm.storage.tree import is_folder
 
 
 def resolve(recipe: Recipe) -> ResolvedRecipe:
@@ -105,7 +106,7 @@ def _open_locations(kind: Kind, options: SourceOptions, paths: Paths, locations:
             "give the raw data a source of its own"
         )
     # A source of scenes applies `split` to its folders itself.
-    has_scene_folders = kind.content == "scenes" and bool(folders)
+    has_scene_folders = kind.content == "scenes" and (bool(folders) or any(map(is_folder, locations)))
     split, notices = options.split if isinstance(options, RowOptions) else None, []
     if isinstance(options, RowOptions) and not has_scene_folders:
         paths = replace(paths, dataset_folders=tuple(sorted(folders, key=str, reverse=True)))

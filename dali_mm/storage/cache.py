@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from dali_mm.storage.mapping import mapped_bytes
 from dali_mm.storage.writing import atomic_write
+from dali_mm.storage.zip_paths import split_at_zip
 from dali_mm.util.seeds import digest
 
 INDEX_VERSION = 1
@@ -33,10 +34,11 @@ def cache_folder() -> Path:
 def file_stamp(file: str | Path | os.DirEntry[str]) -> tuple[int, ...]:
     """Returns the size, modification time and status change time of a file, or () if ``stat`` fails.
 
-    The stamp changes whenever the file does, even if its modification time is set back.
+    The stamp changes whenever the file does, even if its modification time is set back. A file in a zip has
+    the stamp of the zip.
     """
     try:
-        status = os.stat(file)
+        status = os.stat(split_at_zip(os.fspath(file))[0])
     except OSError:  # The later read of the file reports the cause.
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

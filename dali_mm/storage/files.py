@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import stat
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,8 @@ from dali_mm.recipe.options import is_url
 from dali_mm.storage.ranges import open_ranges
 from dali_mm.storage.remote import open_remote, read_range
 from dali_mm.storage.retries import TransientError, with_retries
+from dali_mm.storage.zip_members import Compressed, member_at
+from dali_mm.storage.zip_paths import split_at_zip
 from dali_mm.util.limits import Limit
 from dali_mm.util.parsing import decode_text
 from dali_mm.util.threads import while_reading
@@ -38,8 +41,11 @@ _MAX_GAP_BYTES = 4096
 
 @contextmanager
 def open_blob(blob: Blob) -> Iterator[BinaryIO]:
-    """Opens a blob as a seekable binary file, whether it is in memory, in a tar, at a URL or on disk."""
-    if blob.data is not None:
+    """Opens a blob as a seekable binary file, whether it is in memory, in an archive, at a URL or on disk."""
+    if isinstance(found := _through_zip(blob), Compressed):
+        with open_blob(found.packed) as packed:
+            yield found.opened(packed)
+    elif (blob := found).data is not None:
         yield io.BytesIO(blob.data)
     elif blob.extent is not None:
         yield open_ranges(blob.name, blob.extent.length, partial(read_blob, blob), is_far=is_remote(blob))
@@ -55,7 +61,9 @@ def open_blob(blob: Blob) -> Iterator[BinaryIO]:
 
 def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
     """Returns up to ``length`` bytes of a blob from offset ``start``. A negative length reads to the end."""
-    if blob.data is not None:
+    if isinstance(found := _through_zip(blob), Compressed):
+        return _read_compressed(found, start, length)
+    if (blob := found).data is not None:
         return blob.data[start : None if length < 0 else start + length]
     if blob.extent is not None:
         if (start, length) == (0, -1):
@@ -65,6 +73,24 @@ def read_blob(blob: Blob, start: int = 0, length: int = -1) -> bytes:
     if is_url(blob.name):
         return read_range(blob.name, start, None if length < 0 else start + length)
     return _with_local_retries(blob.name, lambda: _read_local(blob.name, start, length))
+
+
+def _through_zip(blob: Blob) -> Blob | Compressed:
+    """Returns what a path through a zip leads to. Any other blob is returned as it is."""
+    if blob.data is not None or blob.extent is not None:
+        return blob
+    on_disk, inner = split_at_zip(blob.name)
+    if inner is None:
+        return blob if on_disk == blob.name else Blob(on_disk)
+    return member_at(blob.name, on_disk, inner, read_blob)
+
+
+def _read_compressed(file: Compressed, start: int, length: int) -> bytes:
+    if (start, length) == (0, -1) and file.member.method == zipfile.ZIP_DEFLATED:
+        return file.whole(read_blob(file.packed))  # libdeflate is several times as fast as zipfile's zlib.
+    with open_blob(file.packed) as packed:
+        (unpacked := file.opened(packed)).seek(start)
+        return unpacked.read(length)
 
 
 def read_together(blobs: Sequence[Blob]) -> list[Contents]:

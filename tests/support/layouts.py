@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 from functools import cache
 from types import SimpleNamespace
 
@@ -333,6 +334,15 @@ def plain_folder(
         "poses": "path.txt",
         "intrinsics": "K.txt",
     }
+
+
+def zipped(folder, archive, method=zipfile.ZIP_DEFLATED, prefix=""):
+    """A zip of what the folder holds, without entries for its folders."""
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(archive, "w", method) as file:
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            file.writestr(prefix + str(path.relative_to(folder)), path.read_bytes())
+    return archive
 
 
 REAL_SOURCES = {

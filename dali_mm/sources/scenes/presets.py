@@ -15,6 +15,8 @@ from dali_mm.core.depth import DepthCoding, MaskRule
 from dali_mm.core.notice import Notice
 from dali_mm.core.scene import SceneFacts
 from dali_mm.sources.scenes.training_scenes import BEDLAM_TRAINING, POINT_ODYSSEY_TRAINING
+from dali_mm.storage.tree import exists
+from dali_mm.storage.zip_paths import as_unpacked
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,18 +193,18 @@ def preset_of_folder(scene: Path, form: str, frame_names: Sequence[str] = ()) ->
 
     The name of the dataset's folder, such as ``processed_waymo``, is tried first.
     """
-    scene = scene.absolute()
+    unpacked = Path(as_unpacked(str(scene.absolute())))
     presets = [preset for preset in PRESETS if preset.form == form]
     for preset in presets:
-        if len(scene.parts) > preset.levels and _names_folder(preset, scene.parts[-1 - preset.levels]):
+        if len(unpacked.parts) > preset.levels and _names_folder(preset, unpacked.parts[-1 - preset.levels]):
             return preset
     for preset in presets:
-        if preset.path is not None and re.search(preset.path, scene.as_posix()):
+        if preset.path is not None and re.search(preset.path, unpacked.as_posix()):
             return preset
         if preset.frames and frame_names and all(re.fullmatch(preset.frames, name) for name in frame_names):
             return preset
     return next(
-        (preset for preset in presets if preset.marker and os.path.exists(beside(scene, preset.marker))), None
+        (preset for preset in presets if preset.marker and exists(beside(scene, preset.marker))), None
     )
 
 

@@ -4,7 +4,7 @@ Its path is one scene, a folder of scenes, or a table of G2VLM's rows that name 
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -28,7 +28,6 @@ from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import (
     LAYOUTS,
-    MAX_FOLDER_DEPTH,
     find_stray_folders,
     layout_of_file,
     recognise,
@@ -40,6 +39,8 @@ from dali_mm.sources.scenes.splits import mix_of_splits, scenes_of_split
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.sources.selection.scene_choice import read_scene_names
 from dali_mm.storage.locations import locate
+from dali_mm.storage.tree import is_file, is_folder, is_zip
+from dali_mm.storage.zip_paths import as_unpacked
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
 
@@ -117,10 +118,12 @@ class Scenes(Source):
         self._files: Table | None = None
         self._table: Rows | None = None
         folders: dict[Path, str] = {}
-        if root.is_file() and (layout := layout_of_file(root.name)):
+        has_folders = is_folder(source_paths[0])
+        if is_file(root) and (layout := layout_of_file(root.name)):
             root, layouts, folders = root.parent, {root.name: layout}, {root.parent: root.name}
-        elif source_paths[0].is_dir():
-            folders = dict(scene for path in source_paths for scene in recognised_scenes(path, layouts))
+        elif has_folders:
+            for path in source_paths:
+                folders |= recognised_scenes(path, layouts)
         else:
             self._files = Table(root, row_groups=paths.row_groups)
             self._table = transformed(self._files, options, paths)
@@ -139,22 +142,18 @@ class Scenes(Source):
         if not (folders or self._table):
             expected = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
-                f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or up to "
-                f"{MAX_FOLDER_DEPTH} folders below it. Run `dali-mm init` to describe another layout"
+                f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or in any "
+                "folder or zip below it, though a zip inside a zip is not opened. "
+                "Run `dali-mm init` to describe another layout"
             )
-        notices += [
-            Notice(_STRAY_TOPIC, f"{_STRAY_MESSAGE}{one}")
-            for one in _stray_folders(source_paths, list(folders))
-        ]
-        folders_by_name = {
-            folder.name if folder == root else str(folder.relative_to(root)): folder for folder in folders
-        }
-        if options.split is not None and source_paths[0].is_dir():
+        notices += map(_stray_notice, _stray_folders(source_paths, list(folders)))
+        folders_by_name = _by_name(folders, root, paths.where)
+        if options.split is not None and has_folders:
             kept, layouts = scenes_of_split(
                 options.split, folders_by_name, root, layouts, options, paths, notices
             )
             folders_by_name = {name: folder for name, folder in folders_by_name.items() if name in kept}
-        elif folders and options.scenes is None and source_paths[0].is_dir():
+        elif folders and options.scenes is None and has_folders:
             notices += mix_of_splits(folders_by_name, root, layouts, options, paths)
         self.notices = notices
         places = {
@@ -227,7 +226,7 @@ class Scenes(Source):
         """
         folder, frames = place.folder, self._open(place)
         listing = frames.listing
-        invalid = self._invalid.get(name, self._invalid.get(folder.name, ()))
+        invalid = self._invalid.get(name, self._invalid.get(as_unpacked(folder.name), ()))
         is_kept = ~np.isin(listing.numbers, invalid)
         left_out = dict(listing.left_out)
         if count is not None:
@@ -249,12 +248,29 @@ def stray_folders(source: Source) -> list[str]:
     return [one.message.removeprefix(_STRAY_MESSAGE) for one in source.notices if one.topic == _STRAY_TOPIC]
 
 
+def _by_name(folders: Iterable[Path], root: Path, where: str) -> dict[str, Path]:
+    """Returns the scene folders by their names, which are their paths below ``root`` once unpacked."""
+    by_name: dict[str, Path] = {}
+    for folder in folders:
+        name = as_unpacked(folder.name if folder == root else str(folder.relative_to(root)))
+        if by_name.setdefault(name, folder) != folder:
+            raise RecipeError(f"{where}.path: {by_name[name]} and {folder} are both the scene {name!r}")
+    return by_name
+
+
+def _stray_notice(path: Path) -> Notice:
+    if not is_zip(path):
+        return Notice(_STRAY_TOPIC, f"{_STRAY_MESSAGE}{path}")
+    message = f"No scene is read from {path}. Beside unpacked scenes, a zip is read only if `path` names it."
+    return Notice("zips that are left out", message)
+
+
 def _stray_folders(source_paths: Sequence[Path], scenes: Sequence[Path]) -> list[Path]:
     """Returns the folders under the recipe's paths that gave no scene."""
     scene_folders = set(scenes)
     holding_scenes = scene_folders | {parent for scene in scenes for parent in scene.parents}
     left_out = []
-    for path in filter(Path.is_dir, source_paths):
+    for path in filter(is_folder, source_paths):
         if path not in holding_scenes:
             left_out.append(path)
         elif path not in scene_folders:

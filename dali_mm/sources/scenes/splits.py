@@ -14,6 +14,7 @@ from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.sources.selection.scene_choice import matching_scenes, read_scene_list
 from dali_mm.sources.selection.splits import HELD_OUT_SPLITS, named_for_split
+from dali_mm.storage.tree import matching_paths
 
 _LIST_FOLDERS = (".", "splits", "Tasks/Benchmark")
 _SCENES_TRIED = 200
@@ -94,7 +95,7 @@ def _usual_scenes(
 def _list_file(split: str, roots: Sequence[Path], where: str) -> Path | None:
     """Returns the text file that lists the split's scenes, or None. Several in one folder are an error."""
     for folder in (root / subfolder for root in roots for subfolder in _LIST_FOLDERS):
-        names = named_for_split(sorted(file.name for file in folder.glob("[!.]*.txt")), split)
+        names = named_for_split([file.name for file in matching_paths(folder, "*.txt")], split)
         if len(names) > 1:
             raise RecipeError(
                 f"{where}.split: {folder} has several lists for {split!r}: {', '.join(names):.200}; "

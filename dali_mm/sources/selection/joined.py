@@ -6,6 +6,7 @@ from itertools import accumulate, groupby
 
 from dali_mm.core.sample import Sample, Source
 from dali_mm.sources.selection.paths import Several, folders_among, parent_of
+from dali_mm.storage import tree
 from dali_mm.storage.locations import Location
 from dali_mm.util.seeds import digest
 
@@ -33,8 +34,8 @@ def files_of_a_folder(location: Location, is_folder: bool) -> Hashable:
 
 
 def all_folders(location: Location, is_folder: bool) -> Hashable:
-    """A ``Grouping`` that opens folders together, and each file separately."""
-    return "folders" if is_folder else location
+    """A ``Grouping`` that opens folders and zips together, and each other file separately."""
+    return "folders" if is_folder or tree.is_folder(location) else location
 
 
 def grouped(locations: Sequence[Location], grouping: Grouping) -> list[Location | Several]:

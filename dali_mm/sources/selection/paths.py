@@ -17,6 +17,7 @@ from dali_mm.recipe.options import as_location, is_url
 from dali_mm.sources.rows.parquet_file import RowGroups
 from dali_mm.storage.locations import Confined, Location, kind_of
 from dali_mm.storage.remote import is_http, matching_urls
+from dali_mm.storage.tree import is_file, is_folder
 from dali_mm.util.threads import FETCHERS, Workers
 
 MAX_EXPANSIONS = 1_000_000
@@ -122,7 +123,11 @@ class Paths:
 
     def _local(self, path: Path) -> Path | None:
         for spelling in (str(path), _slashed(path)):
-            if os.path.exists(self.folder / os.path.expanduser(spelling)):
+            if (
+                is_file(full := self.folder / os.path.expanduser(spelling))
+                or os.path.exists(full)
+                or is_folder(full)
+            ):
                 return self._full(spelling)
         return None
 

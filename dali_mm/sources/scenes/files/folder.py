@@ -5,10 +5,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 
 from dali_mm.errors import DataError, Reason
+from dali_mm.storage.tree import entry_names, exists
+from dali_mm.storage.zip_paths import as_unpacked
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 """The file suffixes of colour images."""
@@ -44,6 +45,11 @@ class Folder:
         """The files that were read for the listing, and whose contents are not checked as frames are
         drawn."""
         self.is_truncated = False
+
+    @property
+    def name(self) -> str:
+        """The folder's own name, without the suffix if it is a zip."""
+        return as_unpacked(self.path.absolute().name)
 
     def names(self, subfolder: str = "") -> dict[str, str]:
         """Returns the paths of a subfolder's entries by name. A missing subfolder has no entries."""
@@ -103,7 +109,7 @@ class Folder:
             if on_disk := self._folded[subfolder].get(_folded(name)):
                 return on_disk
             # Many datasets lie below a folder that is hidden or cannot be listed, so ask the disk too.
-            if "\0" not in path and os.path.lexists(self.path / subfolder / name):
+            if "\0" not in path and exists(self.path / subfolder / name):
                 return os.path.join(subfolder, name)
         return None
 
@@ -127,8 +133,7 @@ class Folder:
 
     def _list(self, subfolder: str, max_names: int | None) -> list[str]:
         try:
-            with os.scandir(self.path / subfolder) as entries:
-                names = [entry.name for entry in islice(entries, max_names)]
+            names = entry_names(self.path / subfolder, max_names)
         except (OSError, ValueError) as error:
             if (subfolder and not isinstance(error, PermissionError)) or os.path.isabs(subfolder):
                 return []

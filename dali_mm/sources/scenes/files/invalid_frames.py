@@ -5,6 +5,7 @@ from pathlib import Path
 from dali_mm.errors import DataError
 from dali_mm.sources.scenes.files.numbers import read_json
 from dali_mm.sources.selection.paths import Paths
+from dali_mm.storage.tree import is_file
 
 _INVALID_LIST = "scannet_recon_invalid_list.json"
 
@@ -19,7 +20,7 @@ def read_invalid_frames(file: Path | None, paths: Paths, scenes: Path) -> dict[s
         path: Path | None = paths.existing("invalid_frames", file)
     else:
         candidates = (Path(root, _INVALID_LIST) for root in paths.media_roots(None, scenes))
-        path = next((path for path in candidates if path.exists()), None)
+        path = next(filter(is_file, candidates), None)
     if path is None:
         return {}
     frames_by_scene = read_json(path)

@@ -1,8 +1,6 @@
 """The registry of known layouts, and the search for scene folders that have one of them."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
 from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, Folder
@@ -29,7 +27,7 @@ from dali_mm.sources.scenes.layouts import (
     vkitti2,
     wai,
 )
-from dali_mm.storage.files import list_folder
+from dali_mm.storage.tree import Walk, is_zip, names_below, subfolders
 
 LAYOUTS = {
     "flat": flat.LAYOUT,
@@ -56,8 +54,6 @@ LAYOUTS = {
 """The known layouts by name. The first one that fits a folder is used, so formats that are derived from a
 reconstruction come before the reconstruction itself (COLMAP)."""
 
-MAX_FOLDER_DEPTH = 4
-"""The number of folder levels below a source's path that are searched for scenes."""
 _QUICK_LOOK_ENTRIES = 256
 """The number of entries that a quick look at a folder reads. A few names are usually enough to recognise a
 folder with thousands of files."""
@@ -81,28 +77,35 @@ def layout_of_file(name: str) -> Layout | None:
     return nerf.of_file(name) or wai.of_file(name)
 
 
-def recognised_scenes(
-    folder: Path, layouts: Mapping[str, Layout], depth: int = MAX_FOLDER_DEPTH
-) -> Iterator[tuple[Path, str]]:
-    """Yields ``folder`` if it is a scene, or else the scenes up to ``depth`` levels below, in name order.
+def recognised_scenes(top: Path, layouts: Mapping[str, Layout]) -> dict[Path, str]:
+    """Returns ``top`` if it is a scene, or else the scenes at any depth below, each with its layout's name.
 
-    Each comes with the name of its layout.
+    Zips are searched only if no scene lies outside them, since people keep a zip beside what they unpacked.
     """
-    if layout_name := recognise(folder, layouts):
-        yield folder, layout_name
-    elif depth:
-        for entry in list_folder(folder):
-            if entry.is_dir() and entry.name not in ("lost+found", "__MACOSX"):
-                yield from recognised_scenes(Path(entry.path), layouts, depth - 1)
+    scenes = {}
+    for enters_zips in (False, True):
+        for folder in (walk := Walk(top, enters_zips=enters_zips)):
+            if layout_name := recognise(folder, layouts):
+                scenes[folder] = layout_name
+                walk.prune()
+        if scenes or not walk.passed_zips:
+            break
+    return scenes
 
 
 def find_stray_folders(folder: Path, scenes: Sequence[Path]) -> Iterator[Path]:
-    """Yields the folders beside the scenes that also hold images, and so may be scenes that lack a file."""
+    """Yields the folders beside the scenes that also hold images, and so may be scenes that lack a file.
+
+    A zip is yielded without being opened, unless a folder of its name shows that it has been unpacked.
+    """
     ancestors = {parent for scene in scenes for parent in scene.parents if parent.is_relative_to(folder)}
     used = ancestors | set(scenes)
     for parent in sorted(ancestors):
-        for path in (Path(entry.path) for entry in list_folder(parent) if entry.is_dir()):
-            names = (name for _, _, files in islice(os.walk(path), _QUICK_LOOK_ENTRIES) for name in files)
-            visible = (name for name in names if not name.startswith("."))
-            if path not in used and any(name.lower().endswith(IMAGE_SUFFIXES) for name in visible):
+        for path in (path for path in subfolders(parent) if path not in used):
+            if is_zip(path):
+                yield from [] if path.with_suffix("") in used else [path]
+            elif any(
+                name.lower().endswith((*IMAGE_SUFFIXES, ".zip"))
+                for name in names_below(path, _QUICK_LOOK_ENTRIES)
+            ):
                 yield path

@@ -23,6 +23,8 @@ from dali_mm.sources.scenes.listing import Entry, Listing, RasterFile, build_lis
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.storage.cache import file_stamp
 from dali_mm.storage.files import read_text
+from dali_mm.storage.tree import is_file
+from dali_mm.storage.zip_paths import as_unpacked
 
 _TRAJECTORY = "lowres_wide.traj"
 # The colour streams that can go with each depth stream, the best first.
@@ -154,8 +156,8 @@ def _visit_of(scene: Path) -> str | None:
     """Returns the id of the visit to a home, during which several videos were recorded."""
     scene = scene.absolute()
     files = (folder / "metadata.csv" for folder in scene.parents[:2])
-    file = next(filter(Path.is_file, files), None)
-    return _visits(file, file_stamp(file)).get(scene.name) if file else None
+    file = next(filter(is_file, files), None)
+    return _visits(file, file_stamp(file)).get(as_unpacked(scene.name)) if file else None
 
 
 @lru_cache(maxsize=4)

@@ -27,6 +27,7 @@ from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
 from dali_mm.storage.cache import cached_array, file_stamp
 from dali_mm.storage.files import open_blob
+from dali_mm.storage.tree import is_file
 from dali_mm.util.limits import Limit
 from dali_mm.util.parsing import parse_json
 
@@ -102,7 +103,7 @@ def _list_frames(folder: Folder, numbers: Sequence[int] | None = None) -> Listin
     # The records are cached on disk, because a category's file takes seconds to parse and a shuffled
     # run needs it again for each of the category's sequences.
     path = folder.path.absolute().parent / _ANNOTATIONS
-    name = folder.path.absolute().name
+    name = folder.name
     records = cached_array(path, file_stamp(path), _RECORD, partial(_read_category, path))
     records = records[records["sequence"] == os.fsencode(name)]
     if numbers is not None:
@@ -132,7 +133,7 @@ def _frames_by_sequence(category: Path, split: str) -> dict[str, list[int]]:
     """
     list_name, _, part = split.rpartition("/")
     path = category / "set_lists" / f"set_lists_{list_name or _DEFAULT_SET_LIST}.json"
-    if not path.exists():
+    if not is_file(path):
         return {}  # Not every category has every list.
     numbers: dict[str, list[int]] = {}
     try:
@@ -147,14 +148,14 @@ def _of_split(split: str) -> Layout:
     frames_in_category = cache(partial(_frames_by_sequence, split=split))
 
     def numbers(folder: Folder) -> list[int]:
-        return frames_in_category(folder.path.absolute().parent).get(folder.path.absolute().name, [])
+        return frames_in_category(folder.path.absolute().parent).get(folder.name, [])
 
     return replace(LAYOUT, fits=numbers, list_frames=lambda folder: _list_frames(folder, numbers(folder)))
 
 
 LAYOUT = Layout(
     dataset="co3d",
-    fits=lambda folder: folder.has("images") and (folder.path.absolute().parent / _ANNOTATIONS).exists(),
+    fits=lambda folder: folder.has("images") and is_file(folder.path.absolute().parent / _ANNOTATIONS),
     list_frames=_list_frames,
     convention=Convention("world_to_camera", "pytorch3d", pixel_centre=0.5),
     coding=DepthCoding(form="half"),

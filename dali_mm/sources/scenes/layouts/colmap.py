@@ -11,12 +11,14 @@ from dali_mm.sources.scenes.files.colmap_folder import (
 from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, Folder, find_or_downscaled
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Listing
+from dali_mm.storage.tree import names_below
 
 _DEPTH_MAPS = "stereo/depth_maps"
 
 
 def _list_frames(folder: Folder) -> Listing:
-    has_depth = any((folder.path / (folder.get(_DEPTH_MAPS) or _DEPTH_MAPS)).rglob("*.[bB][iI][nN]"))
+    names = names_below(folder.path / (folder.get(_DEPTH_MAPS) or _DEPTH_MAPS))
+    has_depth = any(name.lower().endswith(".bin") for name in names)
 
     def files_of(name: str) -> FrameFiles:
         colour = find_or_downscaled(folder, f"images/{name}", IMAGE_SUFFIXES)

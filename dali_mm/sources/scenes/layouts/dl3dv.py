@@ -12,7 +12,7 @@ _HASH = re.compile("[0-9a-f]{64}")
 
 LAYOUT: Layout = Layout(
     dataset="dl3dv",
-    fits=lambda folder: _HASH.fullmatch(folder.path.absolute().name) and folder.has(r"transforms\.json"),
+    fits=lambda folder: _HASH.fullmatch(folder.name) and folder.has(r"transforms\.json"),
     list_frames=lambda folder: list_transforms(folder, "transforms.json"),
     convention=CONVENTION,
     float_scale=1000,

@@ -23,6 +23,8 @@ from dali_mm.sources.scenes.presets import (
     preset_of_folder,
 )
 from dali_mm.sources.selection.splits import named_for_split
+from dali_mm.storage.tree import is_file
+from dali_mm.storage.zip_paths import as_unpacked
 
 _QUICK_LOOK_ENTRIES = 256
 
@@ -54,7 +56,7 @@ def _cameras(folder: Folder, options: FolderOptions) -> dict[str, Layout]:
 def _is_in_split(split: str, folder: Folder, options: FolderOptions) -> bool | None:
     selected = dataset_files.selected_frames(folder.path, split)
     preset = _quick_preset(folder, options)
-    path = beside(folder.path, ".").as_posix()
+    path = as_unpacked(beside(folder.path, ".").as_posix())
     if selected is not None:
         return bool(selected) and not (preset.bad_scene and path.endswith(f"/{preset.bad_scene}"))
     names = named_for_split(preset.splits, split)
@@ -76,7 +78,7 @@ def _for_scene(layout: Layout, folder: Folder, options: FolderOptions, camera: s
             notices += (_guessed_unit(folder),)
     scale = 1.0
     if preset.scale_file and options.depth_scale is None:
-        if beside(folder.path, f"../{preset.scale_file}").exists():
+        if is_file(beside(folder.path, f"../{preset.scale_file}")):
             scale = 1000 * dataset_files.units_per_millimetre(folder.path, preset.scale_file)
         else:
             message = f"No {preset.scale_file} lies beside {folder.path}, so its own units pass as metres."

@@ -26,6 +26,7 @@ from dali_mm.sources.scenes.listing import Entry, Listing, RasterFile, build_lis
 from dali_mm.sources.scenes.options import FolderOptions
 from dali_mm.storage.cache import file_stamp
 from dali_mm.storage.files import read_blob, read_text
+from dali_mm.storage.tree import is_file
 from dali_mm.util.parsing import csv_separator
 
 _CAMERAS_FILE = "metadata_camera_parameters.csv"
@@ -123,7 +124,7 @@ def _metres_per_unit(folder: Folder, parameters: Mapping[str, str], where: str) 
 
 def _scene_parameters(folder: Folder) -> tuple[Mapping[str, str], str]:
     """Returns the scene's row in the dataset's table of cameras, and the name of that row for messages."""
-    scene, file = folder.path.absolute().name, _file_above(folder, _CAMERAS_FILE)
+    scene, file = folder.name, _file_above(folder, _CAMERAS_FILE)
     if file is None:
         raise DataError(
             f"{folder.path}: Hypersim's intrinsics are in {_CAMERAS_FILE}, which its download lacks. "
@@ -140,9 +141,7 @@ def _scene_parameters(folder: Folder) -> tuple[Mapping[str, str], str]:
 def _file_above(folder: Folder, name: str) -> Path | None:
     """Returns the file of this name in the scene's folder or up to three folders above it, or None."""
     path = folder.path.absolute()
-    return next(
-        (parent / name for parent in (path, *path.parents[:3]) if os.path.isfile(parent / name)), None
-    )
+    return next((parent / name for parent in (path, *path.parents[:3]) if is_file(parent / name)), None)
 
 
 @lru_cache(maxsize=2)
@@ -168,7 +167,7 @@ def _with_exposure_mask(colour: ImageRef) -> ImageRef:
     if not name.endswith(".color.hdf5"):
         return colour
     mask = f"{subfolder.removesuffix('final_hdf5')}geometry_hdf5/{name.replace('color', 'render_entity_id')}"
-    return replace(colour, exposure_mask=Blob(mask)) if os.path.isfile(mask) else colour
+    return replace(colour, exposure_mask=Blob(mask)) if is_file(mask) else colour
 
 
 def _trajectories(folder: Folder, options: FolderOptions) -> dict[str, Layout]:
@@ -183,7 +182,7 @@ def _fits(folder: Folder) -> bool:
 def _of_split(split: str) -> Layout:
     def is_in_split(folder: Folder) -> bool:
         file = _file_above(folder, _SPLITS_FILE) if _fits(folder) else None
-        return file is not None and (folder.path.absolute().name, split) in _splits(file, file_stamp(file))
+        return file is not None and (folder.name, split) in _splits(file, file_stamp(file))
 
     return replace(LAYOUT, fits=is_in_split)
 

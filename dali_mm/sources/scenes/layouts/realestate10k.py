@@ -1,6 +1,5 @@
 """RealEstate10K: a clip's frames as ``<clip>/<microseconds>.png``, and its cameras in ``<clip>.txt``."""
 
-import glob
 import re
 from pathlib import Path
 
@@ -14,6 +13,8 @@ from dali_mm.sources.scenes.files.numbered import numbered
 from dali_mm.sources.scenes.files.numbers import read_lines
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.listing import Entry, Listing, build_listing
+from dali_mm.storage.tree import matching_paths
+from dali_mm.storage.zip_paths import as_unpacked
 
 _CLIP = re.compile("[0-9a-f]{16}")
 _FORM = RowForm("frame fx fy cx cy _ _ matrix")
@@ -24,7 +25,7 @@ _UNIT_IMAGE = Size(1, 1)
 def _cameras_file(folder: Folder) -> Path:
     """Returns the clip's text file. It is published without the frames, so people keep the two apart."""
     path = folder.path.absolute()
-    name, split = f"{path.name}.txt", glob.escape(path.parent.name)
+    name, split = f"{folder.name}.txt", as_unpacked(path.parent.name)
     above = path.parent.parent
     for root, pattern in (
         (path, name),
@@ -33,8 +34,8 @@ def _cameras_file(folder: Folder) -> Path:
         (above, f"*/{split}/{name}"),
         (above.parent, f"*/{split}/{name}"),
     ):
-        if files := sorted(glob.glob(pattern, root_dir=root)):
-            return root / files[0]
+        if files := matching_paths(root, pattern):
+            return files[0]
     raise DataError(
         f"{folder.path}: the clip's cameras, {name}, are not in this folder or beside it, nor in another "
         f"folder of {above}, nor in a folder {above.parent / '*' / path.parent.name}",
@@ -67,7 +68,7 @@ def _list_frames(folder: Folder) -> Listing:
 
 LAYOUT = Layout(
     dataset="realestate10k",
-    fits=lambda folder: _CLIP.fullmatch(folder.path.absolute().name) and folder.has(f"[0-9]+{IMAGE}"),
+    fits=lambda folder: _CLIP.fullmatch(folder.name) and folder.has(f"[0-9]+{IMAGE}"),
     list_frames=_list_frames,
     convention=Convention("world_to_camera", pixel_centre=0.5),
 )

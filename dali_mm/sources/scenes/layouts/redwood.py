@@ -29,9 +29,7 @@ def _log_of(folder: Folder) -> str | None:
     the last choice.
     """
     logs = folder.matching(_LOG).values()
-    return folder.get(
-        "trajectory.log", f"{folder.path.name}.log", *sorted(logs, key=lambda name: "odom" in name)
-    )
+    return folder.get("trajectory.log", f"{folder.name}.log", *sorted(logs, key=lambda name: "odom" in name))
 
 
 def _list_frames(folder: Folder) -> Listing:

@@ -78,7 +78,7 @@ def _registration(camera: Camera) -> Registration | None:
 def _is_in_split(split: str, folder: Folder, options: FolderOptions) -> bool | None:
     """A line such as ``sequence3`` in ``TrainSplit.txt`` names the folder ``seq-03`` beside that file."""
     files = folder.matching(r"(.+)Split\.txt", "..")
-    number = re.fullmatch(r"seq-(\d+)", folder.path.absolute().name)
+    number = re.fullmatch(r"seq-(\d+)", folder.name)
     if not (files and number):
         return None
     texts = (read_text(folder.path / files[name]) for name in named_for_split(files, split))
