@@ -149,14 +149,21 @@ def _frame_jobs(group: Sequence[Render]) -> list[Job]:
     if refs[0].frame_cache:
         files = zip(group, read_cached_frames(refs), strict=True)
         return [Job(render, np.frombuffer(data, np.uint8), None) for render, data in files]
+    # Depth comes first, so that a view without any is refused before the video is decoded.
+    geometries = [_read_geometry(render.geometry) for render in group]
     jobs = {}
     for index, pixels in read_frames(refs):
-        job = Job(group[index], pixels, None)
+        job = Job(group[index], pixels, *geometries[index])
         # A large frame is shrunk at once, since it would wait in memory for its step.
-        jobs[index] = (
-            _resized(job) if math.prod(job.source_size) > 2 * math.prod(job.first_view.size) else job
-        )
+        is_large = math.prod(job.source_size) > 2 * math.prod(job.first_view.size)
+        jobs[index] = _resized(job) if is_large or refs[index].undistortion else job
     return [jobs[index] for index in range(len(group))]
+
+
+def _read_geometry(geometry: Geometry | None) -> tuple[Stored | None, dict[str, Raster]]:
+    return (
+        (read_depth(geometry.depth, geometry.view), _read_rasters(geometry, None)) if geometry else (None, {})
+    )
 
 
 def _colour(
