@@ -67,6 +67,8 @@ class SceneFacts(NamedTuple):
     """If not, the frames are unrelated single views, and each has the identity as its pose."""
     is_ordered: bool = True
     """Whether the frames are in time order, as in a video."""
+    has_intrinsics: bool = True
+    """If not, each frame has a typical camera in place of its own. Only frames without poses may."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -119,6 +121,8 @@ class Scene:
     facts: SceneFacts = SceneFacts()  # noqa: RUF009
     covisibility: Callable[[], Covisibility | None] = field(default=lambda: None, compare=False)
     """Reads the scene's covisibility, or returns None if it has none. A damaged file raises ``DataError``."""
+    is_video: bool = False
+    """Whether the colour of the frames lies in one video file, and so is cheapest to read in order."""
 
 
 @dataclass(frozen=True, slots=True)

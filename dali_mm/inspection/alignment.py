@@ -13,6 +13,7 @@ from dali_mm.errors import DataError
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.media.colour import decode_colour
 from dali_mm.media.depth import whole_depth
+from dali_mm.sources.scenes.video_frames import decoded_frames
 from dali_mm.storage.files import read_blob
 
 _FRAMES_READ, _MIN_FRAMES = 8, 4
@@ -32,10 +33,13 @@ def misalignment(geometry: Scene | Views) -> float | None:
 
     The move that fits half of the frames best must also fit the other half, which rules out chance.
     """
+    if len(geometry.frames) < _MIN_FRAMES:
+        return None
     scores, distances, width = [], [], 0
-    for index in np.unique(np.linspace(0, len(geometry.frames) - 1, _FRAMES_READ).astype(int)).tolist():
+    indexes = np.unique(np.linspace(0, len(geometry.frames) - 1, _FRAMES_READ).astype(int)).tolist()
+    for frame in decoded_frames(geometry.frames, indexes):
         with suppress(DataError):  # Reading the files reports damage.
-            if (found := _edges(frame := geometry.frames[index])) is not None:
+            if isinstance(frame, Frame) and (found := _edges(frame)) is not None:
                 score, distance = _fit_of_moves(*found)
                 scores.append(score)
                 distances.append(distance)

@@ -31,6 +31,7 @@ from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.placement import DEFAULT_RENDERERS
 from dali_mm.sources.open import resolve
 from dali_mm.sources.scenes.source import stray_folders
+from dali_mm.sources.scenes.video_frames import decoded_frames
 from dali_mm.util.progress import progress_bar
 from dali_mm.util.threads import Workers, result_of
 
@@ -40,7 +41,7 @@ MAX_REPROJECTED_ROWS = 200
 Such a source can have millions of rows that cover only a few scenes.
 """
 
-_FRAMES_PER_TASK = 8
+_FRAMES_PER_TASK, _VIDEO_FRAMES_PER_TASK = 8, 1024
 
 
 @dataclass(slots=True)
@@ -159,8 +160,10 @@ class _Checker:
                 indexes = _evenly_spaced(
                     len(geometry.frames), self._sample_size if isinstance(geometry, Scene) else None
                 )
-                for start in range(0, len(indexes), _FRAMES_PER_TASK):
-                    yield partial(self._read_frames, geometry, indexes[start : start + _FRAMES_PER_TASK])
+                is_video = isinstance(geometry, Scene) and geometry.is_video
+                count = _VIDEO_FRAMES_PER_TASK if is_video else _FRAMES_PER_TASK
+                for start in range(0, len(indexes), count):
+                    yield partial(self._read_frames, geometry, indexes[start : start + count])
             usable, errors = self.schedule.planner.items.build_all(sample, SampleId(report.name, 0, row))
         except DataError as error:
             report.lost_rows += error.reason.is_loss
@@ -184,9 +187,10 @@ class _Checker:
 
     def _read_frames(self, geometry: Scene | Views, indexes: Sequence[int]) -> _Outcome:
         files_read, errors = 0, []
-        for index in indexes:
+        for frame in decoded_frames(geometry.frames, indexes):
             try:
-                frame = geometry.frames[index]
+                if isinstance(frame, DataError):
+                    raise frame
                 files_read += 2 if frame.depth else 1
                 size = frame.colour.size
                 errors += self._read_pictures(

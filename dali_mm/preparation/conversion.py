@@ -58,10 +58,11 @@ class Conversion:
     accept_truncated: bool
     report: Callable[[DataError], object]
 
-    def image(self, ref: ImageRef) -> ImageRef:
+    def image(self, ref: ImageRef, is_of_video: bool = False) -> ImageRef:
         """Returns the image with its bytes, re-encoded if it changes or is to become a TIFF.
 
-        Only ``max_side`` allows a lossy JPEG, so that without it the batches do not change.
+        Only ``max_side`` allows a lossy JPEG, so that without it the batches do not change. It is used for
+        images that were lossy before, which are JPEG files and the decoded frames of a video.
         """
         data = read_blob(ref.blob)
         size = self._shrunk_size(ref.size)
@@ -73,11 +74,10 @@ class Conversion:
                 data = _RUINED_JPEG
                 raise
             becomes_tiff = self.storage.colour == "tiff" and not is_jpeg(data)
-            if size != ref.size or data.startswith(hdf5.SIGNATURE) or becomes_tiff:
+            if size != ref.size or data.startswith(hdf5.SIGNATURE) or becomes_tiff or is_of_video:
                 with open_image(ref.blob.name, io.BytesIO(decodable)) as image:
-                    encoded = self._encoded(
-                        image, size, may_lose=bool(self.storage.max_side) and is_jpeg(data)
-                    )
+                    was_lossy = is_of_video or is_jpeg(data)
+                    encoded = self._encoded(image, size, may_lose=bool(self.storage.max_side) and was_lossy)
                 return ImageRef(Blob(ref.blob.name, encoded), size, overrides=ref.overrides)
         except DataError as error:
             if ref.exposure_mask:
@@ -85,12 +85,12 @@ class Conversion:
             self.report(error)
         return replace(ref, blob=Blob(ref.blob.name, data))
 
-    def frame(self, frame: Frame) -> Frame:
+    def frame(self, frame: Frame, is_of_video: bool = False) -> Frame:
         """Returns the frame with its files converted, and their cameras resized to match.
 
         The camera in which crops are planned is kept, so resizing changes neither a view nor its intrinsics.
         """
-        colour, depth = self.image(frame.colour), frame.depth and self._depth(frame.depth)
+        colour, depth = self.image(frame.colour, is_of_video), frame.depth and self._depth(frame.depth)
         converted = replace(frame, colour=colour, colour_camera=frame.colour_camera.resized(colour.size))
         if depth:
             converted = replace(converted, depth=depth, depth_camera=frame.depth_camera.resized(depth.size))

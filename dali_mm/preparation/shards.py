@@ -11,7 +11,7 @@ import numpy as np
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.sample import Part, Sample, SampleId, Skip, Source
-from dali_mm.core.scene import Covisibility, Frame, Frames, Scene
+from dali_mm.core.scene import Covisibility, Frame, Scene
 from dali_mm.errors import DataError, Reason
 from dali_mm.preparation.conversion import Conversion, Storage
 from dali_mm.preparation.tar_writer import TarWriter
@@ -21,6 +21,7 @@ from dali_mm.sources.prepared.manifest import Manifest, shard_names
 from dali_mm.sources.prepared.records import RowNotes, error_record, notes_of_record, sample_record
 from dali_mm.sources.prepared.scenes import with_scene
 from dali_mm.sources.scenes.covisibility import find_covisibility
+from dali_mm.sources.scenes.video_frames import decoded_frames, frame_or_error
 from dali_mm.storage.locations import Location, inside
 from dali_mm.storage.writing import atomic_write
 from dali_mm.text.coordinates import with_resized_pictures
@@ -104,12 +105,7 @@ class ShardWriter:
             if not isinstance(converted := self._convert_row(row), DataError) and isinstance(
                 scene := converted.sample.geometry, Scene
             ):
-                deque(
-                    self._workers.in_order(
-                        partial(self._convert_frame, row, scene.frames), range(len(scene.frames))
-                    ),
-                    0,
-                )
+                deque(self._converted_frames(row, scene), 0)
             if len({skip.message for skip in self._problems.pop(row, ())}) < len(notes.problems):
                 return False
         for row, notes in stored.items():
@@ -156,9 +152,7 @@ class ShardWriter:
         scene = row.sample.geometry
         frames: list[Frame | DataError] = []
         if isinstance(scene, Scene):  # A scene may not fit in memory, so its frames are streamed.
-            converted = self._workers.in_order(
-                partial(self._convert_frame, number, scene.frames), range(len(scene.frames))
-            )
+            converted = self._converted_frames(number, scene)
         for index, frame in enumerate(converted):
             frames.append(tar.frame(f"{number:09}-{index:06}", frame) if isinstance(frame, Frame) else frame)
             advance(1 / len(scene.frames if scene else frames))
@@ -227,9 +221,17 @@ class ShardWriter:
                 self._over_limit[number] = Skip(self.stats.name, number, error.reason, str(error))
         return _ConvertedRow(sample, frames, tokens)
 
-    def _convert_frame(self, number: int, frames: Frames, index: int) -> Frame | DataError:
+    def _converted_frames(self, number: int, scene: Scene) -> Iterator[Frame | DataError]:
+        convert, indexes = partial(self._convert_frame, number, scene), range(len(scene.frames))
+        if scene.is_video:  # This thread decodes it in one pass, and the workers encode its frames.
+            return self._workers.in_order(convert, decoded_frames(scene.frames, indexes))
+        return self._workers.in_order(lambda index: convert(frame_or_error(scene.frames, index)), indexes)
+
+    def _convert_frame(self, number: int, scene: Scene, frame: Frame | DataError) -> Frame | DataError:
+        if isinstance(frame, DataError):
+            return self._report(number, frame)
         try:
-            return self._conversion(partial(self._report, number)).frame(frames[index])
+            return self._conversion(partial(self._report, number)).frame(frame, is_of_video=scene.is_video)
         except DataError as error:
             return self._report(number, error)
 
@@ -245,7 +247,8 @@ class ShardWriter:
             return None
         frames, copies = row.frames, 1
         if isinstance(scene := row.sample.geometry, Scene):
-            middle = self._convert_frame(number, scene.frames, len(scene.frames) // 2)
+            (decoded,) = decoded_frames(scene.frames, [len(scene.frames) // 2])
+            middle = self._convert_frame(number, scene, decoded)
             copies = len(scene.frames)
             frames = [middle] if isinstance(middle, Frame) else []
         blobs = {ref.blob for frame in frames for ref in (frame.colour, frame.depth, *frame.rasters) if ref}

@@ -10,7 +10,8 @@ from dali_mm.sources.conversations.source import ConversationOptions, Conversati
 from dali_mm.sources.markup.source import Markup, MarkupOptions
 from dali_mm.sources.scene_qa.source import SceneQA, SceneQAOptions
 from dali_mm.sources.scenes.listed import ListedSceneOptions, ListedScenes
-from dali_mm.sources.scenes.source import SceneOptions, Scenes
+from dali_mm.sources.scenes.single_views import open_scenes
+from dali_mm.sources.scenes.source import SceneOptions
 from dali_mm.sources.selection.joined import (
     Grouping,
     all_folders,
@@ -50,7 +51,7 @@ KINDS = {
         (ConversationOptions, Conversations),
     ),
     "scene_qa": Kind(SceneQAOptions, SceneQA, "scene_qa", files_of_a_folder, (SceneQAOptions, SceneQA)),
-    "scenes": Kind(SceneOptions, Scenes, "scenes", all_folders, (ListedSceneOptions, ListedScenes)),
+    "scenes": Kind(SceneOptions, open_scenes, "scenes", all_folders, (ListedSceneOptions, ListedScenes)),
     "markup": Kind(MarkupOptions, Markup, "markup", files_of_a_folder, (MarkupOptions, Markup)),
     "tokens": Kind(TokenOptions, TokenRows, "tokens", files_of_a_folder, (TokenOptions, TokenRows)),
     "unpaired": Kind(UnpairedOptions, Unpaired.open, "tokens", all_together),

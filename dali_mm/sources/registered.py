@@ -32,6 +32,10 @@ def register_source(kind: str, *, form: Content = "conversations") -> Callable[[
     ``dataset[row]``. Indexing must give the same dict for a row every time, and is done on several threads at
     once. To have a row skipped and counted, raise ``DataError``.
 
+    A dataset that reads its rows a file at a time may list the number of rows in each file as
+    ``block_sizes``. Rows are then shuffled so that about eight files are in use at once. A dataset of scenes
+    may list the ``name`` of each row as ``row_names``, so that choosing scenes need not read every row.
+
     Args:
         kind: A name that no built-in kind has. Registering a name again replaces the earlier kind.
         form: The built-in kind whose rows have the same fields as the dataset's dicts.
@@ -72,7 +76,18 @@ def _open(opener: Callable[..., Any], reader: Callable[..., Source], options: An
         inspect.signature(opener).bind(path, **extra_keys)
     except TypeError as error:
         raise RecipeError(f"{paths.where}: kind {options.kind!r} {error}") from None
-    table = SequenceTable(str(path), opener(path, **extra_keys))
+    table = SequenceTable(str(path), rows := opener(path, **extra_keys))
+    where = f"{paths.where}: kind {options.kind!r} has {len(table):,} rows"
+    if (sizes := getattr(rows, "block_sizes", None)) is not None:
+        if sum(sizes := [*map(int, sizes)]) != len(table) or min(sizes) < 0:
+            raise RecipeError(f"{where}, which its block_sizes must add up to, not {sizes!r:.80}")
+        table.blocks = [size for size in sizes if size]
+    if (names := getattr(rows, "row_names", None)) is not None:
+        if len(names) != len(table):
+            raise RecipeError(f"{where}, but {len(names):,} row_names")
+        table.scene_names = [*map(str, names)]
     if not table.fingerprint and kind_of(path) == "file":
         table.fingerprint = f"{file_digest(path):016x}"
-    return reader(options, paths, table)
+    source = reader(options, paths, table)
+    source.reads_whole_blocks = len(table.blocks) > 1
+    return source

@@ -1,11 +1,25 @@
 """Holds a loaded scene against the frames that were ray-cast."""
 
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 
 from tests.support.batches import frame_numbers, load, once, view_levels
 
 VIEWS = {"size": 112, "count": 8, "aspect": 0.75, "framing": "centre"}
+_KEYS_OF_VIEWS = [
+    f"packed_{name}"
+    for name in (
+        "view_infos",
+        "intrinsics",
+        "extrinsics",
+        "depths",
+        "point_masks",
+        "world_points",
+        "dino_image_tensor_list",
+    )
+]
 
 
 def read_scene(path, source=None, renderer=None, **settings):
@@ -40,3 +54,15 @@ def assert_true(batch, shots, tolerance=2e-3):
         np.testing.assert_allclose(depth[untied], shot.depth[rows, columns][untied], atol=tolerance)
         points = (rays * depth[..., None]) @ shot.pose[:3, :3].T + shot.pose[:3, 3]
         np.testing.assert_allclose(batch.packed_world_points[view], points, atol=1e-4)
+
+
+def assert_single_views(source, truth, tolerance=6e-4, renderer=None):
+    """An epoch has each of the true frames once, at the origin of its own world."""
+    views = VIEWS | {"count": 1}
+    recipe = once("scenes", source["path"], source, views=views, on_error="raise")
+    (batch,), stats = load(recipe, **renderer or {})
+    assert len(batch.samples) == len(truth)
+    for index, sample in enumerate(batch.samples):
+        view = SimpleNamespace(**{key: batch[key][index : index + 1] for key in _KEYS_OF_VIEWS})
+        assert_true(view, [SimpleNamespace(**vars(truth[sample.row]) | {"pose": np.eye(4)})], tolerance)
+    return stats

@@ -36,6 +36,7 @@ from dali_mm.geometry.camera import Floats, Size, as_pose
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.host.buffers import BufferPool
 from dali_mm.sources.scenes.options import GeometryOptions
+from dali_mm.sources.scenes.source import SceneOptions
 
 DEFAULT_IMAGES = 48
 """The maximum number of views in a batch if the recipe does not set ``packing.max_images``."""
@@ -68,7 +69,14 @@ class ViewBatches(Format):
 
     def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, tokenizer)
-        self._style = style = _STYLES[self.options.style](self.options, recipe)
+        options, sources = self.options, recipe.source_options.values()
+        if "scene_flags" not in options.model_fields_set:
+            has_single_views = any(isinstance(one, SceneOptions) and one.has_single_views for one in sources)
+            options = options.model_copy(update={"scene_flags": True}) if has_single_views else options
+        self._style = style = _STYLES[options.style](options, recipe)
+        self._hides_missing_poses = not (
+            "scene_flags" in options.model_fields_set or style.mixes_single_views
+        )
         self._pool = BufferPool(_SPARE_BUFFERS)
         self.view_patch, self.view_normalisation = self.options.patch, style.normalisation
         self.view_rasters = tuple(dict.fromkeys((*recipe.outputs.rasters, *style.rasters)))
@@ -96,6 +104,12 @@ class ViewBatches(Format):
         context.notices.extend(missing_rasters(sample, self.recipe.outputs.rasters))
         if isinstance(scene := sample.geometry, Scene):
             context.notices.extend(self._style.notices(scene))
+            if self._hides_missing_poses and not scene.facts.has_poses:
+                message = (
+                    f"{scene.name} has no poses, so its views are crops of one image with the identity as "
+                    "their pose. With `scene_flags: true`, the key has_poses tells such samples apart."
+                )
+                context.notices.append(Notice("scenes without poses", message))
             if self.options.normalise and scene.frames_without_depth:
                 message = (
                     f"{scene.name} has no depth in {scene.frames_without_depth} of its {len(scene.frames)} "

@@ -25,8 +25,8 @@ class ViewsOptions(FormatOptions):
     """The width and height of each view are multiples of this number of pixels. For the style `cut3r`, the
     default is 16."""
     scene_flags: bool = False
-    """Adds the keys `is_metric`, `has_depth`, `has_poses` and `is_normalised`, each with one boolean for each
-    scene."""
+    """Adds the keys `is_metric`, `has_depth`, `has_poses`, `has_intrinsics` and `is_normalised`, each with
+    one boolean for each scene. If a source's `layout` is described without poses, the default is true."""
     data_norm_type: Literal["dinov2", "dust3r", "identity"] = "dinov2"
     """For the style `mapanything`, the normalisation of colour that the model's encoder expects. `dinov2` has
     ImageNet's mean and deviation, `dust3r` gives values from -1 to 1, and `identity` from 0 to 1."""

@@ -62,6 +62,7 @@ class StackedScenes:
             "is_metric": is_metric & ~is_normalised,
             "has_depth": self.booleans([label.has_depth for label in self.labels]),
             "has_poses": self.booleans([label.facts.has_poses for label in self.labels]),
+            "has_intrinsics": self.booleans([label.facts.has_intrinsics for label in self.labels]),
             "is_normalised": is_normalised,
         }
 

@@ -31,7 +31,10 @@ class StoredMatrix:
 def scene_entry(scene: Scene) -> list[Any]:
     """Returns the JSON values of a scene, apart from its frames. Version 1 has only the first three."""
     matrix = scene.covisibility.extent[1:] if isinstance(scene.covisibility, StoredMatrix) else None
-    return [scene.name, scene.frames_without_depth, scene.distortion, scene.facts._asdict(), matrix]
+    facts = scene.facts._asdict()
+    if scene.facts.has_intrinsics:  # Earlier releases, which lack this fact, can then read the record.
+        del facts["has_intrinsics"]
+    return [scene.name, scene.frames_without_depth, scene.distortion, facts, matrix]
 
 
 def read_scene(tar: str, entry: list[Any], frames: Frames) -> Scene:

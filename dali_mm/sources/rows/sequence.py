@@ -15,6 +15,8 @@ class SequenceTable:
     def __init__(self, name: str, rows: Any) -> None:
         self._name = name
         self.blocks = [len(rows)]
+        self.scene_names: list[str] | None = None
+        """The name of each row's scene, if that is known without reading the rows."""
         self.fingerprint = str(getattr(rows, "fingerprint", None) or getattr(rows, "_fingerprint", ""))
         # In Arrow format, a dataset returns the bytes of an image without decoding them.
         # A dataset with a user's transform keeps its format, so that the transform still runs.
@@ -25,7 +27,7 @@ class SequenceTable:
 
     def __len__(self) -> int:
         """Returns the number of rows."""
-        return self.blocks[0]
+        return sum(self.blocks)
 
     @contextmanager
     def row(self, number: int) -> Iterator[Mapping[str, Any]]:

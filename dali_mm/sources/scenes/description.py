@@ -8,6 +8,7 @@ from typing_extensions import Self
 
 from dali_mm.recipe.options import Options, as_several
 from dali_mm.recipe.rasters import RasterName
+from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from dali_mm.sources.scenes.files.frame_table import RowForm
 from dali_mm.sources.scenes.files.matrices import MATRIX_FORMS, TUM_FORM
 
@@ -16,25 +17,31 @@ CAMERA_WORDS = ("fx", "fy", "cx", "cy")
 LENS_TERMS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
 """The distortion coefficients of OpenCV's pinhole model, in its order."""
 FISHEYE_TERMS = ("k1", "k2", "k3", "k4")
+SCENE = "{scene}"
+"""What stands for the scene's name in a path."""
+
+_PATH_KEYS = ("colour", "depth", "poses", "intrinsics", "colour_intrinsics")
+_MAX_STARS = 2
 
 
 class Description(Options):
     """The recipe keys that describe the files in a scene's folder.
 
-    Paths are relative to that folder. A ``*`` stands for the part of a file's name that identifies its frame.
+    Paths are relative to that folder. A ``*`` stands for the part of a file's name that identifies its frame,
+    and ``{scene}`` for the name of the scene.
     """
 
     colour: str
-    """The pattern of the colour images, relative to the scene's folder, such as `rgb/*.png`. It has exactly
-    one `*`, in the file's name. Files belong to the same frame if the `*` in their patterns stands for the
-    same text or number."""
+    """The pattern of the colour images, relative to the scene's folder, such as `rgb/*.png`, or a video
+    file, such as `rgb.mp4`. Files belong to the same frame if each `*` in their names stands for the same
+    text or number. In any path, `{scene}` stands for the name of the scene's folder. In a video's own name,
+    as in `videos/{scene}.mp4`, it makes each matching video a scene."""
     depth: str | None = None
-    """The pattern of the depth maps, with exactly one `*` in the file's name, such as `depth/*.png`. Leave it
-    out for scenes without depth."""
-    poses: str
+    """The pattern of the depth maps, such as `depth/*.png`. Leave it out for scenes without depth."""
+    poses: str | None = None
     """Where the poses are stored. Give a pattern with `*` if each frame has a pose file. Otherwise give one
     text or `.npy` file that has a line, or a block of lines, for each frame. JSON and NPZ files also need
-    `pose_key`."""
+    `pose_key`. Leave it out for images without poses, each of which is then a row with a single view."""
     intrinsics: str | None = None
     """The file with the intrinsics of all frames, or a pattern with `*` if each frame has its own. A file
     holds a 3x3 or 4x4 matrix, the numbers `fx fy cx cy`, JSON with those four keys, or Open3D's camera
@@ -54,6 +61,9 @@ class Description(Options):
     column. With `in_order`, the n-th row belongs to the n-th frame, and there must be as many rows as frames.
     With `from_0` or `from_1`, the number in a frame's file name is the index of its row, counted from 0 or
     1."""
+    first_frame: Literal[0, 1] = 0
+    """The number that the other files give to the first frame of a video. It is 1 if `ffmpeg` numbered
+    them."""
     depth_form: Literal["plain", "packed_float", "half"] = "plain"
     """How depth values are encoded. `plain` uses the values as they are stored. `packed_float` reads the B,
     G, R and A bytes of a PNG's pixel as one float32. `half` reads the 16 bits of a PNG's pixel as a
@@ -63,7 +73,8 @@ class Description(Options):
     `a.b` is the key `b` inside `a`, or inside each entry of the list `a`."""
     intrinsics_key: Annotated[tuple[str, ...], BeforeValidator(as_several)] = ()
     """The key under which the JSON or NPZ files of `intrinsics` hold a matrix, or one matrix for each frame.
-    A list of four keys names fx, fy, cx and cy instead."""
+    A list of four keys names fx, fy, cx and cy instead. A text file of lines `key: numbers`, such as KITTI's
+    calibration, is read in the same way."""
     intrinsics_form: str | None = None
     """The columns of a single intrinsics file that has a row for each frame or camera. Give `matrix` or the
     words `fx fy cx cy` in the file's order, with `frame`, `camera` and `_` as in `pose_form`."""
@@ -81,7 +92,14 @@ class Description(Options):
     @field_validator("colour", "depth", "poses", "intrinsics")
     @classmethod
     def _is_pattern(cls, pattern: str | None, info: Any) -> str | None:
-        return None if pattern is None else _as_pattern(pattern, info.field_name in ("colour", "depth"))
+        if pattern is None:
+            return None
+        if info.field_name == "colour" and "*" in pattern and pattern.lower().endswith(VIDEO_SUFFIXES):
+            raise ValueError(
+                f"a * stands for a frame; to make each video a scene, write {SCENE} in its place"
+            )
+        is_image = info.field_name == "colour" and pattern.lower().endswith(IMAGE_SUFFIXES)
+        return _as_pattern(pattern, is_image or info.field_name == "depth")
 
     @field_validator("rasters")
     @classmethod
@@ -104,15 +122,39 @@ class Description(Options):
             raise ValueError("intrinsics_key must be one key, or the four keys of fx, fy, cx and cy")
         if self.fisheye and len(self.distortion) > len(FISHEYE_TERMS):
             raise ValueError("the distortion of a fisheye lens has at most four coefficients")
+        patterns = (self.colour, self.depth, self.poses, self.intrinsics, *self.rasters.values())
+        if len({1 if self.is_video else 0, *(str(pattern).count("*") for pattern in patterns)} - {0}) > 1:
+            raise ValueError("all patterns must have the same number of *, which for a video is one")
+        self._only_with(self.is_video, "a video as `colour`", "first_frame")
+        self._only_with(self.poses is not None, "`poses`", "pose_form", "pose_key")
         forms = f"{self.pose_form} {self.intrinsics_form}".split()
         self._only_with("camera" in forms, "the word `camera` in pose_form or intrinsics_form", "camera")
         return self._only_with(bool(self.intrinsics), "`intrinsics`", "intrinsics_key", "intrinsics_form")
 
+    @property
+    def is_video(self) -> bool:
+        """Whether the colour of all frames lies in one video file."""
+        return "*" not in self.colour
+
+    @property
+    def has_scene_for_each_video(self) -> bool:
+        """Whether a folder holds as many scenes as there are videos that match ``colour``."""
+        return self.is_video and SCENE in self.colour.rpartition("/")[2]
+
+    def of_scene(self, name: str) -> Self:
+        """Returns the description with a scene's name in place of ``{scene}``."""
+        paths = {key: getattr(self, key) for key in _PATH_KEYS}
+        named = {key: path.replace(SCENE, name) for key, path in paths.items() if path}
+        rasters = {key: path.replace(SCENE, name) for key, path in self.rasters.items()}
+        return self.model_copy(update={**named, "rasters": rasters})
+
 
 def _as_pattern(pattern: str, needs_star: bool) -> str:
     folders, _, name = pattern.replace("\\", "/").rpartition("/")
-    if "*" in folders or name.count("*") > 1 or (needs_star and "*" not in name):
-        raise ValueError(f"must have one * in the file's name, and none in its folders, not {pattern!r}")
+    if "*" in folders or "**" in name or name.count("*") > _MAX_STARS or (needs_star and "*" not in name):
+        raise ValueError(
+            f"must have one * or two in the file's name, and none in its folders, not {pattern!r}"
+        )
     return pattern.replace("\\", "/")
 
 

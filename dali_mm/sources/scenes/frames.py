@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +38,8 @@ from dali_mm.sources.scenes.undistorted import NOTABLE_DISTORTION, undistorted
 
 _Header = TypeVar("_Header")
 
+_TYPICAL_FOCAL = 0.85
+"""A typical focal length, as a fraction of the image's longer side."""
 _MAX_STRETCH = 1.03
 _VOTES_NEEDED = 3
 _MAX_FILES_TRIED = 32
@@ -66,7 +68,7 @@ class FolderFrames:
     undistort: bool
     normal_axes: str | None
     sparse_depth: SparseDepth | None
-    reopened: Callable[[], "FolderFrames"]
+    reopened: Callable[[], "FolderFrames"] | None
     """Returns the scene as its files are now. It is called if one of them differs from the cache."""
 
     @classmethod
@@ -93,13 +95,17 @@ class FolderFrames:
         sparse_depth = None
         if isinstance(options, FolderOptions) and options.sparse_depth:
             listing, sparse_depth = with_sparse_depth(folder, layout, listing)
-        colour_size = _most_common_header(
-            path, listing.colours, lambda blob: probe(blob, upright=upright).size
-        )
+        file = partial(layout.blob, path)
+        if listing.video_frame:
+            colour_size = listing.video_frame(int(listing.numbers[0])).size
+        else:
+            colour_size = _most_common_header(
+                listing.colours, lambda name: probe(file(name), upright=upright).size
+            )
         depth_size, is_float = colour_size, False
         depths = listing.depths[listing.depths != b""]
         if len(depths):
-            depth_size, is_float = _most_common_header(path, depths, lambda blob: probe_depth(blob, form))
+            depth_size, is_float = _most_common_header(depths, lambda name: probe_depth(file(name), form))
         convention = layout.convention
         if is_float:
             convention = replace(convention, depth_scale=layout.float_scale)
@@ -113,8 +119,10 @@ class FolderFrames:
         camera = layout.camera(folder, depth_size)
         if camera is None and len(listing.cameras) == 1:
             camera = listing.camera(0)
-        if camera is None and not len(listing.cameras):
-            raise DataError(f"{path}: no file gives its intrinsics; set `intrinsics: [fx, fy, cx, cy]`")
+        if camera is None and not len(listing.cameras) and layout.facts.has_intrinsics:
+            advice = "set `intrinsics: [fx, fy, cx, cy]`"
+            advice += "" if layout.facts.has_poses else ", or `intrinsics: unknown` if only the depth matters"
+            raise DataError(f"{path}: no file gives its intrinsics; {advice}")
         if (lens := listing.lenses[0]) and not listing.distortion:  # The listing did not know the camera.
             first = camera or listing.camera(0)
             first = replace(first, size=depth_size) if first.size == UNKNOWN_SIZE else first
@@ -171,24 +179,25 @@ class FolderFrames:
         listing, entry_index = self.listing, int(self.kept[index])
         if (cached := listing.cached(entry_index)) and cached.has_changed(self.folder):
             return self._changed_frame(int(listing.numbers[entry_index]), cached)
-        file = _blob(self.folder, listing.colours[entry_index])
-        colour = (
-            ImageRef(file, self.colour_size, self.upright)
-            if self.camera
-            else probe(file, upright=self.upright)
-        )
+        colour = self._colour(entry_index)
         depth = self._depth(entry_index, colour)
-        camera = self.camera or listing.camera(entry_index)
+        if self.facts.has_intrinsics:
+            camera = self.camera or listing.camera(entry_index)
+        else:
+            camera = typical_camera((depth or colour).size)
+        colour_camera = self.colour_camera
+        if listing.colour_cameras:
+            colour_camera = replace(listing.colour_cameras[entry_index], size=colour.size)
         if camera.size == UNKNOWN_SIZE:
             camera = replace(camera, size=self.depth_size if self.camera else (depth or colour).size)
-        if self.colour_camera is None:
+        if colour_camera is None:
             checked_depth = None if self.layout.is_depth_stretched else depth
             _check_shape(colour, checked_depth, camera.size, self.convention.intrinsics_size)
         name = f"{self.name}/{listing.numbers[entry_index]}"
         pose = listing.poses[entry_index]
         axes = self.normal_axes or self.layout.normal_axes or self.convention.axes
         rasters = tuple(
-            RasterRef(raster_name(subject, kind), _blob(self.folder, paths[entry_index]), axes)
+            RasterRef(raster_name(subject, kind), self._blob(paths[entry_index]), axes)
             for (subject, kind), paths in listing.rasters.items()
             if paths[entry_index]
         )
@@ -196,7 +205,7 @@ class FolderFrames:
         lens = listing.lenses[entry_index]
         colour = self.layout.colour_ref(colour)
         frame = posed_frame(
-            name, colour, depth, camera, self.colour_camera, pose, self.convention, rasters, turn, lens
+            name, colour, depth, camera, colour_camera, pose, self.convention, rasters, turn, lens
         )
         if self.registration:
             depth = frame.depth and replace(frame.depth, registration=self.registration)
@@ -211,6 +220,7 @@ class FolderFrames:
         """Returns a frame whose pose or camera was edited after it had been cached."""
         cached.forget(self.folder)
         forget_listing(self.folder)
+        assert self.reopened
         scene = self.reopened()
         (indexes,) = np.nonzero(scene.listing.numbers == number)
         if not len(indexes):
@@ -219,26 +229,38 @@ class FolderFrames:
             raise DataError(cause, reason)
         return replace(scene, name=self.name)[int(indexes[0])]
 
+    def _blob(self, path: bytes) -> Blob:
+        return self.layout.blob(self.folder, os.fsdecode(path))
+
+    def _colour(self, entry_index: int) -> ImageRef:
+        if self.listing.video_frame:
+            return self.listing.video_frame(int(self.listing.numbers[entry_index]))
+        file = self._blob(self.listing.colours[entry_index])
+        if self.camera and not self.listing.colour_cameras:
+            return ImageRef(file, self.colour_size, self.upright)
+        return probe(file, upright=self.upright)
+
     def _depth(self, entry_index: int, colour: ImageRef) -> DepthRef | None:
         listing, file, size = self.listing, None, colour.size
         if self.sparse_depth:
             file = self.sparse_depth.blob(entry_index, colour.blob)
         elif listing.depths[entry_index]:
-            file = _blob(self.folder, listing.depths[entry_index])
+            file = self._blob(listing.depths[entry_index])
             size = self.depth_size if self.camera else probe_depth(file, self.coding.form).size
         if file is None:
             return None
         rules = chain(self.layout.mask_rules, repeat(MaskRule()))
         paths = zip(listing.masks[entry_index].tolist(), rules, strict=False)
-        masks = tuple(DepthMask(_blob(self.folder, path), rule) for path, rule in paths if path)
+        masks = tuple(DepthMask(self._blob(path), rule) for path, rule in paths if path)
         return DepthRef(file, size, scaled(self.coding, float(listing.depth_scales[entry_index])), masks)
 
     def sample(self, left_out: tuple[tuple[Reason, str], ...]) -> Sample:
         """Returns the scene as a sample. ``left_out`` has a reason and a message for each unusable frame."""
-        has_depth = self.sparse_depth.has_points if self.sparse_depth else self.listing.depths != b""
-        without_depth = int(np.count_nonzero(~has_depth[self.kept]))
+        sparse_depth, kept = self.sparse_depth, self.kept
+        has_depth = sparse_depth.has_points[kept] if sparse_depth else self.listing.depths[kept] != b""
+        without_depth, is_video = int(np.count_nonzero(~has_depth)), bool(self.listing.video_frame)
         distortion = 0.0 if self.undistort else self.listing.distortion
-        scene = Scene(self, self.name, without_depth, distortion, self.facts, self.covisibility)
+        scene = Scene(self, self.name, without_depth, distortion, self.facts, self.covisibility, is_video)
         notices = self.layout.notices + self.listing.notices
         if distortion >= NOTABLE_DISTORTION:
             message = (
@@ -247,6 +269,12 @@ class FolderFrames:
             )
             notices += (Notice("lens distortion", message),)
         return Sample((Turn(None, (scene,)),), left_out, notices=notices)
+
+
+def typical_camera(size: Size) -> Camera:
+    """Returns a camera with a field of view of about 60 degrees, for an image whose own is not known."""
+    focal = round(_TYPICAL_FOCAL * max(size))
+    return Camera(focal, focal, (size.width - 1) / 2, (size.height - 1) / 2, size)
 
 
 def _check_shape(
@@ -260,10 +288,14 @@ def _check_shape(
     for image in (colour, depth or colour):
         width, height = image.size
         if (width - height) * (camera_size.width - camera_size.height) < 0:
+            advice = (
+                "A video is read as a player shows it, so its cameras and depth must be turned alike"
+                if colour.timestamp
+                else "Posed images are read as stored. If the intrinsics describe the image after its EXIF "
+                "rotation, set `upright: true`"
+            )
             raise DataError(
-                f"{image.blob.name} is {image.size}, but its camera describes {camera_size}. "
-                "Posed images are read as stored. If the intrinsics describe the image after its EXIF "
-                "rotation, set `upright: true`",
+                f"{image.blob.name} is {image.size}, but its camera describes {camera_size}. {advice}",
                 Reason.BAD_FILE,
             )
         across, down = width / camera_size.width, height / camera_size.height
@@ -280,9 +312,7 @@ def _check_shape(
             )
 
 
-def _most_common_header(
-    folder: Path, names: NDArray[np.bytes_], read_header: Callable[[Blob], _Header]
-) -> _Header:
+def _most_common_header(names: NDArray[np.bytes_], read_header: Callable[[str], _Header]) -> _Header:
     """Returns the most common result of ``read_header`` among a few of a scene's files.
 
     Several files vote so that one odd or damaged file does not decide for the whole scene.
@@ -291,7 +321,7 @@ def _most_common_header(
     errors = []
     for index in np.unique(np.linspace(0, len(names) - 1, _MAX_FILES_TRIED).astype(int)).tolist():
         try:
-            votes[read_header(_blob(folder, names[index]))] += 1
+            votes[read_header(os.fsdecode(names[index]))] += 1
         except DataError as error:
             errors.append(error)
         if votes and max(votes.values()) == _VOTES_NEEDED:
@@ -299,7 +329,3 @@ def _most_common_header(
     if not votes:
         raise errors[0]
     return votes.most_common(1)[0][0]
-
-
-def _blob(folder: Path, name: bytes) -> Blob:
-    return Blob(os.path.join(folder, os.fsdecode(name)))

@@ -1,11 +1,12 @@
 """The interface that each layout of a scene folder implements."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from dali_mm.core.depth import DepthCoding, MaskRule, Registration
-from dali_mm.core.media import ImageRef
+from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.core.scene import Covisibility, SceneFacts
 from dali_mm.geometry.camera import Camera, Size
@@ -13,6 +14,11 @@ from dali_mm.geometry.conventions import Convention
 from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.listing import Listing
 from dali_mm.sources.scenes.options import FolderOptions
+
+
+def file_in_folder(folder: Path, path: str) -> Blob:
+    """Returns the file at a path of a scene's listing."""
+    return Blob(os.path.join(folder, path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +60,8 @@ class Layout:
     """The camera axes in which normals are stored, if they are not those of the poses."""
     colour_ref: Callable[[ImageRef], ImageRef] = lambda colour: colour
     """Completes the reference to a frame's colour image, if decoding needs more than its file."""
+    blob: Callable[[Path, str], Blob] = file_in_folder
+    """Returns the file that a path in the listing stands for, given the scene's folder."""
     model_folders: tuple[str, ...] = ()
     """The subfolders that may hold a COLMAP model of the frames, from which ``sparse_depth`` is taken."""
     mask_rules: tuple[MaskRule, ...] = ()
@@ -67,6 +75,8 @@ class Layout:
     """If a folder may hold several scenes, such as one for each camera, returns the layout of each by its
     name. An empty mapping means that the folder is one scene. It is called for every folder when the source
     opens, so it should judge by few file names."""
+    of_part: Callable[[str], "Layout"] | None = None
+    """Returns the layout of one of the ``parts`` by its name, if a folder may hold thousands of them."""
     for_scene: Callable[["Layout", Folder, FolderOptions], "Layout"] = lambda layout, folder, options: layout
     """Returns the layout adapted to what one scene's files and the source's keys say. It is called when the
     scene is first read, before its frames are listed."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_mm.core.media import ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
@@ -55,6 +56,8 @@ class Entry(NamedTuple):
     lens: Lens | None = None
     cached: CachedFile | None = None
     """The file of the pose or the camera, if a ``FileReader`` took its numbers from the cache."""
+    colour_camera: Camera | None = None
+    """The camera of the colour image, if each frame has one that differs from ``camera``."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,10 @@ class Listing:
     """The path of each frame's ``CachedFile``, or an empty string."""
     cached_versions: NDArray[np.int64]
     notices: tuple[Notice, ...] = ()
+    colour_cameras: tuple[Camera, ...] = ()
+    """The colour camera of each frame, or nothing."""
+    video_frame: Callable[[int], ImageRef] | None = None
+    """If the colour lies in a video, returns the frame with a given number."""
 
     def camera(self, index: int) -> Camera:
         """Returns the camera of the frame at ``index``."""
@@ -139,6 +146,7 @@ def build_listing(
         cached_paths=_names(entry.cached.path if entry.cached else "" for entry in kept),
         cached_versions=np.array([entry.cached.version if entry.cached else 0 for entry in kept], np.int64),
         notices=tuple(notices),
+        colour_cameras=tuple(entry.colour_camera for entry in kept if entry.colour_camera),
     )
 
 

@@ -4,14 +4,15 @@ Its path is one scene, a folder of scenes, or a table of G2VLM's rows that name 
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, WrapValidator, model_validator
+from typing_extensions import Self
 
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Sample, Source
@@ -47,6 +48,9 @@ from dali_mm.util.seeds import digest
 OPEN_SCENES = 512
 """The number of opened scenes that a source keeps in memory."""
 
+UNKNOWN_INTRINSICS = "unknown"
+"""What a recipe or a row gives as the intrinsics of single views whose cameras nobody knows."""
+
 _STRAY_TOPIC, _STRAY_MESSAGE = (
     "folders of no layout",
     "Folders with images that fit no layout are left out, such as ",
@@ -69,6 +73,16 @@ def _as_layout(layout: Any) -> Any:
 
 
 _Intrinsics = Annotated[tuple[float, float, float, float], AfterValidator(_has_focal_lengths)]
+_INTRINSICS: TypeAdapter[Any] = TypeAdapter(_Intrinsics)
+
+
+def _as_intrinsics(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validates numbers by themselves, so that an error is not that of every type in a union."""
+    return (
+        value
+        if isinstance(value, str) and value == UNKNOWN_INTRINSICS
+        else _INTRINSICS.validate_python(value)
+    )
 
 
 class SceneOptions(FolderOptions, KeyOptions):
@@ -83,12 +97,29 @@ class SceneOptions(FolderOptions, KeyOptions):
     invalid_frames: Path | None = None
     """A JSON file that maps scene names to lists of frame numbers to leave out. By default, a
     `scannet_recon_invalid_list.json` beside the scenes or the recipe is used if there is one."""
-    intrinsics: _Intrinsics | None = None
+    intrinsics: Annotated[_Intrinsics | Literal["unknown"], WrapValidator(_as_intrinsics)] | None = None
     """The intrinsics `[fx, fy, cx, cy]` of the depth maps, in pixels. In a scene without depth they describe
-    the colour images. They override the intrinsics in the scene's files."""
+    the colour images. They override the intrinsics in the scene's files. For a described `layout` without
+    poses, `unknown` gives each image a typical camera, and the batch says so."""
     colour_intrinsics: _Intrinsics | None = None
     """The intrinsics `[fx, fy, cx, cy]` of the colour images, in pixels, for scenes whose colour camera
     differs from the depth camera. They override those in the scene's files."""
+
+    @model_validator(mode="after")
+    def _has_a_camera_where_one_is_needed(self) -> Self:
+        if self.intrinsics != UNKNOWN_INTRINSICS:
+            return self
+        if not (isinstance(layout := self.layout, Description) and self.has_single_views):
+            raise ValueError("intrinsics: they may be unknown only for a described `layout` without `poses`")
+        stated = (layout.intrinsics, layout.colour_intrinsics, layout.distortion, self.colour_intrinsics)
+        if any((*stated, self.intrinsics_size, self.pixel_centre, self.depth_kind == "ray")):
+            raise ValueError("intrinsics: they are unknown, but another key describes the camera or needs it")
+        return self
+
+    @property
+    def has_single_views(self) -> bool:
+        """Whether the layout is described without poses, so that each image is a row."""
+        return isinstance(self.layout, Description) and self.layout.poses is None
 
     @property
     def layouts(self) -> Mapping[str, Layout]:
@@ -292,14 +323,19 @@ def _open_scene(options: SceneOptions, layouts: Mapping[str, Layout], place: _Pl
     name = place.layout if place.layout in layouts else recognise(place.folder, layouts)
     if name is None:
         raise DataError(f"{place.folder}: not a scene of layout {' or '.join(layouts)}")
-    layout, folder = layouts[name], Folder(place.folder)
-    if layout.parts and (parts := layout.parts(folder, options)):
+    layout = layouts[name]
+    folder = Folder(place.folder, is_crowded=bool(layout.of_part))
+    if layout.of_part:
+        layout = layout.of_part(place.part)
+    elif layout.parts and (parts := layout.parts(folder, options)):
         if place.part not in parts:
             raise DataError(f"{place.folder}: holds the scenes {', '.join(parts):.100}, not {place.part!r}")
         layout = parts[place.part]
     layout = layout.for_scene(layout, folder, options)
     intrinsics, colour_intrinsics = options.intrinsics, options.colour_intrinsics
-    if intrinsics:
+    if isinstance(intrinsics, str):
+        layout = replace(layout, facts=layout.facts._replace(has_intrinsics=False))
+    elif intrinsics:
         layout = replace(layout, camera=lambda folder, size: Camera(*intrinsics, size))
     if colour_intrinsics:
         layout = replace(layout, colour_camera=lambda folder, size: Camera(*colour_intrinsics, size))

@@ -123,11 +123,8 @@ class Paths:
 
     def _local(self, path: Path) -> Path | None:
         for spelling in (str(path), _slashed(path)):
-            if (
-                is_file(full := self.folder / os.path.expanduser(spelling))
-                or os.path.exists(full)
-                or is_folder(full)
-            ):
+            full = self.folder / os.path.expanduser(spelling)
+            if os.path.exists(full) or is_folder(full) or is_file(full):  # The last two look into zips.
                 return self._full(spelling)
         return None
 

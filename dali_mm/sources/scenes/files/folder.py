@@ -15,6 +15,8 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".a
 """The file suffixes of colour images."""
 DEPTH_SUFFIXES = (".png", ".tif", ".tiff", ".npy", ".pfm", ".exr", ".h5", ".hdf5")
 """The file suffixes of depth maps."""
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".ts", ".mpg", ".mpeg")
+"""The usual file suffixes of videos."""
 
 _MAX_PATH_DEPTH = 100
 _FIRST_NAMES = 8
@@ -33,12 +35,13 @@ class Folder:
     otherwise. Each folder is listed only once, and hidden files are left out of the listings.
     """
 
-    def __init__(self, path: Path, max_names: int | None = None) -> None:
+    def __init__(self, path: Path, max_names: int | None = None, *, is_crowded: bool = False) -> None:
         """With ``max_names``, only that many names are read from each folder.
 
-        ``is_truncated`` then tells whether the listing of the top folder reached that limit.
+        ``is_truncated`` then tells whether the listing of the top folder reached that limit. If the folder
+        ``is_crowded`` with the files of other scenes, a path is tried as it is spelt before any listing.
         """
-        self.path, self._max_names = path, max_names
+        self.path, self._max_names, self._is_crowded = path, max_names, is_crowded
         self._names: dict[str, dict[str, str]] = {}
         self._folded: dict[str, dict[str, str]] = {}
         self.uncached_files: list[str] = []
@@ -98,7 +101,7 @@ class Folder:
         """
         for path in (path for path in paths if path.count("/") + path.count("\\") < _MAX_PATH_DEPTH):
             subfolder, name = os.path.split(os.path.normpath(path.replace("\\", "/")))
-            if name in ("", ".", ".."):
+            if name in ("", ".", "..") or (self._is_crowded and exists(self.path / subfolder / name)):
                 return os.path.join(subfolder, name)
             if on_disk := self.names(subfolder).get(name):
                 return on_disk

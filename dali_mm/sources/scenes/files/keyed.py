@@ -1,5 +1,6 @@
-"""Reads the numbers under a key of a JSON or NPZ file."""
+"""Reads the numbers under a key of a JSON or NPZ file, or of a text file of lines ``key: numbers``."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,11 @@ import numpy as np
 from dali_mm.core.media import Blob
 from dali_mm.errors import DataError, Error, Reason
 from dali_mm.geometry.camera import Floats
-from dali_mm.sources.scenes.files.numbers import read_json
-from dali_mm.storage.files import open_blob
+from dali_mm.storage.files import open_blob, read_text
 from dali_mm.util.limits import Limit
+from dali_mm.util.parsing import parse_json
+
+_KEYED_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*:(.*)", re.MULTILINE)
 
 
 class KeyedFile:
@@ -66,10 +69,13 @@ class KeyedFile:
 
 @contextmanager
 def open_keyed(path: Path) -> Iterator[KeyedFile]:
-    """Opens a file that is an NPZ archive, or else JSON, whatever its suffix. Pickles are refused."""
+    """Opens an NPZ archive, JSON or lines of ``key: numbers``, whatever the suffix. Pickles are refused."""
     with open_blob(Blob(str(path))) as file:
         if file.read(2) != b"PK":
-            yield KeyedFile(path, read_json(path))
+            text = read_text(path)
+            lines = {key: words.split() for key, words in _KEYED_LINE.findall(text)}
+            is_json = text.lstrip().startswith(("{", "[")) or not lines
+            yield KeyedFile(path, parse_json(text, path, Reason.BAD_FILE) if is_json else lines)
             return
         file.seek(0)
         try:
