@@ -15,7 +15,9 @@ from dali_mm.util.progress import progress_bar
 
 
 def init(
-    path: Annotated[Path, typer.Argument(help="A scene, a folder of scenes, or a file or folder of rows.")],
+    path: Annotated[
+        Path, typer.Argument(help="A scene, a folder or zip of scenes, or a file or folder of rows.")
+    ],
     out: Annotated[Path, typer.Option("--out", "-o", help="The recipe file to write.")] = Path("recipe.yaml"),
     model: Annotated[
         str | None,

@@ -1,5 +1,6 @@
 """Finds scenes for ``dali-mm init``, and the recipe keys under which their views fit one another."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,27 +8,32 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dali_mm.core.scene import Scene
 from dali_mm.errors import DataError, Error
-from dali_mm.inspection.descriptions import descriptions, why_depth_is_unread
+from dali_mm.inspection.descriptions import descriptions, possible_poses, why_depth_is_unread
 from dali_mm.inspection.diagnosis import Verdict, diagnose
+from dali_mm.inspection.file_groups import has_pictures
 from dali_mm.inspection.proposal import Proposal, open_source
+from dali_mm.media.depth import whole_depth
+from dali_mm.sources.scenes.frames import typical_camera
 from dali_mm.sources.scenes.layouts import LAYOUTS, layout_of_file, recognised_scenes
-from dali_mm.sources.scenes.source import stray_folders
-from dali_mm.storage.files import list_folder
+from dali_mm.sources.scenes.source import UNKNOWN_INTRINSICS, stray_folders
+from dali_mm.storage.tree import Walk, is_folder
 from dali_mm.util.plurals import counted
 
-_USUAL_FOCAL = 0.85
-"""A typical focal length, as a fraction of the image's longer side."""
+_TRIED_FOLDERS = 200
 _TRIED_SCENES = 8
 _COMPARED_SCENES = 4
-_TRIED_FOLDERS = 200
+_KITTI_DEPTH = re.compile("(?i)kitti|proj_depth|groundtruth_depth")
+_KITTI_DEPTH_SCALE = 256
 
 
 def known_scenes(path: Path) -> Proposal | None:
     """Returns a proposal for the scenes of known layouts at a path, or None if there are none."""
-    if path.is_dir():
-        layouts = Counter(name for name in recognised_scenes(path, LAYOUTS).values())
+    if is_folder(path):
+        layouts = Counter(recognised_scenes(path, LAYOUTS).values())
     else:
         file_layout = layout_of_file(path.name)
         layouts = Counter([file_layout.dataset] if file_layout else [])
@@ -46,13 +52,14 @@ def described_scenes(path: Path) -> Proposal | None:
     The guess comes from the best of the first few folders that can be described, because the folders of one
     dataset are mostly alike.
     """
-    described = ((folder, list(descriptions(folder))) for folder in islice(_folders(path), _TRIED_FOLDERS))
-    first_folders = list(
-        islice(((folder, layouts) for folder, layouts in described if layouts), _COMPARED_SCENES)
-    )
-    if not first_folders:
+    if not (first_folders := _described_folders(path)):
         return None
-    folder, layouts = max(first_folders, key=lambda pair: len(pair[1][0].keys() & {"depth", "intrinsics"}))
+    folder, layouts = max(
+        first_folders,
+        key=lambda pair: ("poses" in pair[1][0], len(pair[1][0].keys() & {"depth", "intrinsics"})),
+    )
+    if "poses" not in layouts[0]:
+        return _single_views(Proposal({"kind": "scenes", "path": path, "layout": layouts[0]}, ""), folder)
     results = {
         index: _fit_to_first_scene(Proposal({"kind": "scenes", "path": folder, "layout": candidate}, ""))
         for index, candidate in enumerate(layouts)
@@ -67,6 +74,75 @@ def described_scenes(path: Path) -> Proposal | None:
     if "depth" not in layout and (cause := why_depth_is_unread(folder)):
         proposal.doubts.append(f"it is read without depth: {cause}")
     return _fit_to_first_scene(proposal)[0]
+
+
+def why_no_scenes(path: Path) -> str:
+    """Returns how far the search for scenes went below a folder in which it found none."""
+    folders = list(islice(_folders_with_pictures(Walk(path, enters_zips=True)), _TRIED_FOLDERS + 1))
+    text = "Known layouts were looked for at every depth and in zips"
+    if len(folders) > _TRIED_FOLDERS:
+        text += f", and other scenes in the first {_TRIED_FOLDERS} folders with pictures, up to {folders[-2]}"
+    else:
+        text += ", and so were other scenes"
+    cause = next(filter(None, map(why_depth_is_unread, folders[:_COMPARED_SCENES])), None)
+    return f"{text}. {cause}" if cause else text
+
+
+def _described_folders(path: Path) -> list[tuple[Path, list[dict[str, Any]]]]:
+    """Returns the first few folders at any depth that can be described, each with its candidates."""
+    for enters_zips in (False, True):
+        folders = _folders_with_pictures(walk := Walk(path, enters_zips=enters_zips))
+        described = ((folder, list(descriptions(folder))) for folder in islice(folders, _TRIED_FOLDERS))
+        found = list(islice((pair for pair in described if pair[1]), _COMPARED_SCENES))
+        if found or not walk.passed_zips:
+            break
+    return found
+
+
+def _folders_with_pictures(walk: Walk) -> Iterator[Path]:
+    with suppress(DataError):
+        yield from filter(has_pictures, walk)
+
+
+def _single_views(proposal: Proposal, folder: Path) -> Proposal:
+    """Completes the proposal for images with depth and without poses, whose geometry nothing can confirm."""
+    source, layout = proposal.source, proposal.source["layout"]
+    proposal.has_single_views = True
+    proposal.comments["layout"] = "Guessed from the names of the files. Add `poses` if there are any."
+    if "intrinsics" not in layout:
+        source["intrinsics"] = UNKNOWN_INTRINSICS
+        proposal.comments["intrinsics"] = "Give [fx, fy, cx, cy] if you know them."
+        proposal.doubts.append(
+            "no file gives the intrinsics, so each image gets a typical camera; its depth is right, but its "
+            "intrinsics and points are not"
+        )
+    try:
+        frame = _opened_scenes(source)[0].frames[0]
+        assert frame.depth
+        stored, scale = whole_depth(frame.depth), frame.depth.coding.scale
+        if stored.dtype == np.uint16 and _KITTI_DEPTH.search(f"{folder.name}/{layout['depth']}"):
+            source["depth_scale"] = scale = _KITTI_DEPTH_SCALE
+            proposal.comments["depth_scale"] = "KITTI's units in a metre."
+        proposal.summary = (
+            f"{counted(len(open_source(source)), 'image')} with depth and without poses; the first is "
+            f"{frame.colour.size} with {frame.depth.size} depth"
+        )
+    except Error as error:
+        proposal.summary, proposal.is_ready = "images with depth and without poses", False
+        proposal.doubts.append(str(error))
+        return proposal
+    valid = stored[stored > 0]
+    extent = f"{valid.min() / scale:.3g} to {valid.max() / scale:.3g} m" if len(valid) else "no valid depth"
+    proposal.doubts.append(
+        f"single views cannot confirm the unit of depth; at {scale:g} to a metre, the first has {extent}. "
+        "If that is wrong, set `depth_scale`, and if it is right, `metric: true`"
+    )
+    if names := possible_poses(folder, layout):
+        proposal.doubts.append(
+            f"no poses were recognised in {', '.join(names)}; describe them if there are any"
+        )
+        proposal.is_ready = False
+    return proposal
 
 
 def _fit_to_first_scene(proposal: Proposal) -> tuple[Proposal, float]:
@@ -133,9 +209,9 @@ def _some_scenes(source: dict[str, Any]) -> tuple[list[Scene], bool]:
         return _opened_scenes(source), True
     except DataError:
         # Retry with dummy intrinsics. An error that has any other cause is raised again here.
-        width, height = _opened_scenes(source | {"intrinsics": (1, 1, 0, 0)})[0].frames[0].camera.size
-    focal = round(_USUAL_FOCAL * max(width, height))
-    source["intrinsics"] = (focal, focal, (width - 1) / 2, (height - 1) / 2)
+        size = _opened_scenes(source | {"intrinsics": (1, 1, 0, 0)})[0].frames[0].camera.size
+    camera = typical_camera(size)
+    source["intrinsics"] = (camera.fx, camera.fy, camera.cx, camera.cy)
     return _opened_scenes(source), False
 
 
@@ -154,13 +230,3 @@ def _opened_scenes(source: dict[str, Any]) -> list[Scene]:
     if not scenes:
         raise errors[0]
     return scenes[:: -(-len(scenes) // _COMPARED_SCENES)]
-
-
-def _folders(path: Path, depth: int = 4) -> Iterator[Path]:
-    yield path
-    if not depth:
-        return
-    with suppress(DataError):
-        for entry in list_folder(path):
-            if entry.is_dir():
-                yield from _folders(Path(entry.path), depth - 1)

@@ -21,6 +21,8 @@ class Proposal:
     """Comments on the keys of ``source``, by key."""
     doubts: list[str] = field(default_factory=list)
     """Warnings for the user, such as guesses that were made and data that could not be read."""
+    has_single_views: bool = False
+    """Whether the source is of images without poses."""
     is_ready: bool = True
     """Whether the source can be used without editing the recipe."""
 

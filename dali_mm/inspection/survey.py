@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import yaml
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.find_rows import rows_at, rows_in
-from dali_mm.inspection.find_scenes import described_scenes, known_scenes
+from dali_mm.inspection.find_scenes import described_scenes, known_scenes, why_no_scenes
 from dali_mm.inspection.proposal import Proposal
+from dali_mm.storage.tree import is_folder
 
 _FORMAT_COMMENTS = {
     "g2vlm": "Other formats are transformers and nanovlm for conversations, and views for scenes.",
+    "views": "VGGT's keys. For another trainer: {name: views, style: pi3}, or mapanything, or cut3r.",
     "transformers": "A batch holds the arguments of the model's forward method.",
     "padded": "Set `processor` or `size` to match your model's image input.",
     "tokens": "Set `img_token_shift`. To pack samples, set `pack: true` and packing.max_tokens.",
@@ -35,13 +38,13 @@ def survey(path: Path, captions_are_answers: bool = False) -> list[Proposal]:
     With ``captions_are_answers``, rows of a picture and a caption are proposed as conversations.
     Raises ``RecipeError`` if the path does not exist, and ``DataError`` if it holds no source.
     """
-    if not path.exists():
+    if not (path.exists() or is_folder(path)):
         raise RecipeError(f"{path}: no such file or folder")
     path = Path(os.path.abspath(path))
     scenes = known_scenes(path)
-    if not path.is_dir():
-        return [scenes or rows_at(path, captions_are_answers)]
-    row_sources = list(rows_in(path, captions_are_answers=captions_are_answers))
+    if not is_folder(path):
+        return [_for_views(scenes) if scenes else rows_at(path, captions_are_answers)]
+    row_sources = list(rows_in(path, captions_are_answers=captions_are_answers)) if path.is_dir() else []
     if any(proposal.source["kind"] == "scenes" for proposal in row_sources):
         scenes = None  # Rows that name scenes carry more information than the scene folders alone.
     elif (scenes and not scenes.is_ready) or (not scenes and not row_sources):
@@ -50,10 +53,18 @@ def survey(path: Path, captions_are_answers: bool = False) -> list[Proposal]:
             scenes = guessed
     if not (scenes or row_sources):
         raise DataError(
-            f"{path}: found no rows of a known kind, and no numbered images with poses; "
-            "to read another folder structure, describe it in a source's `layout`"
+            f"{path}: found no rows of a known kind, and no images or video with poses or depth. "
+            f"{why_no_scenes(path)}. To read another folder structure, describe it in a source's `layout`"
         )
-    return [scenes, *row_sources] if scenes else row_sources
+    if scenes is None:
+        return row_sources
+    # Only G2VLM's format trains on scenes and text together.
+    is_joint = any(proposal.format == scenes.format for proposal in row_sources)
+    return [scenes if is_joint else _for_views(scenes), *row_sources]
+
+
+def _for_views(scenes: Proposal) -> Proposal:
+    return replace(scenes, format={"name": "views"})
 
 
 def recipe_text(proposals: Sequence[Proposal], folder: Path, settings: Mapping[str, Any]) -> str:
@@ -69,13 +80,19 @@ def recipe_text(proposals: Sequence[Proposal], folder: Path, settings: Mapping[s
         "# Next, run `dali-mm check` on this file, then `dali-mm preview` and `dali-mm run`.",
         "seed: 0",
         *(f"{key}: {inline_yaml(value)}  # {_MODEL_COMMENTS[key]}" for key, value in settings.items()),
-        *([] if settings else [_BYTES_TOKENIZER]),
+        *([] if settings or name == "views" else [_BYTES_TOKENIZER]),
         f"format: {inline_yaml(name if len(format_) == 1 else format_)}  # {_FORMAT_COMMENTS[name]}",
         "epochs: null  # The run is endless. Set a number to read each row exactly that many times.",
         "on_error: skip  # Use raise to stop at the first bad row.",
     ]
+    if name == "views":
+        count = "1" if proposals[0].has_single_views else "[2, 24]"
+        lines += [
+            "# packing: {max_images: 48}  # The default.",
+            f"views: {{size: 518, count: {count}, aspect: [0.5, 1.2]}}",
+        ]
     if name == "g2vlm":
-        lines += ["# packing: {max_tokens: 36864}  # The default. Format views uses max_images instead."]
+        lines += ["# packing: {max_tokens: 36864}  # The default."]
         if kinds & {"scenes", "scene_qa"}:
             lines += ["views: {size: 518, count: [2, 24], aspect: [0.5, 1.2]}"]
         if kinds != {"scenes"}:

@@ -1,7 +1,9 @@
+import json
 import logging
 import sys
 
 import pytest
+import yaml
 
 from dali_mm.cli import main
 
@@ -16,3 +18,15 @@ def command(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return command
+
+
+@pytest.fixture
+def init(command, tmp_path, monkeypatch):
+    """Gives the exit status, the report, and the recipe as a dict."""
+    monkeypatch.chdir(tmp_path)
+
+    def init(path):
+        status, out, _ = command("init", path, "--json")
+        return status, json.loads(out), yaml.safe_load((tmp_path / "recipe.yaml").read_text())
+
+    return init

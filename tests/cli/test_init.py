@@ -1,9 +1,7 @@
-import json
 import shutil
 
 import numpy as np
 import pytest
-import yaml
 
 from dali_mm import Recipe
 from tests.support.batches import load, texts
@@ -12,27 +10,16 @@ from tests.support.layouts import FLIP_YZ, REAL_SOURCES, WRITERS, plain_folder, 
 from tests.support.truth import VIEWS, assert_true
 
 
-@pytest.fixture
-def init(command, tmp_path, monkeypatch):
-    """Gives the exit status, the report, and the recipe as a dict."""
-    monkeypatch.chdir(tmp_path)
-
-    def init(path):
-        status, out, _ = command("init", path, "--json")
-        return status, json.loads(out), yaml.safe_load((tmp_path / "recipe.yaml").read_text())
-
-    return init
-
-
 def batch_of(recipe):
-    return load(recipe | {"epochs": 1, "colour": None, "views": VIEWS})[0][0]
+    settings = {"format": "g2vlm", "tokenizer": "bytes", "epochs": 1, "colour": None, "views": VIEWS}
+    return load(recipe | settings)[0][0]
 
 
 @pytest.mark.parametrize("layout", ["tum", "colmap_text", "dust3r_co3d"])
 def test_init_check_run(tmp_path, init, command, layout):
     truth = WRITERS[layout](tmp_path / "data: #1 größe")
     status, report, recipe = init("data: #1 größe")
-    assert (status, report["sources"][0]["doubts"]) == (0, [])
+    assert (status, report["sources"][0]["doubts"], recipe["format"]) == (0, [], "views")
     assert f"1 scene of layout {layout.partition('_')[0]}" in report["sources"][0]["summary"]
     assert_true(batch_of(recipe), truth)
     assert command("check", "recipe.yaml")[0] == command("run", "recipe.yaml", "--steps", 1)[0] == 0
@@ -109,7 +96,9 @@ def test_each_kind_in_the_demo_gets_a_recipe_that_loads(demo, init, tmp_path):
         assert (status, recipe["sources"][0]["kind"]) == (0, kind)
         assert load(Recipe.load("recipe.yaml"), 1)[1]["skipped"] == {}
         (tmp_path / "recipe.yaml").unlink()
-    assert {source["kind"] for source in init(data)[2]["sources"]} == {"scenes", "scene_qa", "conversations"}
+    recipe = init(data)[2]
+    assert {source["kind"] for source in recipe["sources"]} == {"scenes", "scene_qa", "conversations"}
+    assert recipe["format"] == "g2vlm"
 
 
 def test_what_it_refuses(tmp_path, command, monkeypatch):
