@@ -146,11 +146,16 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
 
 def _frame_jobs(group: Sequence[Render]) -> list[Job]:
     refs = [render.image for render in group]
-    if refs[0].frame_cache:
-        files = zip(group, read_cached_frames(refs), strict=True)
-        return [Job(render, np.frombuffer(data, np.uint8), None) for render, data in files]
     # Depth comes first, so that a view without any is refused before the video is decoded.
     geometries = [_read_geometry(render.geometry) for render in group]
+    if refs[0].frame_cache:
+        files = zip(group, read_cached_frames(refs), geometries, strict=True)
+        return [
+            _resized(Job(render, decode_colour(render.image, False, data), *geometry))
+            if render.image.undistortion
+            else Job(render, np.frombuffer(data, np.uint8), *geometry)
+            for render, data, geometry in files
+        ]
     jobs = {}
     for index, pixels in read_frames(refs):
         job = Job(group[index], pixels, *geometries[index])
