@@ -74,7 +74,8 @@ class Conversion:
                 data = _RUINED_JPEG
                 raise
             becomes_tiff = self.storage.colour == "tiff" and not is_jpeg(data)
-            if size != ref.size or data.startswith(hdf5.SIGNATURE) or becomes_tiff or is_of_video:
+            is_raw = data.startswith(hdf5.SIGNATURE) or (is_of_video and not is_jpeg(data))
+            if size != ref.size or is_raw or becomes_tiff:
                 with open_image(ref.blob.name, io.BytesIO(decodable)) as image:
                     was_lossy = is_of_video or is_jpeg(data)
                     encoded = self._encoded(image, size, may_lose=bool(self.storage.max_side) and was_lossy)

@@ -127,6 +127,7 @@ def mix(tmp_path, monkeypatch):
     sources = [
         {"kind": "scenes", "path": "hall.zip", "layout": VIDEO},
         {"kind": "scenes", "path": "photos", "layout": SINGLE_VIEWS, "intrinsics": "unknown", "holdout": 1},
+        {"kind": "scenes", "path": "hall", "layout": VIDEO, "name": "cached", "frame_cache": "frames"},
         {"kind": "mine", "path": "photos/rgb_00000.png", "name": "mine", "holdout": 1},
     ]
     recipe = {"format": "views", "epochs": 1, "views": {"size": 126, "count": 2}, "sources": sources}
@@ -160,7 +161,7 @@ def test_preview_draws_each_source(mix, command, tmp_path):
     status, out, _ = command("preview", mix, "--each-source", "--json")
     for name, report in json.loads(out)["sources"].items():
         assert {sample["source"] for sample in report["samples"]} == {name}
-    assert (status, len(list(tmp_path.glob("preview-*.html")))) == (0, 3)
+    assert (status, len(list(tmp_path.glob("preview-*.html")))) == (0, 4)
     assert "source: 160x120, rgb.mp4" in (tmp_path / "preview-hall.html").read_text()
 
 

@@ -1,5 +1,8 @@
 """Scenes whose colour is a video file."""
 
+import shutil
+
+import cv2
 import numpy as np
 import pytest
 
@@ -34,6 +37,30 @@ def test_a_lens_and_a_mask_apply_as_they_do_to_images(tmp_path, renderer):
     )
     assert 0.2 < video.far_mask.float().mean() < 0.8
     assert_identical([video], [images])
+
+
+@pytest.mark.parametrize("lens", [[], [-0.2]])
+def test_a_frame_cache_gives_the_batch_of_opencvs_jpegs(tmp_path, renderer, monkeypatch, lens):
+    for number, shot in enumerate(shots()):
+        _, jpeg = cv2.imencode(".jpg", shot.colour[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 95])
+        put(tmp_path / f"hall/rgb/{number}.jpg", jpeg.tobytes())
+    layout, hall = VIDEO | {"distortion": lens}, video_scene(tmp_path / "hall")
+    expected, _ = read_scene(hall, {"layout": layout | {"colour": "rgb/*.jpg"}}, renderer)
+    keys = {"layout": layout, "frame_cache": tmp_path / "frames"}
+    assert_identical([read_scene(hall, keys, renderer)[0]], [expected])
+    shutil.rmtree(tmp_path / "frames")
+    assert_identical([read_scene(hall, keys, renderer)[0]], [expected])
+    monkeypatch.setattr("dali_mm.media.frame_cache.decode_frames", None)
+    assert_identical([read_scene(hall, keys, renderer)[0]], [expected])
+
+
+def test_a_video_with_few_key_frames_is_reported_unless_it_is_cached(tmp_path):
+    keys = numbered_scene(tmp_path, range(70))
+    write_video(tmp_path / "rgb.mp4", 70, keys=[0])
+    assert topics(sample_of(tmp_path, "scenes", **keys)) == ["slow videos"]
+    assert topics(sample_of(tmp_path, "scenes", **keys, frame_cache=tmp_path / "frames")) == []
+    with pytest.raises(RecipeError, match="frame_cache needs a `layout` whose `colour` is a video"):
+        sample_of(tmp_path, "scenes", frame_cache=tmp_path / "frames")
 
 
 def numbered_scene(folder, numbers, name="rgb"):
@@ -93,7 +120,8 @@ def test_a_folder_of_videos_is_held_out_and_resumed_by_video(tmp_path, renderer)
         open_source({"kind": "scenes", "path": tmp_path, "layout": keys["layout"] | {"colour": "*.mp4"}})
 
 
-def test_one_pass_goes_on_after_damage(tmp_path):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_one_pass_goes_on_after_damage(tmp_path, is_cached):
     av = pytest.importorskip("av")
     put_video(tmp_path / "rgb.mp4", [shot.colour for shot in shots()] * 3)
     with av.open(str(tmp_path / "rgb.mp4")) as file:
@@ -104,7 +132,9 @@ def test_one_pass_goes_on_after_damage(tmp_path):
     (tmp_path / "rgb.mp4").write_bytes(data)
     put(tmp_path / "path.txt", [np.eye(4).ravel()] * 12)
     layout = {"colour": "rgb.mp4", "poses": "path.txt"}
-    frames = sample_of(tmp_path, "scenes", layout=layout, intrinsics=[130, 126, 81, 58]).geometry.frames
+    keys = {"intrinsics": [130, 126, 81, 58], "frame_cache": tmp_path / "frames" if is_cached else None}
+    frames = sample_of(tmp_path, "scenes", layout=layout, **keys).geometry.frames
     decoded = list(decoded_frames(frames, range(12)))
     assert [index for index, frame in enumerate(decoded) if isinstance(frame, DataError)] == [4, 5]
-    assert decoded[7].colour.blob.data.endswith(shots()[3].colour.tobytes())
+    pixels = cv2.imdecode(np.frombuffer(decoded[7].colour.blob.data, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
+    assert np.argmin([cv2.norm(pixels, shot.colour) for shot in shots()]) == 3

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from dali_mm.core.depth import DepthCoding, DepthMask, DepthRef, MaskRule, Registration
-from dali_mm.core.media import Blob, ImageRef
+from dali_mm.core.media import Blob, FrameCache, ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.core.raster import RasterRef
 from dali_mm.core.sample import Sample, Turn
@@ -68,6 +68,7 @@ class FolderFrames:
     undistort: bool
     normal_axes: str | None
     sparse_depth: SparseDepth | None
+    frame_cache: FrameCache | None
     reopened: Callable[[], "FolderFrames"] | None
     """Returns the scene as its files are now. It is called if one of them differs from the cache."""
 
@@ -96,8 +97,13 @@ class FolderFrames:
         if isinstance(options, FolderOptions) and options.sparse_depth:
             listing, sparse_depth = with_sparse_depth(folder, layout, listing)
         file = partial(layout.blob, path)
-        if listing.video_frame:
-            colour_size = listing.video_frame(int(listing.numbers[0])).size
+        frame_cache = None
+        if video := listing.video:
+            colour_size = video.frame(int(listing.numbers[0])).size
+            if isinstance(options, FolderOptions) and options.frame_cache:
+                frame_cache = video.cache_in(options.frame_cache, listing.numbers.tolist())
+            else:
+                listing = replace(listing, notices=listing.notices + video.why_slow())
         else:
             colour_size = _most_common_header(
                 listing.colours, lambda name: probe(file(name), upright=upright).size
@@ -148,6 +154,7 @@ class FolderFrames:
             depth_size=depth_size,
             layout=layout,
             sparse_depth=sparse_depth,
+            frame_cache=frame_cache,
             undistort=undistort,
             normal_axes=options.normal_axes if isinstance(options, FolderOptions) else None,
             facts=options.facts(layout.facts),
@@ -233,8 +240,8 @@ class FolderFrames:
         return self.layout.blob(self.folder, os.fsdecode(path))
 
     def _colour(self, entry_index: int) -> ImageRef:
-        if self.listing.video_frame:
-            return self.listing.video_frame(int(self.listing.numbers[entry_index]))
+        if video := self.listing.video:
+            return replace(video.frame(int(self.listing.numbers[entry_index])), frame_cache=self.frame_cache)
         file = self._blob(self.listing.colours[entry_index])
         if self.camera and not self.listing.colour_cameras:
             return ImageRef(file, self.colour_size, self.upright)
@@ -258,7 +265,7 @@ class FolderFrames:
         """Returns the scene as a sample. ``left_out`` has a reason and a message for each unusable frame."""
         sparse_depth, kept = self.sparse_depth, self.kept
         has_depth = sparse_depth.has_points[kept] if sparse_depth else self.listing.depths[kept] != b""
-        without_depth, is_video = int(np.count_nonzero(~has_depth)), bool(self.listing.video_frame)
+        without_depth, is_video = int(np.count_nonzero(~has_depth)), bool(self.listing.video)
         distortion = 0.0 if self.undistort else self.listing.distortion
         scene = Scene(self, self.name, without_depth, distortion, self.facts, self.covisibility, is_video)
         notices = self.layout.notices + self.listing.notices

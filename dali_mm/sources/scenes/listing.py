@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.media import ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Floats, Size
@@ -20,6 +19,7 @@ from dali_mm.recipe.rasters import RasterKind
 from dali_mm.sources.scenes.files.file_reader import CachedFile
 from dali_mm.sources.scenes.files.folder import Folder
 from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose
+from dali_mm.sources.scenes.files.scene_video import SceneVideo
 from dali_mm.util.limits import Limit
 
 _Key = TypeVar("_Key")
@@ -89,8 +89,8 @@ class Listing:
     notices: tuple[Notice, ...] = ()
     colour_cameras: tuple[Camera, ...] = ()
     """The colour camera of each frame, or nothing."""
-    video_frame: Callable[[int], ImageRef] | None = None
-    """If the colour lies in a video, returns the frame with a given number."""
+    video: SceneVideo | None = None
+    """The video that holds the colour of all frames, if there is one."""
 
     def camera(self, index: int) -> Camera:
         """Returns the camera of the frame at ``index``."""

@@ -10,7 +10,7 @@ from dali_mm.core.depth import DepthCoding
 from dali_mm.core.scene import SceneFacts
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.conventions import NAMED_AXES, Convention, DepthKind, Direction, axes_matrix
-from dali_mm.recipe.options import as_several
+from dali_mm.recipe.options import PathOrUrl, as_several
 from dali_mm.recipe.sampling import SamplingOptions
 from dali_mm.recipe.sections import Count, sides
 from dali_mm.sources.rows.options import RowOptions
@@ -135,6 +135,9 @@ class FolderOptions(GeometryOptions):
     sparse_depth: bool = False
     """Takes depth from the 3D points of the scene's COLMAP model, in place of any depth maps. Each point that
     a frame has observed gives one valid pixel of a view. Scenes without such points are reported."""
+    frame_cache: PathOrUrl | None = None
+    """For scenes whose colour is a video, a folder or URL in which their frames are cached as JPEG files.
+    Without it, the chosen frames are decoded each time."""
     undistort: bool = True
     """Removes the lens distortion that a scene's files state, from colour and depth together. The intrinsics
     follow. If false, the distortion is ignored and reported."""

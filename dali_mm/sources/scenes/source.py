@@ -116,6 +116,11 @@ class SceneOptions(FolderOptions, KeyOptions):
             raise ValueError("intrinsics: they are unknown, but another key describes the camera or needs it")
         return self
 
+    @model_validator(mode="after")
+    def _has_a_video_to_cache(self) -> Self:
+        is_video = isinstance(self.layout, Description) and self.layout.is_video
+        return self._only_with(is_video, "a `layout` whose `colour` is a video", "frame_cache")
+
     @property
     def has_single_views(self) -> bool:
         """Whether the layout is described without poses, so that each image is a row."""
@@ -146,6 +151,10 @@ class Scenes(Source):
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
         source_paths = [paths.existing("path", location) for location in paths.expanded("path", options.path)]
         root, layouts = Path(os.path.commonpath(source_paths)), options.layouts
+        if isinstance(options.frame_cache, Path):
+            options = options.model_copy(
+                update={"frame_cache": paths.folder / options.frame_cache.expanduser()}
+            )
         self._files: Table | None = None
         self._table: Rows | None = None
         folders: dict[Path, str] = {}

@@ -6,10 +6,11 @@ To decode each by itself would start again at its key frame, which may lie hundr
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from dali_mm.core.media import Blob
+from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.scene import Frame, Frames
 from dali_mm.errors import DataError
 from dali_mm.media.colour import as_ppm
+from dali_mm.media.frame_cache import read_cached_frames
 from dali_mm.media.video import read_frames
 
 
@@ -22,7 +23,7 @@ def frame_or_error(frames: Frames | Sequence[Frame], index: int) -> Frame | Data
 
 
 def decoded_frames(frames: Frames | Sequence[Frame], indexes: Iterable[int]) -> Iterator[Frame | DataError]:
-    """Yields the frame or the error at each index. The colour of a video's frame becomes a PPM file."""
+    """Yields the frame or the error at each index. The colour of a video's frame becomes a file."""
     listed = [frame_or_error(frames, index) for index in indexes]
     decoded = _decoded([frame for frame in listed if isinstance(frame, Frame) and frame.colour.timestamp])
     for frame in listed:
@@ -35,12 +36,13 @@ def _decoded(frames: Sequence[Frame]) -> Iterator[Frame | DataError]:
     while done < len(frames):
         first = done
         try:
-            for index, pixels in read_frames([frame.colour for frame in frames[first:]]):
-                early[first + index] = pixels
+            for index, data in _files([frame.colour for frame in frames[first:]]):
+                early[first + index] = data
                 while done in early:
                     colour = frames[done].colour
-                    blob = Blob(colour.blob.name, as_ppm(colour.size, early.pop(done).tobytes()))
-                    yield replace(frames[done], colour=replace(colour, blob=blob, timestamp=None))
+                    blob = Blob(colour.blob.name, early.pop(done))
+                    colour = replace(colour, blob=blob, timestamp=None, frame_cache=None)
+                    yield replace(frames[done], colour=colour)
                     done += 1
         except DataError as error:
             key = _key_of(frames[done])
@@ -48,6 +50,13 @@ def _decoded(frames: Sequence[Frame]) -> Iterator[Frame | DataError]:
                 yield DataError(str(error), error.reason)
                 done += 1
             early.clear()
+
+
+def _files(refs: Sequence[ImageRef]) -> Iterator[tuple[int, bytes]]:
+    """Yields the index of each frame with its cached JPEG, as training would read it, or else with a PPM."""
+    if refs[0].frame_cache:
+        return enumerate(read_cached_frames([ref])[0] for ref in refs)
+    return ((index, as_ppm(refs[index].size, pixels.tobytes())) for index, pixels in read_frames(refs))
 
 
 def _key_of(frame: Frame) -> int | None:

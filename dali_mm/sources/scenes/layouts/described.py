@@ -132,7 +132,6 @@ class _DescribedFolder:
             for kind, paths in self._files.items():
                 video.check_numbering(paths, folder.path / str(patterns[kind]))
             self._files["colour"] = dict.fromkeys(map(str, video.numbers), video.path)
-            self._notices += video.notices
         # A colour pattern `*.png` must not also match the files `*.depth.png`.
         colours = self._files["colour"]
         for paths in (*self._files.values(), *self._rasters.values()):
@@ -183,9 +182,7 @@ class _DescribedFolder:
             )
 
         listing = build_listing(self._wanted_frames(), entry)
-        return replace(
-            listing, notices=tuple(self._notices), video_frame=self._video.frame if self._video else None
-        )
+        return replace(listing, notices=tuple(self._notices), video=self._video)
 
     def _wanted_frames(self) -> list[tuple[int, str]]:
         """Returns the number and the key of each frame that is to have all of its files.
