@@ -28,6 +28,7 @@ from dali_mm.sources.rows.tar_file import TarFile
 from dali_mm.sources.selection.paths import Paths, Several
 from dali_mm.storage.files import read_blob
 from dali_mm.storage.locations import Location, stamp_of
+from dali_mm.storage.zip_paths import split_at_zip
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
 from dali_mm.util.threads import Workers
@@ -224,6 +225,8 @@ def _looks_like_a_path(entry: object, paths: Paths) -> bool:
 
 def _open_file(path: Location, groups: RowGroups, all_members: bool) -> RowFile:
     name = str(path).lower()
+    if split_at_zip(f"{path}/")[1] is not None:
+        raise DataError(f"{path}: only scenes are read from a zip; unpack the rows", Reason.UNSUPPORTED)
     if name.endswith((".tar", ".tar.gz", ".tgz")):
         return TarFile(path, all_members)
     if name.endswith(CONVERTED_SUFFIXES) or (isinstance(path, Path) and path.is_dir()):
