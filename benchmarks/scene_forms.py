@@ -33,7 +33,7 @@ INPUTS = {"small": (1, 30), "long": (1, 1500), "many": (600, 30)}
 KEY_FRAME_GAPS = (10, 250)
 LAYOUT = {"colour": "rgb/*.jpg", "depth": "depth/*.png", "poses": "poses.txt", "intrinsics": "K.txt"}
 CLIPS_IN_A_CHUNK = 20
-WARM_UP_STEPS = 5
+WARM_UP_STEPS = 3
 
 
 def shot_of(frame):
@@ -162,10 +162,26 @@ def measure(source, views, steps, render):
         return first, 1000 * (time.process_time() - start) / count
 
 
+def compare(group, arguments):
+    """Prints each source's best of a few rounds, since whatever runs first pays for fresh memory."""
+    views = 1 if "one view" in next(iter(group)) else 8
+    for source in group.values():
+        if "frame_cache" in source:
+            fill_cache(source)
+    rounds = [
+        [measure(source, views, arguments.steps, arguments.render) for source in group.values()]
+        for _ in range(arguments.rounds)
+    ]
+    best = np.min(rounds, axis=0)
+    for form, (first, each) in zip(group, best, strict=True):
+        print(f"  {form:35} {first:5.1f} s to start {each:6.2f} ms a view {each / best[0, 1]:5.2f}x")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--render", choices=("host", "dali"), default="host")
     arguments = parser.parse_args()
     os.environ["DALI_MM_PROCESSES"] = "0"  # The time of a helper process would not be counted.
@@ -175,14 +191,7 @@ def main():
             os.environ["DALI_MM_CACHE"] = f"{root}/cache"
             print(f"{name}: {INPUTS[name][0]} scenes of {INPUTS[name][1]} frames")
             for group in comparisons(Path(root), *INPUTS[name]):
-                views, plain = 1 if "one view" in next(iter(group)) else 8, None
-                measure(next(iter(group.values())), views, 1, arguments.render)  # It compiles the kernels.
-                for form, source in group.items():
-                    if "frame_cache" in source:
-                        fill_cache(source)
-                    first, each = measure(source, views, arguments.steps, arguments.render)
-                    plain = plain or each
-                    print(f"  {form:35} {first:5.1f} s to start {each:6.2f} ms a view {each / plain:5.2f}x")
+                compare(group, arguments)
 
 
 if __name__ == "__main__":

@@ -79,11 +79,12 @@ def described_scenes(path: Path) -> Proposal | None:
 def why_no_scenes(path: Path) -> str:
     """Returns how far the search for scenes went below a folder in which it found none."""
     folders = list(islice(_folders_with_pictures(Walk(path, enters_zips=True)), _TRIED_FOLDERS + 1))
-    text = "Known layouts were looked for at every depth and in zips"
+    text = "Known layouts were looked for at every depth and in zips, but not in a zip inside a zip"
     if len(folders) > _TRIED_FOLDERS:
-        text += f", and other scenes in the first {_TRIED_FOLDERS} folders with pictures, up to {folders[-2]}"
+        text += f". Others were looked for in the first {_TRIED_FOLDERS} folders with pictures"
+        text += f", up to {folders[-2]}"
     else:
-        text += ", and so were other scenes"
+        text += ". So were others"
     cause = next(filter(None, map(why_depth_is_unread, folders[:_COMPARED_SCENES])), None)
     return f"{text}. {cause}" if cause else text
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from dali_mm import Recipe, register_source
+from dali_mm.inspection.proposal import open_source
 from dali_mm.sources.kinds import KINDS
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import llava, write_rows
@@ -37,7 +38,7 @@ def test_init_finds_a_scene_at_any_depth_and_does_not_go_round_a_link(tmp_path, 
     status, report, recipe = init("data")
     assert (status, recipe["format"], "tokenizer" in recipe) == (0, "views", False)
     assert report["sources"][0]["summary"].startswith("1 scene")
-    assert load(Recipe.load("recipe.yaml"), 1)[0][0].seq_name[0].endswith("/j/k/l/hall")
+    assert open_source(recipe["sources"][0]).scene_names() == ["a/b/c/d/e/f/g/h/i/j/k/l/hall"]
 
 
 def test_init_says_how_far_it_looked(tmp_path, command, monkeypatch):

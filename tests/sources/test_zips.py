@@ -1,17 +1,19 @@
 """A scene in a zip gives the batches of its folder. Python's zipfile writes the zips."""
 
+import json
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
 
 from dali_mm import DataError, RecipeError
 from dali_mm.inspection.proposal import open_source
 from tests.support.batches import assert_identical, assert_resumes, load, once
-from tests.support.files import write_scene
-from tests.support.layouts import WRITERS, plain_folder, shots, zipped
+from tests.support.files import llava, write_scene
+from tests.support.layouts import WRITERS, plain_folder, put, shots, zipped
 from tests.support.raw_datasets import RAW_WRITERS
-from tests.support.samples import topics
+from tests.support.samples import sample_of, topics
 from tests.support.truth import assert_true, read_scene
 
 
@@ -37,7 +39,7 @@ def test_each_layout_is_read_from_a_zip_as_from_its_folder(tmp_path, layout):
     assert described(packed) == described(plain)
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_the_pixels_are_those_of_the_folder(tmp_path, renderer, method):
     source = {"layout": plain_folder(tmp_path / "hall")}
     batch, stats = read_scene(zipped(tmp_path / "hall", tmp_path / "hall.zip", method), source, renderer)
@@ -54,7 +56,7 @@ def test_only_the_images_are_zipped_and_a_file_lies_beside_the_zip(tmp_path):
     assert_true(batch, shots())
     plain_folder(tmp_path / "other")
     (tmp_path / "other/K.txt").rename(tmp_path / "K.txt")
-    archive = zipped(tmp_path / "other", tmp_path / "other.zip")
+    archive = zipped(tmp_path / "other", tmp_path / "other.zip", zipfile.ZIP_LZMA)
     assert_true(read_scene(archive, {"layout": layout | {"intrinsics": "../K.txt"}})[0], shots())
 
 
@@ -128,6 +130,22 @@ def test_zips_that_cannot_be_read_are_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setenv("DALI_MM_MAX_FILE_BYTES", "1000")
     with pytest.raises(DataError, match=r"path\.txt: .* bytes, unpacked; the limit is 1,000"):
         open_source({"kind": "scenes", "path": tmp_path / "hall.zip", **keys}).sample(0)
+
+
+def test_rows_in_a_zip_are_refused(tmp_path):
+    put(tmp_path / "rows/rows.jsonl", json.dumps(llava("?", "!")))
+    archive = zipped(tmp_path / "rows", tmp_path / "rows.zip")
+    for path in (archive, archive / "rows.jsonl"):
+        with pytest.raises(DataError, match="only scenes are read from a zip"):
+            open_source({"kind": "conversations", "path": path})
+
+
+def test_a_datasets_own_covisibility_is_read_from_a_zip(tmp_path):
+    WRITERS["wai"](tmp_path / "hall")
+    matrix = np.random.default_rng(0).random((4, 4), np.float32)
+    put(tmp_path / "hall/covisibility/v0/pairwise_covisibility--4x4.npy", matrix)
+    scene = sample_of(zipped(tmp_path / "hall", tmp_path / "hall.zip"), "scenes").geometry
+    np.testing.assert_array_equal(scene.covisibility().matrix, matrix)
 
 
 def test_a_zip_that_was_replaced_is_indexed_again(tmp_path, monkeypatch):

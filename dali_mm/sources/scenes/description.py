@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from dali_mm.recipe.options import Options, as_several
 from dali_mm.recipe.rasters import RasterName
-from dali_mm.sources.scenes.files.folder import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from dali_mm.sources.scenes.files.folder import VIDEO_SUFFIXES
 from dali_mm.sources.scenes.files.frame_table import RowForm
 from dali_mm.sources.scenes.files.matrices import MATRIX_FORMS, TUM_FORM
 
@@ -94,12 +94,17 @@ class Description(Options):
     def _is_pattern(cls, pattern: str | None, info: Any) -> str | None:
         if pattern is None:
             return None
-        if info.field_name == "colour" and "*" in pattern and pattern.lower().endswith(VIDEO_SUFFIXES):
+        is_video = pattern.lower().endswith(VIDEO_SUFFIXES)
+        if info.field_name == "colour" and "*" in pattern and is_video:
             raise ValueError(
                 f"a * stands for a frame; to make each video a scene, write {SCENE} in its place"
             )
-        is_image = info.field_name == "colour" and pattern.lower().endswith(IMAGE_SUFFIXES)
-        return _as_pattern(pattern, is_image or info.field_name == "depth")
+        if info.field_name == "colour" and "*" not in pattern and not is_video:
+            suffixes = " ".join(VIDEO_SUFFIXES)
+            raise ValueError(
+                f"must have one * in the file's name, or be a video ({suffixes}), not {pattern!r}"
+            )
+        return _as_pattern(pattern, info.field_name == "depth")
 
     @field_validator("rasters")
     @classmethod

@@ -15,8 +15,8 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".a
 """The file suffixes of colour images."""
 DEPTH_SUFFIXES = (".png", ".tif", ".tiff", ".npy", ".pfm", ".exr", ".h5", ".hdf5")
 """The file suffixes of depth maps."""
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".ts", ".mpg", ".mpeg")
-"""The usual file suffixes of videos."""
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".ts", ".mpg", ".h264", ".hevc")
+"""The file suffixes of a scene's video."""
 
 _MAX_PATH_DEPTH = 100
 _FIRST_NAMES = 8

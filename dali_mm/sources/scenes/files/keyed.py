@@ -73,7 +73,7 @@ def open_keyed(path: Path) -> Iterator[KeyedFile]:
     with open_blob(Blob(str(path))) as file:
         if file.read(2) != b"PK":
             text = read_text(path)
-            lines = {key: words.split() for key, words in _KEYED_LINE.findall(text)}
+            lines = {key: words.split() for key, words in _KEYED_LINE.findall(text.replace("\r", "\n"))}
             is_json = text.lstrip().startswith(("{", "[")) or not lines
             yield KeyedFile(path, parse_json(text, path, Reason.BAD_FILE) if is_json else lines)
             return
