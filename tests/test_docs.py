@@ -76,6 +76,7 @@ def test_python_samples_run(page, checkout, checkpoints, monkeypatch):
         ) as loader:
             assert len(next(loader).packed_image_grid_thw) == 1
         del KINDS["captions"]
+    KINDS.pop("re10k", None)
     FORMATS.pop("pairs", None)
     names.clear()
 

@@ -41,10 +41,17 @@ def survey(path: Path, captions_are_answers: bool = False) -> list[Proposal]:
     if not (path.exists() or is_folder(path)):
         raise RecipeError(f"{path}: no such file or folder")
     path = Path(os.path.abspath(path))
-    scenes = known_scenes(path)
     if not is_folder(path):
+        scenes = known_scenes(path)
         return [_for_views(scenes) if scenes else rows_at(path, captions_are_answers)]
     row_sources = list(rows_in(path, captions_are_answers=captions_are_answers)) if path.is_dir() else []
+    try:
+        scenes = known_scenes(path)
+    except DataError as error:  # Such as for a zip of pictures whose download is incomplete.
+        if not row_sources:
+            raise
+        scenes = None
+        row_sources[0].doubts.append(f"the search for scenes stopped: {error}")
     if any(proposal.source["kind"] == "scenes" for proposal in row_sources):
         scenes = None  # Rows that name scenes carry more information than the scene folders alone.
     elif (scenes and not scenes.is_ready) or (not scenes and not row_sources):

@@ -50,6 +50,13 @@ def test_init_says_how_far_it_looked(tmp_path, command, monkeypatch):
     assert f"in the first 2 folders with pictures, up to {tmp_path}/data/a." in err
 
 
+def test_a_damaged_zip_does_not_keep_init_from_the_rows_beside_it(tmp_path, init):
+    put(tmp_path / "data/images.zip", "version https://git-lfs.github.com/spec/v1")
+    write_rows(tmp_path / "data/rows.jsonl", [llava("?", "!")])
+    status, report, _ = init("data")
+    assert (status, "images.zip: not a readable zip" in report["sources"][0]["doubts"][0]) == (0, True)
+
+
 def nyu(folder):
     for name in ("kitchen_0001", "office_0002"):
         single_views(folder / name)
