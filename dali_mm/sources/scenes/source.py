@@ -4,14 +4,15 @@ Its path is one scene, a folder of scenes, or a table of G2VLM's rows that name 
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, WrapValidator, model_validator
+from typing_extensions import Self
 
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Sample, Source
@@ -28,7 +29,6 @@ from dali_mm.sources.scenes.frames import FolderFrames
 from dali_mm.sources.scenes.layout import Layout
 from dali_mm.sources.scenes.layouts import (
     LAYOUTS,
-    MAX_FOLDER_DEPTH,
     find_stray_folders,
     layout_of_file,
     recognise,
@@ -40,11 +40,16 @@ from dali_mm.sources.scenes.splits import mix_of_splits, scenes_of_split
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.sources.selection.scene_choice import read_scene_names
 from dali_mm.storage.locations import locate
+from dali_mm.storage.tree import is_file, is_folder, is_zip
+from dali_mm.storage.zip_paths import as_unpacked
 from dali_mm.util.limits import Limit
 from dali_mm.util.seeds import digest
 
 OPEN_SCENES = 512
 """The number of opened scenes that a source keeps in memory."""
+
+UNKNOWN_INTRINSICS = "unknown"
+"""What a recipe or a row gives as the intrinsics of single views whose cameras nobody knows."""
 
 _STRAY_TOPIC, _STRAY_MESSAGE = (
     "folders of no layout",
@@ -68,6 +73,16 @@ def _as_layout(layout: Any) -> Any:
 
 
 _Intrinsics = Annotated[tuple[float, float, float, float], AfterValidator(_has_focal_lengths)]
+_INTRINSICS: TypeAdapter[Any] = TypeAdapter(_Intrinsics)
+
+
+def _as_intrinsics(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validates numbers by themselves, so that an error is not that of every type in a union."""
+    return (
+        value
+        if isinstance(value, str) and value == UNKNOWN_INTRINSICS
+        else _INTRINSICS.validate_python(value)
+    )
 
 
 class SceneOptions(FolderOptions, KeyOptions):
@@ -82,12 +97,34 @@ class SceneOptions(FolderOptions, KeyOptions):
     invalid_frames: Path | None = None
     """A JSON file that maps scene names to lists of frame numbers to leave out. By default, a
     `scannet_recon_invalid_list.json` beside the scenes or the recipe is used if there is one."""
-    intrinsics: _Intrinsics | None = None
+    intrinsics: Annotated[_Intrinsics | Literal["unknown"], WrapValidator(_as_intrinsics)] | None = None
     """The intrinsics `[fx, fy, cx, cy]` of the depth maps, in pixels. In a scene without depth they describe
-    the colour images. They override the intrinsics in the scene's files."""
+    the colour images. They override the intrinsics in the scene's files. For a described `layout` without
+    poses, `unknown` gives each image a typical camera, and the batch says so."""
     colour_intrinsics: _Intrinsics | None = None
     """The intrinsics `[fx, fy, cx, cy]` of the colour images, in pixels, for scenes whose colour camera
     differs from the depth camera. They override those in the scene's files."""
+
+    @model_validator(mode="after")
+    def _has_a_camera_where_one_is_needed(self) -> Self:
+        if self.intrinsics != UNKNOWN_INTRINSICS:
+            return self
+        if not (isinstance(layout := self.layout, Description) and self.has_single_views):
+            raise ValueError("intrinsics: they may be unknown only for a described `layout` without `poses`")
+        stated = (layout.intrinsics, layout.colour_intrinsics, layout.distortion, self.colour_intrinsics)
+        if any((*stated, self.intrinsics_size, self.pixel_centre, self.depth_kind == "ray")):
+            raise ValueError("intrinsics: they are unknown, but another key describes the camera or needs it")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_video_to_cache(self) -> Self:
+        is_video = isinstance(self.layout, Description) and self.layout.is_video
+        return self._only_with(is_video, "a `layout` whose `colour` is a video", "frame_cache")
+
+    @property
+    def has_single_views(self) -> bool:
+        """Whether the layout is described without poses, so that each image is a row."""
+        return isinstance(self.layout, Description) and self.layout.poses is None
 
     @property
     def layouts(self) -> Mapping[str, Layout]:
@@ -114,13 +151,19 @@ class Scenes(Source):
     def __init__(self, options: SceneOptions, paths: Paths) -> None:
         source_paths = [paths.existing("path", location) for location in paths.expanded("path", options.path)]
         root, layouts = Path(os.path.commonpath(source_paths)), options.layouts
+        if isinstance(options.frame_cache, Path):
+            options = options.model_copy(
+                update={"frame_cache": paths.folder / options.frame_cache.expanduser()}
+            )
         self._files: Table | None = None
         self._table: Rows | None = None
         folders: dict[Path, str] = {}
-        if root.is_file() and (layout := layout_of_file(root.name)):
+        has_folders = is_folder(source_paths[0])
+        if is_file(root) and (layout := layout_of_file(root.name)):
             root, layouts, folders = root.parent, {root.name: layout}, {root.parent: root.name}
-        elif source_paths[0].is_dir():
-            folders = dict(scene for path in source_paths for scene in recognised_scenes(path, layouts))
+        elif has_folders:
+            for path in source_paths:
+                folders |= recognised_scenes(path, layouts)
         else:
             self._files = Table(root, row_groups=paths.row_groups)
             self._table = transformed(self._files, options, paths)
@@ -139,22 +182,18 @@ class Scenes(Source):
         if not (folders or self._table):
             expected = "a known layout" if options.layout == "auto" else f"layout {' or '.join(layouts)}"
             raise RecipeError(
-                f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or up to "
-                f"{MAX_FOLDER_DEPTH} folders below it. Run `dali-mm init` to describe another layout"
+                f"{paths.where}.path: no scene of {expected} was found in {source_paths[0]} or in any "
+                "folder or zip below it, though a zip inside a zip is not opened. "
+                "Run `dali-mm init` to describe another layout"
             )
-        notices += [
-            Notice(_STRAY_TOPIC, f"{_STRAY_MESSAGE}{one}")
-            for one in _stray_folders(source_paths, list(folders))
-        ]
-        folders_by_name = {
-            folder.name if folder == root else str(folder.relative_to(root)): folder for folder in folders
-        }
-        if options.split is not None and source_paths[0].is_dir():
+        notices += map(_stray_notice, _stray_folders(source_paths, list(folders)))
+        folders_by_name = _by_name(folders, root, paths.where)
+        if options.split is not None and has_folders:
             kept, layouts = scenes_of_split(
                 options.split, folders_by_name, root, layouts, options, paths, notices
             )
             folders_by_name = {name: folder for name, folder in folders_by_name.items() if name in kept}
-        elif folders and options.scenes is None and source_paths[0].is_dir():
+        elif folders and options.scenes is None and has_folders:
             notices += mix_of_splits(folders_by_name, root, layouts, options, paths)
         self.notices = notices
         places = {
@@ -227,7 +266,7 @@ class Scenes(Source):
         """
         folder, frames = place.folder, self._open(place)
         listing = frames.listing
-        invalid = self._invalid.get(name, self._invalid.get(folder.name, ()))
+        invalid = self._invalid.get(name, self._invalid.get(as_unpacked(folder.name), ()))
         is_kept = ~np.isin(listing.numbers, invalid)
         left_out = dict(listing.left_out)
         if count is not None:
@@ -249,12 +288,29 @@ def stray_folders(source: Source) -> list[str]:
     return [one.message.removeprefix(_STRAY_MESSAGE) for one in source.notices if one.topic == _STRAY_TOPIC]
 
 
+def _by_name(folders: Iterable[Path], root: Path, where: str) -> dict[str, Path]:
+    """Returns the scene folders by their names, which are their paths below ``root`` once unpacked."""
+    by_name: dict[str, Path] = {}
+    for folder in folders:
+        name = as_unpacked(folder.name if folder == root else str(folder.relative_to(root)))
+        if by_name.setdefault(name, folder) != folder:
+            raise RecipeError(f"{where}.path: {by_name[name]} and {folder} are both the scene {name!r}")
+    return by_name
+
+
+def _stray_notice(path: Path) -> Notice:
+    if not is_zip(path):
+        return Notice(_STRAY_TOPIC, f"{_STRAY_MESSAGE}{path}")
+    message = f"No scene is read from {path}. Beside unpacked scenes, a zip is read only if `path` names it."
+    return Notice("zips that are left out", message)
+
+
 def _stray_folders(source_paths: Sequence[Path], scenes: Sequence[Path]) -> list[Path]:
     """Returns the folders under the recipe's paths that gave no scene."""
     scene_folders = set(scenes)
     holding_scenes = scene_folders | {parent for scene in scenes for parent in scene.parents}
     left_out = []
-    for path in filter(Path.is_dir, source_paths):
+    for path in filter(is_folder, source_paths):
         if path not in holding_scenes:
             left_out.append(path)
         elif path not in scene_folders:
@@ -276,14 +332,19 @@ def _open_scene(options: SceneOptions, layouts: Mapping[str, Layout], place: _Pl
     name = place.layout if place.layout in layouts else recognise(place.folder, layouts)
     if name is None:
         raise DataError(f"{place.folder}: not a scene of layout {' or '.join(layouts)}")
-    layout, folder = layouts[name], Folder(place.folder)
-    if layout.parts and (parts := layout.parts(folder, options)):
+    layout = layouts[name]
+    folder = Folder(place.folder, is_crowded=bool(layout.of_part))
+    if layout.of_part:
+        layout = layout.of_part(place.part)
+    elif layout.parts and (parts := layout.parts(folder, options)):
         if place.part not in parts:
             raise DataError(f"{place.folder}: holds the scenes {', '.join(parts):.100}, not {place.part!r}")
         layout = parts[place.part]
     layout = layout.for_scene(layout, folder, options)
     intrinsics, colour_intrinsics = options.intrinsics, options.colour_intrinsics
-    if intrinsics:
+    if isinstance(intrinsics, str):
+        layout = replace(layout, facts=layout.facts._replace(has_intrinsics=False))
+    elif intrinsics:
         layout = replace(layout, camera=lambda folder, size: Camera(*intrinsics, size))
     if colour_intrinsics:
         layout = replace(layout, colour_camera=lambda folder, size: Camera(*colour_intrinsics, size))

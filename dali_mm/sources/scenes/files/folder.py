@@ -5,15 +5,18 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 
 from dali_mm.errors import DataError, Reason
+from dali_mm.storage.tree import entry_names, exists
+from dali_mm.storage.zip_paths import as_unpacked
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 """The file suffixes of colour images."""
 DEPTH_SUFFIXES = (".png", ".tif", ".tiff", ".npy", ".pfm", ".exr", ".h5", ".hdf5")
 """The file suffixes of depth maps."""
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".ts", ".mpg", ".h264", ".hevc")
+"""The file suffixes of a scene's video."""
 
 _MAX_PATH_DEPTH = 100
 _FIRST_NAMES = 8
@@ -32,18 +35,24 @@ class Folder:
     otherwise. Each folder is listed only once, and hidden files are left out of the listings.
     """
 
-    def __init__(self, path: Path, max_names: int | None = None) -> None:
+    def __init__(self, path: Path, max_names: int | None = None, *, is_crowded: bool = False) -> None:
         """With ``max_names``, only that many names are read from each folder.
 
-        ``is_truncated`` then tells whether the listing of the top folder reached that limit.
+        ``is_truncated`` then tells whether the listing of the top folder reached that limit. If the folder
+        ``is_crowded`` with the files of other scenes, a path is tried as it is spelt before any listing.
         """
-        self.path, self._max_names = path, max_names
+        self.path, self._max_names, self._is_crowded = path, max_names, is_crowded
         self._names: dict[str, dict[str, str]] = {}
         self._folded: dict[str, dict[str, str]] = {}
         self.uncached_files: list[str] = []
         """The files that were read for the listing, and whose contents are not checked as frames are
         drawn."""
         self.is_truncated = False
+
+    @property
+    def name(self) -> str:
+        """The folder's own name, without the suffix if it is a zip."""
+        return as_unpacked(self.path.absolute().name)
 
     def names(self, subfolder: str = "") -> dict[str, str]:
         """Returns the paths of a subfolder's entries by name. A missing subfolder has no entries."""
@@ -92,7 +101,7 @@ class Folder:
         """
         for path in (path for path in paths if path.count("/") + path.count("\\") < _MAX_PATH_DEPTH):
             subfolder, name = os.path.split(os.path.normpath(path.replace("\\", "/")))
-            if name in ("", ".", ".."):
+            if name in ("", ".", "..") or (self._is_crowded and exists(self.path / subfolder / name)):
                 return os.path.join(subfolder, name)
             if on_disk := self.names(subfolder).get(name):
                 return on_disk
@@ -103,7 +112,7 @@ class Folder:
             if on_disk := self._folded[subfolder].get(_folded(name)):
                 return on_disk
             # Many datasets lie below a folder that is hidden or cannot be listed, so ask the disk too.
-            if "\0" not in path and os.path.lexists(self.path / subfolder / name):
+            if "\0" not in path and exists(self.path / subfolder / name):
                 return os.path.join(subfolder, name)
         return None
 
@@ -127,8 +136,7 @@ class Folder:
 
     def _list(self, subfolder: str, max_names: int | None) -> list[str]:
         try:
-            with os.scandir(self.path / subfolder) as entries:
-                names = [entry.name for entry in islice(entries, max_names)]
+            names = entry_names(self.path / subfolder, max_names)
         except (OSError, ValueError) as error:
             if (subfolder and not isinstance(error, PermissionError)) or os.path.isabs(subfolder):
                 return []
