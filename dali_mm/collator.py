@@ -17,13 +17,13 @@ from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.ranks import resolve_ranks
 from dali_mm.sources.conversations.given import GivenConversations
 from dali_mm.sources.conversations.source import ConversationOptions
-from dali_mm.sources.open import resolve
+from dali_mm.sources.open import resolve, scene_indexes
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.text.tokenizer import load_tokenizer
 
 _SOURCE = "rows"
 _SOURCE_KEYS = ConversationOptions.model_fields.keys() - {*SourceOptions.model_fields, "split"}
-_RECIPE_KEYS = {"format", "images", "videos", "outputs", "accept_truncated"}
+_RECIPE_KEYS = {"format", "views", "images", "videos", "outputs", "accept_truncated"}
 
 
 class Collator:
@@ -42,7 +42,7 @@ class Collator:
         num_threads: The number of threads that decode, which a ``DataLoader``'s workers share. The default is
             this rank's share of the CPU cores.
         **keys: The keys of a source of conversations, such as ``media_root``, ``columns`` and ``crop``, and a
-            recipe's ``format``, ``images``, ``videos``, ``outputs`` and ``accept_truncated``.
+            recipe's ``format``, ``views``, ``images``, ``videos``, ``outputs`` and ``accept_truncated``.
     """
 
     def __init__(
@@ -84,7 +84,9 @@ class Collator:
             format_.train_on_several_ranks()
         options = recipe.source_options[_SOURCE]
         assert isinstance(options, ConversationOptions)
-        parser = GivenConversations(options, Paths(recipe.folder, "Collator"))
+        parser = GivenConversations(
+            options, Paths(recipe.folder, "Collator"), scene_indexes(recipe).get(_SOURCE)
+        )
         return GivenRows(format_, parser.parse, self._placement, "row", _SOURCE)
 
 

@@ -24,7 +24,7 @@ from dali_mm.sources.conversations.messages import speaker_of
 from dali_mm.sources.conversations.source import ConversationOptions
 from dali_mm.sources.conversations.styles import MESSAGE_KEYS
 from dali_mm.sources.markup.source import MarkupOptions, MarkupParser
-from dali_mm.sources.open import resolve
+from dali_mm.sources.open import resolve, scene_indexes
 from dali_mm.sources.rows.table import names_files
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.storage.locations import kind_of
@@ -93,7 +93,7 @@ class InferenceProcessor:
             recipe = for_generation(recipe)
             self.tokenizer = load_tokenizer(recipe.tokenizer, recipe.folder)
             format_ = open_format(recipe, self.tokenizer)
-            read = GivenConversations(options, paths).parse
+            read = GivenConversations(options, paths, scene_indexes(recipe).get(recipe.source_names[0])).parse
         else:
             raise RecipeError(
                 "format: InferenceProcessor needs format 'padded' and a source of kind 'markup', or format "

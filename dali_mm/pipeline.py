@@ -25,7 +25,7 @@ from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.resuming import resume, save
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.stats import Stats
-from dali_mm.sources.open import resolve
+from dali_mm.sources.open import lent_scenes, resolve
 from dali_mm.util.seeds import digest
 
 
@@ -75,7 +75,8 @@ class RecipePipeline(SelfFedPipeline):
         allow_failed_construction(self)
         recipe, placement = schedule.recipe, schedule.placement
         device = "gpu" if placement.device.type == "cuda" else "cpu"
-        has_views = not {"scenes", "scene_qa"}.isdisjoint(recipe.contents.values())
+        has_scenes = not {"scenes", "scene_qa"}.isdisjoint(recipe.contents.values())
+        has_views = "views" in schedule.format.uses and (has_scenes or lent_scenes(recipe)[0] is not None)
         patches = schedule.format.plain_pipeline_patches()
         self._stats = Stats(schedule)
         self._schedule, self._position = schedule, start

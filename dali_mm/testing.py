@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dali_mm.core.batch import Batch
 from dali_mm.core.segments import IGNORED
 from dali_mm.loader import Loader
 from dali_mm.util.overriding import evaluating
@@ -49,14 +50,14 @@ def assert_no_leakage(
     is_conclusive = False
     with evaluating(model), _restoring_position(loader), torch.no_grad():
         for batch_number, raw_batch in enumerate(islice(loader, batches)):
-            batch = {
-                key: value.to(device) if torch.is_tensor(value) else value for key, value in raw_batch.items()
-            }
+            batch = dict(Batch(dict(raw_batch)).to(device))
             is_packed = "attention_mask" not in batch
             if is_packed and "position_ids" not in batch:
                 raise AssertionError("without position_ids, a batch does not tell where its samples start")
             has_grids = "mm_token_type_ids" in batch and not _needs_its_origin(raw_batch)
             samples = list(_grid_samples(batch) if has_grids else _collated_samples(raw_batch, device))
+            if "views" in batch:
+                samples = [*_with_own_views(samples, batch["views"])]
             is_conclusive |= len(samples) > len(batch["input_ids"]) if is_packed else bool(samples)
             inputs = prepare(dict(batch)) if prepare else batch
             _check_batch(model, inputs, samples, tolerance, f"batch {batch_number}", is_packed)
@@ -92,6 +93,20 @@ def _check_batch(
             )
 
 
+def _with_own_views(
+    samples: list[tuple[slice, dict[str, Any]]], groups: list[dict[str, Any]]
+) -> Iterator[tuple[slice, dict[str, Any]]]:
+    """Yields each sample with the views that it would have alone."""
+    for number, (span, sample) in enumerate(samples):
+        views = []
+        for group in groups:
+            if "tokens" not in group:
+                views += [group | {"sample": 0}] * (group["sample"] == number)
+            elif span.start <= group["tokens"].max() < span.stop:
+                views.append(group | {"sample": 0, "tokens": group["tokens"] - span.start})
+        yield span, sample | {"views": views}
+
+
 def _needs_its_origin(batch: Any) -> bool:
     """Returns whether a processor has arranged the batch's pixels, or its videos have become pictures."""
     origin = getattr(batch, "_origin", None)
@@ -113,7 +128,7 @@ def _collated_samples(batch: Any, device: torch.device) -> Iterator[tuple[slice,
     format_, sequences = origin.format, origin.step.sequences
     values = {
         output: torch.cat([part.flatten() for part in format_.read_pixels(batch, sequences, output)])
-        for output in {render.output for render in origin.step.renders}
+        for output in {render.output for render in origin.step.renders if render.patches}
     }
     for number, items in enumerate(sequences):
         padding = int(batch["attention_mask"][number].argmax()) if "attention_mask" in batch else 0
@@ -121,7 +136,7 @@ def _collated_samples(batch: Any, device: torch.device) -> Iterator[tuple[slice,
         for item in items:
             counts: Counter[str] = Counter()
             widths = {}
-            for render in item.renders:
+            for render in (render for render in item.renders if render.patches):
                 widths[render.output], frames = render.patches.values_per_patch, render.patches.frames
                 counts[render.output] += 3 * math.prod(render.size) * frames // render.renders_per_patch
             pixels = {

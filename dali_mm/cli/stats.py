@@ -54,9 +54,8 @@ def _print_report(report: dict[str, Any]) -> None:
         f"skipped: {skipped or 'nothing'}\n"
     )
     if imbalance := report["imbalance"]:
-        console.print(
-            f"the slowest of {imbalance['ranks']} ranks has {imbalance['excess']:.1%} more work than the mean\n"
-        )
+        ranks, excess = imbalance["ranks"], imbalance["excess"]
+        console.print(f"the slowest of {ranks} ranks has {excess:.1%} more work than the mean\n")
     table = Table(
         "source", "rows", f"of {report['weigh_by']}", "target", f"of {unit}", "steps per pass", box=None
     )

@@ -43,7 +43,8 @@ class Batch(OrderedDict[str, Any]):
 
     Prompts for generation also have ``references``, each row's reference answer or None. Batches of the
     format ``transformers`` have ``fields``, a dict of each row's chosen fields. Both follow the order of
-    ``samples``, and neither is among the entries, so they do not reach the model.
+    ``samples``, and neither is among the entries, so they do not reach the model. Nor are the ``views`` for a
+    second encoder.
 
     A batch that is built from another's keys gets its attributes. They therefore survive when Lightning,
     Accelerate, DDP or FSDP rebuilds a batch. FSDP keeps the class only of an ``OrderedDict``.
@@ -149,4 +150,6 @@ class Batch(OrderedDict[str, Any]):
 
         changed = Batch(self)
         changed.update(visit(self))
+        if "views" in vars(self):
+            changed.views = visit(self.views)
         return changed

@@ -243,11 +243,11 @@ class Format(ABC):
 
     def view_tokens(self, size: Size) -> int:
         """Returns the number of tokens that one view adds. Formats that read scenes implement it."""
-        raise NotImplementedError
+        raise RecipeError(f"format {self.options.name!r} reads scenes, so it must implement view_tokens")
 
     def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
         """Returns the segments that replace a ``ViewsPlaceholder``. Formats that read scenes implement it."""
-        raise NotImplementedError
+        raise RecipeError(f"format {self.options.name!r} reads scenes, so it must implement view_segments")
 
     def plain_pipeline_patches(self) -> Patches | None:
         """Returns the patches of the format's pictures for ``build_pipeline``, or None if it has none.

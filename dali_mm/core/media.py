@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from dali_mm.core.jitter import Jitter
 from dali_mm.core.overrides import Overrides
 from dali_mm.geometry.camera import Floats, Size
+from dali_mm.geometry.turns import QuarterTurn, turn_size
 from dali_mm.geometry.undistortion import Undistortion
 
 
@@ -103,11 +104,28 @@ class ImageRef:
     """If set, the image is only a rectangle of its file, and ``size`` is that of the rectangle."""
     jitter: Jitter = ()
     """The colour augmentation of every picture that is made of the image."""
+    turn: QuarterTurn = QuarterTurn.NONE
+    """The rotation that makes a scene's frame upright. ``size`` and ``crop`` are those after it."""
 
     @property
     def whole(self) -> "ImageRef":
         """The image without its crop."""
         return replace(self, size=self.crop.whole, crop=None) if self.crop else self
+
+    @property
+    def stored(self) -> "ImageRef":
+        """The image without its crop and its turn."""
+        whole = self.whole
+        return (
+            replace(whole, size=turn_size(whole.size, self.turn), turn=QuarterTurn.NONE)
+            if self.turn
+            else whole
+        )
+
+    @property
+    def identity(self) -> tuple[Blob, FrameTimestamp | None]:
+        """What the image shares with every crop, turn and marked copy of it."""
+        return self.blob, self.timestamp
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -85,6 +85,8 @@ class Geometry:
     """The name of each raster of the batch, with its file if the frame has one. They all follow ``view``."""
     source_size: Size = Size(1, 1)  # noqa: RUF009
     """The size of the depth camera's image, in whose pixels ``view`` is given."""
+    needs_depth: bool = True
+    """Whether a depth map without any valid pixel in the view is a fault."""
 
     @property
     def coding(self) -> DepthCoding:
@@ -96,9 +98,9 @@ class Geometry:
 class Render:
     """The instructions for making one output image.
 
-    A view has ``geometry`` and is delivered in planar (CHW) layout. A picture or a video frame has
-    ``patches``. A picture fills all frames of its patches, whereas consecutive video frames fill one frame
-    each.
+    A view has the output ``VIEWS``, and ``geometry`` if it shows a scene's frame. It is delivered in planar
+    (CHW) layout. A picture or a video frame has ``patches``. A picture fills all frames of its patches,
+    whereas consecutive video frames fill one frame each.
     """
 
     image: ImageRef

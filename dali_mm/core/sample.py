@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.notice import Notice
-from dali_mm.core.scene import Scene, Views
+from dali_mm.core.scene import NamedScene, Scene, Views
 from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.sections import ImageOptions
 
@@ -138,6 +138,8 @@ class Sample:
     """The unit of the coordinates that the text itself holds, if the recipe gives it."""
     location: str = ""
     """For a prompt-only sample, the file that holds its row, which an error can then name."""
+    named_scene: NamedScene | None = None
+    """The scene whose frames are still to be chosen, and put at the placeholder ``<scene>``."""
 
     def missing_answer(self) -> DataError:
         """Returns the error for a prompt-only sample that is used for training."""

@@ -1,7 +1,7 @@
 """Scenes and their posed frames."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +13,8 @@ from dali_mm.core.raster import SKY, RasterRef
 from dali_mm.geometry.camera import Camera, Floats, Pose
 from dali_mm.geometry.conventions import Convention
 from dali_mm.geometry.lens import Lens
-from dali_mm.geometry.turns import QuarterTurn
+from dali_mm.geometry.turns import QuarterTurn, turn_size
+from dali_mm.recipe.view_settings import ViewSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,11 @@ class Frame:
     """The rotation that makes the frame upright. The files, the cameras and the pose are as stored."""
     lens: Lens | None = None
     """The distortion that the frame's pixels have and its cameras ignore. It is None once it is removed."""
+
+    @property
+    def picture(self) -> ImageRef:
+        """The upright colour image."""
+        return replace(self.colour, size=turn_size(self.colour.size, self.turn), turn=self.turn)
 
     def raster(self, name: str) -> RasterRef | None:
         """Returns the raster of this name, or None. A sky mask may also come from the frame's depth map."""
@@ -127,6 +133,19 @@ class Scene:
 
 @dataclass(frozen=True, slots=True)
 class Views:
-    """Frames that the row itself names. All of them are used, in order, with a square crop at the centre."""
+    """The frames that a question is about, in order. The same turn also holds their pictures."""
 
     frames: tuple[Frame, ...]
+    facts: SceneFacts = SceneFacts(is_metric=True)  # noqa: RUF009
+    spares: tuple[Iterable[Frame], ...] = field(default=(), compare=False)
+    """If a sampler has chosen the frames, those that can replace each of them, best first."""
+
+
+class NamedScene(NamedTuple):
+    """The scene that a conversation is about. Only its name is known until it has been looked up."""
+
+    name: str
+    scene: Scene | None = None
+    settings: ViewSettings | None = None
+    frame_rate: float | None = None
+    """If set, the chosen frames become a video of this rate rather than pictures."""

@@ -4,6 +4,7 @@ There is one convention for labels. A label is at the position of the token that
 predict, as in transformers. A format whose trainer wants shifted labels shifts them when it collates.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,8 +90,32 @@ class ViewsPlaceholder(Segment):
 
 
 @dataclass(frozen=True, slots=True)
+class ViewSegment(Segment):
+    """Views for a geometry encoder, with the ids that stand for them in the sequence, if any do."""
+
+    renders: tuple[Render, ...] = ()
+    ids: tuple[int, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """The number of token ids."""
+        return len(self.ids)
+
+
+@dataclass(frozen=True, slots=True)
 class SampleBreak(Segment):
     """Separates the samples of a row that gives several. Each of them is then packed by itself."""
+
+
+def split_samples(segments: Iterable[Segment]) -> list[list[Segment]]:
+    """Returns the runs of segments that ``SampleBreak`` separates."""
+    runs: list[list[Segment]] = [[]]
+    for segment in segments:
+        if type(segment) is SampleBreak:
+            runs.append([])
+        else:
+            runs[-1].append(segment)
+    return runs
 
 
 class Mark(NamedTuple):

@@ -9,7 +9,7 @@ from dali_mm.core.notice import Notice
 from dali_mm.core.position import Position
 from dali_mm.core.render import Render
 from dali_mm.core.sample import Sample, SampleId, Skip
-from dali_mm.core.segments import Segment
+from dali_mm.core.segments import Segment, ViewsPlaceholder
 from dali_mm.geometry.camera import Size
 
 
@@ -28,11 +28,22 @@ class Item(NamedTuple):
     """The sample's index in the concatenation of its source's shuffled passes. Saved states hold it."""
     sample: Sample
     segments: tuple[Segment, ...]
-    is_shrunk: bool = False
+    scale: float = 1.0
+    """The share of their usual tokens that the sample's pictures were given to fit."""
     sequence: int = 0
     """The number of the batch's sequence that the sample is packed into."""
     notices: tuple[Notice, ...] = ()
     """The sample's own notices, and those that the format added when it laid the sample out."""
+
+    @property
+    def is_shrunk(self) -> bool:
+        """Whether the pictures have been made smaller."""
+        return self.scale < 1
+
+    @property
+    def awaits_views(self) -> bool:
+        """Whether the sample gets views in the Shape of its step."""
+        return ViewsPlaceholder in map(type, self.segments)
 
     @property
     def tokens(self) -> int:

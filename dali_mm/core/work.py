@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dali_mm.core.segments import Segment
+from dali_mm.core.segments import Segment, ViewSegment
 from dali_mm.recipe.sampling import keys_that_are_set
 from dali_mm.recipe.sections import WorkOptions
 
@@ -26,13 +26,15 @@ class Work(NamedTuple):
         return tokens + int(tokens * tokens / self.attention_tokens)
 
     def of_encoding(self, segments: Iterable[Segment]) -> int:
-        """Returns the work of the encoder for the pictures and videos among the segments."""
-        total = 0.0
+        """Returns the work of the encoders for the pictures, videos and views among the segments."""
+        total, view_pixels = 0.0, 0
         for segment in segments:
-            if segment.renders:
+            if type(segment) is ViewSegment:
+                view_pixels += segment.encoded_pixels[0]
+            elif segment.renders:
                 pixels, together = segment.encoded_pixels
                 total += pixels * (1 + together / self.attention_pixels)
-        return int(total / self.picture_pixels)
+        return int(total / self.picture_pixels) + self.of_views(view_pixels)
 
     def of_views(self, pixels: int) -> int:
         """Returns the work of the encoder for views with so many pixels."""

@@ -9,10 +9,12 @@ from dali_mm.core.format import Format, LayoutContext
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import Patches, Render
 from dali_mm.core.sample import Sample
-from dali_mm.core.segments import PictureSegment, Segment, TextSegment
+from dali_mm.core.segments import PictureSegment, Segment, TextSegment, ViewsPlaceholder
 from dali_mm.core.step import Sequences
 from dali_mm.core.tokenizer import Tokenizer
 from dali_mm.errors import RecipeError
+from dali_mm.formats.common.sequence import length_of
+from dali_mm.formats.common.views import check_view_size
 from dali_mm.recipe.resolved import ResolvedRecipe
 
 
@@ -23,6 +25,8 @@ def with_checks(format_type: type[Format], name: str) -> type[Format]:
         def __init__(self, recipe: ResolvedRecipe, tokenizer: Tokenizer) -> None:
             super().__init__(recipe, tokenizer)
             self._patches_by_output: dict[str, Patches | None] = {}
+            if "views" in self.uses:
+                check_view_size(recipe, self.view_patch)
 
         def lay_out(self, sample: Sample, context: LayoutContext) -> Sequence[Segment]:
             result = super().lay_out(sample, context)
@@ -34,6 +38,19 @@ def with_checks(format_type: type[Format], name: str) -> type[Format]:
             for segment in segments:
                 if mistake := _mistake(segment, self._patches_by_output):
                     raise RecipeError(f"format {name!r}: lay_out returned {mistake}")
+            if segments.count(ViewsPlaceholder()) > (sample.geometry is not None):
+                raise RecipeError(
+                    f"format {name!r}: lay_out may return one ViewsPlaceholder, for a Scene or Views"
+                )
+            return segments
+
+        def view_segments(self, views: Sequence[Render]) -> tuple[Segment, ...]:
+            segments = tuple(super().view_segments(views))
+            length, promised = length_of(segments), len(views) * self.view_tokens(views[0].size)
+            if length != promised:
+                raise RecipeError(
+                    f"format {name!r}: view_segments gave {length} tokens, and view_tokens {promised}"
+                )
             return segments
 
         def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:

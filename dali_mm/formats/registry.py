@@ -79,6 +79,8 @@ def open_format(recipe: ResolvedRecipe, tokenizer: Tokenizer) -> Format:
         message = f"{key}: format {name!r} has no use for it, so it is ignored."
         if key == "colour" and "conversations" in recipe.contents.values():
             message += " To augment the pictures of a source of conversations, give it `colour: {}`."
+        if key == "views" and name == "transformers":
+            message += " To get views of the pictures, set `format.second_encoder`."
         format_.notices.append(Notice(f"unused {key}", message))
     if allow_in_text := getattr(tokenizer, "allow_in_text", None):
         # The format's own keys may spell the tokens that it puts around a picture.
@@ -100,7 +102,8 @@ def _check_source_kinds(recipe: ResolvedRecipe, contents: tuple[str, ...]) -> No
     for index, (name, options) in enumerate(recipe.source_options.items()):
         if recipe.contents[name] not in contents:
             kinds = " or ".join(repr(kind) for kind in KINDS if KINDS[kind].content in contents)
+            can_be_named = recipe.contents[name] == "scenes" and "conversations" in contents
             raise RecipeError(
                 f"format {recipe.format.name!r} reads sources of kind {kinds}, but sources[{index}] is of "
-                f"kind {options.kind!r}"
+                f"kind {options.kind!r}" + ". Conversations can name scenes with `scenes_from`" * can_be_named
             )

@@ -60,6 +60,12 @@ class ViewMap:
             turn,
         )
 
+    def camera(self, source: Camera) -> Camera:
+        """Returns the camera of the view before any turn. It undoes ``between``."""
+        x, y = self.size.width / (self.right - self.left), self.size.height / (self.bottom - self.top)
+        cx, cy = (source.cx + 0.5 - self.left) * x - 0.5, (source.cy + 0.5 - self.top) * y - 0.5
+        return Camera(source.fx * x, source.fy * y, cx, cy, self.size)
+
     @property
     def turned_size(self) -> Size:
         """The size of the view after the rotation."""

@@ -29,7 +29,7 @@ from dali_mm.render.jobs import read_jobs, reading_groups
 from dali_mm.runtime.batch_maker import recipient_of
 from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.placement import DEFAULT_RENDERERS
-from dali_mm.sources.open import resolve
+from dali_mm.sources.open import lent_scenes, resolve
 from dali_mm.sources.scenes.source import stray_folders
 from dali_mm.sources.scenes.video_frames import decoded_frames
 from dali_mm.util.progress import progress_bar
@@ -90,13 +90,19 @@ def check_sources(
     if (resolved := resolve(recipe)).holds_rows_out:
         held_out = _Checker(resolved.for_evaluation(), sample, threads).reports()
         reports += [replace(report, name=f"{report.name} (held out)") for report in held_out]
+    if scenes := lent_scenes(resolved)[0]:
+        lent = _Checker(scenes, sample, threads, is_trained_on=False).reports()
+        reports += [replace(report, name=f"{report.name} (scenes_from)") for report in lent]
     return reports
 
 
 class _Checker:
-    def __init__(self, recipe: Recipe, sample: int | None, threads: int | None) -> None:
+    def __init__(
+        self, recipe: Recipe, sample: int | None, threads: int | None, *, is_trained_on: bool = True
+    ) -> None:
         self.schedule = opened(recipe, threads)
-        self.schedule.require_safe_recipe()
+        if is_trained_on:
+            self.schedule.require_safe_recipe()
         self._sample_size = sample
         # Files are read as a Loader on this machine would read them.
         render = DEFAULT_RENDERERS["cuda" if torch.cuda.is_available() else "cpu"]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dali_mm.core.format import Format
-from dali_mm.core.pixels import Pixels, pixel_type
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type, shape_of_views
 from dali_mm.core.render import VIEWS, Render
 from dali_mm.core.step import FramedStep, Shape
 from dali_mm.formats.common.views import blank_views
@@ -115,8 +115,12 @@ def _blank_pixels(step: FramedStep, outputs: OutputOptions, format_: Format) -> 
     pixels: dict[str, torch.Tensor] = {}
     for name, renders in renders_by_output.items():
         if name == VIEWS:
-            shape = Shape(len(renders), renders[0].view.turned_size)
+            posed = [render.size for render in renders if render.geometry]
+            shape = Shape(len(renders), renders[0].size)
             pixels |= blank_views(shape, outputs, _META_DEVICE, format_.view_rasters)
+            pixels[VIEWS] = pixels[VIEWS].new_empty(shape_of_views([render.size for render in renders], (3,)))
+            for key in outputs.geometry:
+                pixels[key] = pixels[key].new_empty(shape_of_views(posed, (), GEOMETRY_CHANNELS[key]))
         else:
             pixels[name] = _blank_patches(renders).to(pixel_type(outputs))
     return pixels
@@ -135,6 +139,7 @@ def _tensor_bytes(value: Any) -> int:
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size()
     if isinstance(value, Mapping):
+        value = {**value, "views": value.views} if hasattr(value, "views") else value
         return sum(map(_tensor_bytes, value.values()))
     if isinstance(value, list):
         return sum(map(_tensor_bytes, value))

@@ -36,7 +36,7 @@ def work_of_step(step: PlannedStep, format_: Format, work: Work) -> int:
     """Returns the work of a step whose views are not framed yet."""
     views, (width, height) = step.shape or (0, (0, 0))
     view_tokens = views * format_.view_tokens(step.shape.size) if step.shape else 0
-    scenes = [item.sample.geometry is not None for item in step.items]
+    scenes = [item.awaits_views for item in step.items]
     lengths: Sequence[int] = [
         item.tokens + view_tokens * has for item, has in zip(step.items, scenes, strict=True)
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -38,7 +39,7 @@ def open_stream(blob: Blob) -> Iterator[Any]:
         file.seek(0)
         try:
             with av.open(
-                file, "r", options=options, container_options=_OPEN_OPTIONS, metadata_errors="ignore"
+                file, "r", options=options, container_options=_OPEN_OPTIONS, **_any_tags()
             ) as container:
                 covers = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
                 candidates = (container.streams.best("video"), *container.streams.video)
@@ -53,6 +54,14 @@ def open_stream(blob: Blob) -> Iterator[Any]:
                 yield stream
         except (av.FFmpegError, OSError) as error:
             raise DataError(f"{blob.name}: not a readable video: {error.strerror}", Reason.BAD_FILE) from None
+
+
+@cache
+def _any_tags() -> dict[str, Any]:
+    """Returns the argument with which PyAV before version 19 accepts tags that are not UTF-8."""
+    import av
+
+    return {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from random import Random
 from dali_mm.core.format import Format, LayoutContext
 from dali_mm.core.notice import BOX_CUT_OFF, Notice
 from dali_mm.core.sample import ObjectName, Region, Sample, SampleId
-from dali_mm.core.segments import SampleBreak, Segment
+from dali_mm.core.segments import Segment, split_samples
 from dali_mm.core.step import Item
 from dali_mm.errors import DataError, Reason
 from dali_mm.plan.augmentation import cropped, jittered
 from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.views.checks import ViewChecks
+from dali_mm.plan.views.questions import with_chosen_frames
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.text.coordinates import is_conversation, stale_coordinates
 from dali_mm.text.row_text import row_strings, spellings_pattern
@@ -65,6 +66,9 @@ class ItemBuilder:
         if sample.redraw:
             sample = sample.redraw(draws(self._recipe.seed, "row", *id_))
         generators = [] if generators is None else generators
+        if sample.named_scene:
+            generators.append(draws(self._recipe.seed, "frames", *id_))
+            sample = with_chosen_frames(sample, generators[-1], is_evaluation=self._recipe.mode == "eval")
         build = partial(self._build, id_=id_, draw_index=draw_index, step=step, generators=generators)
         settings = self._recipe.view_settings.get(id_.source)
         if not (pictures := settings and settings.pictures):
@@ -113,7 +117,7 @@ class ItemBuilder:
         """Returns a sample at a scale that is within the limits. Raises ``DataError`` if there is none."""
         recipe, capacity = self._recipe, self._capacity
         item = lay_out(1.0)
-        geometry, room = item.sample.geometry, capacity.max_sample_tokens
+        geometry, room = item.sample.geometry if item.awaits_views else None, capacity.max_sample_tokens
         if shape := self._views.fixed_shape(item.id, geometry):
             room -= shape.views * self._format.view_tokens(shape.size)
         excess = self._excess(item, room)
@@ -181,16 +185,9 @@ class ItemBuilder:
     ) -> list[Item]:
         """Returns an item for each of the samples that the format makes of a row."""
         id_, scale = context.sample_id, context.scale
-        runs: list[list[Segment]] = [[]]
-        for segment in self._format.lay_out(sample, context):
-            if type(segment) is SampleBreak:
-                runs.append([])
-            else:
-                runs[-1].append(segment)
+        runs = split_samples(self._format.lay_out(sample, context))
         notices += (*dict.fromkeys(context.notices), *self._check_coordinates(sample, runs[-1]))
-        return [
-            Item(id_, draw_index, sample, tuple(run), is_shrunk=scale < 1, notices=notices) for run in runs
-        ]
+        return [Item(id_, draw_index, sample, tuple(run), scale, notices=notices) for run in runs]
 
     def _check_coordinates(self, sample: Sample, segments: Sequence[Segment]) -> Iterable[Notice]:
         """Reports coordinates in a conversation's text that the format keeps despite a resize."""

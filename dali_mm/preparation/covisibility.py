@@ -18,7 +18,7 @@ from dali_mm.preparation.overlap import Overlaps, SharedPoints, SmallDepth, smal
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.view_settings import ViewSettings
 from dali_mm.runtime.placement import Placement
-from dali_mm.sources.open import open_sources, resolve
+from dali_mm.sources.open import lent_scenes, open_sources, resolve
 from dali_mm.sources.scenes.covisibility import find_covisibility, store_covisibility
 from dali_mm.util.progress import progress_bar
 from dali_mm.util.threads import Workers
@@ -51,22 +51,19 @@ class CovisibilityJob:
     def run(self, recipe: Recipe) -> list[CovisibilityReport]:
         """Computes this rank's share of the missing matrices, for each source whose sampler needs them."""
         recipe = resolve(recipe)
-        all_settings = recipe.view_settings
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
-        sources = {
-            name: source
-            for name, source in open_sources(with_all_rows(recipe)).items()
-            if source.holds_scenes and all_settings[name].views.sampler == "covisibility"
-        }
+        sources = [
+            (name, source, one.view_settings[name])
+            for one in filter(None, (recipe, lent_scenes(recipe)[0]))
+            for name, source in open_sources(with_all_rows(one)).items()
+            if source.holds_scenes and one.view_settings[name].views.sampler == "covisibility"
+        ]
         if not sources:
             raise RecipeError(
                 "views.sampler: no source of scenes has the sampler 'covisibility', so no matrix is needed"
             )
         with Workers(placement.threads, "worker") as workers:
-            return [
-                self._source(name, source, all_settings[name], placement, workers)
-                for name, source in sources.items()
-            ]
+            return [self._source(*source, placement, workers) for source in sources]
 
     def _source(
         self, name: str, source: Source, settings: ViewSettings, placement: Placement, workers: Workers

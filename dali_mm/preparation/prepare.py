@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.schedule import Schedule
-from dali_mm.sources.open import resolve
+from dali_mm.sources.open import lent_scenes, resolve
 from dali_mm.sources.prepared.index import checked_index
 from dali_mm.sources.prepared.manifest import (
     MEDIA_LOCATION_KEYS,
@@ -64,14 +64,21 @@ class Preparation:
         """
         recipe = resolve(Recipe.load(recipe_file))
         refuse_foreign_recipe(self.out)
-        options = dict(recipe.source_options)
+        scenes, scenes_by_source = lent_scenes(recipe)
         folders = _folder_names([name for name, content in recipe.contents.items() if content != "tokens"])
+        scene_folders = {
+            name: f"scenes_from.{one}"
+            for name, one in _folder_names(scenes.source_names if scenes else ()).items()
+        }
         if not folders:
             raise RecipeError(
                 "sources: there is nothing to prepare, because all are token sources, which are read in "
                 "place; their rows may be stored in WebDataset tars"
             )
-        for other in set(folders_in(self.out) if kind_of(self.out) else ()) - set(folders.values()):
+        for other in set(folders_in(self.out) if kind_of(self.out) else ()) - {
+            *folders.values(),
+            *scene_folders.values(),
+        }:
             if is_prepared(inside(self.out, other)):
                 raise RecipeError(
                     f"{self.out} holds the shards of {other!r}, which is no source of this recipe; remove "
@@ -80,22 +87,36 @@ class Preparation:
         placement = Placement.resolve("cpu", "host", None, None, self.threads)
         schedule = Schedule(with_all_rows(recipe, keeps_lenses=True), placement)
         schedule.require_safe_recipe()
+        parts = [(recipe, schedule, folders)]
+        if scenes:
+            parts.append(
+                (scenes, Schedule(with_all_rows(scenes, keeps_lenses=True), placement), scene_folders)
+            )
+        shards = []
         with Workers(placement.threads, "worker") as workers:
-            writers = {name: ShardWriter(schedule, name, workers, self._storage) for name in folders}
-            locations = {name: inside(self.out, folder) for name, folder in folders.items()}
-            manifests = {
-                name: self._manifest(schedule, options[name], writers[name], locations[name])
-                for name in folders
-            }
-            write_recipe(self.out, recipe_of_shards(self.out, recipe_file, recipe, options, folders))
-            for name in folders:
-                _write_shards(writers[name], locations[name], manifests[name], placement)
-        for name, writer in writers.items():
-            manifest, lost = manifests[name], writer.stats.lost
+            for own, schedule, own_folders in parts:
+                for name, folder in own_folders.items():
+                    writer, location = (
+                        ShardWriter(schedule, name, workers, self._storage),
+                        inside(self.out, folder),
+                    )
+                    shards.append(
+                        (
+                            writer,
+                            location,
+                            self._manifest(schedule, own.source_options[name], writer, location),
+                        )
+                    )
+            lent = {name: [scene_folders[one] for one in own] for name, own in scenes_by_source.items()}
+            write_recipe(self.out, recipe_of_shards(self.out, recipe_file, recipe, folders, lent))
+            for writer, location, manifest in shards:
+                _write_shards(writer, location, manifest, placement)
+        for writer, _, manifest in shards:
+            lost = writer.stats.lost
             rows = sum(len(manifest.rows_of(shard)) for shard in _own_shards(manifest, placement))
             if len(lost) > max(ALWAYS_ALLOWED_ROWS, recipe.error_budget * rows):
                 raise over_budget(len(lost), rows, recipe.error_budget, lost[-1])
-        return [writer.stats for writer in writers.values()]
+        return [writer.stats for writer, _, _ in shards]
 
     def _manifest(
         self, schedule: Schedule, options: SourceOptions, writer: ShardWriter, folder: Location
@@ -175,7 +196,7 @@ def _origin(options: SourceOptions, recipe: Recipe) -> str:
     return f"{digest(resolved, stamps):016x}"
 
 
-def _folder_names(names: list[str]) -> dict[str, str]:
+def _folder_names(names: Sequence[str]) -> dict[str, str]:
     """Returns a distinct, safe folder name for each source name.
 
     A source's name can be any text, and must not lead out of the output folder.

@@ -10,9 +10,7 @@ import yaml
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.files import RECIPE_NAME, read_recipe_file, recipe_file_at
 from dali_mm.recipe.options import as_location, is_url
-from dali_mm.recipe.recipe import Recipe
-from dali_mm.recipe.sampling import sampling_of
-from dali_mm.recipe.sources import SourceOptions
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.sources.prepared.manifest import MEDIA_LOCATION_KEYS
 from dali_mm.sources.rows.table import names_files
 from dali_mm.sources.scenes.options import GeometryOptions
@@ -52,11 +50,16 @@ def _with_heading(body: str) -> str:
 
 
 def recipe_of_shards(
-    out: Location, file: Path, recipe: Recipe, options: dict[str, SourceOptions], folders: dict[str, str]
+    out: Location,
+    file: Path,
+    recipe: ResolvedRecipe,
+    folders: dict[str, str],
+    scene_folders: dict[str, list[str]],
 ) -> str:
     """Returns the YAML of the recipe that reads the shards.
 
-    Other local paths are resolved against the original recipe's folder, so that they work from ``out``.
+    ``scene_folders`` holds the folders of each source's ``scenes_from``. Other local paths are resolved
+    against the original recipe's folder, so that they work from ``out``.
     """
 
     def resolve_if_local(value: Any) -> Any:
@@ -67,21 +70,33 @@ def recipe_of_shards(
         location = as_location(path)
         return str(recipe.folder / location.expanduser()) if isinstance(location, Path) else location
 
+    def of_shards(entry: dict[str, Any], folder: str, *, has_scenes: bool) -> dict[str, Any]:
+        new_entry = {key: value for key, value in entry.items() if key not in MEDIA_LOCATION_KEYS}
+        if has_scenes:
+            new_entry.pop("scenes", None)  # The shards hold no other scenes.
+            new_entry |= {
+                key: resolve_path(entry[key])
+                for key in ("eval_frames", "covisibility_folder")
+                if entry.get(key)
+            }
+        return new_entry | {"path": folder if isinstance(out, Path) else inside(out, folder)}
+
     document = read_recipe_file(recipe_file_at(file))
     sources = []
     for section, key in ((document, "tokenizer"), (document.get("format"), "processor")):
         if isinstance(section, dict) and section.get(key, "bytes") != "bytes":
             section[key] = resolve_if_local(section[key])
-    for entry, (name, parsed) in zip(document["sources"], options.items(), strict=True):
+    for entry, (name, parsed) in zip(document["sources"], recipe.source_options.items(), strict=True):
         if name in folders:
-            path = folders[name] if isinstance(out, Path) else inside(out, folders[name])
-            new_entry = {key: value for key, value in entry.items() if key not in MEDIA_LOCATION_KEYS}
-            new_entry["path"] = path
-            for key, value in sampling_of(parsed):
-                if isinstance(value, Path):
-                    new_entry[key] = resolve_path(entry[key])
-            if isinstance(parsed, GeometryOptions) and parsed.scenes is not None:
-                del new_entry["scenes"]  # The shards hold no other scenes.
+            new_entry = of_shards(entry, folders[name], has_scenes=isinstance(parsed, GeometryOptions))
+            if name in scene_folders:
+                written = (
+                    entry["scenes_from"] if isinstance(entry["scenes_from"], list) else [entry["scenes_from"]]
+                )
+                new_entry["scenes_from"] = [
+                    of_shards(keys if isinstance(keys, dict) else {}, folder, has_scenes=True)
+                    for keys, folder in zip(written, scene_folders[name], strict=True)
+                ]
         else:
             new_entry = dict(entry)
             for key, value in parsed:

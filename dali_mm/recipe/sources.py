@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_serializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 from typing_extensions import Self
 
 from dali_mm.recipe.options import Data, Options, is_url
@@ -50,10 +50,6 @@ class CommonSourceKeys(Options):
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:
         return self._only_with(self.limit is not None, "limit", "subset")
-
-    @field_serializer("weight", when_used="json")
-    def _as_one_value(self, weight: Any) -> Any:
-        return list(weight.items()) if isinstance(weight, dict) else weight
 
     def weight_at(self, step: int | None, size: float) -> float:
         """Returns the weight at a step, or else its greatest. ``size`` is the source's share of all rows."""

@@ -33,14 +33,23 @@ class FrameOptions(Options):
     """With `framing: vggt`, half of the portrait frames are rotated by 90 degrees, to the left or to the
     right. Their intrinsics and poses are rotated with them."""
     sampler: Literal[
-        "mixed", "global", "window", "stratified", "nearby", "ranked", "pose_rank", "covisibility", "sequence"
+        "mixed",
+        "global",
+        "window",
+        "stratified",
+        "nearby",
+        "ranked",
+        "pose_rank",
+        "covisibility",
+        "sequence",
+        "even",
     ] = "mixed"
     """How the frames of a scene are chosen. `global` draws from the whole scene. `window` draws near a random
     anchor frame, and `stratified` draws one frame from each equal part of that window. `mixed` picks `window`
     or `stratified` at random, and sometimes `global` for more than 16 views. `nearby` draws from a pool of
     frames around the anchor, and `ranked` and `pose_rank` from a pool of the frames whose poses are closest
     to the anchor's. `covisibility` walks at random from frame to overlapping frame. `sequence` takes frames
-    in time order, `stride` frames apart."""
+    in time order, `stride` frames apart. `even` takes them at even steps from the first to the last."""
     replacement: bool = True
     """Whether the samplers `nearby`, `ranked`, `pose_rank` and `covisibility` may draw a frame twice. If
     false, a frame is repeated only when the scene, or its overlapping part, has too few frames. The other
@@ -107,6 +116,10 @@ class ViewOptions(FrameOptions):
             if self.sizes and is_off_default(self, key):
                 raise ValueError(f"`sizes` and `{key}` both set the size of the views, so give only one")
         return self
+
+
+SAMPLING_KEYS = frozenset({"count", *FrameOptions.model_fields} - {"framing", "turn_portraits"})
+"""The keys of ``views`` that choose frames, rather than crop them."""
 
 
 class ColourOptions(Options):

@@ -1,7 +1,7 @@
 """Reads the files of Renders into jobs, and defines the interface of the renderers that take those jobs."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -16,8 +16,9 @@ from dali_mm.core.media import Blob, ImageRef
 from dali_mm.core.pixels import Pixels
 from dali_mm.core.raster import Raster, blank_raster
 from dali_mm.core.render import UNIT, Geometry, Render
-from dali_mm.errors import DataError
+from dali_mm.errors import DataError, Reason
 from dali_mm.geometry.camera import Camera, Size, as_pose
+from dali_mm.geometry.turns import QuarterTurn
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media import png
 from dali_mm.media.colour import decode_colour, encoded_for_dali
@@ -59,7 +60,7 @@ class Job:
     data: NDArray[np.uint8]
     """The bytes of the colour file, or its pixels [H, W, 3]. All jobs of one image share the same array."""
     depth: Stored | EncodedDepth | None
-    """The finished view's depth [H, W] in stored units, or its undecoded file. It is None for a picture."""
+    """The finished view's depth [H, W] in stored units, or its undecoded file. Without geometry, None."""
     rasters: Mapping[str, Raster] = field(default_factory=dict)
     """The finished view's rasters by name."""
     orientation: int = 1
@@ -126,9 +127,9 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
 
     Raises ``DataError`` for any fault in the files that the host can detect before it decodes colour.
     """
-    image = group[0].image.whole
+    image = group[0].image.stored
     if image.timestamp:
-        return _frame_jobs(group)
+        return _frame_jobs(group, recipient)
     depth_blobs = [
         render.geometry.depth.blob for render in group if render.geometry and render.geometry.depth
     ]
@@ -143,49 +144,69 @@ def read_jobs(group: Sequence[Render], accept_truncated: bool, recipient: Recipi
             if recipient == "graph" and geometry.depth and data:
                 depth = encoded_depth_for_graph(geometry.depth, geometry.view, data)
             if depth is None:
-                depth = read_depth(geometry.depth, geometry.view, data)
+                depth = _read_depth(geometry, data)
             rasters = _read_rasters(geometry, data)
-        jobs.append(Job(render, colour, depth, rasters, orientation, decode, header))
-    is_resized_here = image.undistortion or (recipient == "graph" and _is_too_large(image))
-    return [*map(_resized, jobs)] if is_resized_here else jobs
+        jobs.append(Job(render, colour, depth, rasters, _orientation(render, orientation), decode, header))
+    is_resized_here = _is_warped(group[0].image, recipient) or (recipient == "graph" and _is_too_large(image))
+    return _resized(jobs) if is_resized_here else jobs
 
 
-def _frame_jobs(group: Sequence[Render]) -> list[Job]:
-    refs = [render.image for render in group]
+def _frame_jobs(group: Sequence[Render], recipient: Recipient) -> list[Job]:
     # Depth comes first, so that a view without any is refused before the video is decoded.
     geometries = [_read_geometry(render.geometry) for render in group]
-    if refs[0].frame_cache:
-        files = zip(group, read_cached_frames(refs), geometries, strict=True)
-        return [
-            _resized(Job(render, decode_colour(render.image, False, data), *geometry))
-            if render.image.undistortion
-            else Job(render, np.frombuffer(data, np.uint8), *geometry)
-            for render, data, geometry in files
-        ]
-    jobs = {}
-    for index, pixels in read_frames(refs):
-        job = Job(group[index], pixels, *geometries[index])
+    indexes_by_ref: dict[ImageRef, list[int]] = {}
+    for index, render in enumerate(group):
+        indexes_by_ref.setdefault(render.image.stored, []).append(index)
+    refs, jobs = list(indexes_by_ref), dict[int, Job]()
+    is_cached, is_warped = bool(refs[0].frame_cache), _is_warped(group[0].image, recipient)
+    for number, data in _cached_frames(refs, decodes=is_warped) if is_cached else read_frames(refs):
+        indexes = indexes_by_ref[refs[number]]
+        own = [Job(group[index], data, *geometries[index], _orientation(group[index])) for index in indexes]
         # A large frame is shrunk at once, since it would wait in memory for its step.
-        is_large = math.prod(job.source_size) > 2 * math.prod(job.first_view.size)
-        jobs[index] = _resized(job) if is_large or refs[index].undistortion else job
+        is_large = math.prod(own[0].source_size) > 2 * math.prod(own[0].first_view.size) and not is_cached
+        jobs |= zip(indexes, _resized(own) if is_large or is_warped else own, strict=True)
     return [jobs[index] for index in range(len(group))]
 
 
+def _cached_frames(refs: Sequence[ImageRef], *, decodes: bool) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    for number, data in enumerate(read_cached_frames(refs)):
+        yield number, decode_colour(refs[number], False, data) if decodes else np.frombuffer(data, np.uint8)
+
+
+def _orientation(render: Render, of_file: int = 1) -> int:
+    """Returns the EXIF orientation that turns the decoded image upright."""
+    return (of_file, 8, 3, 6)[render.image.turn]
+
+
+def _is_warped(image: ImageRef, recipient: Recipient) -> bool:
+    """Returns whether the host makes the image's first resize, since the recipient could not."""
+    return bool(image.undistortion or (image.turn and recipient == "fixed graph"))
+
+
 def _read_geometry(geometry: Geometry | None) -> tuple[Stored | None, dict[str, Raster]]:
-    return (
-        (read_depth(geometry.depth, geometry.view), _read_rasters(geometry, None)) if geometry else (None, {})
-    )
+    return (_read_depth(geometry, None), _read_rasters(geometry, None)) if geometry else (None, {})
+
+
+def _read_depth(geometry: Geometry, data: Contents | None) -> Stored:
+    try:
+        return read_depth(geometry.depth, geometry.view, data)
+    except DataError as error:
+        if geometry.needs_depth or error.reason is not Reason.NO_DEPTH:
+            raise
+        return read_depth(None, geometry.view)
 
 
 def _colour(
     group: Sequence[Render], data: Contents, accept_truncated: bool, recipient: Recipient
 ) -> tuple[NDArray[np.uint8], int, Callable[[], NDArray[np.uint8]] | None, PlainHeader | None]:
     """Returns the ``data``, the ``orientation``, the ``decode`` and the ``header`` of the group's jobs."""
-    image = group[0].image.whole
-    if image.undistortion:  # It is removed at the size of each view.
+    image = group[0].image.stored
+    if _is_warped(group[0].image, recipient):
         return np.ascontiguousarray(decode_colour(image, accept_truncated, data)), 1, None, None
     encoded = encoded_for_dali(image, accept_truncated, data)
-    can_turn = recipient != "fixed graph" and not any(render.geometry or render.view.turn for render in group)
+    can_turn = recipient != "fixed graph" and not any(
+        render.geometry or render.view.turn or render.image.turn for render in group
+    )
     if encoded and encoded.orientation != 1 and not can_turn:
         encoded = None
     decode = partial(decode_colour, image, accept_truncated, data)
@@ -204,17 +225,21 @@ def _is_too_large(image: ImageRef) -> bool:
     return image.size.width * image.size.height * _CARD_BYTES_PER_PIXEL > Limit.GPU_BYTES.maximum
 
 
-def _resized(job: Job) -> Job:
-    """Returns a job of decoded pixels after its first resize, and without any lens distortion."""
-    render, first = job.render, job.first_view
-    if undistortion := render.image.undistortion:
-        pixels = undistorted_view(job.data, undistortion, first, render.filter)
-    else:
-        pixels = interleaved(resampled(job.data, first, render.filter))
-    size = first.turned_size
-    image = replace(render.image, size=size, undistortion=None, crop=None)
-    render = replace(render, image=image, view=ViewMap.whole(size, render.view.turned_size))
-    return replace(job, render=render, data=pixels)
+def _resized(jobs: Sequence[Job]) -> list[Job]:
+    """Returns the jobs of one decoded image after their first resizes, and without any lens distortion."""
+    resized, results = {}, []
+    for job in jobs:
+        render, first = job.render, job.first_view
+        if (key := (first, render.filter)) not in resized:
+            if undistortion := render.image.undistortion:
+                resized[key] = undistorted_view(job.data, undistortion, first, render.filter)
+            else:
+                resized[key] = interleaved(resampled(job.data, first, render.filter))
+        size = first.turned_size
+        image = replace(render.image, size=size, undistortion=None, crop=None, turn=QuarterTurn.NONE)
+        render = replace(render, image=image, view=ViewMap.whole(size, render.view.turned_size))
+        results.append(replace(job, render=render, data=resized[key], orientation=1))
+    return results
 
 
 def _read_rasters(geometry: Geometry, depth_data: Contents | None) -> dict[str, Raster]:
@@ -271,8 +296,7 @@ class Renderer(Protocol):
         """Starts rendering the jobs, and returns the output tensors and the futures that write them.
 
         The tensors hold their values once all futures are done, provided that none reports a refusal. The
-        next step may be started before then. All views must have the same size. Only one thread at a time may
-        call this method.
+        next step may be started before then. Only one thread at a time may call this method.
         """
 
     def close(self) -> None:

@@ -125,7 +125,7 @@ class Reader:
             try:
                 results += zip(group, read_jobs(group, self._accept_truncated, self._recipient), strict=True)
             except DataError as error:
-                if len(group) > 1 and (group[0].geometry or not group[0].image.timestamp):
+                if len(group) > 1 and (group[-1].geometry or not group[0].image.timestamp):
                     # One crop of a frame may have valid depth while another has none.
                     results += self._read([[render] for render in group])
                 else:  # The error is copied because its traceback would keep the file's bytes in memory.

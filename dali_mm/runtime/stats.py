@@ -78,7 +78,7 @@ class Stats:
             samples=len(lengths), tokens=sum(lengths), shrunk=sum(item.is_shrunk for item in step.items)
         )
         renders = step.renders if step.items else ()
-        self._totals.update("views" if render.geometry else "pictures" for render in renders)
+        self._totals.update("pictures" if render.patches else "views" for render in renders)
         if step.gives_batch:
             if self._capacity.is_packed:
                 self._totals["room"] += self._capacity.max_tokens * self._capacity.sequences

@@ -1,15 +1,22 @@
 """Resolves a recipe by the kinds of its sources, and opens them."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from dali_mm.core.notice import MIXED_SPLITS
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.recipe.options import unknown
-from dali_mm.recipe.recipe import Recipe
+from dali_mm.recipe.recipe import FormatEntry, Recipe
 from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.recipe.sampling import keys_that_are_set
 from dali_mm.recipe.sources import SourceEntry, SourceOptions
-from dali_mm.sources.kinds import KINDS, Kind, kind_of_entry
+from dali_mm.recipe.views import SAMPLING_KEYS, ViewOptions
+from dali_mm.sources.conversations.about_scenes import AboutScenes, SceneIndex
+from dali_mm.sources.conversations.scene_keys import SceneKeys
+from dali_mm.sources.kinds import BUILT_IN_KINDS, KINDS, Kind, kind_of_entry
 from dali_mm.sources.prepared.manifest import is_prepared
 from dali_mm.sources.prepared.source import Prepared
 from dali_mm.sources.rows.datasets_files import hub_dataset, is_hub_name
@@ -25,6 +32,8 @@ from dali_mm.sources.selection.splits import paths_of_split
 from dali_mm.sources.selection.wanted_rows import wanted_rows
 from dali_mm.storage.locations import Location
 from dali_mm.storage.tree import is_folder
+
+_FRAMES_OF_A_QUESTION = 8
 
 
 def resolve(recipe: Recipe) -> ResolvedRecipe:
@@ -43,6 +52,60 @@ def resolve(recipe: Recipe) -> ResolvedRecipe:
         options[name], contents[name] = source, kind.content
     training = recipe.written if isinstance(recipe, ResolvedRecipe) and recipe.mode == "eval" else None
     return ResolvedRecipe.of(recipe, options, contents, training)
+
+
+def lent_scenes(recipe: ResolvedRecipe) -> tuple[ResolvedRecipe | None, dict[str, list[str]]]:
+    """Returns a recipe of all the scenes that ``scenes_from`` names, and their names for each source."""
+    own = {name: one.scenes_from for name, one in recipe.source_options.items() if isinstance(one, SceneKeys)}
+    listed = [entry for entries in own.values() for entry in entries or ()]
+    if not listed:
+        return None, {}
+    entries = [entry for index, entry in enumerate(listed) if entry not in listed[:index]]
+    sampling = {key: value for key, value in keys_that_are_set(recipe.views).items() if key in SAMPLING_KEYS}
+    views = ViewOptions.parse({"sampler": "even", "count": _FRAMES_OF_A_QUESTION} | sampling, "views")
+    scenes = Recipe(
+        sources=tuple(entries),
+        format=FormatEntry(name="views"),
+        views=views,
+        on_error=recipe.on_error,
+        error_budget=recipe.error_budget,
+        accept_truncated=recipe.accept_truncated,
+    )
+    scenes._folder = recipe.folder
+    with _as_part_of_scenes_from():
+        resolved = resolve(scenes)
+        for index, (name, content) in enumerate(resolved.contents.items()):
+            if content != "scenes":
+                raise RecipeError(f"sources[{index}].kind: it must hold scenes, not {content}")
+            for key in resolved.view_settings[name].views.model_fields_set - SAMPLING_KEYS:
+                raise RecipeError(f"sources[{index}].views.{key}: the frames of a question are shown whole")
+    names = resolved.source_names
+    return resolved, {name: [names[entries.index(entry)] for entry in own[name]] for name in own if own[name]}
+
+
+def scene_indexes(recipe: ResolvedRecipe) -> dict[str, SceneIndex]:
+    """Opens the scenes of each source that has ``scenes_from``."""
+    scenes, names = lent_scenes(recipe)
+    if scenes is None:
+        return {}
+    with _as_part_of_scenes_from():
+        sources = open_sources(scenes)
+    for source in sources.values():  # The questions say which scenes are trained on.
+        source.notices = [notice for notice in source.notices if notice.topic != MIXED_SPLITS]
+    indexes = {}
+    for name, own in names.items():
+        keys = dict(recipe.source_options[name])
+        opened = [(sources[one], scenes.view_settings[one]) for one in dict.fromkeys(own)]
+        indexes[name] = SceneIndex(opened, keys["frame_rate"] if keys["scene_as"] == "video" else None)
+    return indexes
+
+
+@contextmanager
+def _as_part_of_scenes_from() -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise RecipeError(re.sub(r"^sources\[\d+\]", "scenes_from", str(error))) from None
 
 
 def _kind(entry: SourceEntry, where: str) -> Kind:
@@ -70,6 +133,11 @@ def open_sources(recipe: ResolvedRecipe) -> dict[str, Source]:
         locations = paths.expanded("path", options.path) if names_files(options.path, paths) else None
         checked.append((_kind(recipe.sources[index], paths.where), options, paths, locations))
     opened = [(_open(kind, options, paths, found), options, paths) for kind, options, paths, found in checked]
+    for name, scenes in scene_indexes(recipe).items():
+        rows, options, paths = opened[number := recipe.source_names.index(name)]
+        assert isinstance(options, SceneKeys)
+        is_users = any(entry.kind not in BUILT_IN_KINDS for entry in options.scenes_from)
+        opened[number] = AboutScenes(rows, scenes, runs_users_code=is_users), options, paths
     for entry, (source, _, _) in zip(recipe.sources, opened, strict=True):
         if getattr(entry, "split", None) == ALL_SPLITS:
             source.notices = [notice for notice in source.notices if notice.topic != MIXED_SPLITS]

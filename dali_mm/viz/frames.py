@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.render import Render
+from dali_mm.core.render import VIEWS, Render
 from dali_mm.core.sample import SampleId
 from dali_mm.core.segments import Mark, Marks
 from dali_mm.errors import DataError
@@ -20,7 +20,7 @@ from dali_mm.render.jobs import read_jobs
 from dali_mm.viz.drawing import MISSING_COLOUR, TILE_HEIGHT, coloured, thumbnail
 from dali_mm.viz.marks import with_marks
 from dali_mm.viz.panel import Group, Panel, Tile, limit_groups
-from dali_mm.viz.pixels import View, label, origin_of, pictures_of, rasters_of, scenes_of
+from dali_mm.viz.pixels import View, label, origin_of, pictures_of, plain_views_of, rasters_of, scenes_of
 
 _EDGE_THRESHOLD = 0.04
 """The relative jump in depth above which a pixel counts as an edge."""
@@ -44,7 +44,11 @@ def views(batch: Batch, most: int = 48) -> Panel:
             tiles = _view_tiles(view, near, far)
             tiles += [_raster_tile(name, values, view) for name, values in rasters[view.render].items()]
             groups.append(Group(f"{label(sample)}: {view.render.name}", tiles))
-    count = sum(render.geometry is not None for render in origin_of(batch).step.renders)
+    for sample, render, colour in islice(plain_views_of(batch), max(0, most - len(groups))):
+        groups.append(
+            Group(label(sample), [_source_tile(render), Tile(f"view: {render.size}", thumbnail(colour))])
+        )
+    count = sum(render.output == VIEWS for render in origin_of(batch).step.renders)
     note = "Depth edges should follow the outlines in the colour image. If not, the two are misaligned."
     return Panel("Views", note, limit_groups(groups, most, count))
 
@@ -84,7 +88,10 @@ def _batch_tile(render: Render, pixels: NDArray[np.uint8], sample_marks: Sequenc
 def _view_tiles(view: View, near: float, far: float) -> list[Tile]:
     valid_depths = view.depth[view.mask]
     depth_range = f"{valid_depths.min():.2f} to {valid_depths.max():.2f}" if len(valid_depths) else "none"
-    jitter = ", ".join(f"{adjust.name.lower()} {value:.2f}" for adjust, value in view.render.jitter)
+    jitter = ", ".join(
+        f"{adjust.name.lower()} {value:.2f}"
+        for adjust, value in view.render.jitter or view.render.image.jitter
+    )
     return [
         _source_tile(view.render),
         Tile(

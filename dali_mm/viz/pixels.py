@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from dali_mm.core.batch import Batch, Origin
 from dali_mm.core.readback import ViewReadback, as_array
-from dali_mm.core.render import Normalisation, Render
+from dali_mm.core.render import VIEWS, Normalisation, Render
 from dali_mm.core.sample import SampleId
 from dali_mm.errors import Error
 from dali_mm.geometry.camera import Floats
@@ -47,13 +46,30 @@ def label(sample: SampleId) -> str:
 
 
 def scenes_of(batch: Batch) -> Iterator[tuple[SampleId, list[View]]]:
-    """Yields the ID and the views of each sample in the batch that has views."""
+    """Yields the ID and the views of each sample in the batch that has views with depth and poses."""
+    for sample, pairs in _readbacks(batch):
+        if views := [_view(render, readback) for render, readback in pairs if _is_whole(readback)]:
+            yield sample, views
+
+
+def plain_views_of(batch: Batch) -> Iterator[tuple[SampleId, Render, NDArray[np.uint8]]]:
+    """Yields the colour of each view that lacks a camera or depth."""
+    for sample, pairs in _readbacks(batch):
+        for render, readback in pairs:
+            if not _is_whole(readback):
+                yield sample, render, _colour(render, readback)
+
+
+def _readbacks(batch: Batch) -> Iterator[tuple[SampleId, list[tuple[Render, ViewReadback]]]]:
     origin = origin_of(batch)
     readbacks = iter(origin.format.read_views(batch))
     for item in origin.step.shown:
-        renders = [render for render in item.renders if render.geometry]
-        if views := list(map(_view, renders, islice(readbacks, len(renders)))):
-            yield item.id, views
+        renders = [render for render in item.renders if render.output == VIEWS]
+        yield item.id, list(zip(renders, readbacks, strict=False))
+
+
+def _is_whole(readback: ViewReadback) -> bool:
+    return all(tensor is not None for tensor in readback)
 
 
 def rasters_of(batch: Batch) -> dict[Render, dict[str, NDArray[Any]]]:
@@ -108,9 +124,13 @@ def _from_patches(values: torch.Tensor, render: Render, frame: int) -> NDArray[n
 
 
 def _view(render: Render, readback: ViewReadback) -> View:
-    colour, depth, mask, points, intrinsics, pose = map(as_array, readback)
-    rgb = _to_uint8(colour.transpose(1, 2, 0), render.normalisation)
-    return View(render, rgb, depth, mask, points, intrinsics.astype(float), pose.astype(float))
+    depth, mask, points, intrinsics, pose = map(as_array, readback[1:])
+    colour = _colour(render, readback)
+    return View(render, colour, depth, mask, points, intrinsics.astype(float), pose.astype(float))
+
+
+def _colour(render: Render, readback: ViewReadback) -> NDArray[np.uint8]:
+    return _to_uint8(as_array(readback.colour).transpose(1, 2, 0), render.normalisation)
 
 
 def _to_uint8(pixels: NDArray[Any], normalisation: Normalisation) -> NDArray[np.uint8]:

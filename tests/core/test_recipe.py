@@ -106,7 +106,10 @@ def test_two_sources_cannot_share_a_name(scene):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ({"weight": -1}, r"^recipe: sources\[0\]\.weight: .* 0, not -1, or .*'size', not -1$"),
+        (
+            {"weight": -1},
+            r"^recipe: sources\[0\]\.weight: .* 0, not -1, or .*'size', not -1, or .*dictionary, not -1$",
+        ),
         ({"limit": 0}, r"^recipe: sources\[0\]\.limit: [^;]*$"),
         ({"intrinsics": [585, 585, 320]}, r"intrinsics: has too few values: \[585, 585, 320\]"),
         ({"kind": "conversations", "path": ["a.jsonl", "b.jsonl"]}, "no such file or folder: .*a.jsonl"),

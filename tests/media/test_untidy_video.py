@@ -142,3 +142,16 @@ def test_an_edit_list_of_two_pieces_plays_evenly(tmp_path, pieces):
         n for first, count in pieces for n in range(first, first + count)
     ]
     assert (clip.duration, clip.times.tolist()) == (4, pytest.approx(np.arange(40) / 10))
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_tags_that_are_not_utf_8(tmp_path, container):
+    def add_tags(stream):
+        stream.metadata["handler_name"] = stream.container.metadata["title"] = "caf# au lait"
+
+    encode(str(path := tmp_path / "tagged"), container, prepare=add_tags)
+    expected = plain_pass(path)[7]
+    data = path.read_bytes()
+    assert b"caf#" in data
+    path.write_bytes(data.replace(b"caf#", b"caf\xe9"))
+    assert np.array_equal(frames_at(probe_video(Blob(str(path))), [7])[0], expected)

@@ -78,11 +78,14 @@ def assert_identical(first, second):
         assert list(one) == list(other)
         for key, value in one.items():
             assert is_same(value, other[key]), key
+        assert is_same(vars(one).get("views"), vars(other).get("views"))
 
 
 def is_same(first, second):
     if torch.is_tensor(first):
         return torch.equal(first, second)
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
     if isinstance(first, list):
         return len(first) == len(second) and all(map(is_same, first, second))
     return first == second

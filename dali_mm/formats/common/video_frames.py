@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_mm.core.media import Clip
+from dali_mm.core.media import Clip, ImageRef
 from dali_mm.errors import DataError, Reason
 from dali_mm.recipe.sections import VideoOptions
 
@@ -144,6 +144,19 @@ class ProcessorSampler:
             raise DataError(
                 f"the model's processor takes no frames of the video: {error}", Reason.UNSUPPORTED
             ) from error
+
+
+def video_frames(clip: Clip, videos: VideoOptions, random: Random) -> list[tuple[float, ImageRef]]:
+    """Returns the time in seconds and the image of each frame that a recipe takes of a video.
+
+    Args:
+        clip: A video among a sample's parts.
+        videos: The recipe's ``videos`` section. The row's own settings replace its keys.
+        random: The generator that ``LayoutContext.random`` has given.
+    """
+    sampler = FrameSampler(clip.overrides.videos(videos) if clip.overrides else videos)
+    indexes = sampler.choose(clip, sampler.count(clip, random), random)
+    return [(float(clip.times[index]), clip.frame(index)) for index in indexes]
 
 
 def spread(indexes: Sequence[int], count: int, *, ends_on_last: bool = False) -> list[int]:

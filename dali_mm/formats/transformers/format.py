@@ -1,6 +1,6 @@
 """Packed or padded batches that a vision-language model of transformers takes as ``model(**batch)``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from dali_mm.core.batch import Batch
 from dali_mm.core.format import Capacity, Format, LayoutContext
 from dali_mm.core.media import Clip, ImageRef
-from dali_mm.core.pixels import Pixels
-from dali_mm.core.readback import SequenceReadback, TokenKind, as_array
-from dali_mm.core.render import Patches
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels
+from dali_mm.core.readback import SequenceReadback, TokenKind, ViewReadback, as_array
+from dali_mm.core.render import VIEWS, Patches
 from dali_mm.core.sample import ObjectName, Region, Sample, SampleId, Turn
-from dali_mm.core.segments import IGNORED, Marks, SampleBreak, Segment, TextSegment
+from dali_mm.core.scene import Views
+from dali_mm.core.segments import IGNORED, Marks, SampleBreak, Segment, TextSegment, ViewSegment
 from dali_mm.core.step import Item, Sequences, Shape
 from dali_mm.core.tokenizer import Template, Tokenizer
 from dali_mm.errors import RecipeError
@@ -27,7 +28,12 @@ from dali_mm.formats.transformers.model_work import model_work
 from dali_mm.formats.transformers.options import TransformersOptions
 from dali_mm.formats.transformers.prompts import Reference, prompt_and_reference
 from dali_mm.formats.transformers.self_check import compare_with_processor
+from dali_mm.formats.transformers.spatial.encoder import SecondEncoder
+from dali_mm.formats.transformers.spatial.groups import BLANK
+from dali_mm.formats.transformers.spatial.trainers import STYLES
 from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.recipe.sampling import SamplingOptions, keys_that_are_set
+from dali_mm.recipe.views import SAMPLING_KEYS
 from dali_mm.text.chat import Chat
 from dali_mm.text.coordinates import may_hold_coordinates
 from dali_mm.text.jinja import JinjaTemplate
@@ -48,8 +54,8 @@ class Transformers(Format):
     options_type = TransformersOptions
     options: TransformersOptions
     keeps_whole_text = True
-    source_kinds = ("conversations",)
-    uses = (
+    source_kinds = ("conversations", "scene_qa")
+    uses: tuple[str, ...] = (
         "tokenizer",
         "packing.max_tokens",
         "packing.max_sample_tokens",
@@ -82,6 +88,7 @@ class Transformers(Format):
             outputs = recipe.outputs.model_copy(update={"pixels": "uint8"})
             self.recipe = recipe.model_copy(update={"outputs": outputs})
         self.tokens_in_text, self.takes_prompts = options.tokens_in_text, options.generate
+        self._encoder = self._open_second_encoder(recipe)
         self._has_several_ranks = False
         self._always_has_picture = bool(options.always_image) and not options.generate
         self._pad_to = None if options.generate else recipe.packing.pad_to
@@ -92,9 +99,41 @@ class Transformers(Format):
         sequences = self.capacity.sequences
         # Inserting blank pictures between the real pictures of other sequences copies the pixels.
         inserts_blanks = self._always_has_picture and self.capacity.is_packed and sequences > 1
-        self.computes_with_pixels = family.copies_pixels(sequences) or inserts_blanks
+        self.computes_with_pixels = family.copies_pixels(sequences) or inserts_blanks or self._is_a_trainers
         self.notices += family.notices
         self.pixel_path = family.pixel_path
+
+    def _open_second_encoder(self, recipe: ResolvedRecipe) -> SecondEncoder | None:
+        """Returns the encoder, if there is one, and declares the keys that it and any scenes use."""
+        options = self.options.second_encoder
+        if any(getattr(source, "scenes_from", ()) for source in recipe.source_options.values()):
+            self.uses += tuple(f"views.{key}" for key in SAMPLING_KEYS)
+        for index, source in enumerate(recipe.source_options.values()):
+            if isinstance(source, SamplingOptions) and source.colour and "colour" in source.model_fields_set:
+                raise RecipeError(
+                    f"sources[{index}].colour: format 'transformers' does not jitter scene_qa rows"
+                )
+        if options is None:
+            return None
+        self.uses += tuple(f"outputs.omit.{name}" for name in GEOMETRY_CHANNELS)
+        for key in sorted(keys_that_are_set(recipe.written.views).keys() - SAMPLING_KEYS):
+            raise RecipeError(
+                f"views.{key}: a view shows its whole picture, at the size in format.second_encoder"
+            )
+        encoder = STYLES[options.style](options, self._family, recipe.outputs)
+        self.is_blank_filler_safe = encoder.is_any_batch_fine
+        if (
+            not encoder.is_any_batch_fine
+            and keys_that_are_set(recipe.packing).get("strategy", "padded") != "padded"
+        ):
+            raise RecipeError(
+                f"packing.strategy: the model of the style {options.style} takes only padded batches"
+            )
+        return encoder
+
+    @property
+    def _is_a_trainers(self) -> bool:
+        return bool(self._encoder and not self._encoder.is_any_batch_fine)
 
     def _use(self, family: Family) -> None:
         """Lays samples out with the family from now on, unless it differs from the model's processor."""
@@ -123,7 +162,7 @@ class Transformers(Format):
         """Returns the limits of a batch. Only a model that keeps samples apart is packed for by default."""
         family, packing = self._family, self.recipe.packing
         is_default = "strategy" not in packing.model_fields_set
-        if self.options.generate or (is_default and not family.keeps_samples_apart):
+        if self.options.generate or self._is_a_trainers or (is_default and not family.keeps_samples_apart):
             packing = packing.model_copy(update={"strategy": "padded"})
         reserved = family.blank_picture.length if self._always_has_picture else 0
         capacity = Capacity.of(
@@ -187,6 +226,7 @@ class Transformers(Format):
             "chat template's source": f"{digest(self._template_source):016x}",
             "chat_template_kwargs": sorted(options.chat_template_kwargs.items()),
             "generate": options.generate,
+            "second_encoder": options.second_encoder and [*options.second_encoder],
             "is packed": self.capacity.is_packed,
             "has a limit on padded tokens": self.capacity.max_padded_tokens is not None,
         }
@@ -209,14 +249,23 @@ class Transformers(Format):
             grounding = Grounding(self._family, sample, context)
             turns = grounding.turns()
             notes += [Marks(tuple(grounding.marks))] if grounding.marks else []
+        if Views in kinds:
+            turns = [
+                replace(turn, parts=tuple(part for part in turn.parts if type(part) is not Views))
+                for turn in turns
+            ]
+        if self._encoder:
+            turns = self._encoder.turns(turns, context)
+        segments: list[Segment] = []
         if self.options.generate:
             prompt, reference = prompt_and_reference(turns)
             pieces = self._chat.pieces(prompt, sample.tools, context.notices, opens_answer=True)
-            return [*self._segments(pieces, context), *notes, reference]
-        segments: list[Segment] = []
-        for pieces in self._chat.samples(turns, sample.tools, context.notices):
-            segments += [SampleBreak(), *self._segments(pieces, context), *notes]
-        return segments[1:]
+            segments = [*self._segments(pieces, context), *notes, reference]
+        else:
+            for pieces in self._chat.samples(turns, sample.tools, context.notices):
+                segments += [SampleBreak(), *self._segments(pieces, context), *notes]
+            del segments[0]
+        return self._encoder.with_views(segments, sample) if self._encoder else segments
 
     def _segments(self, pieces: Sequence[Piece], context: LayoutContext) -> list[Segment]:
         return tokenised(self._chat, self._family.parts(pieces, context))
@@ -228,8 +277,8 @@ class Transformers(Format):
 
     def collate(self, sequences: Sequences, pixels: Pixels, device: torch.device) -> dict[str, Any]:
         """Returns the keyword arguments of the model's ``forward``, or of its ``generate``."""
-        batch = Batch(self._entries(self._samples(sequences), pixels, device))
         items = [item for items in sequences for item in items]
+        batch = self._batch(items, self._samples(sequences), pixels, device)
         batch.fields = tuple(dict(item.sample.fields or {}) for item in items)
         if self.options.generate:
             segments = concatenated([item.segments for item in items])
@@ -241,7 +290,7 @@ class Transformers(Format):
     ) -> dict[str, Any]:
         """Returns a batch that holds one blank picture and has a loss of 0."""
         blanks = self._blanks([]) or [self._family.blank_picture]
-        batch = Batch(self._entries([[blanks]], {}, device))
+        batch = self._batch([], [[blanks]], {}, device)
         batch.fields = ()
         if self.options.generate:
             batch.references = ()
@@ -252,6 +301,10 @@ class Transformers(Format):
 
     def plain_pipeline_patches(self) -> Patches:
         """Returns the family's patch layout. Raises ``RecipeError`` if pictures can differ in size."""
+        if self._encoder:
+            raise RecipeError(
+                "format.second_encoder: a plain pipeline gives no views of pictures; use a Loader"
+            )
         return self._family.plain_pipeline_patches()
 
     def read_sequences(self, batch: Mapping[str, Any], sequences: Sequences) -> list[SequenceReadback]:
@@ -271,6 +324,13 @@ class Transformers(Format):
     def read_pixels(self, batch: Mapping[str, Any], sequences: Sequences, output: str) -> list[torch.Tensor]:
         """Reads one output's pixels back for a preview, without any blank pictures."""
         return self._family.read_media(batch, list(map(concatenated, self._samples(sequences))), output)
+
+    def read_views(self, batch: Any) -> Iterator[ViewReadback]:
+        """Reads the views back for a preview. What a view lacks is None."""
+        for group in batch.views if self._encoder else ():
+            for index in range(len(group["images"]) if group["sample"] != BLANK else 0):
+                keys = ("images", "depth", "mask", "points", "intrinsics", "poses")
+                yield ViewReadback._make(group[key][index] if key in group else None for key in keys)
 
     def _samples(self, sequences: Sequences) -> list[Samples]:
         """Returns the samples of each sequence, with any blank pictures and videos."""
@@ -300,29 +360,47 @@ class Transformers(Format):
             blanks.append(video)
         return blanks
 
-    def _entries(self, sequences: Sequence[Samples], pixels: Pixels, device: torch.device) -> dict[str, Any]:
-        family, has_videos = self._family, VIDEOS in pixels
-        sequences, pixels = family.in_one_call(sequences, pixels, is_required=self._has_several_ranks)
-        capacity = self.capacity
+    def _batch(
+        self, items: Sequence[Item], sequences: Sequence[Samples], pixels: Pixels, device: torch.device
+    ) -> Batch:
+        family, capacity = self._family, self.capacity
+        sequences, patches = family.in_one_call(
+            sequences, _patches(pixels), is_required=self._has_several_ranks
+        )
         if self._pad_to == "max_tokens":
             sequences = [
                 *sequences,
                 *[[[TextSegment((family.padding_id,))]]] * (capacity.sequences - len(sequences)),
             ]
         if capacity.is_packed:
-            return packed_entries(
-                family, sequences, pixels, device, capacity.multiple, capacity.max_sample_tokens
+            entries = packed_entries(
+                family, sequences, patches, device, capacity.multiple, capacity.max_sample_tokens
             )
-        # The model would give a video that comes as a picture the positions of one.
-        has_positions = self._has_several_ranks and has_videos and VIDEOS not in pixels
-        return padded_entries(
-            family,
-            sequences,
-            pixels,
-            device,
-            are_prompts=self.options.generate,
-            has_positions=has_positions,
-            multiple=capacity.multiple,
+        else:
+            entries = padded_entries(
+                family,
+                sequences,
+                patches,
+                device,
+                are_prompts=self.options.generate,
+                # The model would give a video that comes as a picture the positions of one.
+                has_positions=self._has_several_ranks and VIDEOS in pixels and VIDEOS not in patches,
+                multiple=capacity.multiple,
+            )
+        return self._with_views(entries, items, sequences, pixels, device)
+
+    def _with_views(
+        self,
+        entries: dict[str, Any],
+        items: Sequence[Item],
+        sequences: Sequence[Samples],
+        pixels: Pixels,
+        device: torch.device,
+    ) -> Batch:
+        return (
+            self._encoder.batch(entries, items, sequences, pixels, device)
+            if self._encoder
+            else Batch(entries)
         )
 
     def entries_alone(self, item: Item, pixels: Pixels, device: torch.device) -> dict[str, Any]:
@@ -341,7 +419,10 @@ class Transformers(Format):
         for text, lead in samples:
             ids = tuple(self.tokenizer.encode(text))[:TRIAL_TOKENS]
             segments.append([TextSegment(ids[:lead]), self._family.blank_picture, TextSegment(ids[lead:])])
-        return packed_entries(self._family, [segments] * min(self.capacity.sequences, 2), {}, device)
+        sequences = [segments] * min(self.capacity.sequences, 2)
+        return self._with_views(
+            packed_entries(self._family, sequences, {}, device), [], sequences, {}, device
+        )
 
 
 def _as_one_sequence(capacity: Capacity) -> Capacity:
@@ -357,7 +438,14 @@ def _as_one_sequence(capacity: Capacity) -> Capacity:
 
 def _model_segments(item: Item) -> list[Segment]:
     """Returns a sample's segments without those that only carry something to the batch or its preview."""
-    return [segment for segment in item.segments if type(segment) not in (Marks, Reference)]
+    return [segment for segment in item.segments if type(segment) not in (Marks, Reference, ViewSegment)]
+
+
+def _patches(pixels: Pixels) -> Pixels:
+    """Returns the pixels that the model's own encoder gets."""
+    return {
+        name: values for name, values in pixels.items() if name != VIEWS and name not in GEOMETRY_CHANNELS
+    }
 
 
 def require_packing_support() -> None:

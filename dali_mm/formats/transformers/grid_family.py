@@ -235,8 +235,9 @@ class GridFamily(Family):
         return {"pixel_values_videos": patches, "video_grid_thw": grids}
 
     def token_kinds(self, batch: Mapping[str, Any], sequence: int) -> Integers:
-        """Returns ``mm_token_type_ids``, whose numbers are those of ``TokenKind``."""
-        return as_array(batch["mm_token_type_ids"][sequence]).copy()
+        """Tells the kind of each token by its id. The numbers of ``TokenKind`` are the model's own."""
+        ids, slots = as_array(batch["input_ids"][sequence]), self.tokens.slot_ids
+        return np.select([ids == slots[output] for output in _TOKEN_TYPES], [*_TOKEN_TYPES.values()])
 
     def read_media(
         self, batch: Mapping[str, Any], sequences: SegmentLists, output: str

@@ -145,6 +145,8 @@ def _source_settings(options: SourceOptions, name: str, source: Source) -> _Sett
     identity: dict[str, Any] = {"name": name, "rows": len(source), "data": source.fingerprint}
     if getattr(options, "frame_cache", None):  # Cached frames are JPEGs, so their pixels differ.
         identity["has a frame cache"] = True
+    if isinstance(options.weight, dict):  # A schedule is compared as a whole.
+        identity["weight"] = list(options.weight.items())
     if options.model_extra is not None:
         identity["own keys"] = sorted(options.model_extra)
     sampling = sampling_of(options)

@@ -43,7 +43,7 @@ class Pool:
         self.waiting: list[WaitingSample] = []
         """The samples that wait for a step, oldest first."""
         self.bags: list[int] = []
-        """If the first waiting samples are already divided, the size of each of their sequences or batches."""
+        """If the first waiting samples are already divided, the size of each sequence or batch."""
         self.sizes: Mapping[str, RowSizes] = {}
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
         self.recent_work = (0.0, 0.0)

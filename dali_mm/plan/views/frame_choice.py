@@ -120,6 +120,12 @@ def _sequence(frames: Frames, views: int, options: FrameOptions, random: Random)
     return chosen if random.random() < options.in_order else _shuffled(chosen, random)
 
 
+def _even(frames: Frames, views: int, options: FrameOptions, random: Random) -> list[int]:
+    """Takes frames at even steps from the first to the last. A single view is the middle frame."""
+    last = len(frames) - 1
+    return [step * last // (views - 1) for step in range(views)] if views > 1 else [last // 2]
+
+
 def _steps(room: int, count: int, options: FrameOptions, random: Random) -> list[int]:
     """Returns ``count`` steps from the range ``options.stride``, shortened so that they fit in ``room``."""
     longest_even = room // max(1, count)
@@ -168,4 +174,5 @@ _SAMPLERS: dict[str, Callable[[Frames, int, FrameOptions, Random], list[int]]] =
     "ranked": _ranked,
     "pose_rank": _pose_rank,
     "sequence": _sequence,
+    "even": _even,
 }

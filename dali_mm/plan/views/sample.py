@@ -62,7 +62,7 @@ class ViewPlanner:
         random = draws(self.recipe.seed, "frames", *id_)
         if not (geometry.facts.has_poses or self.format.mixes_single_views):
             return self._views_of_one_frame(id_, geometry, random, faults, lost)
-        chosen, spares = self._chosen_and_spares(geometry, random)
+        chosen, spares = chosen_and_spares(geometry, self.shape.views, self.settings, random)
         bad_frames: dict[int, DataError] = {}
         renders: list[tuple[int, Render]] = []
         for slot, index in enumerate(chosen):
@@ -76,7 +76,7 @@ class ViewPlanner:
                     lost.append(bad_frames[index])
                     if len(bad_frames) >= min(len(geometry.frames), len(chosen) + MAX_SPARES):
                         raise _too_many_bad_frames(len(bad_frames), error) from None
-        if self.settings.views.sampler == "sequence" and chosen == sorted(chosen):
+        if self.settings.views.sampler in ("sequence", "even") and chosen == sorted(chosen):
             renders.sort(key=itemgetter(0))  # A spare frame takes its own place in time.
         return [render for _, render in renders]
 
@@ -97,19 +97,6 @@ class ViewPlanner:
             else:
                 return
         raise errors[0]
-
-    def _chosen_and_spares(self, scene: Scene, random: Random) -> tuple[list[int], Iterator[int]]:
-        """Returns the indexes of the frames that the sampler draws, and of those that can replace them."""
-        options, views = self.settings.views, self.shape.views
-        if not scene.facts.has_poses:
-            options = options.model_copy(update={"sampler": "global"})  # No frame is nearer than another.
-        if options.sampler != "covisibility":
-            chosen = choose_frames(scene.frames, views, options, random)
-            return chosen, spare_frames(len(scene.frames), chosen, random)
-        covisibility = require_covisibility(scene, self.settings.covisibility_folder)
-        chosen = choose_overlapping(covisibility, views, options, random)
-        overlapping = overlapping_spares(covisibility, chosen, options, random)
-        return chosen, chain(overlapping, spare_frames(len(scene.frames), chosen, random))
 
     def _views_of_one_frame(
         self, id_: SampleId, scene: Scene, random: Random, faults: Faults, lost: list[DataError]
@@ -171,6 +158,22 @@ class ViewPlanner:
             output=VIEWS,
             name=f"{dataset}/{rest}",
         )
+
+
+def chosen_and_spares(
+    scene: Scene, views: int, settings: ViewSettings, random: Random
+) -> tuple[list[int], Iterator[int]]:
+    """Returns the indexes of the frames that the sampler draws, and of those that can replace them."""
+    options = settings.views
+    if not (scene.facts.has_poses or options.sampler == "even"):
+        options = options.model_copy(update={"sampler": "global"})  # No frame is nearer than another.
+    if options.sampler != "covisibility":
+        chosen = choose_frames(scene.frames, views, options, random)
+        return chosen, spare_frames(len(scene.frames), chosen, random)
+    covisibility = require_covisibility(scene, settings.covisibility_folder)
+    chosen = choose_overlapping(covisibility, views, options, random)
+    overlapping = overlapping_spares(covisibility, chosen, options, random)
+    return chosen, chain(overlapping, spare_frames(len(scene.frames), chosen, random))
 
 
 def _too_many_bad_frames(count: int, last: DataError) -> DataError:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from dali_mm.core.format import Format
+from dali_mm.core.format import Format, LayoutContext
 from dali_mm.core.jitter import Jitter
 from dali_mm.core.sample import Skip
-from dali_mm.core.segments import ViewsPlaceholder
+from dali_mm.core.segments import ViewsPlaceholder, split_samples
 from dali_mm.core.step import FramedStep, Item, PlannedStep, Shape
 from dali_mm.errors import DataError
 from dali_mm.plan.views.colour import draw_shared_jitter
+from dali_mm.plan.views.questions import with_spare_frames
 from dali_mm.plan.views.sample import Faults, ViewPlanner
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.recipe.view_settings import ViewSettings
@@ -70,10 +71,7 @@ class Framer:
             bad_frames: list[DataError] = []
             failure = None
             try:
-                if step.shape and item.sample.geometry:
-                    item = self._with_views(item, step.shape, step.number, faults, bad_frames)
-                if faults:
-                    failure = next((faults[render] for render in item.renders if render in faults), None)
+                item = self._without_faults(item, step, faults, bad_frames)
             except DataError as error:
                 failure = error
             lost += [
@@ -84,6 +82,28 @@ class Framer:
             else:
                 lost.append(Skip(item.id.source, item.id.row, failure.reason, str(failure)))
         return tuple(items), tuple(lost)
+
+    def _without_faults(
+        self, item: Item, step: PlannedStep, faults: Faults, bad_frames: list[DataError]
+    ) -> Item:
+        """Returns the item with its views, and with spares for bad frames. Raises a fault that has none."""
+        while True:
+            framed = item
+            if step.shape and item.awaits_views:
+                framed = self._with_views(item, step.shape, step.number, faults, bad_frames)
+            own = {one.image: faults[one] for one in framed.renders if one in faults} if faults else {}
+            if not own:
+                return framed
+            sample = with_spare_frames(item.sample, own)
+            bad_frames += own.values()
+            runs = split_samples(
+                self._format.lay_out(sample, LayoutContext(self._recipe.seed, item.id, item.scale))
+            )
+            form = [(segment.length, segment.labels) for segment in item.segments]
+            run = next((run for run in runs if [(one.length, one.labels) for one in run] == form), None)
+            if run is None:
+                raise next(iter(own.values()))
+            item = item._replace(sample=sample, segments=tuple(run))
 
     def _with_views(
         self,

@@ -19,7 +19,7 @@ from nvidia.dali import backend
 from nvidia.dali.plugin.pytorch import feed_ndarray, to_torch_type
 from torch.utils.dlpack import from_dlpack
 
-from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type, shape_of_views
 from dali_mm.core.render import VIEWS
 from dali_mm.geometry.camera import Size
 from dali_mm.media.depth import EncodedDepth
@@ -41,6 +41,17 @@ _LAUNCHING_THREADS = 2
 """A GPU pipeline without a decoder only launches kernels, so it needs no more threads."""
 
 _open_on_gpu: "WeakSet[OperatorRenderer]" = WeakSet()
+
+
+class _Colours:
+    """The colour of a step's views while it is being rendered."""
+
+    def __init__(self, jobs: Sequence[Job], empty: Callable[..., torch.Tensor], dtype: torch.dtype) -> None:
+        sizes = [job.render.size for job in jobs]
+        self.jobs, self.left = jobs, set(range(len(jobs)))
+        self.starts = [0, *accumulate(map(math.prod, sizes))]
+        self.tensor = empty(shape_of_views(sizes, (3,)), dtype)
+        self.of_image = {id(job.data): index for index, job in enumerate(jobs)}
 
 
 class OperatorRenderer:
@@ -75,8 +86,12 @@ class OperatorRenderer:
                 check_jpegs(jobs, self._threads)
             elif jobs and not self._runners:
                 self._claim_card(self._gpu)
-            for name, output_jobs in by_output(jobs).items():
-                pixels |= self._views(output_jobs) if name == VIEWS else {name: self._patches(output_jobs)}
+            outputs = by_output(jobs)
+            colours = _Colours(outputs.pop(VIEWS, []), self._empty, pixel_type(self._outputs))
+            for name, output_jobs in outputs.items():
+                pixels[name] = self._patches(output_jobs, colours)
+            if colours.jobs:
+                pixels |= self._views(colours)
         except FAILURES:
             refused: Future[Refusals] = Future()
             refused.set_result(self._decoder.refusals(jobs))
@@ -101,29 +116,60 @@ class OperatorRenderer:
         self._run(ImageGraph(self._device, decodes=True), warm_up_jobs())
         backend.PreallocateDeviceMemory(int(self._max_bytes), gpu)
 
-    def _views(self, jobs: Sequence[Job]) -> dict[str, torch.Tensor]:
+    def _views(self, colours: _Colours) -> dict[str, torch.Tensor]:
         """Returns the views' colour, geometry and rasters."""
-        count, (width, height) = len(jobs), jobs[0].render.size
-        pixels = {VIEWS: self._empty((count, 3, height, width), pixel_type(self._outputs))}
-        for indexes, output in self._rendered(self._colour_graph, jobs, _VIEW_BYTES):
-            _place(self._tensor(output.as_tensor()), indexes, range(count + 1), pixels[VIEWS])
-        for name in self._outputs.geometry:
-            dtype = torch.bool if name == "mask" else torch.float32
-            pixels[name] = self._empty((count, height, width, *GEOMETRY_CHANNELS[name]), dtype)
-        if self._outputs.geometry:
-            graph = GeometryGraph(self._device, self._outputs, depth_input(jobs))
-            jobs = jobs if graph.depth == "encoded" else [job.with_decoded_depth() for job in jobs]
-            for indexes in self._runs(range(count), lambda index: _geometry_bytes(jobs[index])):
-                outputs = self._run(graph, [jobs[index] for index in indexes])
-                for name, output in zip(self._outputs.geometry, outputs, strict=True):
-                    _place(self._tensor(output.as_tensor()), indexes, range(count + 1), pixels[name])
+        jobs, left = colours.jobs, sorted(colours.left)
+        for indexes, images in self._images(
+            [jobs[index] for index in left], lambda job: _colour_bytes(job, _VIEW_BYTES)
+        ):
+            self._colour(colours, [left[index] for index in indexes], images)
+        pixels = {VIEWS: colours.tensor}
+        if self._outputs.geometry and (posed := [job for job in jobs if job.render.geometry]):
+            pixels |= self._geometry(posed)
         for name in jobs[0].rasters:  # They are decoded and sampled on the host.
             rasters = torch.from_numpy(np.stack([job.rasters[name] for job in jobs]))
             pixels[name] = rasters.to(self._torch_device)
         return pixels
 
-    def _patches(self, jobs: Sequence[Job]) -> torch.Tensor:
-        """Returns the patches of one output's pictures, as a tensor with one row per patch."""
+    def _colour(self, colours: _Colours, indexes: Sequence[int], images: Any) -> None:
+        """Renders some views, given the image of each."""
+        jobs, graph = [colours.jobs[index] for index in indexes], self._colour_graph
+        if any(job.render.image.jitter for job in jobs):
+            graph = replace(graph, colour=self._picture_colour)
+        (output,) = self._run(graph, jobs, {IMAGES: images})
+        self._place_views(output, indexes, colours.starts, colours.tensor)
+        colours.left.difference_update(indexes)
+
+    def _geometry(self, jobs: Sequence[Job]) -> dict[str, torch.Tensor]:
+        sizes, names = [job.render.size for job in jobs], self._outputs.geometry
+        starts = [0, *accumulate(map(math.prod, sizes))]
+        pixels = {
+            name: self._empty(
+                shape_of_views(sizes, (), GEOMETRY_CHANNELS[name]),
+                torch.bool if name == "mask" else torch.float32,
+            )
+            for name in names
+        }
+        graph = GeometryGraph(self._device, self._outputs, depth_input(jobs))
+        jobs = jobs if graph.depth == "encoded" else [job.with_decoded_depth() for job in jobs]
+        for size in dict.fromkeys(sizes):
+            own = [index for index, other in enumerate(sizes) if other == size]
+            for indexes in self._runs(own, lambda index: _geometry_bytes(jobs[index])):
+                outputs = self._run(graph, [jobs[index] for index in indexes])
+                for name, output in zip(names, outputs, strict=True):
+                    self._place_views(output, indexes, starts, pixels[name])
+        return pixels
+
+    def _place_views(
+        self, output: Any, indexes: Sequence[int], starts: Sequence[int], target: torch.Tensor
+    ) -> None:
+        """Copies a run's views into ``target``, where view n begins after ``starts[n]`` pixels."""
+        rows = target.view(starts[-1], -1)
+        count = sum(starts[index + 1] - starts[index] for index in indexes)
+        _place(self._tensor(output.as_reshaped_tensor([count, rows.shape[1]])), indexes, starts, rows)
+
+    def _patches(self, jobs: Sequence[Job], colours: _Colours) -> torch.Tensor:
+        """Returns one output's patches, a row for each. Views of the same images are rendered on the way."""
         patches, group = jobs[0].render.patches, jobs[0].render.renders_per_patch
         assert patches is not None
         graph = PatchGraph(
@@ -136,23 +182,35 @@ class OperatorRenderer:
         area, pixel_bytes = patches.side**2, _PATCH_BYTES + _VIEW_BYTES * bool(graph.colour)
         starts = [0, *accumulate(math.prod(job.render.size) // area for job in jobs[::group])]
         rows = self._empty((starts[-1], 3, patches.frames, area), pixel_type(self._outputs))
+
+        def bytes_of(job: Job) -> float:
+            view = colours.of_image.get(id(job.data))
+            of_view = 0 if view is None else _colour_bytes(colours.jobs[view], _VIEW_BYTES)
+            return _colour_bytes(job, pixel_bytes) + of_view
+
         # A picture fills all frames of its patches, and a video's frames take turns.
         for frame, target in enumerate(rows.split(patches.frames // group, dim=2)):
-            for indexes, output in self._rendered(graph, jobs[frame::group], pixel_bytes):
+            own = jobs[frame::group]
+            for indexes, images in self._images(own, bytes_of):
+                run_jobs = [own[index] for index in indexes]
+                (output,) = self._run(graph, run_jobs, {IMAGES: images})
                 count = sum(starts[index + 1] - starts[index] for index in indexes)
                 _place(self._tensor(output.as_reshaped_tensor([count, 3, 1, area])), indexes, starts, target)
+                if all(id(job.data) in colours.of_image for job in run_jobs):
+                    self._colour(colours, [colours.of_image[id(job.data)] for job in run_jobs], images)
         return rows.flatten(1)
 
-    def _rendered(
-        self, graph: ColourGraph | PatchGraph, jobs: Sequence[Job], pixel_bytes: int
+    def _images(
+        self, jobs: Sequence[Job], bytes_of: Callable[[Job], float]
     ) -> Iterator[tuple[list[int], Any]]:
-        """Yields the indexes of the jobs of each run, with the graph's output for them."""
+        """Yields the indexes of the jobs of each run, with their decoded images on the device."""
         for decodes in (True, False):
             own = [index for index, job in enumerate(jobs) if job.is_decoded != decodes]
-            for indexes in self._runs(own, lambda index: _colour_bytes(jobs[index], pixel_bytes)):
-                run_jobs = [jobs[index] for index in indexes]
-                (images,) = self._run(ImageGraph(self._device, decodes), run_jobs)
-                yield indexes, self._run(graph, run_jobs, {IMAGES: images})[0]
+            for indexes in self._runs(own, lambda index: bytes_of(jobs[index])):
+                yield (
+                    indexes,
+                    self._run(ImageGraph(self._device, decodes), [jobs[index] for index in indexes])[0],
+                )
 
     def _runs(self, indexes: Sequence[int], bytes_of: Callable[[int], float]) -> Iterator[list[int]]:
         """Divides jobs into runs that fit DALI's share of the card. A job that does not fit runs alone."""
@@ -184,7 +242,8 @@ class OperatorRenderer:
 
 def depth_input(jobs: Sequence[Job]) -> DepthInput:
     """Returns how the depth of a step's views is fed. It stays encoded only if it is so in every job."""
-    if all(isinstance(job.depth, EncodedDepth) for job in jobs):
+    depths = [job.depth for job in jobs if job.depth is not None]
+    if depths and all(isinstance(depth, EncodedDepth) for depth in depths):
         return "encoded"
     return "float" if any(getattr(job.depth, "dtype", None) == "float32" for job in jobs) else "short"
 

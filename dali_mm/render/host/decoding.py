@@ -52,7 +52,11 @@ class HostDecoder(Decoder):
                 )
                 for view in views
             ]
-        return [resampled(pixels, view, job.render.filter) for job, view in zip(jobs, views, strict=True)]
+        if len(jobs) == 1:
+            return [resampled(pixels, views[0], job.render.filter)]
+        resizes = [(view, job.render.filter) for job, view in zip(jobs, views, strict=True)]
+        planes = {resize: resampled(pixels, *resize) for resize in set(resizes)}
+        return [planes[resize] for resize in resizes]
 
     def close(self) -> None:
         """Frees the pipeline and the buffer."""

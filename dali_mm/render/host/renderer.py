@@ -1,20 +1,22 @@
 """Implements ``render="host"``: a worker decodes each image, and runs the kernels on it at once."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type, shape_of_views
 from dali_mm.core.render import LEVELS, VIEWS, Normalisation, Render
+from dali_mm.geometry.camera import Size
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.render.decoder import FAILURES
 from dali_mm.render.host.buffers import Allocate, BufferPool, private_bytes
@@ -90,36 +92,45 @@ class HostRenderer:
 
     def _views(self, jobs: Sequence[Job]) -> tuple[Pixels, list[_Output]]:
         """Returns the views' unfilled tensors, and an ``_Output`` that fills them for each job."""
-        count, (width, height) = len(jobs), jobs[0].render.view.turned_size
-        colour = self._pools[VIEWS].take((count, 3, height, width), CARRIERS[self._outputs.pixels])
+        sizes, posed = [job.render.size for job in jobs], [job for job in jobs if job.render.geometry]
+        posed_sizes = [job.render.size for job in posed]
+        colour = self._pools[VIEWS].take(shape_of_views(sizes, (3,)), CARRIERS[self._outputs.pixels])
         geometry = {
             name: self._pools[name].take(
-                (count, height, width, *GEOMETRY_CHANNELS[name]), bool if name == "mask" else np.float32
+                shape_of_views(posed_sizes, (), GEOMETRY_CHANNELS[name]),
+                bool if name == "mask" else np.float32,
             )
-            for name in self._outputs.geometry
+            for name in (self._outputs.geometry if posed else ())
         }
         rasters = {
-            name: self._pools[name].take((count, *example.shape), example.dtype)
+            name: self._pools[name].take((len(jobs), *example.shape), example.dtype)
             for name, example in jobs[0].rasters.items()
         }
+        colours, maps = (
+            _each_view(colour, sizes),
+            {name: _each_view(geometry[name], posed_sizes) for name in geometry},
+        )
 
-        def write(index: int, planes: NDArray[np.uint8]) -> None:
-            render, stored = jobs[index].render, jobs[index].with_decoded_depth().depth
+        def write(index: int, posed_index: int, planes: NDArray[np.uint8]) -> None:
+            job = jobs[index]
+            render, stored = job.render, job.with_decoded_depth().depth
             # The kernels do not check bounds, so the shapes are checked here.
-            if not (
-                render.geometry
-                and isinstance(stored, np.ndarray)
-                and planes.shape[1:] == stored.shape == (height, width)
-            ):
-                raise ValueError(f"the views of a step must all have depth and be {width}x{height}")
-            finish_view(planes, render.jitter, self._normalisation(render), colour[index])
-            if geometry:
-                unproject(stored, render.geometry, **{name: array[index] for name, array in geometry.items()})
+            if {planes.shape[1:], getattr(stored, "shape", planes.shape[1:])} != {sizes[index][::-1]}:
+                raise ValueError(f"the colour and the depth of a view must be {sizes[index]}")
+            finish_view(planes, job.jitter, self._normalisation(render), colours[index].reshape(planes.shape))
+            if maps and render.geometry:
+                assert isinstance(stored, np.ndarray)
+                unproject(
+                    stored, render.geometry, **{name: views[posed_index] for name, views in maps.items()}
+                )
             for name, array in rasters.items():
-                array[index] = jobs[index].rasters[name]
+                array[index] = job.rasters[name]
 
         tensors = {name: torch.from_numpy(array) for name, array in (geometry | rasters).items()}
-        outputs = [_Output(job, partial(write, index)) for index, job in enumerate(jobs)]
+        posed_indexes = [0, *accumulate(job.render.geometry is not None for job in jobs)]
+        outputs = [
+            _Output(job, partial(write, index, posed_indexes[index])) for index, job in enumerate(jobs)
+        ]
         return {VIEWS: self._tensor(colour), **tensors}, outputs
 
     def _patch_rows(self, jobs: Sequence[Job]) -> tuple[Pixels, list[_Output]]:
@@ -194,3 +205,10 @@ class HostRenderer:
             for output, planes in zip(outputs, views, strict=True):
                 output.write(planes)
         return refused
+
+
+def _each_view(array: NDArray[Any], sizes: Sequence[Size]) -> list[NDArray[Any]]:
+    """Returns the flat part of the array that belongs to each view."""
+    starts, flat = [0, *accumulate(map(math.prod, sizes))], array.ravel()
+    channels = len(flat) // starts[-1]
+    return [flat[channels * start : channels * stop] for start, stop in pairwise(starts)]

@@ -213,4 +213,6 @@ class BatchCounter:
 
 def _names_locations(value: object) -> bool:
     entries = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(entry, str | Path) for entry in entries)
+    return all(
+        isinstance(entry.get("path") if isinstance(entry, dict) else entry, str | Path) for entry in entries
+    )

@@ -1,7 +1,7 @@
 """Reads sources of ``kind: conversations``.
 
 These hold LLaVA, ShareGPT, OpenAI, Alpaca or similar rows, with any number of images and videos. The modules
-in ``dialects/`` each take the keys that they understand out of a row, and the rest is reported.
+beside this one each take the keys that they understand out of a row, and the rest is reported.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,16 +13,23 @@ from pydantic import BeforeValidator, Field
 from dali_mm.core.media import Clip, ImageRef
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import CoordinateUnit, ObjectName, Part, Region, Role, Sample, Turn
+from dali_mm.core.scene import NamedScene
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import Roots, as_several
 from dali_mm.recipe.sampling import PictureOptions
 from dali_mm.sources.conversations.content import NO_AUDIO, ContentReader
-from dali_mm.sources.conversations.listed_media import with_media
+from dali_mm.sources.conversations.listed_media import names_media, with_media
 from dali_mm.sources.conversations.media_entries import MediaEntries
 from dali_mm.sources.conversations.messages import CALLERS, ROLES, MessageReader
 from dali_mm.sources.conversations.objects import with_objects
 from dali_mm.sources.conversations.placeholders import IMAGE, VIDEO, join_text, leftover_placeholders
 from dali_mm.sources.conversations.rated import MinRatings, take_rated_turns
+from dali_mm.sources.conversations.scene_keys import (
+    SCENE_KEYS,
+    SceneKeys,
+    take_scene_name,
+    with_scene_placeholder,
+)
 from dali_mm.sources.conversations.styles import MESSAGE_KEYS, take_messages
 from dali_mm.sources.conversations.tools import take_tools
 from dali_mm.sources.rows.fields import as_json_data, field
@@ -40,11 +47,12 @@ from dali_mm.sources.rows.media import RowMedia
 from dali_mm.sources.rows.media_keys import is_medium, media_of
 from dali_mm.sources.rows.table import Rows, RowSource, open_rows
 from dali_mm.sources.selection.paths import Paths
+from dali_mm.sources.selection.scene_choice import read_scene_names
 
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 
 
-class ConversationOptions(PictureOptions, KeyOptions):
+class ConversationOptions(SceneKeys, PictureOptions, KeyOptions):
     """The recipe keys of a source of ``kind: conversations``."""
 
     media_root: Roots | None = None
@@ -103,12 +111,16 @@ class Conversations(RowSource):
                 media.use_row_settings(field(unread, "chat_template_kwargs", dict))
                 del unread["chat_template_kwargs"]
             tools = take_tools(unread)
+            scene = take_scene_name(unread) if self._options.scenes_from else ""
             if "texts" in unread and all(is_empty(unread.get(key)) for key in MESSAGE_KEYS):
                 turns, has_answer = take_rated_turns(unread, self._options.min_ratings, reader), True
             else:
-                turns = self._turns(unread, MessageReader(reader, self._roles, self._callers, bool(tools)))
+                messages = MessageReader(reader, self._roles, self._callers, bool(tools))
+                turns = self._turns(unread, messages, is_about_scene=bool(scene))
                 has_answer = any(map(_teaches, turns))
-        if unread:
+            if self._options.scenes_from and not (scene or _has_media(turns)):
+                raise DataError(f"the row names no scene under {' or '.join(SCENE_KEYS)}, and no picture")
+        if unread and not scene:
             self._refuse_unread_picture(unread, turns)
         notices += unread_keys(unread, "a row", self._passed_through)
         notices += leftover_placeholders(turns, self._image, self._video)
@@ -120,13 +132,28 @@ class Conversations(RowSource):
             is_prompt_only=not has_answer,
             location="" if has_answer or not self._files else self._files.location_of(row),
             coordinates=self._options.coordinates,
+            named_scene=NamedScene(scene) if scene else None,
         )
+
+    def scene_names(self) -> list[str] | None:
+        """Returns the scene that each row names, if the source has ``scenes_from``."""
+
+        def scene_of(row: int) -> str:
+            with self._table.row(row) as stored:
+                return take_scene_name(self._keys.apply(stored))
+
+        return read_scene_names(self, scene_of, self._options) if self._options.scenes_from else None
 
     def _refuse_unread_picture(self, unread: Mapping[str, Any], turns: Sequence[Turn]) -> None:
         """Raises ``RecipeError`` if a row would be trained without the only picture that it has."""
-        if any(isinstance(part, ImageRef | Clip) for turn in turns for part in turn.parts):
+        if _has_media(turns):
             return
         for key in reported_keys(unread, self._passed_through):
+            if key in SCENE_KEYS[:-1]:  # A `scene` may be the setting of a story.
+                raise RecipeError(
+                    f"{self._where}: the scene that {key!r} names is not read. Set `scenes_from` to the "
+                    f"folder of the scenes, or else `ignore_keys: [{key}]`"
+                )
             is_sentence = isinstance(unread[key], str) and " " in unread[key].strip()
             if not is_sentence and any(map(is_medium, media_of(unread[key], {}))):
                 raise RecipeError(
@@ -134,7 +161,7 @@ class Conversations(RowSource):
                     f"`columns: {{{key!r:.40}: image}}` or `video`, or else `ignore_keys: [{key!r:.40}]`"
                 )
 
-    def _turns(self, row: dict[str, Any], reader: MessageReader) -> list[Turn]:
+    def _turns(self, row: dict[str, Any], reader: MessageReader, *, is_about_scene: bool) -> list[Turn]:
         notices = reader.content.notices
         turns = reader.turns(take_messages(row, self._passed_through, notices))
         own_system = next((turn for turn in turns if turn.role == "system"), None) if row else None
@@ -146,6 +173,8 @@ class Conversations(RowSource):
             if not self._options.ignore_audio:
                 raise DataError(NO_AUDIO, Reason.UNSUPPORTED)
             turns = [replace(turn, parts=join_text([*map(_without_audio, turn.parts)])) for turn in turns]
+        if is_about_scene:
+            turns = with_scene_placeholder(turns, () if names_media(row) else (self._video, self._image))
         turns, pictures = with_media(turns, row, reader.content)
         return with_objects(turns, row, pictures, notices)
 
@@ -161,6 +190,10 @@ class Conversations(RowSource):
                 message = f"A row lacks the key {name!r} that `fields` names, so None is passed on for it."
                 notices.append(Notice(f"missing field {name!r}", message))
         return {name: as_json_data(values.get(name), f"the field {name!r}") for name in self._options.fields}
+
+
+def _has_media(turns: Sequence[Turn]) -> bool:
+    return any(isinstance(part, ImageRef | Clip) for turn in turns for part in turn.parts)
 
 
 def _teaches(turn: Turn) -> bool:

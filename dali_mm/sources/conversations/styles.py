@@ -16,7 +16,7 @@ MESSAGE_KEYS = ("messages", "conversation", "conversations")
 _QUESTION_KEYS = ("query", "prompt", "question", "problem", "instruction", "input")
 _ANSWER_KEYS = (
     *("response", "output", "completion", "answer", "answers", "solution", "target", "targets"),
-    *("answer_key", "answerKey", "caption", "text", "content"),
+    *("answer_key", "answerKey", "ground_truth", "caption", "text", "content"),
 )
 _CAPTION_KEYS = ("caption", "captions", "text", "txt", "response")
 _PAIR_KEYS = {"user": ("human", "user"), "assistant": ("assistant", "gpt", "bot")}
@@ -113,6 +113,8 @@ def _question(row: dict[str, Any]) -> list[Any]:
         raise DataError(f"the row's question is empty; its keys are {', '.join(map(str, row)):.200}")
     if _are_messages(question):  # As in TRL, the answers inside a prompt are only context.
         return [message | {"loss": False} for message in question]
+    if isinstance(question, str) and isinstance(row.get("situation"), str):  # As in SQA3D
+        question = f"{row.pop('situation')} {question}".strip()
     return [_message("user", "" if question is None else question)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Part, Sample, ToolCall, Turn
-from dali_mm.core.scene import Scene, Views
+from dali_mm.core.scene import NamedScene, Scene, Views
 from dali_mm.sources.conversations.placeholders import TurnWithList, listed_count
 
 
@@ -20,6 +20,7 @@ def sample_entries(sample: Sample) -> dict[str, Any]:
         "is_prompt_only": sample.is_prompt_only,
         "coordinates": sample.coordinates,
         "location": sample.location,
+        "scene": sample.named_scene and sample.named_scene.name,
     }
     return {key: value for key, value in entries.items() if value}
 
@@ -33,6 +34,7 @@ def sample_arguments(entry: dict[str, Any]) -> dict[str, Any]:
         "is_prompt_only": bool(entry.get("is_prompt_only")),
         "coordinates": entry.get("coordinates"),
         "location": str(entry.get("location", "")),
+        "named_scene": NamedScene(str(entry["scene"])) if "scene" in entry else None,
     }
 
 

@@ -121,9 +121,14 @@ def settings_of(options: SourceOptions) -> dict[str, Any]:
 
     ``split`` and ``transform`` are left out when they are unset, because older manifests lack them.
     """
-    applied_when_loading = {"dataset", "scenes", "crop", *SamplingOptions.model_fields} - (
-        options.model_extra or {}
-    ).keys()
+    applied_when_loading = {
+        "dataset",
+        "scenes",
+        "crop",
+        "scenes_from",
+        "scene_as",
+        *SamplingOptions.model_fields,
+    } - (options.model_extra or {}).keys()
     common = SourceOptions.model_fields.keys() - (options.model_extra or {}).keys()
     settings = options.model_dump(mode="json", exclude=common | MEDIA_LOCATION_KEYS | applied_when_loading)
     for key in {"split", "transform"} & type(options).model_fields.keys():

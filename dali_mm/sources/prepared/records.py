@@ -137,15 +137,16 @@ def read_record(tar: str, record: NDArray[np.uint8]) -> Sample:
 def scene_of_record(tar: str, record: NDArray[np.uint8]) -> str:
     """Returns the name of the scene that a record's row belongs to, or an empty string if it is unknown."""
     try:
-        geometry = read_record(tar, record).geometry
+        sample = read_record(tar, record)
     except DataError:
         entry = parse_json(record[8 : _end_of_json(record)].tobytes(), tar)
         return str(entry.get("scene", "")) if isinstance(entry, dict) else ""
-    if isinstance(geometry, Scene):
+    if isinstance(geometry := sample.geometry, Scene):
         return geometry.name.partition("/")[2]
-    if geometry is None or (first := geometry.frames[0]).depth is None:
-        return ""
-    return scene_of_files(first.colour.blob.name, first.depth.blob.name)
+    if geometry is None:
+        return sample.named_scene.name if sample.named_scene else ""
+    first = geometry.frames[0]
+    return scene_of_files(first.colour.blob.name, first.depth.blob.name if first.depth else None)
 
 
 def notes_of_record(tar: str, record: NDArray[np.uint8]) -> RowNotes:

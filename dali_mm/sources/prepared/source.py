@@ -48,7 +48,7 @@ class Prepared(Source):
         self.fingerprint += f" at {manifest.video_fps:g} fps" if manifest.video_fps else ""
         self.holds_scenes = content == "scenes"
         self.reads_whole_blocks = len(manifest.blocks) > 1
-        self._has_scenes = content in ("scenes", "scene_qa")
+        self._has_scenes = content in ("scenes", "scene_qa") or bool(getattr(options, "scenes_from", ()))
         self._index = index = Index(folder, manifest)
         self._tars = tars = [str(inside(folder, shard_names(shard)[0])) for shard in range(manifest.shards)]
         self._read = lru_cache(OPEN_SCENES if self.holds_scenes else 0)(

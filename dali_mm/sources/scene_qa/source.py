@@ -1,6 +1,6 @@
-"""Reads sources of ``kind: scene_qa``, which hold G2VLM's ``recon_then_und`` rows.
+"""Reads sources of ``kind: scene_qa``, such as G2VLM's ``recon_then_und`` rows.
 
-Each row has a question about a scene, its answer, and frames that feed both of the model's encoders.
+Each row has a question about a scene, its answer, and frames that feed both of a model's encoders.
 """
 
 from collections.abc import Mapping
@@ -10,8 +10,9 @@ from typing import Any
 from dali_mm.core.depth import DepthRef
 from dali_mm.core.media import Blob
 from dali_mm.core.sample import Sample, Turn
-from dali_mm.core.scene import Frame, Views
+from dali_mm.core.scene import Frame, SceneFacts, Views
 from dali_mm.errors import DataError, Reason
+from dali_mm.geometry.camera import Camera, Size
 from dali_mm.geometry.conventions import Convention
 from dali_mm.media.depth_files import probe_depth
 from dali_mm.media.header import probe
@@ -24,7 +25,7 @@ from dali_mm.sources.scene_qa.marks import annotations_by_frame
 from dali_mm.sources.scenes.files.matrices import checked_camera, checked_pose
 from dali_mm.sources.scenes.options import GeometryOptions
 from dali_mm.sources.scenes.posed import posed_frame
-from dali_mm.sources.scenes.presets import PRESETS
+from dali_mm.sources.scenes.presets import PRESETS, Preset
 from dali_mm.sources.selection.paths import Paths
 from dali_mm.sources.selection.scene_choice import read_scene_names, scene_of_files
 from dali_mm.storage.locations import locate
@@ -32,6 +33,7 @@ from dali_mm.storage.locations import locate
 _PER_FRAME_KEYS = ("image_list", "depth_list", "poses")
 _KEYS = (*_PER_FRAME_KEYS, "question", "answer", "scene_name", "intrinsic", "depth_intrinsic", "metadata")
 _SPAR = {preset.name: preset for preset in PRESETS if preset.form == "spar"}
+_PLAIN = Preset("", "spar", SceneFacts(is_metric=True))
 _INTRINSICS = {
     "scannet": ("depth_intrinsic", "depth"),
     "scannetpp": ("intrinsic", "colour"),
@@ -91,47 +93,62 @@ class SceneQA(RowSource):
     def _scene_of(self, row: int) -> str:
         with self._table.row(row) as stored:
             fields = self._keys.apply(stored)
-            colours, depths = field(fields, "image_list", list), field(fields, "depth_list", list)
-        return scene_of_files(str(colours[0]), str(depths[0])) if colours and depths else ""
+            colours = field(fields, "image_list", list)
+            depths = field(fields, "depth_list", list) if "depth_list" in fields else []
+        return scene_of_files(str(colours[0]), str(depths[0]) if depths else None) if colours else ""
 
     def _frame(self, row: Mapping[str, Any], index: int) -> Frame:
-        origin = field(row, "scene_name", str)  # Despite its name, this field names the original dataset.
-        dataset_name = field(row, "dataset_name", str)
-        if origin not in _SPAR:
-            raise DataError(unknown("scene_name", origin, _SPAR))
-        if "spar" not in dataset_name.lower():
-            raise DataError(
-                f"dataset_name {dataset_name!r} lacks 'spar'; only SPAR's way of drawing marks is supported"
-            )
-        preset, (intrinsics_key, described) = _SPAR[origin], _INTRINSICS.get(origin, ("intrinsic", "both"))
-        colour_file, depth_file = (
-            Blob(locate(text_of(field(row, key, list)[index], f"{key}[{index}]"), self._roots))
-            for key in ("image_list", "depth_list")
+        # Despite its name, `scene_name` names the original dataset.
+        origin, dataset_name = (
+            field(row, key, str) if key in row else "scene_qa" for key in ("scene_name", "dataset_name")
         )
-        coding = self._options.coding(preset.coding)
-        colour = probe(colour_file)
-        header = probe_depth(depth_file)
-        depth = DepthRef(depth_file, header.size, coding)
-        if described == "both" and colour.size != depth.size:
+        is_spar = "spar" in dataset_name.lower()
+        if is_spar and origin not in _SPAR:
+            raise DataError(unknown("scene_name", origin, _SPAR))
+        preset = _SPAR[origin] if is_spar else _PLAIN
+
+        def file(key: str) -> Blob:
+            return Blob(locate(text_of(row[key][index], f"{key}[{index}]"), self._roots))
+
+        colour, depth, depth_scale = probe(file("image_list")), None, 1.0
+        if "depth_list" in row:
+            header = probe_depth(depth_file := file("depth_list"))
+            depth = DepthRef(depth_file, header.size, self._options.coding(preset.coding))
+            depth_scale = preset.float_scale if header.is_float else preset.integer_scale
+        depth_size = (depth or colour).size
+
+        def camera(key: str, size: Size) -> Camera:
+            return checked_camera(field(row, key, list), size, key)
+
+        key, described = (
+            _INTRINSICS.get(origin, ("intrinsic", "both")) if is_spar else ("intrinsic", "colour")
+        )
+        if described == "both" and depth and colour.size != depth.size:
             raise DataError(
                 f"{depth.blob.name} is {depth.size}, but its colour image is {colour.size}; "
                 "the sizes must agree",
                 Reason.BAD_FILE,
             )
-        size = colour.size if described == "colour" else depth.size
-        camera = checked_camera(field(row, intrinsics_key, list), size, intrinsics_key)
-        pose = checked_pose(field(row, "poses", list)[index], f"poses[{index}]")
-        depth_scale = preset.float_scale if header.is_float else preset.integer_scale
-        default_convention = Convention(pose_scale=preset.pose_scale, depth_scale=depth_scale)
-        name = f"{origin}/{dataset_name}/{origin}/{index}"
-        frame = posed_frame(
-            name, colour, depth, camera, None, pose, self._options.convention(default_convention)
+        cameras: tuple[Camera, Camera | None] = (
+            camera(key, colour.size if described == "colour" else depth_size),
+            None,
         )
-        return replace(frame, camera=frame.colour_camera) if described == "colour" else frame
+        if not is_spar and depth and "depth_intrinsic" in row:
+            cameras = camera("depth_intrinsic", depth_size), cameras[0]
+        pose = checked_pose(row["poses"][index], f"poses[{index}]")
+        convention = self._options.convention(
+            Convention(pose_scale=preset.pose_scale, depth_scale=depth_scale)
+        )
+        frame = posed_frame(
+            f"{origin}/{dataset_name}/{origin}/{index}", colour, depth, *cameras, pose, convention
+        )
+        return (
+            replace(frame, camera=frame.colour_camera) if described == "colour" and not cameras[1] else frame
+        )
 
 
 def _frame_count(row: Mapping[str, Any]) -> int:
-    counts = {key: len(field(row, key, list)) for key in _PER_FRAME_KEYS}
+    counts = {key: len(field(row, key, list)) for key in _PER_FRAME_KEYS if key != "depth_list" or key in row}
     if len(set(counts.values())) != 1 or not counts["poses"]:
-        raise DataError(f"a row needs one or more frames, each with colour, depth and a pose, not {counts}")
+        raise DataError(f"a row needs one or more frames, each with its files and its pose, not {counts}")
     return counts["poses"]

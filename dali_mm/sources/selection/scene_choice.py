@@ -22,6 +22,7 @@ from dali_mm.storage.files import read_text
 from dali_mm.util.progress import progress_bar
 
 _CACHED_FROM_ROWS = 2000
+_COLOUR_FOLDER = re.compile(r"(?i).*(colou?r|rgb|images?|frames)(_\d+)?")
 _LIST_SUFFIXES = (".txt", ".json", ".lst", ".list", ".csv", ".npy")
 
 
@@ -62,13 +63,21 @@ def slashed(name: str) -> str:
     return name.replace("\\", "/").removeprefix("./").rstrip("/")
 
 
-def scene_of_files(colour: str, depth: str) -> str:
+def spellings_of(name: str) -> set[str]:
+    """Returns a scene's whole path, its own folder and the paths of the folders above it."""
+    parts = name.split("/")
+    return {parts[-1], *("/".join(parts[: end + 1]) for end in range(len(parts)))} - {""}
+
+
+def scene_of_files(colour: str, depth: str | None) -> str:
     """Returns the innermost folder name that a frame's colour and depth paths share, or an empty string.
 
-    For ``a/color/0.jpg`` and ``a/depth/0.png``, that name is ``a``.
+    For ``a/color/0.jpg`` and ``a/depth/0.png``, that name is ``a``, as it is for the colour alone.
     """
-    colour_folders, depth_folders = (re.split(r"[/\\]", path)[:-1] for path in (colour, depth))
-    return next((name for name in reversed(colour_folders) if name in depth_folders), "")
+    folders = re.split(r"[/\\]", colour)[:-1]
+    if depth is None:
+        return next((name for name in reversed(folders) if not _COLOUR_FOLDER.fullmatch(name)), "")
+    return next((name for name in reversed(folders) if name in re.split(r"[/\\]", depth)[:-1]), "")
 
 
 def chosen_scenes(source: Source, entries: Sequence[str], paths: Paths) -> Source:
@@ -113,8 +122,7 @@ def matching_scenes(
     """
     scenes_by_spelling: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
-        parts = name.split("/")
-        for spelling in {parts[-1], *("/".join(parts[: end + 1]) for end in range(len(parts)))} - {""}:
+        for spelling in spellings_of(name):
             scenes_by_spelling.setdefault(spelling, []).append(name)
     kept: set[str] = set()
     unmatched = []
