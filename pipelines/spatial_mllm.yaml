@@ -1,9 +1,10 @@
-# Spatial-MLLM: Qwen2.5-VL with a VGGT that sees the same frames. The settings are those of its training script.
-tokenizer: Qwen/Qwen2.5-VL-3B-Instruct
+# Spatial-MLLM, with the settings of its training script. As it stands it reads what `make demo` writes.
+tokenizer: bytes  # To train, name your checkpoint, such as Qwen/Qwen2.5-VL-3B-Instruct.
 format:
   name: transformers
+  family: qwen2_5_vl
+  tokens_per_second: 2
   second_encoder: {style: spatial_mllm}
-epochs: 1
 packing: {max_tokens: 8192}
 images: {min_pixels: 293216, max_pixels: 324576}
 videos: {frames: 16, min_pixels: 293216, max_pixels: 324576}
@@ -11,8 +12,6 @@ views: {count: 16}
 outputs: {omit: [depth, mask, points]}
 sources:
   - kind: conversations
-    path: data/ScanQA_v1.0_train.json
-    scenes_from: data/scannet/scans
+    path: ../dali-mm-demo/scene_questions.json
+    scenes_from: ../dali-mm-demo/scenes
     scene_as: video
-    frame_rate: 4
-    ignore_keys: [object_ids, object_names]

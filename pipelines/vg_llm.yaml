@@ -1,13 +1,13 @@
-# VG-LLM: Qwen2.5-VL with a VGGT that sees the same pictures. The settings are those of its training script.
-tokenizer: Qwen/Qwen2.5-VL-3B-Instruct
+# VG-LLM, with the settings of its training script. As it stands it reads what `make demo` writes.
+tokenizer: bytes  # To train, name your checkpoint, such as Qwen/Qwen2.5-VL-3B-Instruct.
 format:
   name: transformers
+  family: qwen2_5_vl
   second_encoder: {style: vg_llm}
-epochs: 1
 packing: {max_tokens: 9216}
 videos: {fps: 0.5, frames: [4, 8]}
 outputs: {omit: [depth, mask, points]}
 sources:
-  - {kind: conversations, path: data/train/spar_234k.json, media_root: data/media}
-  # Its videos are folders of frames, one for each second.
-  - {kind: conversations, path: data/train/llava_hound_64k.json, media_root: data/media, frame_rate: 1}
+  - {name: spar, kind: scene_qa, path: ../dali-mm-demo/questions.jsonl}
+  # VG-LLM takes a folder of frames to have one for each second.
+  - {name: chat, kind: conversations, path: ../dali-mm-demo/conversations.json, frame_rate: 1}

@@ -43,7 +43,7 @@ def write_dataset(
     """
     conversations: list[dict[str, Any]] = []
     questions: list[dict[str, Any]] = []
-    captioned_rooms = []
+    about_scenes, captioned_rooms = [], []
     with ThreadPoolExecutor() as pool:
         for index in range(scenes):
             random = np.random.default_rng(index)
@@ -58,10 +58,15 @@ def write_dataset(
                 on_frame()
             conversations += _conversations(name, room, frames)
             questions += _questions(name, room, poses)
+            boxes = str(len(room.box_colours))
+            about_scenes.append(
+                {"scene_id": f"room{index:02}", "question": "How many boxes?", "answer": boxes}
+            )
             caption = f"A room with boxes: {', '.join(room.box_colours)}."
             captioned_rooms.append(([f"{name}/color/{number}.jpg" for number in range(frames)], caption))
     write_extras(folder, captioned_rooms)
     (folder / "conversations.json").write_text(json.dumps(conversations, indent=1))
+    (folder / "scene_questions.json").write_text(json.dumps(about_scenes, indent=1))
     write_lines(folder / "questions.jsonl", questions)
     (folder / "recipe.yaml").write_text(RECIPE)
     _write_sampling_files(folder, f"room{scenes - 1:02}", frames)

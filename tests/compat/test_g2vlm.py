@@ -49,7 +49,7 @@ vlm_sft:
   frame_sampler_args: {max_num_frames: 3, min_num_frames: 2}
   vit_image_transform_args: {image_size_h: 84, image_size_w: 56, image_stride: 14, max_pixels: 2007040}
 """
-TEXTS = {"vlm_sft": {"dataset_names": ["texts"], "num_used_data": [400], "weight": 1}}
+TEXTS = {"vlm_sft": {"dataset_names": ["texts"], "num_used_data": [2000], "weight": 1}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -81,7 +81,7 @@ def _data(tmp_path_factory):
         ]
         path = write_rows(folder / f"{name}.jsonl", rows)
         DATASET_INFO["vlm_sft"][name] = {"data_dir": str(folder / "media"), "jsonl_path": str(path)}
-    path = write_rows(folder / "texts.jsonl", [llava("?", f"#{row}#") for row in range(400)])
+    path = write_rows(folder / "texts.jsonl", [llava("?", f"#{row}#") for row in range(2000)])
     DATASET_INFO["vlm_sft"]["texts"] = {"jsonl_path": str(path)}
 
 

@@ -50,6 +50,9 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
             sources |= {sample.source for sample in later_batch.samples}
     if "qwen" in name:
         assert batch.pixel_values.shape[1] == (1536 if "qwen3" in name else 1176)
+    elif name in ("vg_llm.yaml", "spatial_mllm.yaml"):
+        views = batch.images_vggt if name == "vg_llm.yaml" else batch.video_tchw
+        assert len(views) == len(batch.samples)
     elif name == "unidisc_store.yaml":
         assert batch.input_ids.shape == (8, 320)
     elif name in ("nanovlm.yaml", "markup.yaml", "unidisc.yaml"):

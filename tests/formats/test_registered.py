@@ -16,8 +16,10 @@ from dali_mm import DataError, Loader, RecipeError, register_format, viz
 from dali_mm.formats import Capacity, Format, PictureSegment, TextSegment, resized
 from dali_mm.formats.registry import FORMATS
 from dali_mm.viz.pixels import pictures_of
-from tests.support.batches import load
+from tests.support.batches import IMAGENET, load
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
+from tests.support.spatial import assert_group_is_true, put_room
+from tests.support.videos import write_video
 
 EXAMPLE = ROOT / "examples/fuyu_format.py"
 
@@ -222,3 +224,38 @@ def test_a_section_that_the_format_ignores_does_not_block_a_resume(tmp_path):
     with Loader(recipe, device="cpu") as loader:
         loader.load_state_dict(state)
         assert torch.equal(next(loader).images, expected.images)
+
+
+def test_the_example_for_scenes_and_video(tmp_path, renderer):
+    example = ROOT / "examples/spatial_format.py"
+    assert len(example.read_text().splitlines()) < 100
+    runpy.run_path(str(example))
+    truth = put_room(tmp_path / "room", 4)
+    write_video(tmp_path / "a.mp4", 20)
+    rows = write_rows(
+        tmp_path / "rows.json", [llava("<video>?", "!", video="a.mp4"), llava("?", "!", scene_id="room")]
+    )
+    sources = [
+        {"kind": "scenes", "path": tmp_path / "room"},
+        {"kind": "conversations", "path": rows, "scenes_from": tmp_path / "room"},
+    ]
+    views = {"size": 112, "count": 4, "aspect": 1, "sampler": "even", "framing": "centre"}
+    recipe = {
+        "format": "spatial",
+        "tokenizer": "bytes",
+        "epochs": 1,
+        "colour": None,
+        "views": views,
+        "sources": sources,
+    }
+    (batch,), _ = load(recipe, **renderer)
+    mean, std = torch.tensor(IMAGENET, dtype=torch.float32)[..., None, None]
+    for first in (0, 4):
+        group = {
+            key: batch[key][first : first + 4] for key in ("depth", "mask", "points", "poses", "intrinsics")
+        }
+        assert_group_is_true(group | {"images": batch.views[first : first + 4] * std + mean}, truth)
+    assert batch.pixel_values.shape == (8 * 16, 3 * 56 * 56)
+    assert b"1.5s" in bytes(id_ for id_ in batch.input_ids[0].tolist() if id_ < 256)
+    with pytest.raises(RecipeError, match="multiple of 28"):
+        load(recipe | {"views": {"size": 98}})

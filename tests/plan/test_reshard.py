@@ -66,9 +66,11 @@ def test_a_new_rank_still_reads_few_blocks():
     source = text(60, 80, 6400)
     source.blocks, sources = [100] * 64, {"rows": (source, {})}
     _, positions = run_phases(sources, [(8, 3)], epochs=1)
-    in_drawn_order = PACKING | {"work": None}
-    steps = planner(sources, 1, 4, packing=in_drawn_order, epochs=1).steps(reshard(positions, [6400], 1, 4))
-    windows = [item.draw_index // 800 for step in steps for item in step.items][200:]
+    read, sample = [], source.sample
+    source.sample = lambda row: read.append(row) or sample(row)
+    steps = planner(sources, 1, 4, packing=PACKING, epochs=1).steps(reshard(positions, [6400], 1, 4))
+    window_of = {item.id.row: item.draw_index // 800 for step in steps for item in step.items}
+    windows = [window_of[row] for row in read][200:]
     assert len(list(groupby(windows))) < 10
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dali_mm import Loader, RecipeError
+from dali_mm.plan.checkpoint.state import saved_states, unset_kept_values
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.resuming import resume, save
@@ -36,9 +37,9 @@ def plan(recipe, states=None, steps=None, world_size=1, strict=False):
     """The samples that all ranks take in that many steps, in step order, with the states and the changes."""
     taken, after, changes = [], [], []
     for rank in range(world_size):
-        schedule = Schedule(
-            resolve(Recipe.load(recipe)), Placement.resolve("cpu", "host", rank, world_size, 1)
-        )
+        resolved = resolve(Recipe.load(recipe))
+        kept = unset_kept_values(resolved, saved_states(states)[0]) if states else None
+        schedule = Schedule(resolved, Placement.resolve("cpu", "host", rank, world_size, 1), kept=kept)
         position = schedule.start
         if states:
             position, changes = resume(schedule, states, strict)

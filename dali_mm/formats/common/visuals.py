@@ -90,6 +90,10 @@ class Visuals:
         indexes = sampler.choose(clip, sampler.reduced(full_count, math.sqrt(scale)), random)
         return self.frame_renders(clip, indexes, full_count, scale), clip.times[indexes].tolist()
 
+    def seconds_per_group(self, clip: Clip, count: int) -> float:
+        """Returns the time that the frames of one patch span, if ``count`` frames are sampled."""
+        return self.patches.frames * clip.duration / count
+
     def frame_renders(
         self, clip: Clip, indexes: Sequence[int], full_count: int, scale: float
     ) -> list[Render]:

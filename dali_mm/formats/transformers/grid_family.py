@@ -148,7 +148,7 @@ class GridFamily(Family):
             frames=tuple(renders),
             times=tuple(times + times[-1:] * missing),
             grid=self.visuals.grid(renders[0], len(renders) // group_size),
-            seconds_per_group=group_size * clip.duration / len(frames),
+            seconds_per_group=self.visuals.seconds_per_group(clip, len(frames)),
         )
         return self.video_parts(video)
 

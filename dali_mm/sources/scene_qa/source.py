@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dali_mm.core.depth import DepthRef
+from dali_mm.core.depth import DepthCoding, DepthRef
 from dali_mm.core.media import Blob
 from dali_mm.core.sample import Sample, Turn
 from dali_mm.core.scene import Frame, SceneFacts, Views
@@ -33,7 +33,7 @@ from dali_mm.storage.locations import locate
 _PER_FRAME_KEYS = ("image_list", "depth_list", "poses")
 _KEYS = (*_PER_FRAME_KEYS, "question", "answer", "scene_name", "intrinsic", "depth_intrinsic", "metadata")
 _SPAR = {preset.name: preset for preset in PRESETS if preset.form == "spar"}
-_PLAIN = Preset("", "spar", SceneFacts(is_metric=True))
+_PLAIN = Preset("", "spar", SceneFacts(is_metric=True), DepthCoding(scale=1))
 _INTRINSICS = {
     "scannet": ("depth_intrinsic", "depth"),
     "scannetpp": ("intrinsic", "colour"),

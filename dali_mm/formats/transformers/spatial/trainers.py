@@ -63,6 +63,14 @@ class _CutFromViews(_Visuals):
         return replace(self._render(image, size), view=ViewMap(0, view.top, right, bottom, size))
 
 
+@dataclass(frozen=True, slots=True)
+class _AtOneRate(_Visuals):
+    """Tells the model that every video has four frames a second, as Spatial-MLLM's training does."""
+
+    def seconds_per_group(self, clip: Clip, count: int) -> float:
+        return self.patches.frames / 4
+
+
 def _vggt_view(source: Size, columns: int) -> ViewMap:
     """Returns VGGT's view with so many patches across. Of a portrait, it keeps the middle square."""
     width = columns * _PATCH
@@ -73,7 +81,7 @@ def _vggt_view(source: Size, columns: int) -> ViewMap:
 
 class _Trainer(SecondEncoder):
     is_any_batch_fine = False
-    visuals_type = _Visuals
+    visuals_type: type[_Visuals]
 
     def __init__(self, options: SecondEncoderOptions, family: Family, outputs: OutputOptions) -> None:
         super().__init__(options, family, outputs)
@@ -146,6 +154,8 @@ class VGLLM(_Trainer):
 
 class SpatialMLLM(_Trainer):
     """The style ``spatial_mllm``."""
+
+    visuals_type = _AtOneRate
 
     def with_groups(self, batch: Batch, groups: Sequence[Group], device: torch.device) -> Batch:
         """Adds ``image_tchw`` and ``video_tchw``, in which a picture fills all frames of its patches."""
