@@ -36,9 +36,12 @@ bench: .venv/.installed
 	$(BIN)/python -m benchmarks.throughput --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python -m benchmarks.training_step --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python -m benchmarks.collator --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.spatial --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.scene_forms
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.reliability
 	$(BIN)/python -m benchmarks.packers
+	$(BIN)/python -m benchmarks.balance
 
 # One install for every target, so that torch and torchvision are resolved together.
 .venv/.installed: pyproject.toml

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dali_mm import Loader, RecipeError
-from dali_mm.plan.checkpoint.state import saved_states, unset_kept_values
+from dali_mm.plan.checkpoint.resume import saved_states
+from dali_mm.plan.checkpoint.state import unset_kept_values
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.resuming import resume, save
