@@ -56,6 +56,7 @@ nav:
   - Trainers:
       - transformers.md
       - trainer.md
+      - spatial.md
       - g2vlm.md
       - 3d-trainers.md
       - nanovlm.md
