@@ -100,7 +100,10 @@ class Chats(torch.utils.data.IterableDataset):
 
         with av.open(path) as file:
             stream, frames, scaler = file.streams.video[0], [], av.video.reformatter.VideoReformatter()
-            (height, width), decoder = self._size(stream.width, stream.height), stream.codec_context
+            (height, width), decoder = (
+                self._size(stream.codec_context.width, stream.codec_context.height),
+                stream.codec_context,
+            )
             decoder.thread_count = 1
             decoder.open()
             packets = [packet for packet in file.demux(stream) if packet.size]

@@ -112,7 +112,7 @@ def write_video(stem: Path, size: tuple[int, int], seconds: int, photo: Path | N
     noise = np.random.default_rng(0).integers(0, 4, (7, *still.shape), np.uint8)
     with av.open(path := f"{stem}.mp4", "w") as file:
         stream = file.add_stream("libx264", 30, {"preset": "veryfast"})
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for at in range(30 * seconds):
             pixels = np.roll(still, (at, 3 * at), (0, 1)) + noise[at % 7]
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))

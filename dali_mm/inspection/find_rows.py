@@ -1,20 +1,23 @@
 """Finds datasets of rows for ``dali-mm init``.
 
-The kind of source is guessed from the rows' keys, and the media root by trying the nearby folders.
+The kind of source is guessed from the rows' keys, and its media and scenes by trying the nearby folders.
 """
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dali_mm.errors import DataError, Reason
+from dali_mm.errors import DataError, Reason, RecipeError
+from dali_mm.inspection.find_scenes import described_scenes, known_scenes
 from dali_mm.inspection.proposal import Proposal, open_source
 from dali_mm.sources.conversations.listed_media import IMAGE_TAG, names_media
 from dali_mm.sources.conversations.messages import ROLES, speaker_of
 from dali_mm.sources.conversations.placeholders import IMAGE
+from dali_mm.sources.conversations.scene_keys import SCENE_KEYS
 from dali_mm.sources.conversations.styles import is_conversation
 from dali_mm.sources.rows.media import are_image_names
 from dali_mm.sources.rows.table import Table
@@ -92,9 +95,11 @@ def rows_at(path: Path, captions_are_answers: bool = False) -> Proposal:
         proposal.format = proposal.format | (
             _IMAGE_OPTIONS if "video" not in keys else {"video": {"size": 256}}
         )
+    rows_folder = path if path.is_dir() else path.parent
     if kind == "conversations":
         _find_dialect(proposal, rows)
         _find_picture_key(proposal, rows)
+        _find_named_scenes(proposal, rows, rows_folder)
     elif is_captioned:
         proposal.comments["kind"] = (
             "For a chat model, use `conversations`, which makes each caption an answer."
@@ -102,7 +107,11 @@ def rows_at(path: Path, captions_are_answers: bool = False) -> Proposal:
     if kind == "markup":
         proposal.source["bad_element"] = "skip_row"
         proposal.comments["bad_element"] = "Use `drop` to keep a row and leave out only its bad image."
-    _find_media(proposal, path if path.is_dir() else path.parent)
+    try:
+        _find_media(proposal, rows_folder)
+    except RecipeError as error:  # The rows need a key whose value only the user knows.
+        proposal.doubts.append(str(error))
+        proposal.is_ready = False
     return proposal
 
 
@@ -138,6 +147,20 @@ def _find_picture_key(proposal: Proposal, rows: Sequence[Mapping[str, Any]]) -> 
     if len(keys) == 1:
         proposal.source["columns"] = {min(keys): "image"}
         proposal.doubts.append(f"{min(keys)!r} is assumed to hold the rows' pictures")
+
+
+def _find_named_scenes(proposal: Proposal, rows: Sequence[Mapping[str, Any]], rows_folder: Path) -> None:
+    """Sets ``scenes_from`` to the nearest folder that holds a scene which a row without pictures names."""
+    names = {str(row[key]) for row in rows if not names_media(row) for key in SCENE_KEYS[:-1] if row.get(key)}
+    for root in islice(chain([rows_folder], _candidate_roots(rows_folder)), _TRIED_ROOTS if names else 0):
+        if not any(os.path.isdir(root / name) for name in names):
+            continue
+        if scenes := known_scenes(root) or described_scenes(root):
+            keys = {key: value for key, value in scenes.source.items() if key != "kind"}
+            proposal.source["scenes_from"] = root if len(keys) == 1 else keys
+            proposal.comments["scenes_from"] = "The scenes that the rows name."
+            proposal.doubts += scenes.doubts
+            return
 
 
 def _names_pictures(value: Any) -> bool:

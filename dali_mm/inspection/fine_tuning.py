@@ -32,6 +32,8 @@ def settings_for_model(model: str, proposals: list[Proposal]) -> dict[str, Any]:
     lengths = [_MIN_TOKENS]
     for proposal in conversations:
         proposal.format = {"name": "transformers"}
+        if not proposal.is_ready:
+            continue
         unlimited = {"max_tokens": MAX_TOKENS, "max_sample_tokens": MAX_TOKENS}
         schedule = opened_proposal(proposal, {"tokenizer": model, "packing": unlimited})
         if tokens := [item.tokens for item in sampled_items(schedule)]:

@@ -128,17 +128,18 @@ def _source_lines(proposal: Proposal, folder: Path) -> Iterator[str]:
         yield f"# {_one_line(remark[:1].upper() + remark[1:])}"
     for index, (key, value) in enumerate(proposal.source.items()):
         comment = f"  # {_one_line(proposal.comments[key])}" if key in proposal.comments else ""
-        if (
-            isinstance(value, Path)
-            and value.is_relative_to(folder)
-            and not str(value.relative_to(folder)).startswith("~")
-        ):
-            value = value.relative_to(folder)
         if isinstance(value, dict):
             yield f"  {key}:{comment}"
-            yield from (f"    {inline_yaml(name)}: {inline_yaml(entry)}" for name, entry in value.items())
+            for name, entry in value.items():
+                yield f"    {inline_yaml(name)}: {inline_yaml(_relative(entry, folder))}"
         else:
-            yield f"{' ' if index else '-'} {key}: {inline_yaml(value)}{comment}"
+            yield f"{' ' if index else '-'} {key}: {inline_yaml(_relative(value, folder))}{comment}"
+
+
+def _relative(value: Any, folder: Path) -> Any:
+    """Returns a path below the recipe's folder relative to it, and any other value as it is."""
+    is_below = isinstance(value, Path) and value.is_relative_to(folder)
+    return value.relative_to(folder) if is_below and str(value.relative_to(folder))[0] != "~" else value
 
 
 def _one_line(text: str) -> str:

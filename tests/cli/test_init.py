@@ -101,6 +101,28 @@ def test_each_kind_in_the_demo_gets_a_recipe_that_loads(demo, init, tmp_path):
     assert recipe["format"] == "g2vlm"
 
 
+@pytest.mark.parametrize("write", [WRITERS["tum"], plain_folder])
+def test_the_scenes_that_questions_name_are_found_nearby(tmp_path, init, write):
+    write(tmp_path / "data/scans/kitchen")
+    (tmp_path / "data/labels").mkdir()
+    write_rows(tmp_path / "data/labels/rows.jsonl", [llava("Where?", "Here.") | {"scene_id": "kitchen"}])
+    status, _, recipe = init("data/labels/rows.jsonl")
+    found = recipe["sources"][0]["scenes_from"]
+    assert (status, found["path"] if write is plain_folder else found) == (0, "data/scans")
+    batches, stats = load(Recipe.load("recipe.yaml"), 1)
+    assert stats["skipped"] == {}
+    assert "<|vision_start|>" in texts(batches[0])[0]
+
+
+def test_questions_about_absent_scenes_do_not_hide_the_other_sources(tmp_path, init):
+    (tmp_path / "data").mkdir()
+    write_rows(tmp_path / "data/chat.jsonl", [llava("?", "!")])
+    write_rows(tmp_path / "data/rooms.jsonl", [llava("Where?", "Here.") | {"scene_id": "kitchen"}])
+    status, report, recipe = init("data")
+    assert (status, len(recipe["sources"])) == (1, 2)
+    assert "Set `scenes_from`" in report["sources"][1]["doubts"][0]
+
+
 def test_what_it_refuses(tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "rows.jsonl", [{"price": 3}])

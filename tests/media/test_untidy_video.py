@@ -45,8 +45,8 @@ def encode(file, container, numbers=range(40), codec="libx264", prepare=lambda s
     with av.open(file, "w", format=container) as output:
         options = {"crf": "12", "x264-params": "keyint=12:b-adapt=0"} if codec == "libx264" else {}
         stream = output.add_stream(codec, 10, options=options)
-        stream.width, stream.height = SIZE
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.width, stream.codec_context.height = SIZE
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         prepare(stream)
         for number in numbers:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(numbered_frame(number, SIZE), "rgb24")))
@@ -123,7 +123,11 @@ def test_the_colour_matrix_follows_the_tag(tmp_path, colourspace, transfer, red_
     y, u, v = 120, 100, 170
     with av.open(str(tmp_path / "a.mkv"), "w") as output:
         stream = output.add_stream("ffv1", 10)
-        stream.width, stream.height, stream.pix_fmt = 1280, 720, "yuv444p"
+        stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
+            1280,
+            720,
+            "yuv444p",
+        )
         stream.codec_context.colorspace, stream.codec_context.color_trc = colourspace, transfer
         planes = np.broadcast_to(np.uint8([y, u, v])[:, None, None], (3, 720, 1280)).copy()
         output.mux([*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv444p")), *stream.encode()])

@@ -15,7 +15,10 @@ def put_video(path, images):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264rgb", 10, options={"qp": "0", "g": "3", "preset": "ultrafast"})
-        (stream.height, stream.width), stream.pix_fmt = images[0].shape[:2], "rgb24"
+        (stream.codec_context.height, stream.codec_context.width), stream.codec_context.pix_fmt = (
+            images[0].shape[:2],
+            "rgb24",
+        )
         for image in images:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
         file.mux(stream.encode())

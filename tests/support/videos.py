@@ -43,7 +43,10 @@ def write_video(
         spacing = "keyint=12" if keys is None else "keyint=9999:min-keyint=1:scenecut=0"
         options = {"crf": "12", "x264-params": f"{spacing}:b-adapt=0"} if codec == "libx264" else {}
         stream = file.add_stream(codec, rate, options=options)
-        stream.width, stream.height, stream.pix_fmt = *size, "yuv420p"
+        stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
+            *size,
+            "yuv420p",
+        )
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation or mirrored:
