@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -45,9 +44,9 @@ def test_the_ready_recipes_run_on_its_data(demo, name):
     with Loader(demo[0] / "pipelines" / name) as loader:
         batch = next(loader)
         sources = {sample.source for sample in batch.samples}
-        # A step of Pi3 may hold a single scene, so its three sources take several steps to show.
-        for later_batch in islice(loader, 4 if name.startswith("pi3_stage") else 0):
-            sources |= {sample.source for sample in later_batch.samples}
+        for _ in range(4):  # A step may hold a single sample, so the sources take several steps to show.
+            if sources != set(loader.recipe.source_names):
+                sources |= {sample.source for sample in next(loader).samples}
     if "qwen" in name:
         assert batch.pixel_values.shape[1] == (1536 if "qwen3" in name else 1176)
     elif name in ("vg_llm.yaml", "spatial_mllm.yaml"):
