@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
@@ -141,7 +142,9 @@ def _decode_jpeg(name: str, data: bytes, header: Image.Image, accept_truncated: 
 
 def _decode_png(name: str, data: bytes, header: Image.Image, accept_truncated: bool) -> NDArray[np.uint8]:
     if accept_truncated and png.END not in data and isinstance(header, PngImageFile):
-        with suppress(OSError):  # The pixels that were decoded before the error stay in the image.
+        # Pixels that were decoded before the error stay, but only in memory that was allocated beforehand.
+        ImageFile.load_prepare(header)
+        with suppress(OSError):
             header.load()
         header.tile = []
         return np.asarray(to_rgb_on_white(header))

@@ -201,8 +201,10 @@ def test_the_reported_files(tmp_path, renderer):
 
 
 def without_its_middle(data):
-    middle = (data.rindex(b"\xff\xda") + len(data)) // 2
-    return data[: middle - 40] + data[middle + 40 :]
+    """Removes a third of the last scan. A gap of less than a few blocks can leave valid data."""
+    start = data.rindex(b"\xff\xda")
+    third = (len(data) - start) // 3
+    return data[: start + third] + data[-third:]
 
 
 def ruined_jpegs():

@@ -122,7 +122,7 @@ def test_tiles_and_learnt_models_get_the_augmented_picture(folder, name, rendere
         recipe_of(folder, [llava("<image>", "A", image="a.png")], source, **settings), **renderer
     )
     image = batch._origin.step.renders[0].image
-    box = (*image.crop[:2], *np.add(image.crop[:2], image.size))
+    box = (*image.crop[:2], *np.add(image.crop[:2], image.size).tolist())
     Image.open(folder / "a.png").crop(box).convert("L").save(folder / "b.png")
     (plain,), _ = load(recipe_of(folder, [llava("<image>", "A", image="b.png")], {}, **settings), **renderer)
     assert torch.equal(batch.input_ids, plain.input_ids)
