@@ -27,7 +27,7 @@ NAMES = {
     "nvjpeg": "DataLoader and nvJPEG",
 }
 WORKLOADS = ("scenes", "prepared", "jpeg-1296", "png")
-STEP_SECONDS, STEPS = 0.2, 8
+STEP_SECONDS = 0.2
 FIGURES = {
     "frames_per_second": "Frames/s",
     "cpu_ms_per_frame": "CPU ms a frame",
@@ -36,7 +36,7 @@ FIGURES = {
 }
 
 
-def contest(batches: Iterator[Delivery], producers: int, device: str, seconds: float) -> dict:
+def contest(batches: Iterator[Delivery], producers: int, device: str, steps: int) -> dict:
     """Runs in a fork of its own, so that its memory on the card is all that the card gains."""
     side, is_card = (4096, True) if device == "cuda" else (256, False)
     weights, used = torch.rand(side, side, device=device), [0]
@@ -54,15 +54,15 @@ def contest(batches: Iterator[Delivery], producers: int, device: str, seconds: f
             yield batch
 
     products = max(1, round(10 * STEP_SECONDS / min(step(10) for _ in range(3))))
-    alone = sum(step(products) for _ in range(STEPS))
+    alone = sum(step(products) for _ in range(steps))
     free, stream = torch.cuda.mem_get_info()[0] if is_card else 0, watched()
-    found = rates(stream, producers, seconds / 2, seconds)
+    found = rates(stream, producers, steps / 8, steps / 4)
     for _ in range(2):  # In the first round, dali-mm moves to its helper process.
         started = time.perf_counter()
-        for _ in range(STEPS + 2):
+        for _ in range(steps + 2):
             next(stream)
             step(products)
-        beside = (time.perf_counter() - started) * STEPS / (STEPS + 2)
+        beside = (time.perf_counter() - started) * steps / (steps + 2)
     return found | {"peak_card_mib": max(used) / 2**20, "step_loss_percent": 100 * (beside / alone - 1)}
 
 
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path(os.environ.get("OUT", ".")), help="where gpu.md and gpu.json go"
     )
-    parser.add_argument("--quick", action="store_true", help="one workload")
+    parser.add_argument("--quick", action="store_true", help="one workload and few steps, only to see that it runs")
     options = parser.parse_args()
     # Unlike is_available(), counting the cards leaves forks able to use CUDA.
     device, cores = "cuda" if torch.cuda.device_count() else "cpu", min(16, len(os.sched_getaffinity(0)))
@@ -101,7 +101,7 @@ def main() -> None:
                     continue
                 batches, producers = workload.deliveries(who, 0, cores, device), 1 if who in OURS else cores
                 try:
-                    results[who] = forked(contest, batches, producers, device, 2.0)
+                    results[who] = forked(contest, batches, producers, device, 1 if options.quick else 8)
                     cells = [f"{results[who][key]:,.1f}" for key in FIGURES]
                 except SystemExit:  # One contender's failure should not cost the others' figures.
                     results[who], cells, has_failed = None, ["FAILED"] * len(FIGURES), True
