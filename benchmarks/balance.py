@@ -150,15 +150,16 @@ def check_rates(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--worlds", type=int, nargs="+", default=WORLDS)
     parser.add_argument("--packers", nargs="+", default=list(PACKERS), choices=list(PACKERS))
+    parser.add_argument("--only", default="", help="a part of the names of the mixes to simulate")
     parser.add_argument("--model", help="such as HuggingFaceTB/SmolVLM-256M-Instruct")
     options = parser.parse_args()
     if options.model:
         check_rates(options.model)
         return
-    for mix in MIXES:
+    for mix in (mix for mix in MIXES if options.only in mix):
         for packer in options.packers:
             found = simulate(mix, packer, options.steps, tuple(options.worlds))
             print(json.dumps({"mix": mix, "packer": packer} | found), flush=True)

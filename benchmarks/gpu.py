@@ -72,7 +72,9 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path(os.environ.get("OUT", ".")), help="where gpu.md and gpu.json go"
     )
-    parser.add_argument("--quick", action="store_true", help="one workload and few steps, only to see that it runs")
+    parser.add_argument(
+        "--quick", action="store_true", help="one workload and few steps, only to see that it runs"
+    )
     options = parser.parse_args()
     # Unlike is_available(), counting the cards leaves forks able to use CUDA.
     device, cores = "cuda" if torch.cuda.device_count() else "cpu", min(16, len(os.sched_getaffinity(0)))

@@ -12,6 +12,7 @@ from dali_mm import Loader
 from dali_mm.cli import app
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.imbalance import work_of_step
+from dali_mm.plan.packing.exchange import FREE, KEPT, search
 from tests.support.batches import assert_resumes, ids
 from tests.support.files import llava, photo, save_recipe, write_rows
 from tests.support.models import packed_recipe
@@ -53,6 +54,13 @@ def test_the_slowest_rank_is_within_three_percent_at_full_fill():
     assert min(np.mean([*map(length, steps)]) for steps in ranks) > 0.99 * 4096
     assert max(map(longest_wait, ranks)) < 64
     assert excess(plans(mixed(), 8, 30, **QWEN, packing={"work": None}), operations) > 0.08
+
+
+def test_one_large_sample_gives_way_to_many_small_ones():
+    tokens, work = [40, 40, *[5] * 20, 0], [80, 80, *[5] * 20, 0]
+    sizes, states = np.array([tokens, work, [0] * 23, [0] * 23]), np.array([KEPT, *[FREE] * 22])
+    assert search(sizes, np.array([100, 10**6, 0, 0]), states, 0, 100, 140.0) == (100, 140)
+    assert states.nonzero()[0].tolist() == [0, *range(2, 14)]
 
 
 def test_padded_batches_are_the_same_ones_in_a_common_order_of_work():

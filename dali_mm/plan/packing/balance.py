@@ -16,7 +16,7 @@ import numpy as np
 from dali_mm.core.step import Shape
 from dali_mm.core.work import Work
 from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample
-from dali_mm.plan.packing.exchange import IMAGES, KEPT, PIXELS, TAKEN, TOKENS, WORK, exchange
+from dali_mm.plan.packing.exchange import IMAGES, KEPT, PIXELS, TAKEN, TOKENS, WORK, search
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.packing.strategies import tight
 
@@ -107,7 +107,7 @@ def _exchanged(
     (pool_tokens, pool_work, _, _), (recent_work, recent_tokens) = sizes.sum(1).tolist(), pool.recent_work
     mean = (recent_work + pool_work) / max(1, recent_tokens + pool_tokens)
     target = mean * chosen.tokens + _GAIN * (pool_work - mean * pool_tokens)
-    tokens, total = exchange(with_empty, limits, states, overdue, chosen.tokens, max(target, 1.0))
+    tokens, total = search(with_empty, limits, states, overdue, chosen.tokens, max(target, 1.0))
     decay = 1 - 1 / _MEMORY[pool.has_schedule]
     recent = (recent_work * decay + total, recent_tokens * decay + tokens)
     taken = tuple([samples[index] for index in states.nonzero()[0].tolist()])

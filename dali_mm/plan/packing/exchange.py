@@ -16,15 +16,38 @@ _GAP_WEIGHT = 3.0
 _PAIRED_FREE, _PAIRED_TAKEN = 64, 6
 """The numbers of samples among which pairs are tried."""
 _MAX_MOVES = 64
+_STUCK, _RESTARTS = 0.01, 3
+"""A search whose work ends this far above the target starts again, up to so many times."""
 
 Integers = NDArray[np.int64]
 
 
-@kernel
-def exchange(
+def search(
     sizes: Integers, limits: Integers, states: Integers, overdue: int, full: int, target: float
 ) -> tuple[int, int]:
-    """Changes ``states`` by a local search, and returns the tokens and the work of the sequence.
+    """Changes ``states``, and returns the tokens and the work of the sequence.
+
+    No move can replace one large sample by many small ones. So while the sequence is too heavy, the search
+    starts again without its heaviest sample.
+    """
+    start = states.copy()
+    best = _exchange(sizes, limits, states, overdue, full, target)
+    tried = states
+    for _ in range(_RESTARTS):
+        if best[2] < (1 + _STUCK) * target or TAKEN not in tried:
+            break
+        sizes, heaviest = sizes.copy(), (sizes[WORK] * (tried == TAKEN)).argmax()
+        sizes[TOKENS, heaviest], tried = limits[TOKENS] + 1, start.copy()
+        if (found := _exchange(sizes, limits, tried, overdue, full, target))[0] < best[0]:
+            best, states[:] = found, tried
+    return best[1:]
+
+
+@kernel
+def _exchange(
+    sizes: Integers, limits: Integers, states: Integers, overdue: int, full: int, target: float
+) -> tuple[float, int, int]:
+    """Changes ``states`` by a local search, and returns the fault, the tokens and the work of the sequence.
 
     The samples are oldest first, and the last is an empty one. The first ``overdue`` are taken if they fit.
     Each move gives back up to two samples, young ones first, and takes up to two, old ones first. Pairs are
@@ -60,7 +83,7 @@ def exchange(
                 room[kind] += sizes[kind, move[place]] * (1 if place < 2 else -1)
         pairs = 0 if best < before else pairs + 1
     states[empty] = FREE
-    return limits[TOKENS] - room[TOKENS], limits[WORK] - room[WORK]
+    return best, limits[TOKENS] - room[TOKENS], limits[WORK] - room[WORK]
 
 
 @kernel_part
