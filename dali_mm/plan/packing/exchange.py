@@ -31,7 +31,7 @@ def search(
     starts again without its heaviest sample.
     """
     start = states.copy()
-    best = _exchange(sizes, limits, states, overdue, full, target)
+    best: tuple[float, int, int] = _exchange(sizes, limits, states, overdue, full, target)
     tried = states
     for _ in range(_RESTARTS):
         if best[2] < (1 + _STUCK) * target or TAKEN not in tried:
