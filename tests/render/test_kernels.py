@@ -127,7 +127,9 @@ def test_a_point_is_its_ray_times_its_depth(size, offset):
 
 
 @given(
-    st.integers(1, 3), st.integers(1, 3), st.sampled_from([Patches(), Patches(16, 2, 2), Patches(20, 1, 1)])
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.sampled_from([Patches(), Patches(16, 2, 2), Patches(20, 1, 1), Patches(3, 2, 2), Patches(101, 1, 2)]),
 )
 def test_patches_are_a_reshape_and_a_transpose(rows, columns, patches):
     side, merge = patches.side, patches.merge

@@ -167,7 +167,7 @@ def _finish(
     memory and reading it back.
     """
     pixel_count = len(planes) // 3
-    run, sums = aligned(3 * _RUN), aligned(LANES)
+    run, sums, finished = aligned(3 * _RUN), aligned(LANES), np.empty(_RUN, out.dtype)
     contrast_step, mean = -1, 0.0
     for step in range(len(kinds)):
         if kinds[step] == _CONTRAST:
@@ -199,9 +199,9 @@ def _finish(
             if is_last_pass:
                 for channel in range(3):
                     scale, offset = splat(affine[0, channel]), splat(affine[1, channel])
-                    for i in range(channel * _RUN, (channel + 1) * _RUN, LANES):
-                        store(run, i, load(run, i) * scale + offset)
-                    stream(run, channel * _RUN, count, out, channel * pixel_count + start)
+                    for i in range(0, _RUN, LANES):
+                        store(finished, i, load(run, channel * _RUN + i) * scale + offset)
+                    stream(finished, count, out, channel * pixel_count + start)
             else:
                 lane_sums = splat(0)
                 for i in range(0, _RUN, LANES):

@@ -3,12 +3,23 @@
 from typing import Any
 
 import cv2
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.core.render import Canvas, Normalisation, Patches
 from dali_mm.render.host.colour import Float32s, scale_and_offset
-from dali_mm.render.host.simd import LANES, aligned, fence, load, splat, store, store_first, stream
+from dali_mm.render.host.simd import (
+    LANES,
+    aligned,
+    fence,
+    load,
+    load_inside,
+    splat,
+    store,
+    store_first,
+    stream,
+)
 from dali_mm.util.compiled import kernel
 
 _BYTE_DIVISORS = np.array([[255], [1]], np.float32)
@@ -66,36 +77,54 @@ def _write_patches(
     line overwrites the excess. The buffer is then streamed to ``out``, which is too large for the caches.
     """
     _, height, width = planes.shape
-    source = planes.reshape(-1)
-    padded_side = (side + LANES - 1) // LANES * LANES
-    pending, count, out_index = aligned(_PENDING + padded_side), 0, 0
+    band = min(side, _PENDING // side + 1)
+    pending, count, out_index = np.empty(2 * _PENDING + side + LANES, out.dtype), 0, 0
     for top in range(0, height, side * merge):
         for left in range(0, width, side * merge):
-            for patch in range(merge * merge):
-                corner = (top + patch // merge * side) * width + left + patch % merge * side
-                for channel in range(3):
-                    scale, offset = splat(affine[0, channel]), splat(affine[1, channel])
-                    for frame in range(frames):
-                        if only_frame >= 0 and frame != only_frame:
-                            stream(pending, 0, count, out, out_index)
-                            count, out_index = 0, out_index + count + side * side
-                            continue
-                        source_index = channel * height * width + corner
-                        for _ in range(side):
-                            if source_index + padded_side <= len(source):
-                                for x in range(0, side, LANES):
-                                    store(pending, count + x, load(source, source_index + x) * scale + offset)
-                            else:
-                                for x in range(side):
-                                    pending[count + x] = source[source_index + x]
-                                for x in range(count, count + side, LANES):
-                                    store(pending, x, load(pending, x) * scale + offset)
-                            source_index, count = source_index + width, count + side
-                            if count >= _PENDING:
-                                stream(pending, 0, count, out, out_index)
-                                count, out_index = 0, out_index + count
-    stream(pending, 0, count, out, out_index)
+            for y in range(top, top + side * merge, side):
+                for x in range(left, left + side * merge, side):
+                    for channel in range(3):
+                        scale, offset = splat(affine[0, channel]), splat(affine[1, channel])
+                        for frame in range(frames):
+                            if only_frame >= 0 and frame != only_frame:
+                                stream(pending, count, out, out_index)
+                                count, out_index = 0, out_index + count + side * side
+                                continue
+                            for line in range(0, side, band):
+                                lines, start = (
+                                    min(band, side - line),
+                                    (channel * height + y + line) * width + x,
+                                )
+                                _convert(planes, start, lines, side, scale, offset, pending, count)
+                                count += lines * side
+                                if count >= _PENDING:
+                                    stream(pending, count, out, out_index)
+                                    count, out_index = 0, out_index + count
+    stream(pending, count, out, out_index)
     fence()
+
+
+@numba.njit(inline="always")
+def _convert(
+    planes: NDArray[np.uint8],
+    start: int,
+    lines: int,
+    side: int,
+    scale: Any,
+    offset: Any,
+    pending: NDArray[Any],
+    count: int,
+) -> None:
+    """Appends lines of ``side`` normalised pixels to ``pending``, from the flat index ``start`` on."""
+    width = planes.shape[2]
+    if side <= LANES and start + lines * width + LANES <= planes.size:
+        for line in range(lines):
+            store(pending, count + line * side, load(planes, start + line * width) * scale + offset)
+        return
+    for line in range(lines):
+        for x in range(0, side, LANES):
+            values = load_inside(planes, start + line * width + x)
+            store(pending, count + line * side + x, values * scale + offset)
 
 
 @kernel

@@ -69,7 +69,7 @@ def _unproject(
             mask_row[u] = valid = (z > 0) & (z < far)
             depth_row[u] = z if valid else np.float32(0)
         if len(depth):
-            stream(depth_row, 0, width, depth, v * width)
+            stream(depth_row, width, depth, v * width)
         if len(points):
             y = (v - cy) / fy
             row_x, row_y = np.float32(y * pose[0, 1] + pose[0, 2]), np.float32(y * pose[1, 1] + pose[1, 2])
@@ -79,5 +79,5 @@ def _unproject(
                 point_row[3 * u] = (row_x + column_x[u]) * z + origin_x
                 point_row[3 * u + 1] = (row_y + column_y[u]) * z + origin_y
                 point_row[3 * u + 2] = (row_z + column_z[u]) * z + origin_z
-            stream(point_row, 0, 3 * width, points, 3 * v * width)
+            stream(point_row, 3 * width, points, 3 * v * width)
     fence()

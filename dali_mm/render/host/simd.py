@@ -22,6 +22,7 @@ LANES = 16
 CARRIERS = {"float32": np.float32, "uint8": np.uint8, "float16": np.uint16, "bfloat16": np.int16}
 """The NumPy dtype for each pixel type. Numba has no 16-bit floats, so integers carry their bits."""
 
+_CACHE_LINE = 64
 _INT = ir.IntType(32)
 _FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _INT, ir.IntType(8)))
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
@@ -80,6 +81,26 @@ def load(typing: Any, array: Any, index: Any) -> Any:
         ir_type = _BYTES if array.dtype == types.uint8 else _FLOATS
         values = builder.load(_address(context, builder, array, args[0], args[1], ir_type), align=1)
         return builder.sitofp(builder.zext(values, _INTS), _FLOATS) if ir_type is _BYTES else values
+
+    return _vector(array, types.intp), emit
+
+
+@intrinsic
+def load_inside(typing: Any, array: Any, index: Any) -> Any:
+    """Works like ``load`` on a uint8 array, but gives zeros for the lanes beyond the array's end."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left = builder.sub(context.make_array(array)(context, builder, args[0]).nitems, args[1])
+        address = _address(context, builder, array, args[0], args[1], _BYTES)
+        values = cgutils.alloca_once(builder, _BYTES)
+        is_inside = builder.icmp_signed(">=", left, left.type(LANES))
+        with builder.if_else(is_inside, likely=True) as (inside, at_end):
+            with inside:
+                builder.store(builder.load(address, align=1), values)
+            with at_end:
+                builder.store(ir.Constant(_BYTES, None), values)
+                cgutils.raw_memcpy(builder, values, address, left, 1)
+        return builder.sitofp(builder.zext(builder.load(values), _INTS), _FLOATS)
 
     return _vector(array, types.intp), emit
 
@@ -229,31 +250,34 @@ def greater(first: Any, second: Any) -> Any:
 
 
 @intrinsic
-def _store_non_temporal(typing: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Stores a vector at an aligned address, bypassing the caches."""
+def stream(typing: Any, source: Any, count: Any, out: Any, out_start: Any) -> Any:
+    """Copies the first ``count`` values of ``source`` to ``out``, without reading ``out`` into the caches.
+
+    The arrays must have one dtype. Call ``fence`` after the last copy.
+    """
+    if source.dtype != out.dtype:
+        return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _converted(context, builder, args[2], array.dtype)
-        address = _address(context, builder, array, args[0], args[1], values.type)
-        stored = builder.store(values, address, align=LANES * array.dtype.bitwidth // 8)
-        stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+        byte, number = ir.IntType(8), args[1].type
+        origin = _address(context, builder, source, args[0], number(0), byte)
+        target = _address(context, builder, out, args[2], args[3], byte)
+        size = builder.mul(args[1], number(out.dtype.bitwidth // 8))
+        head = builder.and_(builder.neg(builder.ptrtoint(target, number)), number(_CACHE_LINE - 1))
+        head = builder.select(builder.icmp_signed("<", head, size), head, size)
+        tail = builder.sub(size, builder.and_(builder.sub(size, head), number(_CACHE_LINE - 1)))
+        cgutils.raw_memcpy(builder, target, origin, head, 1)
+        with cgutils.for_range_slice(builder, head, tail, number(_CACHE_LINE)) as (at, _):
+            read, written = (
+                builder.bitcast(builder.gep(one, [at]), _INTS.as_pointer()) for one in (origin, target)
+            )
+            stored = builder.store(builder.load(read, align=1), written, align=_CACHE_LINE)
+            stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+        rest = builder.sub(size, tail)
+        cgutils.raw_memcpy(builder, builder.gep(target, [tail]), builder.gep(origin, [tail]), rest, 1)
         return context.get_dummy_value()
 
-    return types.void(array, types.intp, _vector), emit
-
-
-@kernel_part
-def stream(source: NDArray[np.float32], start: int, count: int, out: NDArray[Any], out_start: int) -> None:
-    """Copies ``count`` values from an ``aligned`` array to ``out``, without reading ``out`` into the caches.
-
-    Call ``fence`` after the last copy.
-    """
-    head = min(count, -(int(np.int64(out.ctypes.data)) // out.itemsize + out_start) % LANES)
-    tail = count - (count - head) % LANES
-    store_first(out, out_start, load(source, start), head)
-    for i in range(head, tail, LANES):
-        _store_non_temporal(out, out_start + i, load(source, start + i))
-    store_first(out, out_start + tail, load(source, start + tail), count - tail)
+    return types.void(source, types.intp, out, types.intp), emit
 
 
 @intrinsic
