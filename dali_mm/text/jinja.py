@@ -1,11 +1,13 @@
 """Runs the Jinja chat template of a tokenizer of transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from dali_mm.core.tokenizer import Messages, Tools
 from dali_mm.errors import DataError
+
+_ATTRIBUTES_OF_DICTS = frozenset(dir(dict))
 
 
 class JinjaTemplate:
@@ -36,10 +38,20 @@ class JinjaTemplate:
         if self._compiled is None:
             from transformers.utils.chat_template_utils import _compile_jinja_template
 
-            compiled = _compile_jinja_template(self._source())
-            self._variables, self._compiled = {**compiled.globals, **self._variables}, compiled
+            environment = _compile_jinja_template(self._source()).environment.overlay()
+            environment.getattr = partial(_key_or_attribute, environment.getattr)
+            compiled = environment.from_string(self._source())
+            self._variables, compiled.globals = {**compiled.globals, **self._variables}, {}
+            self._compiled = compiled
         try:
             context = self._compiled.new_context({**self._variables, "messages": messages}, shared=True)
             return "".join(self._compiled.root_render_func(context)) == text
         except Exception:  # noqa: BLE001 - calling the template itself then gives the cause
             return False
+
+
+def _key_or_attribute(usual: Callable[[Any, str], Any], value: Any, name: str) -> Any:
+    """Evaluates ``message.role`` as Jinja does, without the ``AttributeError`` that it raises on the way."""
+    if type(value) is dict and name in value and name not in _ATTRIBUTES_OF_DICTS:
+        return value[name]
+    return usual(value, name)

@@ -151,7 +151,7 @@ class HuggingFaceTokenizer:
             return encode_as_text(self._ids, text, self._control_ids)
         return encode_as_text(lambda run: anchored_ids(_ANCHOR + run)[1:], text, self._control_ids)
 
-    def _ids(self, text: str) -> list[int]:
+    def _ids(self, text: str) -> Sequence[int]:
         return (self._words and self._words.encode(text)) or self._plain_ids(text)
 
     def decode(self, ids: Any) -> str:

@@ -6,6 +6,7 @@ about ten times as long as this lookup does.
 
 import json
 import re
+from array import array
 from itertools import chain
 from random import Random
 from typing import Any
@@ -33,9 +34,12 @@ class WordCache:
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._first: dict[str, list[int]] = {}
-        self._later: dict[str, list[int]] = {}
-        """The ids of each word with the space before it. A word ends with a character that is not a space."""
+        self._first: dict[str, bytes] = {}
+        self._later: dict[str, bytes] = {}
+        """The ids of each word with the space before it. A word ends with a character that is not a space.
+
+        They are packed, because lists of integers lie scattered and miss the processor's caches.
+        """
 
     @staticmethod
     def suits(backend: Any) -> bool:
@@ -69,16 +73,16 @@ class WordCache:
         """Forgets all words, as it must when the tokenizer changes."""
         self._first, self._later = {}, {}
 
-    def encode(self, text: str) -> list[int] | None:
+    def encode(self, text: str) -> tuple[int, ...] | None:
         """Returns the ids of the text, or None if it has too few spaces to gain from the cache."""
         words = text.split(" ")
         if len(text) > _MAX_MEAN_LENGTH * len(words):
             return None
-        found = list(map(self._later.get, words))
+        found: list[Any] = list(map(self._later.get, words))
         found[0] = self._first.get(words[0])
         if not all(found):
             found = self._with_new_words(_BEFORE_WORD.split(text))
-        return list(chain.from_iterable(found))  # type: ignore[arg-type]
+        return tuple(array("I", b"".join(found)))
 
     def _with_new_words(self, words: list[str]) -> list[Any]:
         """Returns the ids of each word, and caches those that were missing."""
@@ -90,11 +94,11 @@ class WordCache:
         if missing := [index for index, ids in enumerate(found) if ids is None]:
             texts = [f" {words[index]}" if index else words[0] for index in missing]
             (encoding,) = self._backend.encode_batch([texts], is_pretokenized=True, add_special_tokens=False)
-            new: list[list[int]] = [[] for _ in missing]
+            new = [array("I") for _ in missing]
             for id_, number in zip(encoding.ids, encoding.word_ids, strict=True):
                 new[number].append(id_)
             for index, ids in zip(missing, new, strict=True):
-                word, found[index] = words[index], ids
+                word, found[index] = words[index], ids.tobytes()
                 if 0 < len(word) <= _MAX_WORD_LENGTH and not word[-1].isspace():
-                    (later if index else first)[word] = ids
+                    (later if index else first)[word] = found[index]
         return found

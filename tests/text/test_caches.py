@@ -116,3 +116,21 @@ def test_the_template_reads_each_turn_of_a_long_row_only_a_few_times(tmp_path, m
     assert ids == ids_of(words, messages)
     assert words.decode(labels) == "".join(f"a{n}<|im_end|>" for n in range(401))
     assert sum(seen) < 30 * len(messages)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ m.role }}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
+        "{{ messages[0].items() | list }} {{ messages[0]['items'] }} {{ messages[0].name is defined }}",
+        "{{ range(2) | list }} {{ messages[0].content.upper() }} {{ messages | tojson }} {{ eos_token }}",
+    ],
+)
+def test_the_quick_run_of_a_template_writes_what_transformers_writes(source):
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=model, eos_token="<end>")
+    messages = [{"role": "user", "content": "Why?", "items": "a key that is also a method of dicts"}]
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, chat_template=source)
+    template = JinjaTemplate(tokenizer, source, {})
+    assert template.writes(messages, expected)
+    assert not template.writes(messages, expected + " ")

@@ -22,7 +22,7 @@ _SLACK = 0.002
 """The fraction of a sequence that may stay empty so that older samples can go first."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # A frozen one takes five times as long to make.
 class WaitingSample:
     """A sample that is laid out and waits to be packed. Its views are not framed yet."""
 
