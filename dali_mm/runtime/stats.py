@@ -119,6 +119,8 @@ class Stats:
 
     def _lacks_labels(self, item: Item) -> bool:
         """Returns whether the sample has a turn to learn from, but was laid out without any label."""
+        if item.segments and item.segments[-1].labels:
+            return False
         has_labels = self._capacity.unit == "tokens" and not self._schedule.format.takes_prompts
         if not has_labels or not any(turn.loss for turn in item.sample.turns):
             return False

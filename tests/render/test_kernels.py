@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dali_mm.core.depth import DepthCoding, DepthRef
 from dali_mm.core.jitter import Adjust
 from dali_mm.core.media import Blob
-from dali_mm.core.render import CLIP, IMAGENET, UNIT, Geometry, Patches
+from dali_mm.core.render import CLIP, IMAGENET, LEVELS, UNIT, Geometry, Patches
 from dali_mm.geometry.camera import Camera, Size, as_pose
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.render.host.buffers import BufferPool
@@ -142,6 +142,12 @@ def test_patches_are_a_reshape_and_a_transpose(rows, columns, patches):
     expected = np.tile(blocks.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, side**2), patches.frames)
     np.testing.assert_allclose(out, expected.reshape(out.shape), atol=1e-5)
     assert is_intact()
+
+    padded = np.full(out.size + 134, 7, np.uint8)
+    write_patches(planes, patches, LEVELS, padded[67:-67])
+    blocks = planes.reshape(3, rows, merge, side, columns, merge, side)
+    expected = np.tile(blocks.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, side**2), patches.frames)
+    np.testing.assert_array_equal(padded, np.pad(expected.ravel(), 67, constant_values=7))
 
 
 def test_a_buffer_returns_only_when_its_last_slice_is_gone():

@@ -12,6 +12,7 @@ from dali_mm.render.host.colour import Float32s, scale_and_offset
 from dali_mm.render.host.simd import (
     LANES,
     aligned,
+    copy_bytes,
     fence,
     load,
     load_inside,
@@ -46,7 +47,8 @@ def write_patches(
 ) -> None:
     """Writes ``planes`` [3, H, W] as normalised patches into the contiguous ``out`` [patches, row length].
 
-    The image fills the given ``frame`` of each patch, or all frames if ``frame`` is None.
+    The image fills the given ``frame`` of each patch, or all frames if ``frame`` is None. If ``out`` is
+    uint8, the normalisation must be ``LEVELS``.
     """
     if planes.size * patches.frames != out.size:
         raise ValueError(f"an image of shape {planes.shape} does not fill patches of shape {out.shape}")
@@ -119,7 +121,10 @@ def _convert(
     width = planes.shape[2]
     if side <= LANES and start + lines * width + LANES <= planes.size:
         for line in range(lines):
-            store(pending, count + line * side, load(planes, start + line * width) * scale + offset)
+            if pending.itemsize == 1:
+                copy_bytes(planes, start + line * width, pending, count + line * side)
+            else:
+                store(pending, count + line * side, load(planes, start + line * width) * scale + offset)
         return
     for line in range(lines):
         for x in range(0, side, LANES):

@@ -179,6 +179,18 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def copy_bytes(typing: Any, source: Any, index: Any, target: Any, target_index: Any) -> Any:
+    """Copies sixteen bytes from a flat index of one array to a flat index of another."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = builder.load(_address(context, builder, source, args[0], args[1], _BYTES), align=1)
+        builder.store(values, _address(context, builder, target, args[2], args[3], _BYTES), align=1)
+        return context.get_dummy_value()
+
+    return types.void(source, types.intp, target, types.intp), emit
+
+
+@intrinsic
 def store_first(typing: Any, array: Any, index: Any, vector: Any, count: Any) -> Any:
     """Stores only the first ``count`` lanes of a vector, and otherwise works like ``store``."""
 
