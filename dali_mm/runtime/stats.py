@@ -119,12 +119,10 @@ class Stats:
 
     def _lacks_labels(self, item: Item) -> bool:
         """Returns whether the sample has a turn to learn from, but was laid out without any label."""
-        if item.segments and item.segments[-1].labels:
+        if any(segment.labels for segment in item.segments):
             return False
         has_labels = self._capacity.unit == "tokens" and not self._schedule.format.takes_prompts
-        if not has_labels or not any(turn.loss for turn in item.sample.turns):
-            return False
-        return not any(segment.labels for segment in item.segments)
+        return has_labels and any(turn.loss for turn in item.sample.turns)
 
     def _count(self, skip: Skip) -> None:
         """Counts a skip. Also lists and logs it, unless it is a repeat or too many are already listed."""

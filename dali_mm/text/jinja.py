@@ -41,7 +41,8 @@ class JinjaTemplate:
             environment = _compile_jinja_template(self._source()).environment.overlay()
             environment.getattr = partial(_key_or_attribute, environment.getattr)
             compiled = environment.from_string(self._source())
-            self._variables, compiled.globals = {**compiled.globals, **self._variables}, {}
+            self._variables = {**compiled.globals, **self._variables}
+            compiled.globals = {}  # Each new context would walk through them again.
             self._compiled = compiled
         try:
             context = self._compiled.new_context({**self._variables, "messages": messages}, shared=True)

@@ -163,22 +163,20 @@ def tokenised(chat: Chat, parts: Sequence[Any]) -> list[Segment]:
     texts: list[Piece] = []
     part: Any
     for part in (*parts, None):
-        value: Any = part.value if type(part) is Piece else None
-        if isinstance(value, str):
+        is_piece = type(part) is Piece
+        if is_piece and isinstance(part.value, str):
             texts.append(part)
             continue
-        if texts:
-            for run, has_loss in chat.encode(texts):
-                if has_loss and run:
-                    labels += [IGNORED] * (len(ids) - len(labels))
-                    labels += run
-                ids += run
-            texts = []
-        if value is not None:
-            if part.loss:
-                labels += [*[IGNORED] * (len(ids) - len(labels)), value]
-            ids.append(value)
-        else:
+        runs = chat.encode(texts) if texts else []
+        if is_piece:
+            runs.append(((part.value,), part.loss))
+        for run, has_loss in runs:
+            if has_loss and run:
+                labels += [IGNORED] * (len(ids) - len(labels))
+                labels += run
+            ids += run
+        texts = []
+        if not is_piece:
             if ids:
                 segments.append(TextSegment(tuple(ids), tuple(labels)))
                 ids, labels = [], []

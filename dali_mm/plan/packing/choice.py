@@ -22,7 +22,7 @@ _SLACK = 0.002
 """The fraction of a sequence that may stay empty so that older samples can go first."""
 
 
-@dataclass(slots=True, eq=False)  # A frozen one takes five times as long to make.
+@dataclass(slots=True, eq=False)  # One is made for each row, and a frozen one is slower to make.
 class WaitingSample:
     """A sample that is laid out and waits to be packed. Its views are not framed yet."""
 

@@ -93,10 +93,8 @@ def _write_patches(
                                 count, out_index = 0, out_index + count + side * side
                                 continue
                             for line in range(0, side, band):
-                                lines, start = (
-                                    min(band, side - line),
-                                    (channel * height + y + line) * width + x,
-                                )
+                                lines = min(band, side - line)
+                                start = (channel * height + y + line) * width + x
                                 _convert(planes, start, lines, side, scale, offset, pending, count)
                                 count += lines * side
                                 if count >= _PENDING:
