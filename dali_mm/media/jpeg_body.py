@@ -14,7 +14,6 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from dali_mm.errors import DataError, Reason
-from dali_mm.geometry.camera import Size
 from dali_mm.media import jpeg
 from dali_mm.storage.files import Contents
 
@@ -48,15 +47,13 @@ def check_body(name: str, data: Contents) -> None:
 def decode_checked(
     name: str,
     data: Contents,
-    size: Size | None = None,
     *,
     is_grey: bool = False,
     buffer: NDArray[np.uint8] | None = None,
 ) -> NDArray[np.uint8] | None:
     """Returns the RGB pixels [H, W, 3] of a grey or colour JPEG, or raises ``DataError`` if it is ruined.
 
-    ``size`` may be the file's size divided by 2 or 4 and rounded up. With ``is_grey`` there is one channel.
-    The pixels are written into ``buffer`` if one is given.
+    With ``is_grey`` there is one channel. The pixels are written into ``buffer`` if one is given.
 
     It returns None for a file that another decoder must read: one that is no JPEG, that has an unusual
     chroma subsampling, or that draws a harmless warning.
@@ -64,12 +61,8 @@ def decode_checked(
     if not jpeg.is_jpeg(data):
         return None
     try:
-        (width, height), space = size or (0, 0), "GRAY" if is_grey else "RGB"
-        return np.asarray(
-            simplejpeg.decode_jpeg(
-                data, space, min_height=height, min_width=width, buffer=buffer, strict=True
-            )
-        )
+        space = "GRAY" if is_grey else "RGB"
+        return np.asarray(simplejpeg.decode_jpeg(data, space, buffer=buffer, strict=True))
     except ValueError:
         pass
     check_body(name, data)

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock as _lock
 
-__all__ = ["cgutils", "has_half_conversion", "kernel", "kernel_part"]
+__all__ = ["cgutils", "has_half_conversion", "inner_part", "kernel", "kernel_part"]
 
 # A fork that copied the lock while another thread was compiling could never compile.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -56,3 +56,10 @@ def kernel(function: Callable[..., Any]) -> Any:
 def kernel_part(function: Callable[..., Any]) -> Any:
     """Compiles a function that only kernels call. Leaving out its wrappers for Python shortens compiling."""
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def inner_part(function: Callable[..., Any]) -> Any:
+    """Is like ``kernel_part`` for a function that makes no array, and counts no references in a call."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)(
+        function
+    )

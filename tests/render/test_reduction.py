@@ -19,6 +19,7 @@ from dali_mm.render.jobs import read_jobs
 
 ASSETS = matplotlib.get_data_path()
 SIZE = (1603, 1205)
+FILTERS = {"linear": Image.BILINEAR, "cubic": Image.BICUBIC, "lanczos": Image.LANCZOS}
 
 
 def portrait():
@@ -66,6 +67,9 @@ PICTURES = {
     "dark screenshot": lambda: page(22, "#1e1e1e", ["#d4d4d4", "#569cd6", "#ce9178"]),
     "red on green": lambda: page(14, (0, 130, 0), ["red"]),
     "window": window_with_a_photo,
+    "large text": lambda: page(60, "white", ["black"]),
+    "grey photo": lambda: smooth_photo().convert("L"),
+    "wide stripes": lambda: stripes(6.1),
     "fine stripes": lambda: stripes(2.2),
     "stripes": lambda: stripes(4.3),
 }
@@ -77,18 +81,19 @@ def jpeg(name, quality):
     return file.getvalue()
 
 
-def difference(data, size, box=(0, 0, *SIZE)):
-    render = Render(probe(Blob("a.jpg", data), upright=True), ViewMap(*box, Size(*size)), "cubic", LEVELS)
+def difference(data, size, box=(0, 0, *SIZE), filter_="cubic"):
+    render = Render(probe(Blob("a.jpg", data), upright=True), ViewMap(*box, Size(*size)), filter_, LEVELS)
     (planes,) = decoding.HostDecoder().first_views(read_jobs([render], False, "host"))
-    expected = Image.open(io.BytesIO(data)).convert("RGB").resize(size, Image.BICUBIC, box)
+    expected = Image.open(io.BytesIO(data)).convert("RGB").resize(size, FILTERS[filter_], box)
     return np.abs(planes.transpose(1, 2, 0).astype(int) - np.asarray(expected)).mean()
 
 
 @pytest.mark.parametrize("quality", [70, 92])
 @pytest.mark.parametrize("name", PICTURES)
 def test_every_kind_of_picture_stays_within_one_level(name, quality):
-    for size in [(532, 392), (392, 280), (252, 196), (112, 84)]:
-        assert difference(jpeg(name, quality), size) < 1, size
+    for size in [(700, 532), (532, 392), (392, 280), (252, 196), (112, 84)]:
+        for filter_ in FILTERS:
+            assert difference(jpeg(name, quality), size, filter_=filter_) < 1, (size, filter_)
     assert difference(jpeg(name, quality), (224, 224), (301.5, 3, 1501.5, 1203)) < 1
 
 
@@ -98,7 +103,16 @@ def test_a_smooth_photo_is_reduced_and_small_text_is_not(monkeypatch):
     for name, size in [
         ("smooth photo", (252, 196)),
         ("smooth photo", (532, 392)),
+        ("grey photo", (532, 392)),
         ("screenshot", (532, 392)),
+        ("large text", (532, 392)),
     ]:
         difference(jpeg(name, 92), size)
-    assert widths == [401, 802, 1603]
+    assert widths == [602, 1002, 1002, 1603, 1603]
+
+
+def test_only_the_part_that_a_view_shows_is_judged():
+    image = smooth_photo()
+    image.paste(page(12, "white", ["black"]).crop((0, 0, 400, 400)), (1100, 700))
+    image.save(file := io.BytesIO(), "JPEG", quality=70)
+    assert difference(file.getvalue(), (80, 80), (1100, 700, 1500, 1100)) < 1

@@ -1,58 +1,63 @@
-"""Decides whether a JPEG that is shrunk a lot may be decoded at a half or a quarter of its size.
+"""Decides at how many eighths of its size a JPEG that is shrunk a lot is decoded, and what that may lose.
 
-That saves a third of the time, but the decoder averages squares of pixels instead of filtering them. The
-result then differs from a full decode by an amount that grows with the picture's fine detail, and with its
-sharp edges of colour. Photos mostly stay within 1 grey level on average, and small text does not. So the
-error is estimated twice: from the size of the file before decoding, and from the reduced pixels afterwards.
+The reduced image lacks the high frequencies of each block, little of which the resize would have let through.
+That part is estimated from the coefficients while the file is decoded. Photos mostly stay within 1 grey level
+on average, and small text does not.
 
-The constants were fitted to photos, scans, charts and screenshots, which ``tests/render/test_reduction.py``
-holds to that limit.
+The constants were fitted to photos, scans, charts, screenshots and stripes, which
+``tests/render/test_reduction.py`` holds to that limit.
 """
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.jpeg import PlainHeader
-from dali_mm.util.compiled import kernel
+from dali_mm.media.jpeg_scan import Scan
+from dali_mm.render.host.jpeg_reduced import Tolerance
+from dali_mm.render.host.jpeg_units import ZIGZAG, Floats
+from dali_mm.render.host.resample import LOBES
 
-_MIN_SHRINKING = 1.5
-"""The resize after the decode must still shrink by this factor."""
+_EIGHTHS = range(2, 7)
+_MIN_SHRINKING = {"linear": 3.0, "cubic": 1.3, "lanczos": 1.3}
+"""The resize after the decode must still shrink by this factor. With less, the linear filter adds moire."""
 _MIN_SIDE = 64
 """In a smaller output the edges weigh too much, where a reduced image ends on a part of a pixel."""
-_ERROR_PER_DETAIL, _ERROR_PER_COLOUR_DETAIL = 0.11, 0.1
-_USUAL_DETAIL = {4: 1.9, 2: 1.4}
-"""The detail of a photo that is reduced by each factor, for each unit of ``_file_detail``."""
-_LEAST_DETAIL = {4: 1.65, 2: 0.9}
-"""With less detail than this, the file's bytes went into a fine pattern that the reduction has turned into
-moire."""
-_USUAL_COLOUR_SHARE = 0.18
-_SAMPLES = 6000
-_GOLDEN = 0x9E3779B9
-"""The fractional part of the golden ratio, in 32 bits."""
+_LIMIT = 0.8
+"""The rest of the one grey level is for rounding, and for the error of the estimate."""
+_LOSS_PER_DETAIL, _LOSS_POWER = 0.8, 3
+"""A photo loses up to its file's detail times the first, over this power of the shrinking that is left."""
+_COLOUR_WEIGHT = 1.2
+_MOIRE_WEIGHT = 0.002 / 8
+"""The blocks of a regular pattern lose in step, and so lose more than the filter lets through of one."""
+_KEPT_COLOUR_WEIGHT = 0.3
+"""Colour is enlarged within each block, which differs from libjpeg's way at sharp edges."""
 
 
-def promising_factor(header: PlainHeader, file_bytes: int, views: Sequence[ViewMap]) -> int:
-    """Returns the largest factor that is likely to pass ``is_faithful``, or 1. Grey files gain little."""
-    if header.is_grey or not header.step or _shrinking(views) < 2 * _MIN_SHRINKING:
-        return 1
-    for factor, usual in _USUAL_DETAIL.items():
-        detail, shrinking = usual * _file_detail(header, file_bytes), _shrinking(views) / factor
-        if shrinking >= _MIN_SHRINKING and _error(detail, _USUAL_COLOUR_SHARE * detail, shrinking) < 1:
-            return factor
-    return 1
+def promising_eighths(header: PlainHeader, file_bytes: int, views: Sequence[ViewMap], filter_: str) -> int:
+    """Returns the fewest eighths at which the image is likely to stay within its tolerance, or 8."""
+    shrinking = _shrinking(views)
+    if shrinking * _EIGHTHS[-1] < 8 * _MIN_SHRINKING[filter_]:
+        return 8
+    # The bits for each pixel are corrected for the quality at which the file was saved.
+    detail = 8 * (file_bytes - header.scan_offset) / math.prod(header.size) * math.sqrt(header.step)
+    needed = max(_MIN_SHRINKING[filter_], (_LOSS_PER_DETAIL * detail / _LIMIT) ** (1 / _LOSS_POWER))
+    return next((eighths for eighths in _EIGHTHS if shrinking * eighths >= 8 * needed), 8)
 
 
-def is_faithful(
-    reduced: NDArray[np.uint8], factor: int, header: PlainHeader, file_bytes: int, views: Sequence[ViewMap]
-) -> bool:
-    """Returns whether the views of the reduced pixels are within 1 grey level of those of the whole file."""
-    detail, colour_detail = _detail(reduced)
-    has_hidden_pattern = detail < _LEAST_DETAIL[factor] * (_file_detail(header, file_bytes) - 1)
-    return not has_hidden_pattern and _error(detail, colour_detail, _shrinking(views) / factor) < 1
+def tolerance(scan: Scan, eighths: int, views: Sequence[ViewMap], filter_: str) -> Tolerance:
+    """Returns what keeps the views of the reduced image within 1 grey level of those of the whole."""
+    shrinking = min(math.floor(8 * _shrinking(views)) / 8, 32)
+    box = (
+        min(view.left for view in views),
+        min(view.top for view in views),
+        max(view.right for view in views),
+        max(view.bottom for view in views),
+    )
+    return Tolerance(_weights(scan.across, scan.down, eighths, shrinking, LOBES[filter_]), _LIMIT, box)
 
 
 def _shrinking(views: Sequence[ViewMap]) -> float:
@@ -66,32 +71,24 @@ def _shrinking(views: Sequence[ViewMap]) -> float:
     )
 
 
-def _file_detail(header: PlainHeader, file_bytes: int) -> float:
-    """Returns the bits for each pixel, corrected for the quality at which the file was saved."""
-    return 8 * (file_bytes - header.scan_offset) / math.prod(header.size) * math.sqrt(header.step)
+@lru_cache(1024)
+def _weights(across: int, down: int, eighths: int, shrinking: float, lobes: int) -> Floats:
+    """Returns the squared error in a view for a coefficient of 1, by channel and in the order of the file."""
+    v, u = np.ogrid[:8, :8]
+    weights = np.empty((3, 64), np.float32)
+    for channel, wide, high in ((0, 1, 1), (1, across, down)):
+        passed = np.outer(_passed(shrinking / high, lobes), _passed(shrinking / wide, lobes))
+        lost = passed + _MOIRE_WEIGHT * _passed(shrinking, lobes)[np.minimum(u, v)]
+        kept = channel * _KEPT_COLOUR_WEIGHT * passed * ((v / high) ** 4 + (u / wide) ** 4) / eighths**4
+        squares = np.where((v < high * eighths) & (u < wide * eighths), kept, lost)
+        weights[channel:, ZIGZAG] = squares.ravel() * (_COLOUR_WEIGHT if channel else 1 / (across * down))
+    return weights
 
 
-def _error(detail: float, colour_detail: float, shrinking: float) -> float:
-    return _ERROR_PER_DETAIL * detail / shrinking + _ERROR_PER_COLOUR_DETAIL * colour_detail
-
-
-@kernel
-def _detail(pixels: NDArray[np.uint8]) -> tuple[float, float]:
-    """Returns the mean absolute second difference of grey along the busier axis, and that of colour."""
-    height, width, _ = pixels.shape
-    across = down = colour = 0.0
-    for sample in range(_SAMPLES):
-        # The golden ratio spreads the samples, so that no lines of text fall between them.
-        y, x = (
-            1 + sample * (height - 2) // _SAMPLES,
-            1 + ((sample * _GOLDEN & 0xFFFFFFFF) * (width - 2) >> 32),
-        )
-        for dy in range(2):
-            dx = 1 - dy
-            red = 2.0 * pixels[y, x, 0] - pixels[y - dy, x - dx, 0] - pixels[y + dy, x + dx, 0]
-            green = 2.0 * pixels[y, x, 1] - pixels[y - dy, x - dx, 1] - pixels[y + dy, x + dx, 1]
-            blue = 2.0 * pixels[y, x, 2] - pixels[y - dy, x - dx, 2] - pixels[y + dy, x + dx, 2]
-            grey = 0.3 * red + 0.59 * green + 0.11 * blue
-            across, down = across + dx * abs(grey), down + dy * abs(grey)
-            colour += abs(red - grey) + abs(blue - grey)
-    return (across if across > down else down) / _SAMPLES, colour / (4 * _SAMPLES)
+def _passed(shrinking: float, lobes: int) -> Floats:
+    """Returns the mean square that a resize leaves of each frequency, if the blocks are unrelated."""
+    x = np.arange(-int(lobes * shrinking), int(lobes * shrinking) + 1) / shrinking
+    taps = np.sinc(x) * np.sinc(x / lobes)  # Each of the filters is near to the Lanczos filter of its width.
+    waves = np.cos(np.pi * np.outer(range(8), np.arange(8) + 0.5) / 8)
+    passed = [np.square(np.convolve(taps / taps.sum(), wave)).sum() / (wave @ wave) for wave in waves]
+    return np.asarray(np.divide(passed, 8), np.float32)

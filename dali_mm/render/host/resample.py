@@ -25,7 +25,7 @@ Axis = tuple[float, float, int, int, int, float]
 """One axis of a resample: the region's start and end in the source, the output's length and the source's
 length in pixels, the number of the filter's lobes, and the oversampling."""
 
-_LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
+LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _RUN = 4 * LANES
 """The number of bytes that the vertical pass takes at once. Four sums hide the latency of a multiply-add."""
 
@@ -42,7 +42,7 @@ def resampled(image: Bytes, view: ViewMap, filter_: str, oversampling: float = 1
         planes = np.empty((3, height, width), np.uint8)
         cv2.split(image, list(planes))
         return planes
-    lobes, size = _LOBES[filter_], view.size
+    lobes, size = LOBES[filter_], view.size
     vertical = float(view.top), float(view.bottom), size.height, height, lobes, oversampling
     horizontal = float(view.left), float(view.right), size.width, width, lobes, oversampling
     image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image.view()

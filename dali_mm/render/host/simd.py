@@ -75,12 +75,14 @@ def splat(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """Returns a vector of values from a contiguous uint8 or float32 array, from the flat ``index`` on."""
+    """Returns a vector of values from a contiguous array of integers or float32, from a flat ``index`` on."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        ir_type = _BYTES if array.dtype == types.uint8 else _FLOATS
+        ir_type = ir.VectorType(context.get_data_type(array.dtype), LANES)
         values = builder.load(_address(context, builder, array, args[0], args[1], ir_type), align=1)
-        return builder.sitofp(builder.zext(values, _INTS), _FLOATS) if ir_type is _BYTES else values
+        if ir_type == _FLOATS:
+            return values
+        return builder.sitofp((builder.sext if array.dtype.signed else builder.zext)(values, _INTS), _FLOATS)
 
     return _vector(array, types.intp), emit
 
@@ -103,6 +105,17 @@ def load_inside(typing: Any, array: Any, index: Any) -> Any:
         return builder.sitofp(builder.zext(builder.load(values), _INTS), _FLOATS)
 
     return _vector(array, types.intp), emit
+
+
+@intrinsic
+def load_word(typing: Any, array: Any, index: Any) -> Any:
+    """Returns the eight bytes from ``index`` on as one number, with the first byte as its highest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], ir.IntType(64))
+        return builder.bswap(builder.load(address, align=1))
+
+    return types.uint64(array, types.intp), emit
 
 
 @intrinsic
