@@ -243,3 +243,14 @@ def test_another_world_size_keeps_the_packer_unless_an_older_state_counted_its_e
     assert plan(recipe, [state])[0] == whole
     older, _, _ = plan(recipe, [state | {"end": [999, False]}], steps=20)
     assert (older != whole, sorted(older)) == (True, sorted(whole))
+
+
+def test_an_end_that_was_counted_by_earlier_rules_for_equal_work_is_counted_again(tmp_path):
+    recipe = recipe_of(chat(write_rows(tmp_path / "a.jsonl", rows(300))), epochs=1)
+    before, states, _ = plan(recipe, plan(recipe, steps=0)[1], steps=3, world_size=2)
+    after, _, changes = plan(recipe, states, world_size=2, strict=True)
+    assert (sorted(before + after), changes) == (every("a", [0], range(300)), [])
+    older = [state | {"end": [state["end"][0] - 1, True]} for state in states]
+    again, ends, changes = plan(recipe, older, world_size=2, strict=True)
+    assert (again, ends[0]["end"]) == (after, states[0]["end"])
+    assert changes == ["an earlier version counted its batches, so they are counted again"]

@@ -127,6 +127,9 @@ class Resumption:
             if old and (name in edited or (old["rows"], old["data"]) != (len(source), source.fingerprint)):
                 self._note_changed_data(index, name, source, old, name in edited)
         self.changes += new_sizes
+        self._has_outdated_end = first.has_outdated_end
+        if self._has_outdated_end:
+            self.changes.append("an earlier version counted its batches, so they are counted again")
         self._mix_has_changed = bool(added or removed or edited) or any(
             difference.key in _MIX_KEYS for difference in differences
         )
@@ -153,7 +156,8 @@ class Resumption:
 
     def needs_count(self, rank: int) -> bool:
         """Returns whether the run is finite, and may end at another step than the saved one."""
-        return self._recipe.epochs is not None and (self._plan_has_changed or self.needs_all_ranks(rank))
+        may_move = self._plan_has_changed or self._has_outdated_end or self.needs_all_ranks(rank)
+        return self._recipe.epochs is not None and may_move
 
     def position(self, rank: int) -> Position:
         """Returns the position from which that rank goes on."""

@@ -20,6 +20,8 @@ from dali_mm.sources.rows.options import ALL_SPLITS, RowOptions
 from dali_mm.util.parsing import parse_json
 
 STATE_VERSION = 3
+_BALANCE_VERSION = 1
+"""The version of the rules for equal work, on which the end of a finite run depends."""
 
 States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """One rank's saved state, or a list of the states of several ranks."""
@@ -54,7 +56,8 @@ class SavedState(Options):
     cursors: tuple[tuple[_Whole, _Whole], ...]
     waiting: tuple[Annotated[tuple[_Whole, ...], Field(min_length=3, max_length=4)], ...]
     backlog: tuple[tuple[_Whole, _Whole, _Positive, _Whole, _Whole], ...] = ()
-    end: tuple[_Whole, bool] | None = None
+    end: tuple[_Whole, bool] | tuple[_Whole, bool, _Whole] | None = None
+    """A ``KnownEnd``, and the version of the rules for equal work by which it was counted."""
     bags: tuple[_Positive, ...] = ()
     histories: tuple[tuple[tuple[tuple[_Whole, _Positive], ...], _Share], ...] = ()
     first_epoch: _Whole = 0
@@ -122,7 +125,7 @@ class SavedState(Options):
             cursors=position.cursors,
             waiting=position.waiting,
             backlog=position.backlog,
-            end=position.end if isinstance(position.end, KnownEnd) else None,
+            end=(*position.end, _BALANCE_VERSION) if isinstance(position.end, KnownEnd) else None,
             bags=position.bags,
             histories=position.histories,
             first_epoch=position.first_epoch,
@@ -155,10 +158,17 @@ class SavedState(Options):
         return {source["name"]: Probe(*text.split(" ", 1)) for source, text in pairs}
 
     @property
+    def has_outdated_end(self) -> bool:
+        """Whether the run's end was counted by other rules for equal work, and so may have moved."""
+        is_balanced = self.world_size > 1 and self.run.get("packing.work", True) is not None
+        # A run from before version 3, whose end is marked False, is never balanced.
+        return is_balanced and self.end is not None and self.end[1] and self.end[2:] != (_BALANCE_VERSION,)
+
+    @property
     def position(self) -> Position:
         """The position that the state holds."""
         backlog, histories = tuple(map(Span._make, self.backlog)), tuple(map(History._make, self.histories))
-        end = KnownEnd(*self.end) if self.end else OpenEnd.AS_FROM_THE_START
+        end = KnownEnd(*self.end[:2]) if self.end else OpenEnd.AS_FROM_THE_START
         return Position(
             self.step,
             self.cursors,
