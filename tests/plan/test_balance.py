@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -16,7 +17,19 @@ from dali_mm.plan.packing.exchange import FREE, KEPT, search
 from tests.support.batches import assert_resumes, ids
 from tests.support.files import llava, photo, save_recipe, write_rows
 from tests.support.models import packed_recipe
-from tests.support.plans import MIXES, PICTURE, Rows, chat, length, longest_wait, plan, planner
+from tests.support.plans import (
+    MIXES,
+    PICTURE,
+    Rows,
+    chat,
+    length,
+    longest_wait,
+    plan,
+    planner,
+    recon,
+    recon_then_und,
+    text,
+)
 
 QWEN = {"format": {"name": "transformers", "family": "qwen2_vl"}, "images": {}}
 
@@ -56,6 +69,18 @@ def test_the_slowest_rank_is_within_three_percent_at_full_fill():
     assert excess(plans(mixed(), 8, 30, **QWEN, packing={"work": None}), operations) > 0.08
 
 
+def test_all_ranks_take_one_page_more_at_the_same_steps():
+    page = replace(PICTURE, size=Size(1000, 1000))
+    sources = {"rows": (Rows(lambda r: chat([page] * (r.random() < 0.45), r.randint(100, 900))), {})}
+    ranks = plans(sources, 8, 60, **QWEN, packing={"max_tokens": 8192})
+    pages = np.array(
+        [[sum(len([*item.renders]) for item in step.items) for step in steps] for steps in ranks]
+    )
+    assert 3.2 < pages.mean() < 3.8
+    assert excess(ranks, operations) < 0.03
+    assert np.mean([length(step) for steps in ranks for step in steps]) > 0.99 * 8192
+
+
 def test_one_large_sample_gives_way_to_many_small_ones():
     tokens, work = [40, 40, *[5] * 20, 0], [80, 80, *[5] * 20, 0]
     sizes, states = np.array([tokens, work, [0] * 23, [0] * 23]), np.array([KEPT, *[FREE] * 22])
@@ -65,7 +90,7 @@ def test_one_large_sample_gives_way_to_many_small_ones():
 
 def test_padded_batches_are_the_same_ones_in_a_common_order_of_work():
     balanced, plain = (
-        plans(mixed(), 6, 32, **QWEN, packing={"strategy": "padded"} | keys) for keys in ({}, {"work": None})
+        plans(mixed(), 6, 48, **QWEN, packing={"strategy": "padded"} | keys) for keys in ({}, {"work": None})
     )
     assert excess(balanced, lambda s: operations(s, True)) < 0.4 * excess(
         plain, lambda s: operations(s, True)
@@ -94,18 +119,28 @@ def test_each_row_comes_once_within_all_limits_and_any_position_resumes(packing)
         assert next(resumed.steps(before.after)).after == after.after
 
 
-def test_views_count_and_mandatory_sources_stay():
-    plain = planner(MIXES["scenes and chat"], 0, 4)
-
-    def work(step):
-        return work_of_step(step, plain.items._format, plain._work)
-
-    ranks, others = (plans(MIXES["scenes and chat"], 4, 25, packing=keys) for keys in ({}, {"work": None}))
-    assert excess(ranks, work) < excess(others, work)
-    assert all(len({step.shape for step in steps}) == 1 for steps in zip(*ranks, strict=True))
-    for step in ranks[0]:
+@pytest.mark.parametrize(("mix", "most"), [("scenes and chat", 0.05), ("all three", 0.04), ("joint", 0.08)])
+def test_views_count_and_mandatory_sources_stay(mix, most):
+    plain = planner(MIXES[mix], 0, 6)
+    ranks = plans(MIXES[mix], 6, 60)
+    assert excess(ranks, lambda step: work_of_step(step, plain.items._format, plain._work)) < most
+    assert np.mean([length(step) for steps in ranks for step in steps]) > 0.99 * 36864
+    assert max(map(longest_wait, ranks)) < 64
+    mandatory = {name for name, (_, keys) in MIXES[mix].items() if keys.get("mandatory")}
+    for step in (step for steps in ranks for step in steps):
         assert length(step) <= 36864
-        assert "scans" in {item.id.source for item in step.items}
+        assert mandatory <= {item.id.source for item in step.items}
+        assert "qa" in mandatory or step.shape == plain.drawn_shape(step.number)
+    for before, after in list(pairwise(ranks[0]))[::20]:
+        assert next(plain.steps(before.after)).after == after.after
+
+
+def test_a_few_rows_with_fixed_views_leave_the_scenes_their_drawn_shapes():
+    sources = {"scans": (recon(), {"weight": 9}), "qa": (recon_then_und(), {}), "chat": (text(100, 900), {})}
+    steps, own = plan(sources, 150, world_size=2), planner(sources)
+    with_scenes = [step for step in steps if "scans" in {item.id.source for item in step.items}]
+    assert np.mean([step.shape == own.drawn_shape(step.number) for step in with_scenes]) > 0.9
+    assert longest_wait(steps) <= 64
 
 
 @pytest.fixture

@@ -75,6 +75,18 @@ def test_uneven_lengths_need_no_more_packs_than_in_nanovlm(draw, seed):
     assert len(packs) <= len(balanced_bags(*case.values(), 5))
 
 
+def test_equal_work_needs_no_more_packs_than_nanovlm_where_long_samples_decide_their_number():
+    for seed in range(20):
+        rng = random.Random(seed)
+        lengths = [
+            round(rng.gauss(2500, 100) if rng.random() < 0.25 else rng.gauss(200, 50)) for _ in range(300)
+        ]
+        case = {"lengths": lengths, "images": [0] * 300, "limit": 4096, "max_images": None}
+        packs = packs_of(case, seed=seed, world_size=2)
+        own = [lengths[row] for pack in packs for row in pack]
+        assert len(packs) <= len(balanced_bags(own, [0] * len(own), 4096, None, 5)), seed
+
+
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(0, 4)), min_size=1, max_size=30), st.integers(4, 9))
 def test_the_fewest_bags_keep_both_limits_and_beat_every_balanced_packing(samples, image_limit):
     costs = (*zip(*samples, strict=True), 50, image_limit)

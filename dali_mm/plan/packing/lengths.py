@@ -12,7 +12,8 @@ _BATCHES_WAITING = 16
 """The pool holds about this many batches of samples. More would save padding, but delay samples longer."""
 _MAX_WAITING = 512
 """The pool holds at most this many samples, unless one batch needs more. That keeps saved states small."""
-_WINDOW = 32
+_WINDOW = 48
+"""Nearly every sample is in a batch after so many batches, so it waits for at most two windows."""
 
 
 def similar_lengths(pool: Pool, capacity: Capacity, mandatory: Sequence[str]) -> list[WaitingSample]:
