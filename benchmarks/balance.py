@@ -1,14 +1,16 @@
 """How much more work the slowest rank has than the mean. Run: python -m benchmarks.balance
 
 Ranks never communicate, so each is planned by itself, from made-up rows. Work is counted by the rates of
-Qwen2.5-VL-3B. With --model, a released model's rates are compared with its step times instead.
+Qwen2.5-VL-3B, or for G2VLM's mixes by its own. "sorted" is the least excess that any order of the same
+batches has. With --model, a released model's rates are compared with its step times instead.
 """
 
 import argparse
+import copy
 import json
 import math
 import time
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from random import Random
 
@@ -20,13 +22,15 @@ from dali_mm.core.media import ImageRef
 from dali_mm.core.position import Position
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.imbalance import excess
+from dali_mm.plan.packing.balance import work_of
 from dali_mm.plan.packing.knapsack import SPARE_BAGS, balanced_bags
 from dali_mm.plan.packing.lengths import padded_work
 from dali_mm.plan.row_sizes import SIZE, RowSizes, measure_row
+from tests.support import plans
 from tests.support.files import llava
 from tests.support.plans import PICTURE, Rows, chat, planner
 
-TOKENS, ROWS, WINDOW = 8192, 20_000, 8
+TOKENS, ROWS, WINDOW, POOL = 8192, 20_000, 8, 20
 WORLDS = (8, 64, 512)
 FORMAT = {"format": {"name": "transformers", "family": "qwen2_vl", "always_image": False}, "images": {}}
 
@@ -44,83 +48,137 @@ MIXES = {
     "heavy-tailed text": lambda random: row(random, {0: 1}, (1, 1), 400, 1.3),
     "documents and chat": lambda random: row(random, {0: 6, 1: 3, 2: 1}, (900, 1000), 300, 1.0),
 }
+SCENE_MIXES = {f"G2VLM: {name}": sources for name, sources in plans.MIXES.items()}
+
+
+def measured(name: str, rows: Rows, **settings) -> RowSizes:
+    items = planner({name: (rows, {})}, **settings).items
+    records = [
+        record for index in range(ROWS) for record in measure_row(items, name, rows, index, index).records
+    ]
+    return RowSizes(name, ROWS, [np.array(records, SIZE)])
 
 
 @cache
-def sizes_of(mix: str) -> RowSizes:
-    rows = Rows(MIXES[mix], ROWS)
-    items = planner({"rows": (rows, {})}, **FORMAT, packing={"max_tokens": TOKENS}).items
-    records = [
-        record for index in range(ROWS) for record in measure_row(items, "rows", rows, index, index).records
-    ]
-    return RowSizes("rows", ROWS, [np.array(records, SIZE)])
+def sizes_of(mix: str, room: int) -> RowSizes:
+    return measured("rows", Rows(MIXES[mix], ROWS), **FORMAT, packing={"max_tokens": room})
 
 
-def ours(mix: str, rank: int, packing: dict):
+def planned(own, sizes: dict[str, RowSizes]):
+    own._pool.sizes = sizes
+    for shape, sequences in own._chosen(Position.start(len(sizes)), None):
+        yield shape, [sample for samples in sequences for sample in samples]
+        own._pool.end_step()
+
+
+def ours(mix: str, rank: int, room: int, **packing):
     """The source's name seeds its order, so each rank draws as if the rows were many more."""
     sources = {f"rows {rank}": (Rows(MIXES[mix], ROWS), {})}
-    plans = planner(sources, 0, 2, **FORMAT, packing={"max_tokens": TOKENS} | packing)
-    plans._pool.sizes = dict.fromkeys(sources, sizes_of(mix))
-    for _, sequences in plans._chosen(Position.start(1), None):
-        yield [sample for samples in sequences for sample in samples]
-        plans._pool.end_step()
+    own = planner(sources, 0, 2, **FORMAT, packing={"max_tokens": room} | packing)
+    return (batch for _, batch in planned(own, dict.fromkeys(sources, sizes_of(mix, room))))
 
 
-def windows(mix: str, rank: int, pack):
+def nanovlm(mix: str, rank: int, room: int):
     random = Random(rank)
     while True:
         samples = []
-        while sum(sample.tokens for sample in samples) < WINDOW * TOKENS:
-            samples += sizes_of(mix).samples(random.randrange(ROWS), 0)
-        bags = pack([sample.tokens for sample in samples])
+        while sum(sample.tokens for sample in samples) < WINDOW * room:
+            samples += sizes_of(mix, room).samples(random.randrange(ROWS), 0)
+        lengths = [sample.tokens for sample in samples]
+        bags = balanced_bags(lengths, [0] * len(lengths), room, None, SPARE_BAGS)
         random.shuffle(bags)
         yield from ([samples[index] for index in bag] for bag in bags)
 
 
-def first_fit(mix: str, rank: int):
+def first_fit(mix: str, rank: int, room: int):
     """Keeps eight sequences open, and gives the oldest when a sample fits into none."""
     random, bags = Random(rank), []
     while True:
-        for sample in sizes_of(mix).samples(random.randrange(ROWS), 0):
-            bag = next(
-                (bag for bag in bags if sample.tokens + sum(one.tokens for one in bag) <= TOKENS), None
-            )
+        for sample in sizes_of(mix, room).samples(random.randrange(ROWS), 0):
+            bag = next((bag for bag in bags if sample.tokens + sum(one.tokens for one in bag) <= room), None)
             bags.append([sample]) if bag is None else bag.append(sample)
         if len(bags) > WINDOW:
             yield bags.pop(0)
 
 
 PACKERS = {
-    "dali-mm": lambda mix, rank: ours(mix, rank, {}),
-    "dali-mm, work: null": lambda mix, rank: ours(mix, rank, {"work": None}),
+    "dali-mm": ours,
+    "dali-mm, work: null": partial(ours, work=None),
     "first fit": first_fit,
-    "nanoVLM": lambda mix, rank: windows(
-        mix, rank, lambda lengths: balanced_bags(lengths, [0] * len(lengths), TOKENS, None, SPARE_BAGS)
-    ),
-    "padded": lambda mix, rank: ours(mix, rank, {"strategy": "padded"}),
-    "padded, work: null": lambda mix, rank: ours(mix, rank, {"strategy": "padded", "work": None}),
+    "nanoVLM": nanovlm,
+    "padded": partial(ours, strategy="padded"),
+    "padded, work: null": partial(ours, strategy="padded", work=None),
 }
+IDEAL = "ideal"
+SCENE_PACKINGS = {"dali-mm": {}, "dali-mm, work: null": {"work": None}}
 
 
-def simulate(mix: str, packer: str, steps: int, worlds: tuple[int, ...]) -> dict:
-    work = planner({"rows": (Rows(MIXES[mix]), {})}, **FORMAT).items._work
-    table, tokens, wait, seconds = np.zeros((max(worlds), steps)), 0, 0, 0.0
-    sizes_of(mix)
+def by_world(table, worlds: tuple[int, ...]) -> dict:
+    steps = table.shape[1]
+    return {world: round(np.mean([*map(excess, table.reshape(-1, world, steps))]), 4) for world in worlds}
+
+
+def summary(table, worlds: tuple[int, ...], fill: float, seconds: float) -> dict:
+    return by_world(table, worlds) | {
+        "sorted": by_world(np.sort(table), worlds),
+        "fill": round(fill / table.size, 4),
+        "ms for a step": round(1e3 * seconds / table.size, 2),
+    }
+
+
+def qwen_work():
+    return planner({"rows": (Rows(MIXES["captions"]), {})}, **FORMAT).items._work
+
+
+def simulate(mix: str, packer: str, steps: int, worlds: tuple[int, ...], room: int) -> dict:
+    work, table, tokens, wait, seconds = qwen_work(), np.zeros((max(worlds), steps)), 0, 0, 0.0
+    sizes_of(mix, room)
     for rank, works in enumerate(table):
         started = time.process_time()
-        batches = list(islice(PACKERS[packer](mix, rank), steps))
+        batches = list(islice(PACKERS[packer](mix, rank, room), steps))
         seconds += time.process_time() - started
         for step, batch in enumerate(batches):
             packed = sum(work.of_tokens(sample.tokens) + sample.encoding for sample in batch)
             works[step] = padded_work(work, batch) if "padded" in packer else packed
             tokens += sum(sample.tokens for sample in batch)
             wait = max(wait, *(step - sample.since for sample in batch))
-    found = {world: round(np.mean([*map(excess, table.reshape(-1, world, steps))]), 4) for world in worlds}
-    found |= {
-        "fill": round(tokens / table.size / TOKENS, 4),
-        "ms for a step": round(1e3 * seconds / table.size, 2),
-    }
+    found = summary(table, worlds, tokens / room, seconds)
     return found | ({} if packer in ("first fit", "nanoVLM") else {"wait": wait})
+
+
+def ideal(mix: str, steps: int, worlds: tuple[int, ...], room: int) -> dict:
+    """The excess if samples could be split, and each rank met the mean of all that it has drawn exactly."""
+    work, table = qwen_work(), np.zeros((max(worlds), steps))
+    samples = [sample for row in range(ROWS) for sample in sizes_of(mix, room).samples(row, 0)]
+    sizes = np.array([(one.tokens, work.of_tokens(one.tokens) + one.encoding) for one in samples])
+    count = round(2 * (steps + POOL) * room / sizes[:, 0].mean())
+    for rank in range(len(table)):
+        tokens, works = np.random.default_rng(rank).choice(sizes, count).cumsum(0).T
+        table[rank] = (works / tokens)[tokens.searchsorted(room * (POOL + np.arange(steps)))]
+    return by_world(table, worlds)
+
+
+@cache
+def scene_sources(mix: str) -> tuple[dict, dict[str, RowSizes]]:
+    sources = {name: (copy.copy(rows), keys) for name, (rows, keys) in SCENE_MIXES[mix].items()}
+    for rows, _ in sources.values():
+        rows.blocks = [ROWS]
+    return sources, {name: measured(name, rows) for name, (rows, _) in sources.items()}
+
+
+def simulate_scenes(mix: str, packing: dict, steps: int, worlds: tuple[int, ...]) -> dict:
+    (sources, sizes), table = scene_sources(mix), np.zeros((max(worlds), steps))
+    work, fill, wait, seconds = planner(sources).items._work, 0.0, 0, 0.0
+    for rank, works in enumerate(table):
+        own, started = planner(sources, rank, len(table), packing=packing), time.process_time()
+        batches = list(islice(planned(own, sizes), steps))
+        seconds += time.process_time() - started
+        for step, (shape, batch) in enumerate(batches):
+            lengths = {sample: own._budget.cost(sample, shape) for sample in batch}
+            works[step] = sum(work_of(work, *pair, shape) for pair in lengths.items())
+            fill += sum(lengths.values()) / own._budget.max_tokens
+            wait = max(wait, *(step - sample.since for sample in batch))
+    return summary(table, worlds, fill, seconds) | {"wait": wait}
 
 
 def check_rates(name: str) -> None:
@@ -152,16 +210,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--worlds", type=int, nargs="+", default=WORLDS)
-    parser.add_argument("--packers", nargs="+", default=list(PACKERS), choices=list(PACKERS))
+    parser.add_argument("--packers", nargs="+", default=[*PACKERS, IDEAL], choices=[*PACKERS, IDEAL])
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="of a sequence, except in G2VLM's mixes")
     parser.add_argument("--only", default="", help="a part of the names of the mixes to simulate")
     parser.add_argument("--model", help="such as HuggingFaceTB/SmolVLM-256M-Instruct")
     options = parser.parse_args()
     if options.model:
         check_rates(options.model)
         return
-    for mix in (mix for mix in MIXES if options.only in mix):
+    extent = options.steps, tuple(options.worlds)
+    for mix in (mix for mix in MIXES | SCENE_MIXES if options.only in mix):
         for packer in options.packers:
-            found = simulate(mix, packer, options.steps, tuple(options.worlds))
+            if mix in SCENE_MIXES:
+                if packer not in SCENE_PACKINGS:
+                    continue
+                found = simulate_scenes(mix, SCENE_PACKINGS[packer], *extent)
+            elif packer == IDEAL:
+                found = ideal(mix, *extent, options.tokens)
+            else:
+                found = simulate(mix, packer, *extent, options.tokens)
             print(json.dumps({"mix": mix, "packer": packer} | found), flush=True)
 
 
