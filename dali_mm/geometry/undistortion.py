@@ -46,9 +46,9 @@ class Undistortion:
         """
         height, width = values.shape[:2]
         if values.ndim == 2 and values.dtype in (np.uint16, np.float32):  # This is depth.
-            positions = _source_positions(self, height, width)
-            columns, rows = (np.floor(one + 0.5) for one in positions)
-            return cv2.remap(values, columns, rows, cv2.INTER_NEAREST, borderValue=(fill,))
+            return cv2.remap(
+                values, *_nearest_positions(self, height, width), cv2.INTER_NEAREST, borderValue=(fill,)
+            )
         pixels = values.reshape(height * width, *values.shape[2:])
         pixels = np.concatenate([pixels, np.full_like(pixels[:1], fill)])
         return pixels.take(_nearest_indexes(self, height, width), axis=0)
@@ -102,6 +102,15 @@ def widest_undistortion(source: Camera, lens: Lens) -> Undistortion:
 
 
 @lru_cache(maxsize=4)
+def _nearest_positions(
+    undistortion: Undistortion, height: int, width: int
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    positions = _source_positions(undistortion, height, width)
+    for one in positions:
+        np.floor(np.add(one, 0.5, out=one), out=one)
+    return positions
+
+
 def _source_positions(
     undistortion: Undistortion, height: int, width: int
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
@@ -128,8 +137,6 @@ def _source_positions(
 @lru_cache(maxsize=4)
 def _nearest_indexes(undistortion: Undistortion, height: int, width: int) -> NDArray[np.int32]:
     """Returns each pixel's index in the flattened source, or -1 if its ray misses the source."""
-    columns, rows = (
-        np.floor(positions + 0.5) for positions in _source_positions(undistortion, height, width)
-    )
+    columns, rows = _nearest_positions(undistortion, height, width)
     is_inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
     return np.where(is_inside, rows.astype(np.int32) * width + columns.astype(np.int32), -1)

@@ -30,8 +30,9 @@ from dali_mm.media.jpeg import PlainHeader, is_jpeg
 from dali_mm.media.jpeg_body import looks_ruined
 from dali_mm.media.rasters import read_raster
 from dali_mm.media.video import read_frames
+from dali_mm.render.host.reduction import reduced_image
 from dali_mm.render.host.resample import interleaved, resampled
-from dali_mm.render.host.undistortion import undistorted_view
+from dali_mm.render.host.undistortion import plain_view, undistorted_view
 from dali_mm.storage.files import Contents, read_together
 from dali_mm.util.limits import Limit
 
@@ -201,15 +202,21 @@ def _colour(
 ) -> tuple[NDArray[np.uint8], int, Callable[[], NDArray[np.uint8]] | None, PlainHeader | None]:
     """Returns the ``data``, the ``orientation``, the ``decode`` and the ``header`` of the group's jobs."""
     image = group[0].image.stored
+    decode = partial(decode_colour, image, accept_truncated, data)
     if _is_warped(group[0].image, recipient):
-        return np.ascontiguousarray(decode_colour(image, accept_truncated, data)), 1, None, None
+        plain = encoded_for_dali(image, accept_truncated, data) if is_jpeg(data) else None
+        return (
+            np.frombuffer(data, np.uint8),
+            1,
+            decode,
+            plain.header if plain and plain.orientation == 1 else None,
+        )
     encoded = encoded_for_dali(image, accept_truncated, data)
     can_turn = recipient != "fixed graph" and not any(
         render.geometry or render.view.turn or render.image.turn for render in group
     )
     if encoded and encoded.orientation != 1 and not can_turn:
         encoded = None
-    decode = partial(decode_colour, image, accept_truncated, data)
     if recipient == "host" and (encoded is None or png.is_plain_colour(encoded.data)):
         return np.frombuffer(data, np.uint8), 1, decode, None
     # DALI decodes PNG on the CPU even beside a GPU, and more slowly than the host kernels do.
@@ -226,20 +233,34 @@ def _is_too_large(image: ImageRef) -> bool:
 
 
 def _resized(jobs: Sequence[Job]) -> list[Job]:
-    """Returns the jobs of one decoded image after their first resizes, and without any lens distortion."""
-    resized, results = {}, []
+    """Returns the jobs of one image after their first resizes, and without any lens distortion."""
+    (pixels, scale), resized, results = _pixels(jobs), {}, []
     for job in jobs:
         render, first = job.render, job.first_view
         if (key := (first, render.filter)) not in resized:
             if undistortion := render.image.undistortion:
-                resized[key] = undistorted_view(job.data, undistortion, first, render.filter)
+                resized[key] = undistorted_view(
+                    pixels, undistortion, first, render.filter, job.source_size, scale
+                )
             else:
-                resized[key] = interleaved(resampled(job.data, first, render.filter))
+                resized[key] = interleaved(resampled(pixels, first, render.filter))
         size = first.turned_size
         image = replace(render.image, size=size, undistortion=None, crop=None, turn=QuarterTurn.NONE)
         render = replace(render, image=image, view=ViewMap.whole(size, render.view.turned_size))
-        results.append(replace(job, render=render, data=resized[key], orientation=1))
+        results.append(
+            replace(job, render=render, data=resized[key], orientation=1, decode=None, header=None)
+        )
     return results
+
+
+def _pixels(jobs: Sequence[Job]) -> tuple[NDArray[np.uint8], float]:
+    """Returns the RGB pixels of the jobs' image and their scale, which only a view through a lens lowers."""
+    job = jobs[0]
+    if job.header and not job.header.is_grey and (undistortion := job.render.image.undistortion):
+        views = [plain_view(undistortion, one.first_view, job.source_size) for one in jobs]
+        if reduced := reduced_image(job.data.data, job.header, [one.render for one in jobs], views):
+            return reduced
+    return np.ascontiguousarray(job.decode()) if job.decode else job.data, 1
 
 
 def _read_rasters(geometry: Geometry, depth_data: Contents | None) -> dict[str, Raster]:

@@ -1,9 +1,11 @@
 """A JPEG is decoded at a reduced scale only where the result stays within 1 grey level of Pillow's."""
 
 import io
+from dataclasses import replace
 from functools import cache
 from pydoc_data.topics import topics
 
+import cv2
 import matplotlib
 import numpy as np
 import pytest
@@ -11,11 +13,13 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from dali_mm.core.media import Blob
 from dali_mm.core.render import LEVELS, Render
-from dali_mm.geometry.camera import Size
+from dali_mm.geometry.camera import Camera, Size
+from dali_mm.geometry.lens import Lens
+from dali_mm.geometry.undistortion import widest_undistortion
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.header import probe
+from dali_mm.render import jobs
 from dali_mm.render.host import decoding
-from dali_mm.render.jobs import read_jobs
 
 ASSETS = matplotlib.get_data_path()
 SIZE = (1603, 1205)
@@ -83,7 +87,7 @@ def jpeg(name, quality):
 
 def difference(data, size, box=(0, 0, *SIZE), filter_="cubic"):
     render = Render(probe(Blob("a.jpg", data), upright=True), ViewMap(*box, Size(*size)), filter_, LEVELS)
-    (planes,) = decoding.HostDecoder().first_views(read_jobs([render], False, "host"))
+    (planes,) = decoding.HostDecoder().first_views(jobs.read_jobs([render], False, "host"))
     expected = Image.open(io.BytesIO(data)).convert("RGB").resize(size, FILTERS[filter_], box)
     return np.abs(planes.transpose(1, 2, 0).astype(int) - np.asarray(expected)).mean()
 
@@ -116,3 +120,24 @@ def test_only_the_part_that_a_view_shows_is_judged():
     image.paste(page(12, "white", ["black"]).crop((0, 0, 400, 400)), (1100, 700))
     image.save(file := io.BytesIO(), "JPEG", quality=70)
     assert difference(file.getvalue(), (80, 80), (1100, 700, 1500, 1100)) < 1
+
+
+@pytest.mark.parametrize("k1", [-0.25, -0.1, 0.15])
+@pytest.mark.parametrize("name", ["smooth photo", "sharp photo", "scan"])
+def test_a_view_through_a_lens_stays_within_one_level(name, k1, monkeypatch):
+    scales, undistorted = [], jobs.undistorted_view
+    monkeypatch.setattr(jobs, "undistorted_view", lambda *all: scales.append(all[-1]) or undistorted(*all))
+    camera, data = Camera(1300, 1300, 790, 610, Size(*SIZE)), jpeg(name, 92)
+    undistortion = widest_undistortion(camera, Lens("pinhole", k1=k1))
+    image = replace(probe(Blob("a.jpg", data), upright=False), undistortion=undistortion)
+    pixels, terms = np.asarray(Image.open(io.BytesIO(data))), np.array([k1, 0, 0, 0])
+    maps = cv2.initUndistortRectifyMap(
+        camera.matrix(), terms, None, undistortion.camera.matrix(), SIZE, cv2.CV_32FC1
+    )
+    whole = Image.fromarray(cv2.remap(pixels, *maps, cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REPLICATE))
+    for box, size in [((200, 0, 1405, 1205), (side, side)) for side in (1100, 518, 224)] + [
+        ((0, 0, *SIZE), (168, 126))
+    ]:
+        (job,) = jobs.read_jobs([Render(image, ViewMap(*box, Size(*size)), "cubic", LEVELS)], False, "host")
+        assert np.abs(job.data - np.asarray(whole.resize(size, Image.BICUBIC, box), int)).mean() < 1
+    assert max(scales[2:]) < 1 or name != "smooth photo"

@@ -53,11 +53,13 @@ def test_pixels_come_from_where_opencv_takes_them_and_all_from_inside(case):
     assert np.diff(columns[240]).min() > 0 < np.diff(rows.diagonal()).min()
     image = np.asarray(photo(camera.size))
     whole = cv2.remap(image, columns, rows, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
-    unchanged = undistorted_view(image, undistortion, ViewMap.whole(camera.size, camera.size), "cubic")
+    unchanged = undistorted_view(
+        image, undistortion, ViewMap.whole(camera.size, camera.size), "cubic", camera.size
+    )
     assert abs(unchanged.astype(int) - whole).mean() < 0.01
     for box, size in [((80, 0, 560, 480), (224, 224)), ((10.5, 20, 630, 400), (98, 56))]:
         expected = Image.fromarray(whole).resize(size, Image.BICUBIC, box)
-        view = undistorted_view(image, undistortion, ViewMap(*box, Size(*size)), "cubic")
+        view = undistorted_view(image, undistortion, ViewMap(*box, Size(*size)), "cubic", camera.size)
         assert abs(view.astype(int) - np.asarray(expected)).mean() < 1
 
 

@@ -7,15 +7,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.core.jitter import Adjust
-from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media import jpeg
 from dali_mm.media.jpeg_body import decode_checked
-from dali_mm.media.jpeg_scan import only_scan
 from dali_mm.render.decoder import Decoder
-from dali_mm.render.host.jpeg_reduced import bytes_needed, decode_reduced
-from dali_mm.render.host.reduction import promising_eighths, tolerance
-from dali_mm.render.host.resample import LOBES, resampled
+from dali_mm.render.host.reduction import reduced_image
+from dali_mm.render.host.resample import resampled
 from dali_mm.render.jobs import Job
 
 _MAX_KEPT_BYTES = 1 << 27
@@ -33,8 +29,15 @@ class HostDecoder(Decoder):
         views = [job.first_view for job in jobs]
         job, pixels = jobs[0], None
         header = None if job.is_decoded or job.decode else job.header or jpeg.plain_header(job.data.data)
-        if header and (reduced := self._reduced(jobs, header, views)):
-            pixels, views = reduced
+        renders = [one.render for one in jobs]
+        if header and (reduced := reduced_image(job.data.data, header, renders, views, self._scratch)):
+            pixels, by = reduced  # A last row or column may stand for fewer pixels, so sizes give no scale.
+            views = [
+                replace(
+                    one, left=one.left * by, top=one.top * by, right=one.right * by, bottom=one.bottom * by
+                )
+                for one in views
+            ]
         elif header:
             buffer = self._scratch(math.prod(header.size) * (1 if header.is_grey else 3))
             name = job.render.image.blob.name
@@ -51,27 +54,6 @@ class HostDecoder(Decoder):
         """Frees the pipeline and the buffer."""
         super().close()
         self._buffer = np.empty(0, np.uint8)
-
-    def _reduced(
-        self, jobs: Sequence[Job], header: jpeg.PlainHeader, views: Sequence[ViewMap]
-    ) -> tuple[NDArray[np.uint8], list[ViewMap]] | None:
-        """Returns a reduced image that is faithful to the JPEG, and the same views of it, or else None."""
-        data, filter_ = jobs[0].data.data, min([job.render.filter for job in jobs], key=LOBES.__getitem__)
-        eighths = promising_eighths(header, len(data), views, filter_)
-        # Compressing a view again would amplify a small difference in its pixels.
-        if eighths == 8 or any(kind == Adjust.JPEG for job in jobs for kind, _ in job.jitter):
-            return None
-        if not (scan := only_scan(data, header)):
-            return None
-        allowed = tolerance(scan, eighths, views, filter_)
-        buffer = self._scratch(bytes_needed(data, scan, header.size, eighths))
-        if (pixels := decode_reduced(data, scan, header.size, eighths, allowed, buffer)) is None:
-            return None
-        by = eighths / 8  # A last row or column may stand for fewer pixels, so the sizes do not give this.
-        return pixels, [
-            replace(one, left=one.left * by, top=one.top * by, right=one.right * by, bottom=one.bottom * by)
-            for one in views
-        ]
 
     def _scratch(self, size: int) -> NDArray[np.uint8]:
         buffer = self._buffer if len(self._buffer) >= size else np.empty(size, np.uint8)

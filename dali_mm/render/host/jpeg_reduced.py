@@ -101,7 +101,7 @@ def _decode(
     if not unstuff(data, start, codes, ends):
         return False
     planes, length, pitch = aligned(PLANES), across * eighths * channels, pixels.shape[1] * channels
-    position, done, units, loss, measured = 0, 0, 0, 0.0, 0
+    position, done, units, loss, measured = np.int64(0), 0, 0, 0.0, 0
     for row in range(len(is_measured)):
         for column in range(0, columns, LANES):
             lanes = min(LANES, columns - column)

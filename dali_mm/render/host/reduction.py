@@ -13,11 +13,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
+from dali_mm.core.jitter import Adjust
+from dali_mm.core.render import Render
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.jpeg import PlainHeader
-from dali_mm.media.jpeg_scan import Scan
-from dali_mm.render.host.jpeg_reduced import Tolerance
+from dali_mm.media.jpeg_scan import Scan, only_scan
+from dali_mm.render.host.buffers import Allocate, private_bytes
+from dali_mm.render.host.jpeg_reduced import Tolerance, bytes_needed, decode_reduced
 from dali_mm.render.host.jpeg_units import ZIGZAG, Floats
 from dali_mm.render.host.resample import LOBES
 
@@ -37,7 +41,31 @@ _KEPT_COLOUR_WEIGHT = 0.3
 """Colour is enlarged within each block, which differs from libjpeg's way at sharp edges."""
 
 
-def promising_eighths(header: PlainHeader, file_bytes: int, views: Sequence[ViewMap], filter_: str) -> int:
+def reduced_image(
+    data: bytes | memoryview,
+    header: PlainHeader,
+    renders: Sequence[Render],
+    views: Sequence[ViewMap],
+    allocate: Allocate = private_bytes,
+) -> tuple[NDArray[np.uint8], float] | None:
+    """Returns an image that is faithful to the JPEG in the views of these Renders, and its scale, or None."""
+    filter_ = min([render.filter for render in renders], key=LOBES.__getitem__)
+    eighths = _promising_eighths(header, len(data), views, filter_)
+    # Compressing a view again would amplify a small difference in its pixels.
+    if eighths == 8 or any(
+        kind == Adjust.JPEG for one in renders for kind, _ in one.jitter or one.image.jitter
+    ):
+        return None
+    if not (scan := only_scan(data, header)):
+        return None
+    buffer = allocate(bytes_needed(data, scan, header.size, eighths))
+    pixels = decode_reduced(
+        data, scan, header.size, eighths, _tolerance(scan, eighths, views, filter_), buffer
+    )
+    return None if pixels is None else (pixels, eighths / 8)
+
+
+def _promising_eighths(header: PlainHeader, file_bytes: int, views: Sequence[ViewMap], filter_: str) -> int:
     """Returns the fewest eighths at which the image is likely to stay within its tolerance, or 8."""
     shrinking = _shrinking(views)
     if shrinking * _EIGHTHS[-1] < 8 * _MIN_SHRINKING[filter_]:
@@ -48,7 +76,7 @@ def promising_eighths(header: PlainHeader, file_bytes: int, views: Sequence[View
     return next((eighths for eighths in _EIGHTHS if shrinking * eighths >= 8 * needed), 8)
 
 
-def tolerance(scan: Scan, eighths: int, views: Sequence[ViewMap], filter_: str) -> Tolerance:
+def _tolerance(scan: Scan, eighths: int, views: Sequence[ViewMap], filter_: str) -> Tolerance:
     """Returns what keeps the views of the reduced image within 1 grey level of those of the whole."""
     shrinking = min(math.floor(8 * _shrinking(views)) / 8, 32)
     box = (

@@ -21,36 +21,56 @@ from dali_mm.util.compiled import kernel, kernel_part
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
 Starts = NDArray[np.int64]
-Axis = tuple[float, float, int, int, int, float]
-"""One axis of a resample: the region's start and end in the source, the output's length and the source's
-length in pixels, the number of the filter's lobes, and the oversampling."""
+Edges = NDArray[np.float64]
+Axis = tuple[Edges, int, int, float]
+"""One axis of a resample: the edges of the output's pixels in the source, the source's length in pixels, the
+number of the filter's lobes, and the oversampling."""
 
 LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _RUN = 4 * LANES
 """The number of bytes that the vertical pass takes at once. Four sums hide the latency of a multiply-add."""
 
 
-def resampled(image: Bytes, view: ViewMap, filter_: str, oversampling: float = 1.0) -> Bytes:
-    """Returns a view of an RGB or grey image [h, w, 3 or 1] as [3, H, W], turned and mirrored as it says.
+def resampled(image: Bytes, view: ViewMap, filter_: str) -> Bytes:
+    """Returns a view of an RGB or grey image [h, w, 3 or 1] as [3, H, W], turned and mirrored as it says."""
+    height, width, channels = image.shape
+    if channels == 3 and image.dtype == np.uint8 and view == ViewMap.whole(view.size, Size(width, height)):
+        planes = np.empty((3, height, width), np.uint8)
+        cv2.split(image, list(planes))
+        return planes
+    columns, rows = (
+        _edges(view.left, view.right, view.size.width),
+        _edges(view.top, view.bottom, view.size.height),
+    )
+    return turned(resampled_between(image, columns, rows, filter_), view)
 
-    With ``oversampling``, the filter is as wide as for a view with that many times fewer pixels on each side.
+
+def _edges(start: float, end: float, count: int) -> Edges:
+    return start + (end - start) / count * np.arange(count + 1.0)
+
+
+def resampled_between(
+    image: Bytes, columns: Edges, rows: Edges, filter_: str, oversampling: float = 1
+) -> Bytes:
+    """Returns the planes [3, H, W] of pixels that lie between these rising edges in the image.
+
+    With ``oversampling``, the filter is as wide as for pixels that are so many times larger.
     """
     height, width, channels = image.shape
     if channels not in (1, 3) or image.dtype != np.uint8 or not image.flags.c_contiguous:
         raise ValueError(f"expected contiguous RGB or grey pixels, but got an array of shape {image.shape}")
-    if channels == 3 and oversampling == 1 and view == ViewMap.whole(view.size, Size(width, height)):
-        planes = np.empty((3, height, width), np.uint8)
-        cv2.split(image, list(planes))
-        return planes
-    lobes, size = LOBES[filter_], view.size
-    vertical = float(view.top), float(view.bottom), size.height, height, lobes, oversampling
-    horizontal = float(view.left), float(view.right), size.width, width, lobes, oversampling
+    shape = LOBES[filter_], float(oversampling)
     image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image.view()
     image.flags.writeable = False  # Numba would compile the kernel once for each value of this flag.
-    planes = np.empty((3, size.height, size.width), np.uint8)
-    _resample(image, vertical, horizontal, planes)
+    planes = np.empty((3, len(rows) - 1, len(columns) - 1), np.uint8)
+    _resample(image, (rows, height, *shape), (columns, width, *shape), planes)
     if channels == 1:
         planes[1:] = planes[0]
+    return planes
+
+
+def turned(planes: Bytes, view: ViewMap) -> Bytes:
+    """Returns ``planes`` [3, H, W], turned and mirrored as the view says."""
     planes = np.rot90(planes, view.turn, axes=(1, 2)) if view.turn else planes
     return np.ascontiguousarray(planes[..., ::-1] if view.is_mirrored else planes)
 
@@ -83,25 +103,25 @@ def _cubic(x: float) -> float:
 
 
 @kernel_part
-def _taps(
-    start: float, end: float, out_length: int, source_length: int, lobes: int, oversampling: float
-) -> tuple[Starts, Weights]:
+def _taps(edges: Edges, source_length: int, lobes: int, oversampling: float) -> tuple[Starts, Weights]:
     """Returns each output pixel's first source pixel and its weights. No tap lies outside the source."""
-    step = (end - start) / out_length
-    stretch = max(step * oversampling, 1.0)
-    support = lobes * stretch
-    angle = math.pi / 3 / stretch
-    reach = math.ceil(2 * support)
+    out_length, widest = len(edges) - 1, 1.0
+    for out in range(out_length):
+        widest = max(widest, (edges[out + 1] - edges[out]) * oversampling)
+    support = lobes * widest
+    reach = math.ceil(2 * support - 1e-6)
     taps = min(reach, source_length)
-    twice_cosine = 2 * math.cos(angle)
     firsts, weights = np.empty(out_length, np.int64), np.zeros((out_length, taps), np.float32)
     for out in range(out_length):
-        centre = start + (out + 0.5) * step - 0.5
-        lowest = math.floor(centre - support) + 1
+        centre = (edges[out] + edges[out + 1]) / 2 - 0.5
+        stretch = max((edges[out + 1] - edges[out]) * oversampling, 1.0)
+        angle, lowest = math.pi / 3 / stretch, math.floor(centre - support) + 1
         firsts[out] = first = max(0, min(lowest, source_length - taps))
         # The sines are evenly spaced, so a recurrence gives each from the previous two.
-        previous_sine, sine = math.sin(angle * (lowest - 1 - centre)), math.sin(angle * (lowest - centre))
-        total = 0.0
+        previous_sine = sine = twice_cosine = total = 0.0
+        if lobes == 3:
+            previous_sine, sine = math.sin(angle * (lowest - 1 - centre)), math.sin(angle * (lowest - centre))
+            twice_cosine = 2 * math.cos(angle)
         for pixel in range(lowest, lowest + reach):
             x = abs(pixel - centre) / stretch
             if lobes == 3:
