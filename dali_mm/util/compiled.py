@@ -7,6 +7,7 @@ disappears.
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -31,9 +32,19 @@ class _FaultTolerantCache(FunctionCache):
                 self.flush()
             return None
 
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        """Numba watches only the kernel's own file, but its parts may be in the files beside it."""
+        return *super()._index_key(sig, codegen), _last_change(
+            Path(self._py_func.__code__.co_filename).parent
+        )
+
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):
             super().save_overload(sig, data)
+
+
+def _last_change(folder: Path) -> float:
+    return max((file.stat().st_mtime for file in folder.glob("*.py")), default=0)
 
 
 def has_half_conversion(context: Any) -> bool:

@@ -8,11 +8,11 @@ import matplotlib
 import numpy as np
 import pytest
 import simplejpeg
-from PIL import Image
+from PIL import Image, ImageFile
 
 from dali_mm.media.jpeg import plain_header
-from dali_mm.media.jpeg_scan import only_scan
-from dali_mm.render.host.jpeg_reduced import Tolerance, bytes_needed, decode_reduced
+from dali_mm.media.jpeg_scan import read_coding
+from dali_mm.render.host.jpeg_reduced import Tolerance, decode_reduced
 
 PHOTO = Image.open(f"{matplotlib.get_data_path()}/sample_data/grace_hopper.jpg").convert("RGB")
 GUARD = 256
@@ -30,13 +30,18 @@ def sampled(size, sampling):
 
 def decoded(data, eighths=8):
     header = plain_header(data)
-    if not (header and (scan := only_scan(data, header))):
+    if not (header and (coding := read_coding(data, header))):
         return None
-    memory = np.full(bytes_needed(data, scan, header.size, eighths) + 2 * GUARD, 77, np.uint8)
+    memory = []
+
+    def allocate(size):
+        memory.append(np.full(size + 2 * GUARD, 77, np.uint8))
+        return memory[0][GUARD:-GUARD]
+
     anything = Tolerance(np.zeros((3, 64), np.float32), np.inf, (0, 0, *header.size))
-    pixels = decode_reduced(data, scan, header.size, eighths, anything, memory[GUARD:-GUARD])
-    assert set(memory[:GUARD]) == set(memory[-GUARD:]) == {77}
-    return pixels
+    found = decode_reduced(data, coding, header.size, {eighths: anything}, allocate)
+    assert set(memory[0][:GUARD]) == set(memory[0][-GUARD:]) == {77}
+    return found and found[0]
 
 
 def by_pillow(data):
@@ -64,6 +69,17 @@ def test_every_coefficient_is_read(size, options):
             assert np.abs(decoded(data) - by_pillow(data)).max() <= limit
 
 
+@pytest.mark.parametrize("size", [(1, 1), (7, 90), (129, 17), (523, 301)])
+@pytest.mark.parametrize("options", [{"quality": 100}, {"quality": 8}, {"restart_marker_blocks": 3}], ids=str)
+def test_a_progressive_file_gives_the_pixels_of_a_sequential_one(size, options, monkeypatch):
+    monkeypatch.setattr(ImageFile, "MAXBLOCK", 1 << 21)  # Pillow writes such a file in one piece.
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
+    for image in (PHOTO.resize(size), PHOTO.resize(size).convert("L"), noise, Image.new("RGB", size, "teal")):
+        for sampling in range(3):
+            one, many = (saved(image, subsampling=sampling, progressive=on, **options) for on in (0, 1))
+            assert np.array_equal(decoded(many), decoded(one).copy())
+
+
 @pytest.mark.parametrize("sampling", [444, 422, 440, 420])
 @pytest.mark.parametrize("eighths", range(2, 9))
 def test_each_size_and_sampling_gives_the_picture_in_place(sampling, eighths):
@@ -77,7 +93,7 @@ def test_each_size_and_sampling_gives_the_picture_in_place(sampling, eighths):
 @pytest.mark.parametrize(
     "data",
     [
-        saved(PHOTO, progressive=True),
+        saved(PHOTO, progressive=True).rpartition(b"\xff\xc4")[0] + b"\xff\xd9",
         saved(PHOTO, keep_rgb=True, subsampling=0),
         saved(PHOTO.convert("CMYK")),
         saved(PHOTO, qtables=[[300] * 64]),
@@ -86,7 +102,7 @@ def test_each_size_and_sampling_gives_the_picture_in_place(sampling, eighths):
         saved(PHOTO)[:-2] + b"spare\xff\xd9",
         saved(PHOTO, restart_marker_rows=1).replace(b"\xff\xd3", b"\xff\xd4"),
     ],
-    ids=["progressive", "RGB", "CMYK", "16-bit steps", "4:1:1", "no end", "spare bytes", "wrong restart"],
+    ids=["a scan less", "RGB", "CMYK", "16-bit steps", "4:1:1", "no end", "spare bytes", "wrong restart"],
 )
 def test_an_unusual_file_is_left_to_libjpeg(data):
     assert decoded(data) is None
@@ -94,8 +110,12 @@ def test_an_unusual_file_is_left_to_libjpeg(data):
 
 def test_a_damaged_file_is_only_decoded_if_libjpeg_has_no_complaint():
     random, accepted = Random(0), 0
-    files = [saved(PHOTO.resize((90, 50)), **options) for options in ({}, {"restart_marker_blocks": 2})]
-    for _ in range(3000):
+    files = [
+        saved(PHOTO.resize((90, 50)), progressive=progressive, restart_marker_blocks=interval)
+        for progressive in (False, True)
+        for interval in (0, 2)
+    ]
+    for _ in range(4000):
         data = bytearray(random.choice(files))
         at = random.randrange(20, len(data))
         data[at : at + random.choice([0, 1, 1, 1, 40])] = random.randbytes(random.choice([0, 1, 1, 1, 9]))

@@ -1,7 +1,9 @@
 """The private hooks of DALI and Numba that we rely on. A new version may drop one without any error."""
 
 import inspect
+import os
 import re
+import runpy
 
 import numba
 import numpy as np
@@ -11,7 +13,7 @@ from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
 from dali_mm.render.private_api import HandDrivenPipeline, release_pipelines
-from dali_mm.util.compiled import kernel
+from dali_mm.util.compiled import kernel, kernel_part
 from tests.support.files import ROOT
 
 
@@ -63,6 +65,17 @@ def test_numba_loads_and_saves_through_the_cache_that_we_give_it(monkeypatch):
     assert kernel(double)(4) == 8
     assert calls == ["load", "save"]
     assert callable(FunctionCache.flush)
+
+
+def test_a_kernel_is_compiled_again_when_a_part_in_another_file_changes(tmp_path):
+    whole = tmp_path / "whole.py"
+    whole.write_text("def whole():\n    return part()\n")
+    for number in (1, 2):
+        (part := tmp_path / "part.py").write_text(f"def part():\n    return {number}\n")
+        os.utime(part, (0, whole.stat().st_mtime + number))
+        names = {"__name__": __name__, "part": kernel_part(runpy.run_path(str(part))["part"])}
+        exec(compile(whole.read_text(), str(whole), "exec"), names)
+        assert kernel(names["whole"])() == number
 
 
 def test_numba_has_the_code_generators_that_the_kernels_call():

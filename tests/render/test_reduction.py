@@ -23,6 +23,8 @@ from dali_mm.render.host import decoding
 
 ASSETS = matplotlib.get_data_path()
 SIZE = (1603, 1205)
+PROGRESSIVE = 80
+"""The quality at which files are saved in several scans."""
 FILTERS = {"linear": Image.BILINEAR, "cubic": Image.BICUBIC, "lanczos": Image.LANCZOS}
 
 
@@ -81,7 +83,7 @@ PICTURES = {
 
 @cache
 def jpeg(name, quality):
-    PICTURES[name]().save(file := io.BytesIO(), "JPEG", quality=quality)
+    PICTURES[name]().save(file := io.BytesIO(), "JPEG", quality=quality, progressive=quality == PROGRESSIVE)
     return file.getvalue()
 
 
@@ -92,7 +94,7 @@ def difference(data, size, box=(0, 0, *SIZE), filter_="cubic"):
     return np.abs(planes.transpose(1, 2, 0).astype(int) - np.asarray(expected)).mean()
 
 
-@pytest.mark.parametrize("quality", [70, 92])
+@pytest.mark.parametrize("quality", [70, PROGRESSIVE, 92])
 @pytest.mark.parametrize("name", PICTURES)
 def test_every_kind_of_picture_stays_within_one_level(name, quality):
     for size in [(700, 532), (532, 392), (392, 280), (252, 196), (112, 84)]:

@@ -58,4 +58,4 @@ class HostDecoder(Decoder):
     def _scratch(self, size: int) -> NDArray[np.uint8]:
         buffer = self._buffer if len(self._buffer) >= size else np.empty(size, np.uint8)
         self._buffer = buffer if size <= _MAX_KEPT_BYTES else self._buffer
-        return buffer
+        return buffer[:size]

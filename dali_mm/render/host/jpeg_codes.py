@@ -1,4 +1,4 @@
-"""Reads the coefficients of a sequential JPEG from its Huffman codes.
+"""Reads the coefficients of a JPEG from its Huffman codes.
 
 Reading the codes is nearly all of what libjpeg-turbo spends on a reduced image. This takes about 60% of that
 time, because the stuffed bytes are removed beforehand, and one look-up gives two coefficients with their
@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.media.jpeg_scan import HUFFMAN_BYTES
+from dali_mm.media.jpeg_scan import HUFFMAN_BYTES, Scan
 from dali_mm.render.host.simd import LANES, copy_bytes, load_word
 from dali_mm.util.compiled import inner_part, kernel
 
@@ -32,12 +32,19 @@ _END = 128
 """The step of the code that ends a block."""
 
 
-@inner_part
-def unstuff(data: Bytes, start: int, codes: Bytes, ends: Integers) -> bool:
-    """Copies the scan at ``start`` without its stuffed bytes and markers, and notes where each interval ends.
+def unstuffed(data: Bytes, scan: Scan, units: int, codes: Bytes) -> Integers | None:
+    """Copies a scan without its stuffed bytes and markers, and returns where each interval ends in ``codes``.
 
-    Returns whether it has as many intervals as ``ends``, rightly numbered, and the end marker after them.
+    It returns None unless the intervals are as many as the units need, and are rightly numbered.
     """
+    if len(codes) < len(data) + SLACK:
+        raise ValueError(f"{len(codes)} bytes are too few for the codes of a file of {len(data)}")
+    ends = np.empty(-(-units // (scan.interval or units)), np.int64)
+    return ends if _unstuff(data, scan.start, scan.next_marker, codes, ends) else None
+
+
+@kernel
+def _unstuff(data: Bytes, start: int, next_marker: int, codes: Bytes, ends: Integers) -> bool:
     at, written, interval = start, 0, 0
     while at + 1 < len(data):
         if at + 16 <= len(data):
@@ -52,7 +59,7 @@ def unstuff(data: Bytes, start: int, codes: Bytes, ends: Integers) -> bool:
         at, written = at + 2, written + (marker == 0)
         if marker:
             ends[interval], interval = written, interval + 1
-            if marker != (0xD9 if interval == len(ends) else 0xD0 + (interval - 1) % 8):
+            if marker != (next_marker if interval == len(ends) else 0xD0 + (interval - 1) % 8):
                 break
             if interval == len(ends):
                 return True
@@ -114,17 +121,58 @@ def _index(code: int) -> int:
 
 
 @inner_part
-def _read(singles: Shorts, table: int, bits: np.uint64) -> tuple[int, int, int]:
-    """Returns the length of the coefficient that ``bits`` start with, or 0, and its step and its value."""
+def read_code(singles: Shorts, table: int, bits: np.uint64) -> tuple[int, int, int, int]:
+    """Returns the length of the coefficient that ``bits`` start with, or 0 if they make no sense.
+
+    The number of zeros before it, the number of its value's bits and its value follow.
+    """
     single = singles[np.uint64(table), np.uint64(_index(np.int64(bits >> np.uint64(48))))]
-    length, size, zeros = single & 255, single >> 8 & 15, single >> 12 & 15
+    length, size = single & 255, single >> 8 & 15
     value = np.int64(bits << np.uint64(length) >> np.uint64(1) >> np.uint64(63 - size))
     value -= (1 << size) - 1 & 2 * value - (1 << size) >> 63  # The lower half is negative.
-    return length + size, _END if table % 2 and size == 0 and zeros < 15 else zeros + 1, value
+    return length + size, single >> 12 & 15, size, value
 
 
 @inner_part
-def read_unit(
+def _read(singles: Shorts, table: int, bits: np.uint64) -> tuple[int, int, int]:
+    """Returns the length, the step and the value of a coefficient in a sequential scan."""
+    length, zeros, size, value = read_code(singles, table, bits)
+    return length, _END if table % 2 and size == 0 and zeros < 15 else zeros + 1, value
+
+
+@inner_part
+def read_run(
+    codes: Bytes,
+    ends: Integers,
+    tables: tuple[Shorts, Integers],
+    counts: tuple[int, int, int, int],
+    position: int,
+    blocks: Shorts,
+    means: Integers,
+) -> int:
+    """Reads up to sixteen units of a sequential scan into ``blocks``, and returns the next bit, or -1.
+
+    ``counts`` are the units before them, their own number, the units of an interval and those of the scan.
+    """
+    before, lanes, interval, total = counts
+    for index in range(len(blocks)):
+        blocks[np.uint64(index)] = 0
+    done = before // interval
+    for lane in range(lanes):
+        position = _read_unit(codes, position, tables, lane, blocks, means)
+        if not 0 <= position <= 8 * ends[done]:
+            return -1
+        if before + lane + 1 == min(total, (done + 1) * interval):
+            if position <= 8 * ends[done] - 8:
+                return -1
+            position, done = 8 * ends[done], done + 1
+            for channel in range(len(means)):
+                means[channel] = 0
+    return position
+
+
+@inner_part
+def _read_unit(
     codes: Bytes, position: int, tables: tuple[Shorts, Integers], lane: int, blocks: Shorts, means: Integers
 ) -> int:
     """Reads a unit from a bit on into one lane of the flat ``blocks``, which must hold zeros.

@@ -1,14 +1,26 @@
 """Decodes a JPEG at some eighths of its size, and measures on a sample of its units what that loses."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dali_mm.geometry.camera import Size
-from dali_mm.media.jpeg_scan import Scan
-from dali_mm.render.host import jpeg_codes
-from dali_mm.render.host.jpeg_codes import BLOCK, SLACK, Bytes, Integers, Shorts, read_unit, unstuff
+from dali_mm.media.jpeg_scan import Coding
+from dali_mm.render.host.buffers import Allocate
+from dali_mm.render.host.jpeg_codes import (
+    BLOCK,
+    SLACK,
+    Bytes,
+    Integers,
+    Shorts,
+    look_up_tables,
+    read_run,
+    unstuffed,
+)
+from dali_mm.render.host.jpeg_progressive import read_progressive
 from dali_mm.render.host.jpeg_units import PLANES, Floats, Layout, convert_line, transform, write_line
 from dali_mm.render.host.simd import LANES, absolute, aligned, copy_bytes, load, splat, store
 from dali_mm.util.compiled import inner_part, kernel
@@ -35,99 +47,107 @@ class Tolerance(NamedTuple):
     """The left, top, right and bottom of the part of the whole image that counts."""
 
 
-def reduced_size(size: Size, eighths: int) -> Size:
-    """Returns the size of the reduced image, whose last row and column may stand for fewer pixels."""
-    return Size(-(-size.width * eighths // 8), -(-size.height * eighths // 8))
-
-
-def bytes_needed(data: bytes | memoryview, scan: Scan, size: Size, eighths: int) -> int:
-    """Returns the size of the buffer that ``decode_reduced`` needs."""
-    return math.prod(reduced_size(size, eighths)) * scan.channels + LANES + len(data) + SLACK
-
-
 def decode_reduced(
-    data: bytes | memoryview, scan: Scan, size: Size, eighths: int, tolerance: Tolerance, buffer: Bytes
-) -> Bytes | None:
-    """Returns the pixels [H, W, 1 or 3] in ``buffer``, or None if they lose too much or the scan is odd."""
-    if len(buffer) < bytes_needed(data, scan, size, eighths) or not 0 < eighths <= 8:
-        raise ValueError(f"cannot decode {eighths} eighths of {size} into {len(buffer)} bytes")
-    width, height = reduced_size(size, eighths)
-    unit, count = Size(8 * scan.across, 8 * scan.down), height * width * scan.channels
-    columns, rows = -(-size.width // unit.width), -(-size.height // unit.height)
-    left, top, right, bottom = tolerance.box
-    run = LANES * unit.width
-    runs = range(int(max(0, left) // run), math.ceil(min(right, size.width) / run))
-    lines = range(int(max(0, top) // unit.height), math.ceil(min(bottom, size.height) / unit.height))
-    is_measured = np.zeros((rows, -(-columns // LANES)), bool)
-    inside = is_measured[lines.start : lines.stop, runs.start : runs.stop]
+    data: bytes | memoryview,
+    coding: Coding,
+    size: Size,
+    tolerances: Mapping[int, Tolerance],
+    allocate: Allocate,
+) -> tuple[Bytes, int] | None:
+    """Returns the pixels [H, W, 1 or 3] at the first number of eighths that keeps to its tolerance, and that.
+
+    It returns None if none does, or if a scan is irregular. A last row or column may stand for fewer pixels.
+    """
+    if not all(0 < eighths <= 8 for eighths in tolerances):
+        raise ValueError(f"cannot decode {[*tolerances]} eighths of a picture")
+    file, (channels, across, down) = np.frombuffer(memoryview(data).toreadonly(), np.uint8), coding[:3]
+    columns, rows = -(-size.width // (8 * across)), -(-size.height // (8 * down))
+    runs, run_size = (rows, -(-columns // LANES)), (across * down + channels - 1) * BLOCK
+    kept_runs = runs if coding.is_progressive else (1, 1)
+    codes_start = 2 * math.prod(kept_runs) * run_size
+    pixels_start = codes_start + len(file) + SLACK
+    memory = allocate(pixels_start + math.prod(_shape(size, max(tolerances), channels)) + LANES)
+    blocks, codes = (
+        memory[:codes_start].view(np.int16).reshape(*kept_runs, -1),
+        memory[codes_start:pixels_start],
+    )
+    if coding.is_progressive:
+        ends = np.empty(0, np.int64) if read_progressive(file, coding, size, codes, blocks) else None
+    else:
+        ends = unstuffed(file, coding.scans[0], columns * rows, codes)
+    if ends is None:
+        return None
+    tables, interval = look_up_tables(coding.scans[0].codes), coding.scans[0].interval or columns * rows
+    steps, line = np.frombuffer(coding.steps, np.uint8), np.empty(48 * LANES, np.uint8)
+    for eighths, tolerance in tolerances.items():
+        scan = codes, ends, tables, np.zeros(channels, np.int64), interval
+        is_measured = _sample(runs, Size(8 * LANES * across, 8 * down), tolerance)
+        measuring = is_measured, np.count_nonzero(is_measured), tolerance.weights, tolerance.limit
+        strip = np.empty((down * eighths, (columns + LANES) * across * eighths * channels + LANES), np.uint8)
+        pixels = np.ndarray(_shape(size, eighths, channels), np.uint8, memory[pixels_start:])
+        if _decode(scan, blocks, steps, (coding[:3], columns, eighths), measuring, (line, strip), pixels):
+            return pixels, eighths
+    return None
+
+
+def _shape(size: Size, eighths: int, channels: int) -> tuple[int, int, int]:
+    return -(-size.height * eighths // 8), -(-size.width * eighths // 8), channels
+
+
+def _sample(runs: tuple[int, int], run: Size, tolerance: Tolerance) -> NDArray[np.bool_]:
+    """Returns which runs of sixteen units [rows, runs] are measured."""
+    left, top, right, bottom = (
+        max(0, edge) / side for edge, side in zip(tolerance.box, 2 * run, strict=True)
+    )
+    is_measured = np.zeros(runs, bool)
+    inside = is_measured[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
     share = max(_LEAST_SHARE, _LEAST_SAMPLES / max(1, inside.size))
     inside[:] = (np.arange(inside.size) * _GOLDEN % 1 < share).reshape(inside.shape)
-    interval = scan.interval or columns * rows
-    is_done = _decode(
-        np.frombuffer(memoryview(data).toreadonly(), np.uint8),
-        (scan.start, interval, columns, np.count_nonzero(is_measured), eighths),
-        (scan.channels, scan.across, scan.down),
-        jpeg_codes.look_up_tables(scan.codes),
-        np.frombuffer(scan.steps, np.uint8),
-        (is_measured, tolerance.weights, tolerance.limit),
-        (
-            np.empty(-(-columns * rows // interval), np.int64),
-            np.zeros(scan.channels, np.int64),
-            np.zeros((scan.across * scan.down + scan.channels - 1) * BLOCK, np.int16),
-            np.empty(48 * LANES, np.uint8),
-            np.empty((scan.down * eighths, (columns + LANES) * scan.across * eighths * 3 + LANES), np.uint8),
-        ),
-        buffer[count + LANES :],
-        pixels := buffer[:count].reshape(height, width, scan.channels),
-    )
-    return pixels if is_done else None
+    return is_measured
 
 
 @kernel
 def _decode(
-    data: Bytes,
-    numbers: tuple[int, int, int, int, int],
-    layout: Layout,
-    tables: tuple[Shorts, Integers],
+    scan: tuple[Bytes, Integers, tuple[Shorts, Integers], Integers, int],
+    stored: Shorts,
     steps: Bytes,
-    measuring: tuple[Bytes, Floats, float],
-    scratch: tuple[Integers, Integers, Shorts, Bytes, Bytes],
-    codes: Bytes,
+    shape: tuple[Layout, int, int],
+    measuring: tuple[NDArray[np.bool_], int, Floats, float],
+    scratch: tuple[Bytes, Bytes],
     pixels: Bytes,
 ) -> bool:
-    """Fills ``pixels`` and up to 15 bytes after them. Its arrays are made outside, which saves compiling."""
-    (start, interval, columns, samples, eighths), (channels, across, down) = numbers, layout
-    (is_measured, weights, limit), (ends, means, blocks, line, strip) = measuring, scratch
-    if not unstuff(data, start, codes, ends):
-        return False
+    """Fills ``pixels`` and up to 15 bytes after them. Its arrays are made outside, which saves compiling.
+
+    A sequential ``scan`` is read on the way. Without its intervals, all coefficients are ``stored`` already.
+    """
+    (codes, ends, tables, means, interval), (layout, columns, eighths) = scan, shape
+    (is_measured, samples, weights, limit), (line, strip), (channels, across, down) = (
+        measuring,
+        scratch,
+        layout,
+    )
     planes, length, pitch = aligned(PLANES), across * eighths * channels, pixels.shape[1] * channels
-    position, done, units, loss, measured = np.int64(0), 0, 0, 0.0, 0
+    position, loss, measured = np.int64(0), 0.0, 0
     for row in range(len(is_measured)):
         for column in range(0, columns, LANES):
-            lanes = min(LANES, columns - column)
-            for lane in range(lanes):
-                position, units = read_unit(codes, position, tables, lane, blocks, means), units + 1
-                if not 0 <= position <= 8 * ends[done]:
+            lanes, blocks = (
+                min(LANES, columns - column),
+                stored[0, 0] if len(ends) else stored[row, column // LANES],
+            )
+            if len(ends):
+                counts = row * columns + column, lanes, interval, len(is_measured) * columns
+                position = read_run(codes, ends, tables, counts, position, blocks, means)
+                if position < 0:
                     return False
-                if units == (done + 1) * interval or units == columns * len(is_measured):
-                    if position <= 8 * ends[done] - 8:
-                        return False
-                    position, done = 8 * ends[done], done + 1
-                    for channel in range(channels):
-                        means[channel] = 0
             if is_measured[row, column // LANES]:
                 loss += _loss(blocks, steps, layout, eighths, weights, planes, line, lanes)
                 measured += 1
-                if (
-                    loss > limit * (3 * measured + samples) / 4
-                ):  # A picture that starts badly is given up early.
+                if loss > limit * (3 * measured + samples) / 4:  # A bad start is given up early.
                     return False
             transform(blocks, steps, layout, eighths, planes)
             for y in range(down * eighths):
                 convert_line(planes, channels, y, across * eighths, line)
                 write_line(line, length, strip, y * strip.shape[1] + column * length)
-            for index in range(len(blocks)):
-                blocks[np.uint64(index)] = 0
         for y in range(min(len(strip), len(pixels) - row * len(strip))):
             for x in range(0, pitch, LANES):  # What runs over is overwritten by the next row.
                 copy_bytes(strip, y * strip.shape[1] + x, pixels, (row * len(strip) + y) * pitch + x)

@@ -19,9 +19,9 @@ from dali_mm.core.jitter import Adjust
 from dali_mm.core.render import Render
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.jpeg import PlainHeader
-from dali_mm.media.jpeg_scan import Scan, only_scan
+from dali_mm.media.jpeg_scan import Coding, read_coding
 from dali_mm.render.host.buffers import Allocate, private_bytes
-from dali_mm.render.host.jpeg_reduced import Tolerance, bytes_needed, decode_reduced
+from dali_mm.render.host.jpeg_reduced import Tolerance, decode_reduced
 from dali_mm.render.host.jpeg_units import ZIGZAG, Floats
 from dali_mm.render.host.resample import LOBES
 
@@ -56,13 +56,13 @@ def reduced_image(
         kind == Adjust.JPEG for one in renders for kind, _ in one.jitter or one.image.jitter
     ):
         return None
-    if not (scan := only_scan(data, header)):
+    if not (coding := read_coding(data, header)):
         return None
-    buffer = allocate(bytes_needed(data, scan, header.size, eighths))
-    pixels = decode_reduced(
-        data, scan, header.size, eighths, _tolerance(scan, eighths, views, filter_), buffer
-    )
-    return None if pixels is None else (pixels, eighths / 8)
+    # Once a progressive file's coefficients are read, using them all is far quicker than starting again.
+    tries = (eighths, 8) if coding.is_progressive else (eighths,)
+    tolerances = {one: _tolerance(coding, one, views, filter_) for one in tries}
+    found = decode_reduced(data, coding, header.size, tolerances, allocate)
+    return (found[0], found[1] / 8) if found else None
 
 
 def _promising_eighths(header: PlainHeader, file_bytes: int, views: Sequence[ViewMap], filter_: str) -> int:
@@ -76,7 +76,7 @@ def _promising_eighths(header: PlainHeader, file_bytes: int, views: Sequence[Vie
     return next((eighths for eighths in _EIGHTHS if shrinking * eighths >= 8 * needed), 8)
 
 
-def _tolerance(scan: Scan, eighths: int, views: Sequence[ViewMap], filter_: str) -> Tolerance:
+def _tolerance(coding: Coding, eighths: int, views: Sequence[ViewMap], filter_: str) -> Tolerance:
     """Returns what keeps the views of the reduced image within 1 grey level of those of the whole."""
     shrinking = min(math.floor(8 * _shrinking(views)) / 8, 32)
     box = (
@@ -85,7 +85,7 @@ def _tolerance(scan: Scan, eighths: int, views: Sequence[ViewMap], filter_: str)
         max(view.right for view in views),
         max(view.bottom for view in views),
     )
-    return Tolerance(_weights(scan.across, scan.down, eighths, shrinking, LOBES[filter_]), _LIMIT, box)
+    return Tolerance(_weights(coding.across, coding.down, eighths, shrinking, LOBES[filter_]), _LIMIT, box)
 
 
 def _shrinking(views: Sequence[ViewMap]) -> float:

@@ -119,6 +119,12 @@ def load_word(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def count_ones(typing: Any, number: Any) -> Any:
+    """Returns how many of a number's 64 bits are set."""
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Prefetches the cache line at the flat ``index``, which may lie outside the array."""
 
