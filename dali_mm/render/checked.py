@@ -9,7 +9,7 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import IMAGENET
 from dali_mm.errors import Error
 from dali_mm.recipe.resolved import ResolvedRecipe
-from dali_mm.render.dali.trial import TOLERANCES, Trial, differences, trials_for
+from dali_mm.render.dali.trial import TOLERANCES, Trial, decoded_in_full, differences, trials_for
 from dali_mm.render.jobs import Job, Refusals, Renderer, render_and_wait
 
 
@@ -67,7 +67,8 @@ class CheckedRenderer:
         for trial in trials_for(jobs):
             if trial not in self._passed:
                 trial_jobs = trial.jobs(self._augmentations)
-                expected, found = (render_and_wait(one, trial_jobs) for one in (self._host, self._operators))
+                expected = render_and_wait(self._host, [*map(decoded_in_full, trial_jobs)])
+                found = render_and_wait(self._operators, trial_jobs)
                 for name, difference in differences(expected, found, self._levels_per_unit).items():
                     if difference > TOLERANCES[name]:
                         return (

@@ -7,6 +7,7 @@ from nvidia.dali import fn, types
 
 from dali_mm import Error, Loader
 from dali_mm.render.dali import images, operators, patches, renderer, views
+from dali_mm.render.host import decoding
 from dali_mm.render.runner import Runner
 from dali_mm.runtime import placement
 from tests.support.batches import load, once
@@ -85,7 +86,8 @@ def assert_same(batches, expected):
         assert all(torch.equal(value, other[key]) for key, value in batch.items() if torch.is_tensor(value))
 
 
-def test_a_sound_graph_is_used_without_a_word(recipe, caplog):
+def test_a_sound_graph_is_used_without_a_word(recipe, caplog, monkeypatch):
+    monkeypatch.setattr(decoding, "reduced_image", lambda *_: pytest.fail("the trial must be exact"))
     with Loader(recipe, device="cpu") as loader:
         assert (len(list(loader)) > 3, loader.render, caplog.messages) == (True, "dali", [])
 

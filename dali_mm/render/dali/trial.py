@@ -21,6 +21,7 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.depth import EncodedDepth, read_depth
 from dali_mm.media.encoding import encode, encode_tiff
 from dali_mm.media.jpeg import is_jpeg
+from dali_mm.media.jpeg_body import decode_checked
 from dali_mm.recipe.view_settings import Augmentations
 from dali_mm.recipe.views import ColourOptions
 from dali_mm.render.dali.renderer import depth_input
@@ -60,6 +61,12 @@ def trials_for(jobs: Sequence[Job]) -> list[Trial]:
         )
         for name, own in by_output(jobs).items()
     ]
+
+
+def decoded_in_full(job: Job) -> Job:
+    """Returns the job for the host, whose reduced decode would use up a part of the tolerance."""
+    pixels = None if job.is_decoded else decode_checked("a trial", job.data.data)
+    return job if pixels is None else replace(job, data=pixels)
 
 
 def differences(host: Pixels, other: Pixels, levels_per_unit: float) -> dict[str, float]:
