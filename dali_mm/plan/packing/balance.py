@@ -33,7 +33,7 @@ _MEMORY = {False: 1024, True: 64}
 """The number of sequences over which the mean work is taken, by whether the weights follow a schedule."""
 _GAIN = 0.008
 """The share of the pool's surplus of work that one sequence takes."""
-_SWING = 1.3
+_SWING = 0.9
 """The range of the target, in standard deviations of the work of a random sequence."""
 _HEAVY_STEPS = 0.3
 """The share of the steps that are built around a heavy sample."""
