@@ -14,6 +14,7 @@ from dali_mm.errors import Error
 from dali_mm.plan.error_budget import ErrorBudget
 from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.render.host.buffers import keep_freed_pages
 from dali_mm.render.jobs import Job, Recipient, Refusals, refusals
 from dali_mm.runtime.reading import Reader, StepFiles, StepSource
 from dali_mm.util.prefetcher import Prefetcher
@@ -74,6 +75,7 @@ class Engine(Generic[_Result]):
         self._running: tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]]] | None = None
         self._error_budget: ErrorBudget | None = None
         _engines.add(self)
+        keep_freed_pages()
 
     def next(self, steps: StepSource) -> tuple[FramedStep, _Result | None]:
         """Returns the next step, without the samples that failed, and its result.

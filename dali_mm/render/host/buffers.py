@@ -17,6 +17,15 @@ def private_bytes(size: int) -> NDArray[np.uint8]:
     return np.empty(size, np.uint8)
 
 
+def keep_freed_pages() -> None:
+    """Has glibc reuse the memory of video frames and large pictures, instead of mapping fresh pages for each.
+
+    It does so, and keeps up to 64 MiB for each thread, once any block of nearly 32 MiB has been freed.
+    Settings that the user has given to the allocator stay in force.
+    """
+    private_bytes((32 << 20) - (1 << 17))
+
+
 class BufferPool:
     """A pool of output buffers.
 
