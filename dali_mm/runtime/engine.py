@@ -19,7 +19,7 @@ from dali_mm.render.jobs import Job, Recipient, Refusals, refusals
 from dali_mm.runtime.reading import Reader, StepFiles, StepSource
 from dali_mm.util.prefetcher import Prefetcher
 from dali_mm.util.stage_times import StageTimes
-from dali_mm.util.threads import own_thread, wait_for
+from dali_mm.util.threads import Workers, own_thread, wait_for
 
 _Result = TypeVar("_Result")
 
@@ -74,6 +74,7 @@ class Engine(Generic[_Result]):
         self._threads, self._prefetch, self._process = threads, prefetch, os.getpid()
         self._running: tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]]] | None = None
         self._error_budget: ErrorBudget | None = None
+        self._idle_readers: Workers | None = None
         _engines.add(self)
         keep_freed_pages()
 
@@ -143,9 +144,7 @@ class Engine(Generic[_Result]):
             reader, results = self._running
             self._running = None
             results.stop()
-            reader.stop()
-            for thread in (results.thread, *reader.threads):
-                thread.end()
+            self._idle_readers = reader.end(results.thread)
 
     def close(self) -> None:
         """Stops the threads and closes the output. It does nothing in a forked process."""
@@ -156,6 +155,9 @@ class Engine(Generic[_Result]):
             threading.Thread(target=self.close).start()
             return
         self.stop()
+        if self._idle_readers:
+            self._idle_readers.shutdown()
+            self._idle_readers = None
         while self.on_close:
             self.on_close.pop()()
         self._output.close()
@@ -168,7 +170,9 @@ class Engine(Generic[_Result]):
             accept_truncated=self._recipe.accept_truncated,
             recipient=self._output.recipient,
             times=self._output.times,
+            idle=self._idle_readers,
         )
+        self._idle_readers = None
         results = Prefetcher(map(partial(self._make, reader), reader.steps), self._prefetch, "render")
         self._running = reader, results
 

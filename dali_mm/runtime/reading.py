@@ -44,7 +44,8 @@ class StepFiles:
 class Reader:
     """Plans and frames steps ahead on one thread, and reads their files on thread pools.
 
-    The iterator ``steps`` yields each step once the reading of its files has begun.
+    The iterator ``steps`` yields each step once the reading of its files has begun. ``idle`` is what an
+    earlier Reader's ``end`` returned.
     """
 
     def __init__(
@@ -56,10 +57,11 @@ class Reader:
         accept_truncated: bool,
         recipient: Recipient,
         times: StageTimes,
+        idle: Workers | None = None,
     ) -> None:
         self._framer, self._thread_count = framer, threads
         self._accept_truncated, self._recipient = accept_truncated, recipient
-        self._local = Workers(threads, "reader", partial(times.add, "read"))
+        self._local = idle or Workers(threads, "reader", partial(times.add, "read"))
         self._remote = Workers(max(FETCHERS, 8 * threads), "fetcher", partial(times.add, "read"))
         begun = times.timed("plan", map(self._begin, _each_in_turn(planned_steps(self._remote))))
         self.steps = Prefetcher(begun, _FILES_AHEAD, "plan", _prefetch_weight)
@@ -69,11 +71,22 @@ class Reader:
         """The planning thread and all reading threads."""
         return [self.steps.thread, *self._local.threads, *self._remote.threads]
 
-    def stop(self) -> None:
-        """Tells the threads to stop, and does not wait for them."""
+    def end(self, *callers: Thread) -> Workers | None:
+        """Ends the threads, and waits for them and for ``callers``, which have been told to stop.
+
+        Local readers that have nothing to do are returned instead. New threads would have to map the memory
+        for decoding again, which for video costs a tenth of a short epoch.
+        """
         self.steps.stop()
-        self._local.shutdown(wait=False)
         self._remote.shutdown(wait=False)
+        if not self._local.is_idle:
+            self._local.shutdown(wait=False)
+        for thread in (*callers, self.steps.thread, *self._remote.threads):
+            thread.end()
+        if self._local.is_idle:
+            return self._local
+        self._local.shutdown()
+        return None
 
     def finish(self, files: StepFiles) -> None:
         """Waits for the step's files, and frames it again until every file that it needs has been read."""

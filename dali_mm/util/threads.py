@@ -148,6 +148,11 @@ class Workers(Executor):
         self._unfinished: set[Future[Any]] = set()
         self._is_stopped = False
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the pool takes tasks, and has finished all so far."""
+        return not self._is_stopped and all(future.done() for future in self._unfinished.copy())
+
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
         """Queues a call and returns its future. Raises ``Stopped`` after ``shutdown``."""
         future: Future[_T] = Future()
