@@ -24,6 +24,8 @@ def saved(image, **options):
 
 
 def sampled(size, sampling):
+    if not hasattr(cv2, "IMWRITE_JPEG_SAMPLING_FACTOR"):
+        pytest.skip("this OpenCV cannot choose the sampling")
     options = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{sampling}")]
     return cv2.imencode(".jpg", np.asarray(PHOTO.resize(size)), options)[1].tobytes()
 
@@ -97,15 +99,18 @@ def test_each_size_and_sampling_gives_the_picture_in_place(sampling, eighths):
         saved(PHOTO, keep_rgb=True, subsampling=0),
         saved(PHOTO.convert("CMYK")),
         saved(PHOTO, qtables=[[300] * 64]),
-        sampled((64, 64), 411),
         saved(PHOTO)[:-2],
         saved(PHOTO)[:-2] + b"spare\xff\xd9",
         saved(PHOTO, restart_marker_rows=1).replace(b"\xff\xd3", b"\xff\xd4"),
     ],
-    ids=["a scan less", "RGB", "CMYK", "16-bit steps", "4:1:1", "no end", "spare bytes", "wrong restart"],
+    ids=["a scan less", "RGB", "CMYK", "16-bit steps", "no end", "spare bytes", "wrong restart"],
 )
 def test_an_unusual_file_is_left_to_libjpeg(data):
     assert decoded(data) is None
+
+
+def test_a_rare_sampling_is_left_to_libjpeg():
+    assert decoded(sampled((64, 64), 411)) is None
 
 
 def test_a_damaged_file_is_only_decoded_if_libjpeg_has_no_complaint():

@@ -1,5 +1,6 @@
 """Reuses output memory once no tensor refers to it. Fresh pages cost as much time as running a kernel."""
 
+import ctypes
 import math
 import weakref
 from collections import deque
@@ -23,7 +24,9 @@ def keep_freed_pages() -> None:
     It does so, and keeps up to 64 MiB for each thread, once any block of nearly 32 MiB has been freed.
     Settings that the user has given to the allocator stay in force.
     """
-    private_bytes((32 << 20) - (1 << 17))
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t((32 << 20) - (1 << 17)))))
 
 
 class BufferPool:

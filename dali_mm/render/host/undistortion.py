@@ -7,9 +7,11 @@ lens's scale, but to twice as many pixels on each side. The view's pixels are in
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.geometry.undistortion import Undistortion
@@ -22,8 +24,8 @@ _MIN_SHRINKING, _MAX_SPREAD = 1.3, 0.02
 _OVERSAMPLING = 2
 _MAX_DETAIL = 3
 """An image is undistorted at no more than about so many times the view's size."""
-_SHARPNESS, _OPENCV_SHARPNESS = 0.62, 0.75
-"""The first changes least of what a view keeps of a larger image."""
+_SHARPNESS = 0.62
+"""This changes least of what a view keeps of a larger image."""
 _CELL = 4
 _PROBES = 8
 
@@ -51,19 +53,21 @@ def undistorted_view(
         grid = scale * _grid(undistortion, view, size, _CELL)
         if (columns := _following(grid[0])) and (rows := _following(grid[1].T)):
             image = interleaved(resampled_between(image, columns[0], rows[0], filter_, _OVERSAMPLING))
-            grid = np.array([columns[1], rows[1].T])
-            return interleaved(turned(_interpolated(image, grid, _CELL, view.size, _SHARPNESS), view))
+            maps = _maps(np.array([columns[1], rows[1].T]), _CELL, view.size)
+            return interleaved(turned(remapped(image, *maps, _SHARPNESS), view))
     if shrinking > _MIN_SHRINKING * _MAX_DETAIL:
         step = shrinking / _MAX_DETAIL
         across, down = (np.arange(0, side + step, step) for side in image.shape[1::-1])
         image, scale = interleaved(resampled_between(image, across, down, "lanczos")), scale / step
     larger = Size(*(max(1, round(side)) for side in scale * extent))
-    cell, sharpness = (2 * _CELL, _SHARPNESS) if shrinking > 1 else (2, _OPENCV_SHARPNESS)
-    grid = scale * _grid(undistortion, replace(view, size=larger), size, cell)
+    cell = 2 * _CELL if shrinking > 1 else 2
+    maps = _maps(scale * _grid(undistortion, replace(view, size=larger), size, cell), cell, larger)
+    if shrinking > 1:
+        image = interleaved(remapped(image, *maps, _SHARPNESS))
+    else:  # A view that keeps all detail has exactly the pixels of OpenCV's undistortion.
+        image = np.asarray(cv2.remap(image, *maps, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE))
     whole = replace(view, left=0, top=0, right=larger.width, bottom=larger.height)
-    return interleaved(
-        resampled(interleaved(_interpolated(image, grid, cell, larger, sharpness)), whole, filter_)
-    )
+    return interleaved(resampled(image, whole, filter_))
 
 
 def _grid(undistortion: Undistortion, view: ViewMap, size: Size, cell: int) -> Floats:
@@ -101,12 +105,12 @@ def _following(places: Floats) -> tuple[Floats, Floats] | None:
     return np.interp(np.arange(counts[-1] + 1), counts, line), np.interp(places, line, counts)
 
 
-def _interpolated(image: Bytes, grid: Floats, cell: int, size: Size, sharpness: float) -> Bytes:
-    """Returns the planes [3, H, W] of the pixels between the grid's places."""
+def _maps(grid: Floats, cell: int, size: Size) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns the column and the row [H, W] in the image of each pixel between the grid's places."""
     places = grid - 0.5
     bend = (1 + 0.5 / cell**2) / 12  # A straight line misses a curve by this share of its second differences.
     places[:, 1:-1] -= bend * np.diff(places, 2, axis=1)
     places[:, :, 1:-1] -= bend * np.diff(places, 2, axis=2)
     inner = slice(cell, cell + size.height), slice(cell, cell + size.width)
     columns, rows = (cv2.resize(one, None, fx=cell, fy=cell)[inner] for one in places.astype(np.float32))
-    return remapped(image, columns, rows, sharpness)
+    return columns, rows
