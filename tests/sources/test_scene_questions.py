@@ -222,7 +222,7 @@ def test_views_count_as_work(tmp_path, qwen):
             {"kind": "conversations", "path": [llava("a " * n, "b") for n in range(1, 99)]}
         )
         return [
-            [len(batch.image_grid_thw) for batch in load(recipe, 30, rank=rank, world_size=2)[0][10:]]
+            [len(batch.image_grid_thw) for batch in load(recipe, 150, rank=rank, world_size=2)[0][10:]]
             for rank in range(2)
         ]
 
