@@ -22,7 +22,6 @@ from dali_mm.core.media import ImageRef
 from dali_mm.core.position import Position
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.imbalance import excess
-from dali_mm.plan.packing.balance import work_of
 from dali_mm.plan.packing.knapsack import SPARE_BAGS, balanced_bags
 from dali_mm.plan.packing.lengths import padded_work
 from dali_mm.plan.row_sizes import SIZE, RowSizes, measure_row
@@ -175,7 +174,11 @@ def simulate_scenes(mix: str, packing: dict, steps: int, worlds: tuple[int, ...]
         seconds += time.process_time() - started
         for step, (shape, batch) in enumerate(batches):
             lengths = {sample: own._budget.cost(sample, shape) for sample in batch}
-            works[step] = sum(work_of(work, *pair, shape) for pair in lengths.items())
+            views = work.of_views(shape.views * math.prod(shape.size)) if shape else 0
+            works[step] = sum(
+                work.of_tokens(tokens) + one.encoding + one.has_views * views
+                for one, tokens in lengths.items()
+            )
             fill += sum(lengths.values()) / own._budget.max_tokens
             wait = max(wait, *(step - sample.since for sample in batch))
     return summary(table, worlds, fill, seconds) | {"wait": wait}

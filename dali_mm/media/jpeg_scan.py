@@ -97,7 +97,7 @@ def _scan(
     codes = b"".join(
         tables.get((_HUFFMAN, key), b"").ljust(HUFFMAN_BYTES, b"\0")
         for both in contents[2:-3:2]
-        for key in (both >> 4 if both < 64 else -1, 16 | both & 15)
+        for key in (both >> 4, 16 | both & 15)
     )
     channels = [number - 1 for number in contents[1:-3:2]]
     return Scan(start, next_marker, interval, channels, first, last, bits > 15, bits & 15, codes)

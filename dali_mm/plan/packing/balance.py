@@ -54,12 +54,6 @@ class _Aim(Enum):
     """Its samples with views stay, and the rest has the mean work of the waiting samples without views."""
 
 
-def work_of(work: Work, sample: WaitingSample, tokens: int, shape: Shape | None) -> int:
-    """Returns the work of a sample that has so many tokens in a step of this Shape."""
-    views = shape.views * shape.size.width * shape.size.height if shape and sample.has_views else 0
-    return work.of_tokens(tokens) + sample.encoding + work.of_views(views)
-
-
 def equal_work(
     pool: Pool, budget: Budget, work: Work, mandatory: Sequence[str], shapes: Sequence[Shape]
 ) -> Pack:

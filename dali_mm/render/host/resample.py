@@ -34,7 +34,8 @@ _RUN = 4 * LANES
 def resampled(image: Bytes, view: ViewMap, filter_: str) -> Bytes:
     """Returns a view of an RGB or grey image [h, w, 3 or 1] as [3, H, W], turned and mirrored as it says."""
     height, width, channels = image.shape
-    if channels == 3 and image.dtype == np.uint8 and view == ViewMap.whole(view.size, Size(width, height)):
+    is_rgb = channels == 3 and image.dtype == np.uint8 and image.flags.c_contiguous
+    if is_rgb and view == ViewMap.whole(view.size, Size(width, height)):
         planes = np.empty((3, height, width), np.uint8)
         cv2.split(image, list(planes))
         return planes
