@@ -17,12 +17,12 @@ from typing_extensions import Self
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.position import Position
-from dali_mm.core.step import FramedStep
 from dali_mm.errors import Error, RecipeError
 from dali_mm.formats.transformers.options import for_generation
 from dali_mm.formats.transformers.packing_check import packed_if_proven
 from dali_mm.plan.checkpoint.resume import saved_states
 from dali_mm.plan.checkpoint.state import States, unset_kept_values
+from dali_mm.plan.tally import Tally
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.private_api import release_pipelines
@@ -131,7 +131,7 @@ class Loader(DALIGenericIterator):
         self._schedule, self.recipe, self.tokenizer = schedule, schedule.recipe, schedule.tokenizer
         self.rank, self.world_size = schedule.placement.rank, schedule.placement.world_size
         self._position = schedule.start
-        self._ahead: deque[tuple[FramedStep, Batch | None]] = deque()  # Made, but not returned yet.
+        self._ahead: deque[tuple[Tally, Batch | None]] = deque()  # Made, but not returned yet.
         self._has_ended = False  # Whether next() has raised StopIteration.
         # Whether a batch was returned since the start or since a state was loaded.
         self._has_advanced = False
@@ -228,16 +228,16 @@ class Loader(DALIGenericIterator):
     def _next_batch(self) -> Batch:
         while True:
             try:
-                step, batch = self._ahead.popleft() if self._ahead else self._next_step()
+                tally, batch = self._ahead.popleft() if self._ahead else self._next_step()
             except StopIteration:
                 self._has_ended = True
                 raise
-            self._position = step.planned.after
-            self._stats.record(step)
+            self._position = tally.after
+            self._stats.record(tally)
             if batch is not None:
                 return batch
 
-    def _next_step(self) -> tuple[FramedStep, Batch | None]:
+    def _next_step(self) -> tuple[Tally, Batch | None]:
         if self._chooses_card and self.device.type == "cuda":  # The trainer may have chosen since.
             self._follow_device(resolve_device("cuda"))
         if not self._is_checked:
@@ -245,7 +245,7 @@ class Loader(DALIGenericIterator):
             self._is_checked = True
         started = time.perf_counter()
         try:
-            return self._supply.next(self._ahead[-1][0].planned.after if self._ahead else self._position)
+            return self._supply.next(self._ahead[-1][0].after if self._ahead else self._position)
         except StopIteration:
             raise
         except BaseException:

@@ -109,11 +109,11 @@ class RecipePipeline(SelfFedPipeline):
         if isinstance(steps, BaseException):
             # Raising the stored error itself would give it a traceback that keeps this pipeline alive.
             raise copy.copy(steps) from steps
-        for step in steps:
-            self._stats.record(step)
-        self._position = steps[-1].planned.after
+        for _, tally in steps:
+            self._stats.record(tally)
+        step, self._position = steps[-1][0], tally.after
         batch = self._schedule.batch(
-            steps[-1], self._pixels(tensors, steps[-1].renders, pixel_type(self._schedule.recipe.outputs))
+            step, self._pixels(tensors, step.renders, pixel_type(self._schedule.recipe.outputs))
         )
         assert batch is not None
         return batch

@@ -27,11 +27,16 @@ each batch has copies of its own, by which a new batch finds the one that it is 
 class Origin(NamedTuple):
     """What a preview needs to draw a batch, in addition to the batch's tensors."""
 
-    step: FramedStep
+    read_step: Callable[[], FramedStep]
     format: Format
     as_html: Callable[["Batch"], str]
     pixels: Pixels
     """The rendered pixels, if a model's processor has rearranged them."""
+
+    @property
+    def step(self) -> FramedStep:
+        """The step that the batch was made of."""
+        return self.read_step()
 
 
 class Batch(OrderedDict[str, Any]):

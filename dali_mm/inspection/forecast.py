@@ -15,6 +15,7 @@ from dali_mm.core.step import FramedStep, Shape
 from dali_mm.formats.common.views import blank_views
 from dali_mm.inspection.imbalance import forecast_imbalance
 from dali_mm.inspection.opening import opened
+from dali_mm.plan.tally import tally_of
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.runtime.schedule import Schedule
@@ -40,7 +41,7 @@ def forecast(recipe: Recipe, steps: int | None, world_size: int = 1) -> dict[str
     with progress_bar() as progress:
         for planned_step in progress.track(islice(planned, steps), steps, description="Planning"):
             step = schedule.framer.frame(planned_step, {})
-            stats.record(step)
+            stats.record(tally_of(step, recipe.weigh_by))
             drawn.update(skip.source for skip in step.skips if skip.scope == "sample")
             for item in step.items:
                 lengths[item.id.source][item.tokens] += 1

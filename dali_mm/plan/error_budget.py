@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dali_mm.core.sample import Skip
-from dali_mm.core.scene import Scene
-from dali_mm.core.step import FramedStep
 from dali_mm.errors import DataError
+from dali_mm.plan.tally import Tally
 from dali_mm.recipe.resolved import ResolvedRecipe
 
 MAX_DAMAGED_IN_SUCCESSION = 5000
@@ -83,18 +82,18 @@ class ErrorBudget:
                 f"{succession.skipped} rows in succession were skipped. The last problem: {skip}", skip.reason
             )
 
-    def add_step(self, step: FramedStep) -> None:
+    def add_step(self, step: Tally) -> None:
         """Applies all rules to a step whose files have been read and decoded."""
         for skip in step.skips:
             self.add_skip(skip)
-        delivered = {item.id.source for item in step.items}
-        for source in delivered:
+        for source, counts in step.sources.items():
             self.add_usable_sample(source)
+            self._samples[source] += counts.samples
+            self._outcomes[source] += counts.outcomes
         for skip in step.lost:
-            if skip.scope == "sample" and skip.source not in delivered:
+            if skip.scope == "sample" and skip.source not in step.sources:
                 self.add_lost_sample(skip)
-        self._add_outcomes(step)
-        self._samples.update(item.id.source for item in step.items)
+        self._add_damages(step)
         for skip in step.skips:
             if skip.scope == "sample" and skip.reason.is_loss:
                 self._add_loss(skip)
@@ -116,10 +115,7 @@ class ErrorBudget:
             allowed += 3 * math.sqrt(allowed)
         return lost > allowed and len(faults) > ALWAYS_ALLOWED_ROWS
 
-    def _add_outcomes(self, step: FramedStep) -> None:
-        for item in step.items:
-            is_scene = isinstance(item.sample.geometry, Scene)
-            self._outcomes[item.id.source] += step.shape.views if is_scene and step.shape else 1
+    def _add_damages(self, step: Tally) -> None:
         for skip in step.skips:
             if skip.scope != "listing" and skip.reason.is_damage:
                 self._add_damage(skip)

@@ -44,8 +44,13 @@ def collate_step(format_: Format, step: FramedStep, pixels: Pixels, device: torc
     """Returns the batch of a step that has samples, or of a filler that repeats some."""
     entries = format_.collate(step.sequences, pixels, device)
     batch = Batch(entries, [item.id for item in step.items], is_filler=not step.items)
-    batch._origin = Origin(step, format_, _as_html, {} if format_.pixel_path == "renderer" else pixels)
+    batch._origin = origin_of(format_, lambda: step, pixels)
     return batch
+
+
+def origin_of(format_: Format, read_step: Callable[[], FramedStep], pixels: Pixels) -> Origin:
+    """Returns what a batch of this step and these pixels keeps for a preview."""
+    return Origin(read_step, format_, _as_html, {} if format_.pixel_path == "renderer" else pixels)
 
 
 def _as_html(batch: Batch) -> str:

@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from dali_mm.core.step import FramedStep, PlannedStep
 from dali_mm.errors import Error
 from dali_mm.plan.error_budget import ErrorBudget
+from dali_mm.plan.tally import Tally, tally_of
 from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.host.buffers import keep_freed_pages
@@ -47,6 +48,15 @@ class StepOutput(Protocol[_Result]):
         """Releases the output's threads and memory."""
 
 
+class _Made(NamedTuple):
+    """A step and its result, whose pixels may still be being written."""
+
+    files: StepFiles
+    tally: Tally
+    result: Any
+    writing: Writing
+
+
 class Engine(Generic[_Result]):
     """Prefetches the results of steps. One thread plans steps and starts their reads, and another renders.
 
@@ -72,14 +82,14 @@ class Engine(Generic[_Result]):
         self._rows_by_source = rows_by_source
         self._output = output
         self._threads, self._prefetch, self._process = threads, prefetch, os.getpid()
-        self._running: tuple[Reader, Prefetcher[tuple[StepFiles, _Result | None, Writing]]] | None = None
+        self._running: tuple[Reader, Prefetcher[_Made]] | None = None
         self._error_budget: ErrorBudget | None = None
         self._idle_readers: Workers | None = None
         _engines.add(self)
         keep_freed_pages()
 
-    def next(self, steps: StepSource) -> tuple[FramedStep, _Result | None]:
-        """Returns the next step, without the samples that failed, and its result.
+    def next(self, steps: StepSource) -> tuple[FramedStep, Tally, _Result | None]:
+        """Returns the next step, without the samples that failed, and its tally and result.
 
         If the engine is not running, it starts on ``steps``. Otherwise it continues with the steps it has.
         Raises ``StopIteration`` after the last step.
@@ -94,9 +104,9 @@ class Engine(Generic[_Result]):
         assert self._running is not None
         reader, results = self._running
         wait_for(results.wait, lambda: reader.threads)
-        step, result = self._finish(reader, *next(results))
-        self.deliver(step, result)
-        return step, result
+        files, tally, result, _ = self._finish(reader, next(results))
+        self.deliver(tally, result)
+        return files.step, tally, result
 
     def run(self, planned: PlannedStep) -> tuple[FramedStep, _Result | None]:
         """Is like ``next`` for one given step, on an engine that prefetches nothing and has no budget."""
@@ -105,27 +115,25 @@ class Engine(Generic[_Result]):
         assert self._running is not None
         reader, files = self._running[0], StepFiles(self._framer.frame(planned, {}))
         reader.frame_again(files)
-        step, result = self._finish(reader, *self._make(reader, files))
+        files, _, result, _ = self._finish(reader, self._make(reader, files))
         if result is not None:
             self._output.hand_over(result)
-        return step, result
-
-    def _finish(
-        self, reader: Reader, files: StepFiles, result: _Result | None, writing: Writing
-    ) -> tuple[FramedStep, _Result | None]:
-        """Waits for the pixels, and makes the step again without any file that the decoder refuses."""
-        while refused := refusals(writing):
-            files.faults |= refused
-            reader.frame_again(files)
-            files, result, writing = self._make(reader, files)
         return files.step, result
 
-    def deliver(self, step: FramedStep, result: _Result | None) -> None:
+    def _finish(self, reader: Reader, made: _Made) -> _Made:
+        """Waits for the pixels, and makes the step again without any file that the decoder refuses."""
+        while refused := refusals(made.writing):
+            made.files.faults |= refused
+            reader.frame_again(made.files)
+            made = self._make(reader, made.files)
+        return made
+
+    def deliver(self, tally: Tally, result: _Result | None) -> None:
         """Charges the step's faults to the error budget, and prepares its result for the consumer."""
         self._error_budget = self._error_budget or ErrorBudget(
             self._recipe, self._rows_by_source, self._world_size
         )
-        self._error_budget.add_step(step)
+        self._error_budget.add_step(tally)
         if result is not None:
             self._output.hand_over(result)
 
@@ -176,9 +184,10 @@ class Engine(Generic[_Result]):
         results = Prefetcher(map(partial(self._make, reader), reader.steps), self._prefetch, "render")
         self._running = reader, results
 
-    def _make(self, reader: Reader, files: StepFiles) -> tuple[StepFiles, _Result | None, Writing]:
+    def _make(self, reader: Reader, files: StepFiles) -> _Made:
         reader.finish(files)
-        return files, *self._output.make(files.step, files.jobs)
+        tally = tally_of(files.step, self._recipe.weigh_by)
+        return _Made(files, tally, *self._output.make(files.step, files.jobs))
 
 
 _engines: weakref.WeakSet[Engine[Any]] = weakref.WeakSet()

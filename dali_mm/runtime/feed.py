@@ -7,6 +7,7 @@ from functools import partial
 
 from dali_mm.core.position import Position
 from dali_mm.core.step import FramedStep
+from dali_mm.plan.tally import Tally
 from dali_mm.render.jobs import Job, Recipient
 from dali_mm.runtime.engine import Writing
 from dali_mm.runtime.schedule import Schedule
@@ -43,10 +44,10 @@ class Feed:
     """
 
     def __init__(self, schedule: Schedule, start: Position, times: StageTimes) -> None:
-        self.fed: dict[int, list[FramedStep] | BaseException] = {}
+        self.fed: dict[int, list[tuple[FramedStep, Tally]] | BaseException] = {}
         """What was fed under each step number that passes through the graph.
 
-        A value is an error, or a list that ends with the step that was fed. Any steps before it in the list
+        A value is an error, or a list of steps with their tallies. The last step was fed, and any before it
         gave no batch.
         """
         self.wait_seconds = 0.0
@@ -82,8 +83,8 @@ class Feed:
         started, steps = time.perf_counter(), []
         try:
             while True:
-                step, jobs = self.engine.next(partial(self._schedule.steps, self._start))
-                steps.append(step)
+                step, tally, jobs = self.engine.next(partial(self._schedule.steps, self._start))
+                steps.append((step, tally))
                 if jobs is not None:
                     self.fed[self._number] = steps
                     return jobs

@@ -1,24 +1,22 @@
-"""Plans, reads and renders steps in a forked process, and collates them in this one."""
+"""Makes batches in a forked process, as far as they can be made without a GPU."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, is_dataclass, replace
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from dali_mm.core.batch import Batch
-from dali_mm.core.media import Clip
 from dali_mm.core.position import Position
-from dali_mm.core.scene import Scene
 from dali_mm.core.step import FramedStep
+from dali_mm.plan.tally import Tally
+from dali_mm.render.host.buffers import allocate_with
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import Job, refusals
-from dali_mm.runtime.batch_maker import BatchMaker, recipient_of
+from dali_mm.runtime.batch_maker import BatchMaker, origin_of, recipient_of
 from dali_mm.runtime.engine import Writing
+from dali_mm.runtime.pickling import pickled
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.shared_memory import Parcel, SharedMemory
 from dali_mm.util.forks import Fork, ForkError
@@ -32,7 +30,8 @@ _BATCHES_IN_TRANSIT = 4
 class Helper:
     """The steps from ``start`` up to the first one that has no samples. Raises ``ForkError`` if it fails.
 
-    DALI's operators run in this process, since the fork cannot use its GPU. The fork then only reads.
+    The fork cannot use this process's GPU. So it gives whole batches only for the CPU. For a GPU it gives the
+    pixels of the host kernels, and for DALI's operators the files.
     """
 
     def __init__(self, schedule: Schedule, start: Position, maker: BatchMaker, prefetch: int) -> None:
@@ -41,17 +40,19 @@ class Helper:
             self._memory = memory = SharedMemory(spare)
         except OSError as error:
             raise ForkError(error) from None
-        parcels = _parcels(schedule, start, memory, spare)
+        # OpenMP hangs on the thread that forked, so that one only passes the parcels on.
+        parcels = Prefetcher(_parcels(schedule, start, memory, spare), 1, "pack")
 
         def next_parcel(returned: list[int]) -> Parcel | None:
             memory.release(returned)
             return next(parcels, None)
 
         self._fork = Fork(next_parcel)
-        self._batches = Prefetcher(_batches(self._fork, memory, maker), prefetch, "render")
+        finish = partial(_finished, schedule, maker)
+        self._batches = Prefetcher(_batches(self._fork, memory, finish), prefetch, "render")
 
-    def next(self) -> tuple[FramedStep, Batch | None] | None:
-        """Returns the next step and its batch, or None after the last."""
+    def next(self) -> tuple[Tally, Batch | None] | None:
+        """Returns the next step's tally and its batch, or None after the last."""
         wait_for(self._batches.wait, tuple)
         return next(self._batches, None)
 
@@ -63,36 +64,41 @@ class Helper:
         self._memory.close()
 
 
-def _batches(
-    fork: Fork, memory: SharedMemory, maker: BatchMaker
-) -> Iterator[tuple[FramedStep, Batch | None]]:
+def _batches(fork: Fork, memory: SharedMemory, finish: Callable[..., Any]) -> Iterator[Any]:
     while parcel := fork.call(memory.returned()):
-        yield _finished(maker, *memory.unpack(parcel))
+        yield finish(*memory.unpack(parcel))
 
 
 def _finished(
-    maker: BatchMaker, step: FramedStep, work: Any, seconds: dict[Any, float]
-) -> tuple[FramedStep, Batch | None]:
+    schedule: Schedule, maker: BatchMaker, tally: Tally, step: Any, work: Any, seconds: dict[Any, float]
+) -> tuple[Tally, Batch | None]:
     for stage, spent in seconds.items():
         maker.times.add(stage, spent)
+    if _makes_batches(schedule):
+        batch, pixels = work
+        if step is not None:  # Only our own fork has written these bytes.
+            batch._origin = origin_of(schedule.format, cache(partial(pickle.loads, step)), pixels)
+        return tally, batch
     if isinstance(work, dict):
-        return step, maker.collate(step, work)
+        return tally, maker.collate(step, work)
     batch, writing = maker.make(step, work)
     if refusals(writing):
         raise ForkError("the decoder has refused a file")
-    return step, batch
+    return tally, batch
+
+
+def _makes_batches(schedule: Schedule) -> bool:
+    return schedule.placement.device.type == "cpu" and schedule.placement.render == "host"
 
 
 class _Unfinished:
-    """The fork's ``StepOutput``. Its result is the step's pixels, or else the jobs for DALI's operators."""
+    """The fork's ``StepOutput`` if it cannot make batches. Its result is the step's pixels, or its jobs."""
 
-    def __init__(self, schedule: Schedule, memory: SharedMemory, spare: int) -> None:
+    def __init__(self, schedule: Schedule, spare: int) -> None:
         self.recipient, self.times = recipient_of(schedule.placement), StageTimes()
         threads = schedule.placement.threads
         workers = Workers(threads, "worker", partial(self.times.add, "render"))
-        self._renderer = HostRenderer(
-            schedule.format.recipe.outputs, threads, workers, spare, memory.allocate
-        )
+        self._renderer = HostRenderer(schedule.format.recipe.outputs, threads, workers, spare)
 
     def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Any, Writing]:
         return self._renderer.render(jobs) if self.recipient == "host" else (jobs, ())
@@ -105,36 +111,18 @@ class _Unfinished:
 
 
 def _parcels(schedule: Schedule, start: Position, memory: SharedMemory, spare: int) -> Iterator[Parcel]:
-    """Runs in the fork."""
-    output = _Unfinished(schedule, memory, spare)
+    """Runs in the fork. The step of a whole batch goes as a pickle of its own, which only a preview opens."""
+    allocate_with(memory.allocate)
+    is_whole = _makes_batches(schedule)
+    output: Any = (
+        BatchMaker(schedule.format, schedule.placement, schedule.batch, spare)
+        if is_whole
+        else _Unfinished(schedule, spare)
+    )
     engine, steps = schedule.engine(output, prefetch=2), partial(schedule.steps_with_samples, start)
-    for step, work in iter(lambda: engine.next(steps), None):
-        yield memory.pack((step, work, output.times.taken()), _reduced)
-
-
-def _reduced(value: Any) -> Any:
-    """Pickles a step without the functions and the frames of scenes, which only planning needs."""
-    kind: Any = type(value)
-    if kind is torch.Tensor:
-        return _tensor, (value.view(torch.uint8).numpy(), value.dtype)
-    if kind is Scene:
-        value = replace(value, frames=(), covisibility=None)
-    elif kind is Clip:
-        value = replace(value, frame=None)
-    return (kind, arguments_of(value)) if (arguments_of := _arguments_of(kind)) else NotImplemented
-
-
-def _tensor(values: NDArray[np.uint8], dtype: torch.dtype) -> torch.Tensor:
-    return torch.from_numpy(values).view(dtype)
-
-
-@cache
-def _arguments_of(kind: type) -> Callable[[Any], tuple[Any, ...]] | None:
-    """Returns what gives the fields of a dataclass. Its own way of pickling is three times as slow."""
-    if (
-        is_dataclass(kind)
-        and len(fields(kind)) > 1
-        and all(one.init and not one.kw_only for one in fields(kind))
-    ):
-        return attrgetter(*(one.name for one in fields(kind)))
-    return None
+    for step, tally, work in iter(lambda: engine.next(steps), None):
+        sent: object = step
+        if is_whole:
+            origin = getattr(work, "_origin", None)
+            sent, work = origin and np.frombuffer(pickled(step), np.uint8), (work, origin and origin.pixels)
+        yield memory.pack((tally, sent, work, output.times.taken()))

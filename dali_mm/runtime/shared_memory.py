@@ -1,11 +1,10 @@
 """Passes values from a fork to its parent through shared memory, without copying their large arrays."""
 
-import io
 import mmap
 import pickle
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -13,90 +12,100 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.render.host.buffers import BufferPool
+from dali_mm.runtime.pickling import pickled
 
 _ADDRESS_SPACE = 1 << 38
 """Only the pages that are written take memory."""
 _MAP_NORESERVE = 0x4000
-_MIN_ARRAY_BYTES = 1 << 12
-_ALIGNMENT = 64
+_MAX_COPIED_BYTES = 1 << 19
+"""The parent gets a copy of its own of any array up to this size that is not in shared memory already."""
+_ARRAYS_IN_A_PARCEL = 4
 
 
-class Parcel(NamedTuple):
-    """Says where a value lies. The first extent has its pickle, and the others have its arrays."""
+class Extent(NamedTuple):
+    """A part of the memory that the fork has lent to its parent."""
 
     number: int
-    extents: list[tuple[int, int]]
+    start: int
+    size: int
+
+
+Parcel = list[Extent]
+"""Says where a value lies. The first extent has its pickle, and the others have its large arrays."""
 
 
 class SharedMemory:
-    """Memory that is made before a fork. The fork allocates and packs, and the parent unpacks."""
+    """Memory that is made before a fork. The fork allocates and packs, and the parent unpacks.
+
+    Each array is lent by itself, so that a user who keeps a batch's masks does not keep its pixels.
+    """
 
     def __init__(self, spare: int) -> None:
         self._memory = mmap.mmap(-1, _ADDRESS_SPACE, mmap.MAP_SHARED | _MAP_NORESERVE)
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
-        self._end, self._numbers = 0, count()
-        self._pool = BufferPool(spare, self.allocate)
+        self._end, self._allocating, self._numbers = 0, threading.Lock(), count()
+        self._for_pickles, self._for_arrays = BufferPool(spare), BufferPool(_ARRAYS_IN_A_PARCEL * spare)
         self._held: dict[int, Any] = {}
-        """By the number of each parcel in use: in the fork what fills its memory, in the parent its
-        extents."""
+        """By the number of each extent in use: in the fork its array, and in the parent the extent."""
         self._returned: deque[int] = deque()
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         """Returns new shared bytes, whose pages are freed when nothing refers to them."""
-        start, self._end = self._end, self._end + _rounded_up(size, mmap.PAGESIZE)
+        with self._allocating:
+            start = self._end
+            self._end = end = start + _in_pages(size)
         buffer = np.frombuffer(self._memory, np.uint8, size, start)
-        weakref.finalize(buffer, self._free, start, self._end)
+        weakref.finalize(buffer, self._free, start, end)
         return buffer
 
-    def pack(self, value: object, reduce: Callable[[Any], Any]) -> Parcel:
-        """Stores a value until its parcel is ``released``. ``reduce`` is a pickler's ``reducer_override``."""
-        arrays: list[NDArray[np.uint8]] = []
+    def pack(self, value: object) -> Parcel:
+        """Stores a value until its extents are released. Buffer pools must use ``allocate`` by now."""
+        extents = []
 
-        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-            if not (is_small := buffer.raw().nbytes < _MIN_ARRAY_BYTES):
-                arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            array = np.frombuffer(buffer.raw(), np.uint8)
+            is_shared = 0 <= self._offset(array) < self._end
+            if not (is_small := len(array) <= (mmap.PAGESIZE if is_shared else _MAX_COPIED_BYTES)):
+                extents.append(self._lent(array if is_shared else _copied(array, self._for_arrays)))
             return is_small
 
-        pickler = _Pickler(file := io.BytesIO(), 5, buffer_callback=stays_in_pickle)
-        pickler.reducer_override = reduce  # type: ignore[method-assign]
-        pickler.dump(value)
-        arrays.insert(0, np.frombuffer(file.getbuffer(), np.uint8))
-        outside = [index for index, array in enumerate(arrays) if not 0 <= self._offset(array) < self._end]
-        sizes = [_rounded_up(len(arrays[index]), _ALIGNMENT) for index in outside]
-        room = self._pool.take((sum(sizes),), np.uint8)
-        for index, size in zip(outside, sizes, strict=True):
-            room[: len(arrays[index])] = arrays[index]
-            arrays[index], room = room[: len(arrays[index])], room[size:]
-        self._held[number := next(self._numbers)] = arrays
-        return Parcel(number, [(self._offset(array), len(array)) for array in arrays])
+        data = np.frombuffer(pickled(value, stays_inside), np.uint8)
+        return [self._lent(_copied(data, self._for_pickles)), *extents]
 
     def release(self, numbers: list[int]) -> None:
-        """Lets the fork use the memory of these parcels again."""
+        """Lets the fork use the memory of these extents again."""
         for number in numbers:
             del self._held[number]
 
     def unpack(self, parcel: Parcel) -> Any:
-        """Returns the parcel's value. Once nothing refers to its arrays, ``returned`` has its number."""
-        lease = np.frombuffer(self._memory, np.uint8)
-        self._held[parcel.number] = parcel.extents
-        weakref.finalize(lease, self._returned.append, parcel.number).atexit = False
-        pickled, *arrays = (lease[start : start + size].data for start, size in parcel.extents)
-        return pickle.loads(pickled, buffers=arrays)  # Only our own fork has written these bytes.
+        """Returns the parcel's value. Once nothing refers to an array, ``returned`` has its number."""
+        data, *arrays = map(self._borrowed, parcel)
+        return pickle.loads(data, buffers=arrays)  # Only our own fork has written these bytes.
 
     def returned(self) -> list[int]:
-        """Returns the numbers of the parcels that the parent has let go of since the last call."""
+        """Returns the numbers of the extents that the parent has let go of since the last call."""
         numbers = [self._returned.popleft() for _ in range(len(self._returned))]
         self.release(numbers)
         return numbers
 
     def close(self) -> None:
-        """Frees all but the parcels that are still in use. The fork must have ended."""
+        """Frees all but the extents that are still in use. The fork must have ended."""
         self.returned()
         end = 0
-        for start, size in sorted(extent for extents in self._held.values() for extent in extents):
+        for start, size in sorted((start, size) for _, start, size in self._held.values()):
             self._free(end, start - start % mmap.PAGESIZE)
-            end = max(end, _rounded_up(start + size, mmap.PAGESIZE))
+            end = max(end, _in_pages(start + size))
         self._free(end, _ADDRESS_SPACE)
+
+    def _lent(self, array: NDArray[np.uint8]) -> Extent:
+        self._held[number := next(self._numbers)] = array
+        return Extent(number, self._offset(array), len(array))
+
+    def _borrowed(self, extent: Extent) -> memoryview:
+        lease = np.frombuffer(self._memory, np.uint8, extent.size, extent.start)
+        self._held[extent.number] = extent
+        weakref.finalize(lease, self._returned.append, extent.number).atexit = False
+        return lease.data
 
     def _offset(self, array: NDArray[np.uint8]) -> int:
         return int(array.ctypes.data - self._address)
@@ -106,9 +115,11 @@ class SharedMemory:
             self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
 
 
-class _Pickler(pickle.Pickler):
-    """Unlike its base class, it takes attributes."""
+def _copied(array: NDArray[np.uint8], pool: BufferPool) -> NDArray[np.uint8]:
+    copy = pool.take(array.shape, np.uint8)
+    copy[:] = array
+    return copy
 
 
-def _rounded_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+def _in_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

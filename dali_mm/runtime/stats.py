@@ -8,9 +8,9 @@ import numpy as np
 
 from dali_mm.core.notice import Notice
 from dali_mm.core.sample import Skip
-from dali_mm.core.step import FramedStep, Item
 from dali_mm.errors import printable
-from dali_mm.plan.mixture import amount_of, has_schedule, source_weights
+from dali_mm.plan.mixture import has_schedule, source_weights
+from dali_mm.plan.tally import Tally
 from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.util.stage_times import StageTimes
@@ -47,7 +47,7 @@ class Stats:
         for name, source in schedule.sources.items():
             self._notices.add(name, None, source.notices)
 
-    def record(self, step: FramedStep) -> None:
+    def record(self, step: Tally) -> None:
         """Adds a delivered step to the counts, and logs its skips and notices."""
         # A scene reports the same unusable frames in every epoch, but they are counted only once.
         listing_skips = dict.fromkeys(skip for skip in step.skips if skip.scope == "listing")
@@ -55,35 +55,29 @@ class Stats:
             if skip not in listing_skips or (skip.source, skip.row) not in self._scenes_counted:
                 self._count(skip)
         self._scenes_counted.update((skip.source, skip.row) for skip in listing_skips)
-        if step.gives_batch:
-            self._totals["batches"] += 1
-            if not step.items:
-                self._totals["fillers"] += 1
-        for name in {item.id.source for item in step.items}:
-            self._by_source[name]["batches"] += 1
-        lengths, recipe = [item.tokens for item in step.items], self._schedule.recipe
-        for item, length in zip(step.items, lengths, strict=True):
-            counts = self._by_source[item.id.source]
-            counts["samples"] += 1
-            counts["tokens"] += length
-            counts["amount"] += amount_of(item, length, recipe.weigh_by)
-            if item.notices:
-                self._notices.add(item.id.source, item.id.row, item.notices)
-            if self._lacks_labels(item):
-                self._notices.add(item.id.source, item.id.row, [_NO_LABELS])
+        totals, recipe = self._totals, self._schedule.recipe
+        samples = sum([counts.samples for counts in step.sources.values()])
+        for name, counts in step.sources.items():
+            self._by_source[name].update(
+                batches=1, samples=counts.samples, tokens=counts.tokens, amount=counts.amount
+            )
+            totals["tokens"] += counts.tokens
+        totals.update(samples=samples, shrunk=step.shrunk, pictures=step.pictures, views=step.views)
+        has_labels = self._capacity.unit == "tokens" and not self._schedule.format.takes_prompts
+        for id_, notices, lacks_labels in step.remarks:
+            self._notices.add(id_.source, id_.row, notices)
+            if has_labels and lacks_labels:
+                self._notices.add(id_.source, id_.row, [_NO_LABELS])
         if has_schedule(recipe):
-            weights = source_weights(recipe, self._schedule.sources, step.planned.number)
+            weights = source_weights(recipe, self._schedule.sources, step.number)
             self._asked += np.array(weights) * (self._amount() - self._asked.sum()) / sum(weights)
-        self._totals.update(
-            samples=len(lengths), tokens=sum(lengths), shrunk=sum(item.is_shrunk for item in step.items)
-        )
-        renders = step.renders if step.items else ()
-        self._totals.update("pictures" if render.patches else "views" for render in renders)
         if step.gives_batch:
+            totals["batches"] += 1
+            totals["fillers"] += not samples
             if self._capacity.is_packed:
-                self._totals["room"] += self._capacity.max_tokens * self._capacity.sequences
+                totals["room"] += self._capacity.max_tokens * self._capacity.sequences
             else:  # Without packing, each sample is measured against the longest sample of its batch.
-                self._totals["room"] += max(lengths, default=0) * len(lengths)
+                totals["room"] += step.longest * samples
 
     def summary(self) -> dict[str, Any]:
         """Returns the statistics so far, in total and for each source, as plain data."""
@@ -116,13 +110,6 @@ class Stats:
 
     def _amount(self) -> int:
         return sum(counts["amount"] for counts in self._by_source.values())
-
-    def _lacks_labels(self, item: Item) -> bool:
-        """Returns whether the sample has a turn to learn from, but was laid out without any label."""
-        if any(segment.labels for segment in item.segments):
-            return False
-        has_labels = self._capacity.unit == "tokens" and not self._schedule.format.takes_prompts
-        return has_labels and any(turn.loss for turn in item.sample.turns)
 
     def _count(self, skip: Skip) -> None:
         """Counts a skip. Also lists and logs it, unless it is a repeat or too many are already listed."""

@@ -11,7 +11,7 @@ from functools import partial
 
 from dali_mm.core.batch import Batch
 from dali_mm.core.position import Position
-from dali_mm.core.step import FramedStep
+from dali_mm.plan.tally import Tally
 from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.helper import Helper
 from dali_mm.runtime.schedule import Schedule
@@ -40,12 +40,12 @@ class Supply:
         self._needed_seconds = BUSY_SECONDS if schedule.can_fork else math.inf
         self._busy_seconds, self._helped_steps, self._returned_at = 0.0, 0, math.inf
 
-    def next(self, position: Position) -> tuple[FramedStep, Batch | None]:
-        """Returns the step at ``position``, which follows the one before unless the supply was stopped."""
+    def next(self, position: Position) -> tuple[Tally, Batch | None]:
+        """Returns the tally and batch at ``position``, which follows the last unless the supply stopped."""
         if (seconds := time.thread_time() - self._returned_at) > _LEAST_STEP_SECONDS:
             self._busy_seconds += min(seconds, _MOST_STEP_SECONDS)
         result = self._from_helper(position) if os.getpid() == self._process else None
-        result = result or self._engine.next(partial(self._schedule.steps, position))
+        result = result or self._engine.next(partial(self._schedule.steps, position))[1:]
         self._returned_at = time.thread_time()
         return result
 
@@ -62,7 +62,7 @@ class Supply:
         """Ends all threads and processes."""
         self._engine.close()
 
-    def _from_helper(self, position: Position) -> tuple[FramedStep, Batch | None] | None:
+    def _from_helper(self, position: Position) -> tuple[Tally, Batch | None] | None:
         if not self._helper:
             if self._busy_seconds < self._needed_seconds:
                 return None
@@ -82,7 +82,7 @@ class Supply:
             self._end_helper()
             return None
         self._helped_steps += 1
-        self._schedule.end.check(result[0].planned.number, position)
+        self._schedule.end.check(result[0].number, position)
         self._engine.deliver(*result)
         return result
 

@@ -37,9 +37,7 @@ def helped(monkeypatch):
     def begin():
         steps, finished = [], helper._finished
         monkeypatch.setattr(supply, "BUSY_SECONDS", 0)
-        monkeypatch.setattr(
-            helper, "_finished", lambda *all: steps.append(all[1].planned.number) or finished(*all)
-        )
+        monkeypatch.setattr(helper, "_finished", lambda *all: steps.append(all[2].number) or finished(*all))
         return steps
 
     return begin

@@ -18,6 +18,15 @@ def private_bytes(size: int) -> NDArray[np.uint8]:
     return np.empty(size, np.uint8)
 
 
+_allocate: Allocate = private_bytes
+
+
+def allocate_with(allocate: Allocate) -> None:
+    """Has all pools of this process take their bytes from ``allocate``. It is for a helper process."""
+    global _allocate
+    _allocate = allocate
+
+
 def keep_freed_pages() -> None:
     """Has glibc reuse the memory of video frames and large pictures, instead of mapping fresh pages for each.
 
@@ -35,13 +44,15 @@ class BufferPool:
     The pool allocates a new buffer rather than wait for one, and keeps at most ``spare`` idle buffers.
     """
 
-    def __init__(self, spare: int, allocate: Allocate = private_bytes) -> None:
-        self._allocate = allocate
+    def __init__(self, spare: int) -> None:
+        self._allocate = _allocate
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=spare)
         self._capacity = 0
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Returns an uninitialised array, whose memory returns to the pool when nothing refers to it."""
+        if self._allocate is not _allocate:
+            self._allocate, self._idle = _allocate, deque(maxlen=self._idle.maxlen)
         count = math.prod(shape)
         size = count * np.dtype(dtype).itemsize
         if size > self._capacity:

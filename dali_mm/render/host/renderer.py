@@ -19,7 +19,7 @@ from dali_mm.core.render import LEVELS, VIEWS, Normalisation, Render
 from dali_mm.geometry.camera import Size
 from dali_mm.recipe.sections import OutputOptions
 from dali_mm.render.decoder import FAILURES
-from dali_mm.render.host.buffers import Allocate, BufferPool, private_bytes
+from dali_mm.render.host.buffers import BufferPool
 from dali_mm.render.host.colour import finish_view, jittered_levels
 from dali_mm.render.host.decoding import HostDecoder
 from dali_mm.render.host.patches import on_canvas, write_patches
@@ -48,19 +48,12 @@ class HostRenderer:
 
     name = "host"
 
-    def __init__(
-        self,
-        outputs: OutputOptions,
-        threads: int,
-        workers: Executor,
-        spare_batches: int,
-        allocate: Allocate = private_bytes,
-    ) -> None:
+    def __init__(self, outputs: OutputOptions, threads: int, workers: Executor, spare_batches: int) -> None:
         self._outputs, self._threads, self._workers = outputs, threads, workers
         self._first_decoder = HostDecoder()
         self._thread_local = threading.local()
         self._decoders = [self._first_decoder]
-        self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches, allocate))
+        self._pools: dict[str, BufferPool] = defaultdict(lambda: BufferPool(spare_batches))
 
     @property
     def pipeline(self) -> Any:
