@@ -66,7 +66,7 @@ def host_half(recipe: dict, depth: str) -> Iterator[Delivery]:
         partial(schedule.steps, schedule.start),
         schedule.framer,
         schedule.placement.threads,
-        accept_truncated=False,
+        recipe=schedule.recipe,
         recipient="graph",
         times=StageTimes(),
     )

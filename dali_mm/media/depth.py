@@ -17,7 +17,7 @@ from dali_mm.media.header import load_as_stored, open_image
 from dali_mm.media.registration import registered
 from dali_mm.media.sparse_depth import Points, decode_points, draw_points, pixels_of
 from dali_mm.storage.files import Contents, read_blob
-from dali_mm.util.compiled import kernel
+from dali_mm.util.compiled import kernel, zeros
 
 _FLOAT_MASK_SUFFIXES = (".exr", ".npy")
 _MAX_VALID_DEPTH = 1e9
@@ -194,7 +194,7 @@ def _gather(stored: Stored, top: float, bottom: float, left: float, right: float
     height, width = stored.shape
     row_step, column_step = (bottom - top) / out.shape[0], (right - left) / out.shape[1]
     # Plain loops compile five times as fast as NumPy's functions.
-    columns, column_minima = np.empty(out.shape[1], np.uint32), np.empty(out.shape[1], np.float32)
+    columns, column_minima = zeros(out.shape[1], np.uint32), zeros(out.shape[1], np.float32)
     first = end = 0
     for x in range(out.shape[1]):
         column, column_minima[x] = math.floor(left + (x + 0.5) * column_step), np.inf

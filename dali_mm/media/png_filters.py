@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from dali_mm.util.compiled import kernel, kernel_part
+from dali_mm.util.compiled import kernel, kernel_part, zeros
 
 _BAND = 16
 
@@ -120,7 +120,7 @@ def unfilter(filtered: NDArray[np.uint8], values: NDArray[np.uint16]) -> bool:
     """
     height, width = values.shape
     pitch = (width + 2 * _BAND - 1) // _BAND * _BAND
-    band, state = np.zeros((_BAND + 1, pitch), np.uint16), np.zeros(3 * _BAND, np.uint16)
+    band, state = zeros((_BAND + 1) * pitch, np.uint16).reshape(_BAND + 1, pitch), zeros(3 * _BAND, np.uint16)
     for top in range(0, height, _BAND):
         rows = min(_BAND, height - top)
         state[:] = 0
@@ -152,7 +152,7 @@ def unfilter_colour(filtered: NDArray[np.uint8], channels: int, rgb: NDArray[np.
     """
     height, width, _ = rgb.shape
     pitch = (width + 2 * _BAND - 1) // _BAND * _BAND
-    band, state = np.zeros((_BAND + 1, pitch), np.uint32), np.zeros(3 * _BAND, np.uint32)
+    band, state = zeros((_BAND + 1) * pitch, np.uint32).reshape(_BAND + 1, pitch), zeros(3 * _BAND, np.uint32)
     for top in range(0, height, _BAND):
         rows = min(_BAND, height - top)
         state[:] = 0

@@ -175,7 +175,7 @@ class Engine(Generic[_Result]):
             steps,
             self._framer,
             self._threads,
-            accept_truncated=self._recipe.accept_truncated,
+            recipe=self._recipe,
             recipient=self._output.recipient,
             times=self._output.times,
             idle=self._idle_readers,

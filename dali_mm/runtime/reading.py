@@ -10,7 +10,9 @@ from dali_mm.core.render import Render
 from dali_mm.core.step import FramedStep, PlannedStep
 from dali_mm.errors import DataError
 from dali_mm.plan.views.step import Framer
+from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.jobs import Job, Recipient, read_jobs, reading_groups
+from dali_mm.runtime.compiling import compile_ahead
 from dali_mm.storage.files import is_remote
 from dali_mm.util.prefetcher import Prefetcher
 from dali_mm.util.stage_times import StageTimes
@@ -54,13 +56,14 @@ class Reader:
         framer: Framer,
         threads: int,
         *,
-        accept_truncated: bool,
+        recipe: ResolvedRecipe,
         recipient: Recipient,
         times: StageTimes,
         idle: Workers | None = None,
     ) -> None:
         self._framer, self._thread_count = framer, threads
-        self._accept_truncated, self._recipient = accept_truncated, recipient
+        self._recipe, self._recipient = recipe, recipient
+        self._compiling: list[Thread] | None = None if recipient == "host" else []
         self._local = idle or Workers(threads, "reader", partial(times.add, "read"))
         self._remote = Workers(max(FETCHERS, 8 * threads), "fetcher", partial(times.add, "read"))
         begun = times.timed("plan", map(self._begin, _each_in_turn(planned_steps(self._remote))))
@@ -82,6 +85,9 @@ class Reader:
         if not self._local.is_idle:
             self._local.shutdown(wait=False)
         for thread in (*callers, self.steps.thread, *self._remote.threads):
+            thread.end()
+        for thread in self._compiling or ():
+            thread.stopping.set()
             thread.end()
         if self._local.is_idle:
             return self._local
@@ -116,6 +122,8 @@ class Reader:
     def _start_reading(self, files: StepFiles) -> None:
         if not files.step.renders:
             return
+        if self._compiling is None:
+            self._compiling = compile_ahead(self._recipe.outputs, files.step.renders[0])
         local_groups = []
         # Each sample's files are grouped separately, so that damage in a video loses only the samples that
         # use the damaged part.
@@ -136,7 +144,9 @@ class Reader:
         results: _ReadResults = []
         for group in groups:
             try:
-                results += zip(group, read_jobs(group, self._accept_truncated, self._recipient), strict=True)
+                results += zip(
+                    group, read_jobs(group, self._recipe.accept_truncated, self._recipient), strict=True
+                )
             except DataError as error:
                 if len(group) > 1 and (group[-1].geometry or not group[0].image.timestamp):
                     # One crop of a frame may have valid depth while another has none.

@@ -1,19 +1,23 @@
 """The private hooks of DALI and Numba that we rely on. A new version may drop one without any error."""
 
+import gc
 import inspect
 import os
 import re
 import runpy
+import shutil
+from pathlib import Path
 
 import numba
 import numpy as np
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
 from dali_mm.render.private_api import HandDrivenPipeline, release_pipelines
-from dali_mm.util.compiled import kernel, kernel_part
+from dali_mm.util.compiled import kernel, kernel_part, zeros
 from tests.support.files import ROOT
 
 
@@ -89,3 +93,36 @@ def test_no_other_file_reaches_for_a_private_hook():
     private = re.compile(r"\._(pipes?|feed_input|check_api_type\w*)\b|compiled\._cache|numba\.core")
     users = {path.name for path in (ROOT / "dali_mm").rglob("*.py") if private.search(path.read_text())}
     assert users == {"private_api.py", "compiled.py"}
+
+
+def test_a_cached_file_of_another_signature_is_not_loaded(tmp_path):
+    (tmp_path / "same.py").write_text("def same(value):\n    return value\n")
+    same = runpy.run_path(str(tmp_path / "same.py"), run_name=__name__)["same"]
+    first = kernel(same)
+    assert (first(1), first(1.5)) == (1, 1.5)
+    of_integers, of_floats = sorted(Path(first.stats.cache_path).glob("*.nbc"))
+    shutil.copy(of_integers, of_floats)
+    assert kernel(same)(1.5) == 1.5
+
+
+def test_a_part_is_compiled_once_for_all_literals_and_the_collector_rests_meanwhile():
+    part, collections = kernel_part(double), []
+
+    @kernel
+    def twice():
+        return part(1) + part(2)
+
+    gc.callbacks.append(note := lambda *_: collections.append(global_compiler_lock.is_locked()))
+    try:
+        assert twice() == 6
+    finally:
+        gc.callbacks.remove(note)
+    assert (len(part.signatures), sum(collections) <= 4, gc.isenabled()) == (1, True, True)
+
+
+def test_zeros_in_a_kernel_start_on_a_cache_line():
+    made = numba.njit(lambda count: zeros(count, np.int16))
+    for count in (0, 1, 1000):
+        array = made(count)
+        assert (array.tolist(), array.dtype, array.ctypes.data % 64) == ([0] * count, np.int16, 0)
+        array[:] = 7

@@ -12,7 +12,6 @@ from dali_mm.core.render import LEVELS, Normalisation
 from dali_mm.render.host.simd import (
     LANES,
     absolute,
-    aligned,
     fence,
     greater,
     lesser,
@@ -22,7 +21,7 @@ from dali_mm.render.host.simd import (
     stream,
     where_less,
 )
-from dali_mm.util.compiled import kernel, kernel_part
+from dali_mm.util.compiled import kernel, kernel_part, zeros
 
 Float32s = NDArray[np.float32]
 
@@ -167,7 +166,7 @@ def _finish(
     memory and reading it back.
     """
     pixel_count = len(planes) // 3
-    run, sums, finished = aligned(3 * _RUN), aligned(LANES), np.empty(_RUN, out.dtype)
+    run, sums, finished = zeros(3 * _RUN, np.float32), zeros(LANES, np.float32), zeros(_RUN, out.dtype)
     contrast_step, mean = -1, 0.0
     for step in range(len(kinds)):
         if kinds[step] == _CONTRAST:

@@ -7,13 +7,12 @@ values. Whatever is irregular ends the reading, and is left for libjpeg-turbo to
 
 from functools import lru_cache
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.media.jpeg_scan import HUFFMAN_BYTES, Scan
 from dali_mm.render.host.simd import LANES, copy_bytes, load_word
-from dali_mm.util.compiled import inner_part, kernel
+from dali_mm.util.compiled import inlined_part, inner_part, kernel
 
 Bytes = NDArray[np.uint8]
 Shorts = NDArray[np.int16]
@@ -66,7 +65,7 @@ def _unstuff(data: Bytes, start: int, next_marker: int, codes: Bytes, ends: Inte
     return False
 
 
-@numba.njit(inline="always")
+@inlined_part
 def _has_ff(word: np.uint64) -> np.uint64:
     return (~word - np.uint64(0x0101010101010101)) & word & np.uint64(0x8080808080808080)
 
@@ -115,7 +114,7 @@ def _fill_tables(tables: Bytes, singles: Shorts, pairs: Integers) -> bool:
     return True
 
 
-@numba.njit(inline="always")
+@inlined_part
 def _index(code: int) -> int:
     return code >> 16 - _BITS if code < _LONG else code - _LONG + (1 << _BITS)
 

@@ -22,8 +22,8 @@ from dali_mm.render.host.jpeg_codes import (
 )
 from dali_mm.render.host.jpeg_progressive import read_progressive
 from dali_mm.render.host.jpeg_units import PLANES, Floats, Layout, convert_line, transform, write_line
-from dali_mm.render.host.simd import LANES, absolute, aligned, copy_bytes, load, splat, store
-from dali_mm.util.compiled import inner_part, kernel
+from dali_mm.render.host.simd import LANES, absolute, copy_bytes, load, splat, store
+from dali_mm.util.compiled import inner_part, kernel, zeros
 
 _LEAST_SAMPLES, _LEAST_SHARE = 32, 1 / 24
 """So many runs of sixteen units are measured, and at least this share of them."""
@@ -126,7 +126,7 @@ def _decode(
         scratch,
         layout,
     )
-    planes, length, pitch = aligned(PLANES), across * eighths * channels, pixels.shape[1] * channels
+    planes, length, pitch = zeros(PLANES, np.float32), across * eighths * channels, pixels.shape[1] * channels
     position, loss, measured = np.int64(0), 0.0, 0
     for row in range(len(is_measured)):
         for column in range(0, columns, LANES):

@@ -3,7 +3,6 @@
 from typing import Any
 
 import cv2
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +10,6 @@ from dali_mm.core.render import Canvas, Normalisation, Patches
 from dali_mm.render.host.colour import Float32s, scale_and_offset
 from dali_mm.render.host.simd import (
     LANES,
-    aligned,
     copy_bytes,
     fence,
     load,
@@ -21,7 +19,7 @@ from dali_mm.render.host.simd import (
     store_first,
     stream,
 )
-from dali_mm.util.compiled import kernel
+from dali_mm.util.compiled import inlined_part, kernel, zeros
 
 _BYTE_DIVISORS = np.array([[255], [1]], np.float32)
 """Dividing by this adapts the result of ``scale_and_offset`` to values from 0 to 255."""
@@ -80,7 +78,7 @@ def _write_patches(
     """
     _, height, width = planes.shape
     band = min(side, _PENDING // side + 1)
-    pending, count, out_index = np.empty(2 * _PENDING + side + LANES, out.dtype), 0, 0
+    pending, count, out_index = zeros(2 * _PENDING + side + LANES, out.dtype), 0, 0
     for top in range(0, height, side * merge):
         for left in range(0, width, side * merge):
             for y in range(top, top + side * merge, side):
@@ -104,7 +102,7 @@ def _write_patches(
     fence()
 
 
-@numba.njit(inline="always")
+@inlined_part
 def _convert(
     planes: NDArray[np.uint8],
     start: int,
@@ -134,7 +132,7 @@ def _convert(
 def _write_interleaved(planes: NDArray[np.uint8], side: int, affine: Float32s, out: NDArray[Any]) -> None:
     """Writes channels-last patches, which have one frame and are not merged."""
     out_index = 0
-    line = aligned(3 * side)
+    line = zeros(3 * side, np.float32)
     for top in range(0, planes.shape[1], side):
         for left in range(0, planes.shape[2], side):
             for y in range(top, top + side):

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from dali_mm.core.render import Geometry
 from dali_mm.media.depth_files import Stored
-from dali_mm.render.host.simd import aligned, fence, stream
-from dali_mm.util.compiled import kernel
+from dali_mm.render.host.simd import fence, stream
+from dali_mm.util.compiled import kernel, zeros
 
 Float32s = NDArray[np.float32]
 
@@ -51,16 +51,24 @@ def _unproject(
     Each pixel's ray is the sum of a term for its column and a term for its row, as in ``ray_tables``.
     """
     height, width = stored.shape
-    pose = parameters[:16].reshape(4, 4)
+    pose = parameters  # Its rows lie end to end.
     fx, fy, cx, cy = parameters[16], parameters[17], parameters[18], parameters[19]
     scale, far = np.float32(parameters[20]), np.float32(parameters[21])
-    origin_x, origin_y, origin_z = np.float32(pose[0, 3]), np.float32(pose[1, 3]), np.float32(pose[2, 3])
-    metres, depth_row, point_row = aligned(width), aligned(width), aligned(3 * width)
-    column_x, column_y, column_z = aligned(width), aligned(width), aligned(width)
-    unused_mask_row = np.empty(width, np.bool_)
+    origin_x, origin_y, origin_z = np.float32(pose[3]), np.float32(pose[7]), np.float32(pose[11])
+    metres, depth_row, point_row = (
+        zeros(width, np.float32),
+        zeros(width, np.float32),
+        zeros(3 * width, np.float32),
+    )
+    column_x, column_y, column_z = (
+        zeros(width, np.float32),
+        zeros(width, np.float32),
+        zeros(width, np.float32),
+    )
+    unused_mask_row = zeros(width, np.bool_)
     for u in range(width):
         x = (u - cx) / fx
-        column_x[u], column_y[u], column_z[u] = x * pose[0, 0], x * pose[1, 0], x * pose[2, 0]
+        column_x[u], column_y[u], column_z[u] = x * pose[0], x * pose[4], x * pose[8]
     for v in range(height):
         stored_row = stored[v]
         mask_row = mask[v * width :] if len(mask) else unused_mask_row
@@ -72,8 +80,8 @@ def _unproject(
             stream(depth_row, width, depth, v * width)
         if len(points):
             y = (v - cy) / fy
-            row_x, row_y = np.float32(y * pose[0, 1] + pose[0, 2]), np.float32(y * pose[1, 1] + pose[1, 2])
-            row_z = np.float32(y * pose[2, 1] + pose[2, 2])
+            row_x, row_y = np.float32(y * pose[1] + pose[2]), np.float32(y * pose[5] + pose[6])
+            row_z = np.float32(y * pose[9] + pose[10])
             for u in range(width):
                 z = metres[u]
                 point_row[3 * u] = (row_x + column_x[u]) * z + origin_x

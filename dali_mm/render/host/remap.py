@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_mm.render.host.simd import LANES, aligned, load, splat, store, store_first, transpose
-from dali_mm.util.compiled import inner_part, kernel
+from dali_mm.render.host.simd import LANES, load, splat, store, store_first, transpose
+from dali_mm.util.compiled import inner_part, kernel, zeros
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -43,7 +43,7 @@ def _weights(sharpness: float) -> Floats:
 def _remap(image: Bytes, columns: Floats, rows: Floats, weights: Floats, planes: Bytes) -> None:
     """Each pixel is a vector of the bytes of four pixels at first. Sixteen of those are summed together."""
     (_, height, width), (image_height, image_width, _) = planes.shape, image.shape
-    xs, ys, sums = np.zeros(width + LANES, np.int32), np.zeros(width + LANES, np.int32), aligned(512)
+    xs, ys, sums = zeros(width + LANES, np.int32), zeros(width + LANES, np.int32), zeros(512, np.float32)
     inner_width, inner_height = np.uint64(max(0, image_width - 5)), np.uint64(max(0, image_height - 3))
     for y in range(height):
         _to_phases(columns[y], image_width, xs)

@@ -9,14 +9,13 @@ the horizontal pass has one row in each SIMD lane.
 import math
 
 import cv2
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.render.host.simd import LANES, aligned, load, prefetch, splat, store, transpose
-from dali_mm.util.compiled import kernel, kernel_part
+from dali_mm.render.host.simd import LANES, load, prefetch, splat, store, transpose
+from dali_mm.util.compiled import inlined_part, is_uncompiled, kernel, kernel_part, zeros
 
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
@@ -44,6 +43,11 @@ def resampled(image: Bytes, view: ViewMap, filter_: str) -> Bytes:
         _edges(view.top, view.bottom, view.size.height),
     )
     return turned(resampled_between(image, columns, rows, filter_), view)
+
+
+def is_resize_uncompiled() -> bool:
+    """Returns whether the first resize will have to compile its kernel."""
+    return is_uncompiled(_resample)
 
 
 def _edges(start: float, end: float, count: int) -> Edges:
@@ -112,7 +116,10 @@ def _taps(edges: Edges, source_length: int, lobes: int, oversampling: float) -> 
     support = lobes * widest
     reach = math.ceil(2 * support - 1e-6)
     taps = min(reach, source_length)
-    firsts, weights = np.empty(out_length, np.int64), np.zeros((out_length, taps), np.float32)
+    firsts, weights = (
+        zeros(out_length, np.int64),
+        zeros(out_length * taps, np.float32).reshape(out_length, taps),
+    )
     for out in range(out_length):
         centre = (edges[out] + edges[out + 1]) / 2 - 0.5
         stretch = max((edges[out + 1] - edges[out]) * oversampling, 1.0)
@@ -153,10 +160,10 @@ def _resample(image: Bytes, vertical_axis: Axis, horizontal_axis: Axis, planes: 
     block_rows = 0
     for block in range(0, height, LANES):
         block_rows = max(block_rows, tops[min(block + LANES, height) - 1] + vertical.shape[1] - tops[block])
-    source_rows, strip = aligned(block_rows * _RUN), aligned(LANES * _RUN)
+    source_rows, strip = zeros(block_rows * _RUN, np.float32), zeros(LANES * _RUN, np.float32)
     capacity = 2 * reach + 3 * _RUN
-    columns = aligned(capacity * LANES)
-    finished = np.zeros((channels, width + LANES, LANES), np.uint8)
+    columns = zeros(capacity * LANES, np.float32)
+    finished = zeros(channels * (width + LANES) * LANES, np.uint8).reshape(channels, width + LANES, LANES)
 
     for block in range(0, height, LANES):
         rows = min(LANES, height - block)
@@ -179,7 +186,7 @@ def _resample(image: Bytes, vertical_axis: Axis, horizontal_axis: Axis, planes: 
         _write_block(finished, block, rows, planes)
 
 
-@numba.njit(inline="always")
+@inlined_part
 def _vertical_pass(
     image: Bytes,
     run: int,
@@ -214,7 +221,7 @@ def _vertical_pass(
         store(strip, row * _RUN + 3 * LANES, sum3)
 
 
-@numba.njit(inline="always")
+@inlined_part
 def _horizontal_pass(columns: Weights, first: int, weights: Weights, x: int, finished: Bytes) -> None:
     """Computes column ``x`` of ``finished`` [channels, columns, rows] from ``columns[first:]``."""
     red = green = blue = splat(0)
@@ -239,7 +246,7 @@ def _horizontal_pass(columns: Weights, first: int, weights: Weights, x: int, fin
 def _write_block(finished: Bytes, block: int, rows: int, planes: Bytes) -> None:
     """Transposes ``finished`` [channels, columns, rows] into ``rows`` rows of ``planes`` from ``block``."""
     _, height, width = planes.shape
-    tile = np.empty((LANES, LANES), np.uint8)
+    tile = zeros(LANES * LANES, np.uint8)
     for channel in range(len(finished)):
         for x in range(0, width, LANES):
             start = (channel * finished.shape[1] + x) * LANES
@@ -249,4 +256,4 @@ def _write_block(finished: Bytes, block: int, rows: int, planes: Bytes) -> None:
             transpose(finished, start, LANES, tile, 0, LANES)
             for row in range(rows):
                 for column in range(min(LANES, width - x)):
-                    planes[channel, block + row, x + column] = tile[row, column]
+                    planes[channel, block + row, x + column] = tile[row * LANES + column]

@@ -12,8 +12,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
-from numpy.typing import NDArray
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from dali_mm.util.compiled import cgutils, has_half_conversion, kernel_part
 
@@ -50,16 +49,6 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), lanes))
-
-
-@kernel_part
-def aligned(count: int) -> NDArray[np.float32]:
-    """Returns float32 zeros that start on a cache line.
-
-    There are at least ``count`` plus one vector of them, so that a load may run past ``count``.
-    """
-    buffer = np.zeros(count + 2 * LANES, np.float32)
-    return buffer[(-np.int64(buffer.ctypes.data) & 63) // 4 :]
 
 
 @intrinsic
@@ -227,16 +216,13 @@ def store_first(typing: Any, array: Any, index: Any, vector: Any, count: Any) ->
 def _define_operator(function: Any, instruction: str) -> None:
     """Makes a Python operator work on two vectors, lane by lane, with the given LLVM instruction."""
 
-    @intrinsic
-    def lanewise(typing: Any, first: Any, second: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(*args, flags=["contract"])  # a * b + c may be fused.
+    @type_callable(function)
+    def result_type(context: Any) -> Any:
+        return lambda first, second: _vector if first == second == _vector else None
 
-        return _vector(_vector, _vector), emit
-
-    @overload(function, strict=False)
-    def choose(first: Any, second: Any) -> Any:
-        return (lambda first, second: lanewise(first, second)) if first == second == _vector else None
+    @lower_builtin(function, _VectorType, _VectorType)
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*args, flags=["contract"])  # a * b + c may be fused.
 
 
 _define_operator(operator.add, "fadd")
