@@ -3,7 +3,7 @@
 import os
 import re
 
-_ZIP_BEFORE_SLASH = re.compile(r"(?<=[^/])\.zip(?=/)", re.IGNORECASE)
+_ZIP_BEFORE_SLASH = re.compile(r"\.zip(?<=[^/]\.zip)(?=/)", re.IGNORECASE)
 
 
 def has_zip_suffix(path: str | os.PathLike[str]) -> bool:

@@ -15,7 +15,7 @@ _MAX_WORDS = 1 << 17
 _MAX_WORD_LENGTH = 40
 _MAX_MEAN_LENGTH = 20
 """Text with longer words than this on average, such as Chinese, goes to the library whole."""
-_BEFORE_WORD = re.compile(r"(?<=\S) ")
+_BEFORE_WORD = re.compile(r" (?<=\S )")
 _TRIAL_PIECES = (
     *"aZé中٣7.,'\"-_/<([\n\n\r\t\u00a0\u0301\U0001f600",
     " ",

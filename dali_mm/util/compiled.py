@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock as _lock
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 __all__ = [
     "cgutils",
@@ -27,6 +28,7 @@ __all__ = [
     "is_uncompiled",
     "kernel",
     "kernel_part",
+    "read_only",
     "zeros",
 ]
 
@@ -84,6 +86,13 @@ def kernel(function: Callable[..., Any]) -> Any:
         compiled._cache = _FaultTolerantCache(function)
     compiled.compile = partial(_without_collecting, compiled.compile)
     return compiled
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Returns a view for a kernel, which Numba would otherwise compile for each value of this flag."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def is_uncompiled(kernel_: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.render.host.simd import LANES, load, splat, store, store_first, transpose
-from dali_mm.util.compiled import inner_part, kernel, zeros
+from dali_mm.util.compiled import inner_part, kernel, read_only, zeros
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -24,8 +24,7 @@ def remapped(image: Bytes, columns: Floats, rows: Floats, sharpness: float) -> B
     """
     if image.shape[2:] != (3,) or not image.size or columns.shape != rows.shape:
         raise ValueError(f"cannot take {columns.shape} and {rows.shape} places from {image.shape} pixels")
-    image = np.ascontiguousarray(image, np.uint8).view()
-    image.flags.writeable = False  # Numba would compile the kernel once for each value of this flag.
+    image = read_only(np.ascontiguousarray(image, np.uint8))
     planes = np.empty((3, *rows.shape), np.uint8)
     _remap(image, np.ascontiguousarray(columns), np.ascontiguousarray(rows), _weights(sharpness), planes)
     return planes

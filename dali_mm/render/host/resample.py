@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dali_mm.geometry.camera import Size
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.render.host.simd import LANES, load, prefetch, splat, store, transpose
-from dali_mm.util.compiled import inlined_part, is_uncompiled, kernel, kernel_part, zeros
+from dali_mm.util.compiled import inlined_part, is_uncompiled, kernel, kernel_part, read_only, zeros
 
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
@@ -36,7 +36,7 @@ def resampled(image: Bytes, view: ViewMap, filter_: str) -> Bytes:
     is_rgb = channels == 3 and image.dtype == np.uint8 and image.flags.c_contiguous
     if is_rgb and view == ViewMap.whole(view.size, Size(width, height)):
         planes = np.empty((3, height, width), np.uint8)
-        cv2.split(image, list(planes))
+        _split(read_only(image).ravel(), *planes.reshape(3, -1))
         return planes
     columns, rows = (
         _edges(view.left, view.right, view.size.width),
@@ -65,10 +65,9 @@ def resampled_between(
     if channels not in (1, 3) or image.dtype != np.uint8 or not image.flags.c_contiguous:
         raise ValueError(f"expected contiguous RGB or grey pixels, but got an array of shape {image.shape}")
     shape = LOBES[filter_], float(oversampling)
-    image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image.view()
-    image.flags.writeable = False  # Numba would compile the kernel once for each value of this flag.
+    image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image
     planes = np.empty((3, len(rows) - 1, len(columns) - 1), np.uint8)
-    _resample(image, (rows, height, *shape), (columns, width, *shape), planes)
+    _resample(read_only(image), (rows, height, *shape), (columns, width, *shape), planes)
     if channels == 1:
         planes[1:] = planes[0]
     return planes
@@ -90,6 +89,18 @@ def resized(planes: Bytes, size: Size, filter_: str) -> Bytes:
 def interleaved(planes: Bytes) -> Bytes:
     """Returns ``planes`` [3, H, W] as pixels [H, W, 3]."""
     return np.asarray(cv2.merge(list(planes)))
+
+
+@kernel
+def _split(pixels: Bytes, red: Bytes, green: Bytes, blue: Bytes) -> None:
+    """OpenCV writes past the caches, so that the next kernel would have to fetch the planes again."""
+    for index in range(len(red)):
+        at = np.uint64(3 * index)
+        red[index], green[index], blue[index] = (
+            pixels[at],
+            pixels[at + np.uint64(1)],
+            pixels[at + np.uint64(2)],
+        )
 
 
 @kernel_part

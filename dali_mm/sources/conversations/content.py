@@ -95,6 +95,13 @@ class ContentReader:
         if not isinstance(entry, dict):
             content.loss_flags.add(None)
             return None, text_of(entry, "a turn's content")
+        if len(entry) == 2:  # The usual parts have nothing that the rest looks for.
+            kind, text, path = entry.get("type"), entry.get("text"), entry.get("image")
+            if type(kind) is type(text) is str and kind == "text":
+                content.loss_flags.add(None)
+                return None, text
+            if type(kind) is type(path) is str and kind == "image" and path:
+                return self.image, self.media.image(path)
         fields = self.keys.apply(entry, _FIXED_KEYS)
         name = _type_of(fields)
         kind, text = _KINDS.get(name), ""
