@@ -21,7 +21,7 @@ from dali_mm.media import jpeg
 from dali_mm.media.colour import read_colour
 from dali_mm.media.depth_files import decode_depth, probe_depth
 from dali_mm.media.header import open_image, orientation, probe
-from dali_mm.render.jobs import read_jobs, reading_groups
+from dali_mm.render.job_files import read_jobs, reading_groups
 from dali_mm.runtime.resuming import resume, save
 from dali_mm.sources.prepared.index import index_crc
 from dali_mm.sources.prepared.manifest import Manifest

@@ -136,6 +136,11 @@ class Render:
         return replace(self.view, size=self.via) if self.via else self.view
 
     @property
+    def adjustments(self) -> Jitter:
+        """The colour adjustments of a view, or those of a picture's image."""
+        return self.jitter or self.image.jitter
+
+    @property
     def renders_per_patch(self) -> int:
         """The number of consecutive renders that fill the same patches."""
         return self.patches.frames if self.patches and self.is_video_frame else 1

@@ -25,7 +25,7 @@ from dali_mm.media.rasters import read_raster
 from dali_mm.plan.error_budget import ALWAYS_ALLOWED_ROWS
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.decoder import Decoder
-from dali_mm.render.jobs import read_jobs, reading_groups
+from dali_mm.render.job_files import read_jobs, reading_groups
 from dali_mm.runtime.batch_maker import recipient_of
 from dali_mm.runtime.notices import Notices
 from dali_mm.runtime.placement import DEFAULT_RENDERERS

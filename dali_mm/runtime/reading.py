@@ -11,7 +11,8 @@ from dali_mm.core.step import FramedStep, PlannedStep
 from dali_mm.errors import DataError
 from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.resolved import ResolvedRecipe
-from dali_mm.render.jobs import Job, Recipient, read_jobs, reading_groups
+from dali_mm.render.job_files import read_jobs, reading_groups
+from dali_mm.render.jobs import Job, Recipient
 from dali_mm.runtime.compiling import compile_ahead
 from dali_mm.storage.files import is_remote
 from dali_mm.util.prefetcher import Prefetcher

@@ -16,7 +16,7 @@ from dali_mm.core.render import VIEWS, Render
 from dali_mm.core.sample import SampleId
 from dali_mm.core.segments import Mark, Marks
 from dali_mm.errors import DataError
-from dali_mm.render.jobs import read_jobs
+from dali_mm.render.job_files import read_jobs
 from dali_mm.viz.drawing import MISSING_COLOUR, TILE_HEIGHT, coloured, thumbnail
 from dali_mm.viz.marks import with_marks
 from dali_mm.viz.panel import Group, Panel, Tile, limit_groups
@@ -88,10 +88,7 @@ def _batch_tile(render: Render, pixels: NDArray[np.uint8], sample_marks: Sequenc
 def _view_tiles(view: View, near: float, far: float) -> list[Tile]:
     valid_depths = view.depth[view.mask]
     depth_range = f"{valid_depths.min():.2f} to {valid_depths.max():.2f}" if len(valid_depths) else "none"
-    jitter = ", ".join(
-        f"{adjust.name.lower()} {value:.2f}"
-        for adjust, value in view.render.jitter or view.render.image.jitter
-    )
+    jitter = ", ".join(f"{adjust.name.lower()} {value:.2f}" for adjust, value in view.render.adjustments)
     return [
         _source_tile(view.render),
         Tile(

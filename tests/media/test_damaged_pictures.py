@@ -18,7 +18,7 @@ from dali_mm.media.colour import read_colour
 from dali_mm.media.depth_files import decode_depth
 from dali_mm.media.header import probe
 from dali_mm.media.jpeg_body import check_body, looks_ruined
-from dali_mm.render.jobs import read_jobs
+from dali_mm.render.job_files import read_jobs
 from tests.support.batches import load, once, picture_levels
 from tests.support.damage import spoil
 from tests.support.files import ROOT, depth_image, frame_paths, llava, photo, write_rows, write_scene

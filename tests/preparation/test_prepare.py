@@ -15,7 +15,7 @@ from PIL import Image
 
 from dali_mm import DataError, Loader, RecipeError
 from dali_mm.preparation.prepare import Preparation
-from dali_mm.render import jobs
+from dali_mm.render import job_files
 from tests.support.batches import assert_identical, ids, load, once, view_levels
 from tests.support.damage import spoil
 from tests.support.far_store import Gate
@@ -62,8 +62,10 @@ def test_a_state_of_the_raw_files_goes_on_in_the_shards(tmp_path):
 def test_the_graph_decodes_tiff_depth_itself(tmp_path, renderer, monkeypatch):
     recipe = once("scenes", write_scene(tmp_path / "raw"), epochs=4, views={"size": 42, "count": 3})
     expected, _ = load(recipe, **renderer)
-    prepared, on_host, read_depth = prepare(tmp_path, recipe, depth="tiff"), [], jobs.read_depth
-    monkeypatch.setattr(jobs, "read_depth", lambda *given: on_host.append(given[0]) or read_depth(*given))
+    prepared, on_host, read_depth = prepare(tmp_path, recipe, depth="tiff"), [], job_files.read_depth
+    monkeypatch.setattr(
+        job_files, "read_depth", lambda *given: on_host.append(given[0]) or read_depth(*given)
+    )
     assert_identical(load(prepared, **renderer)[0], expected)
     assert len([ref for ref in on_host if ref.blob.name != "a trial"]) == (
         12 if renderer["render"] == "host" else 0

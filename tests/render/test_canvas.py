@@ -15,7 +15,8 @@ from dali_mm.geometry.view_map import ViewMap
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.host.renderer import HostRenderer
-from dali_mm.render.jobs import read_jobs, render_and_wait
+from dali_mm.render.job_files import read_jobs
+from dali_mm.render.jobs import render_and_wait
 from dali_mm.sources.open import resolve
 from tests.support.files import photo
 

@@ -18,7 +18,7 @@ from dali_mm.geometry.lens import Lens
 from dali_mm.geometry.undistortion import widest_undistortion
 from dali_mm.geometry.view_map import ViewMap
 from dali_mm.media.header import probe
-from dali_mm.render import jobs
+from dali_mm.render import early_resize, job_files
 from dali_mm.render.host import decoding
 
 ASSETS = matplotlib.get_data_path()
@@ -89,7 +89,7 @@ def jpeg(name, quality):
 
 def difference(data, size, box=(0, 0, *SIZE), filter_="cubic"):
     render = Render(probe(Blob("a.jpg", data), upright=True), ViewMap(*box, Size(*size)), filter_, LEVELS)
-    (planes,) = decoding.HostDecoder().first_views(jobs.read_jobs([render], False, "host"))
+    (planes,) = decoding.HostDecoder().first_views(job_files.read_jobs([render], False, "host"))
     expected = Image.open(io.BytesIO(data)).convert("RGB").resize(size, FILTERS[filter_], box)
     return np.abs(planes.transpose(1, 2, 0).astype(int) - np.asarray(expected)).mean()
 
@@ -127,8 +127,10 @@ def test_only_the_part_that_a_view_shows_is_judged():
 @pytest.mark.parametrize("k1", [-0.25, -0.1, 0.15])
 @pytest.mark.parametrize("name", ["smooth photo", "sharp photo", "scan"])
 def test_a_view_through_a_lens_stays_within_one_level(name, k1, monkeypatch):
-    scales, undistorted = [], jobs.undistorted_view
-    monkeypatch.setattr(jobs, "undistorted_view", lambda *all: scales.append(all[-1]) or undistorted(*all))
+    scales, undistorted = [], early_resize.undistorted_view
+    monkeypatch.setattr(
+        early_resize, "undistorted_view", lambda *all: scales.append(all[-1]) or undistorted(*all)
+    )
     camera, data = Camera(1300, 1300, 790, 610, Size(*SIZE)), jpeg(name, 92)
     undistortion = widest_undistortion(camera, Lens("pinhole", k1=k1))
     image = replace(probe(Blob("a.jpg", data), upright=False), undistortion=undistortion)
@@ -140,6 +142,8 @@ def test_a_view_through_a_lens_stays_within_one_level(name, k1, monkeypatch):
     for box, size in [((200, 0, 1405, 1205), (side, side)) for side in (1100, 518, 224)] + [
         ((0, 0, *SIZE), (168, 126))
     ]:
-        (job,) = jobs.read_jobs([Render(image, ViewMap(*box, Size(*size)), "cubic", LEVELS)], False, "host")
+        (job,) = job_files.read_jobs(
+            [Render(image, ViewMap(*box, Size(*size)), "cubic", LEVELS)], False, "host"
+        )
         assert np.abs(job.data - np.asarray(whole.resize(size, Image.BICUBIC, box), int)).mean() < 1
     assert max(scales[2:]) < 1 or name != "smooth photo"

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from dali_mm import DataError, Loader, RecipeError, register_transform
+from dali_mm.core.step import Item
 from dali_mm.runtime import helper, supply
 from dali_mm.runtime.counting import counter
 from dali_mm.sources.conversations.source import Conversations
@@ -69,6 +70,40 @@ def test_batches_and_stats_are_those_of_the_threads(tmp_path, renderer, helped, 
     assert stats["problems"]
     assert min(stats["stage_seconds"].values()) > 0
     assert children() == []
+
+
+@pytest.mark.parametrize("style", ["vggt", "pi3", "cut3r"])
+@pytest.mark.parametrize("is_whole", [True, False], ids=["as for the CPU", "as for a GPU"])
+def test_views_keep_their_values_and_strides(tmp_path, monkeypatch, helped, style, is_whole):
+    recipe = write_mix(
+        tmp_path, epochs=1, format={"name": "views", "style": style, "normalise": True, "patch": 14}
+    )
+    recipe["sources"] = [source for source in recipe["sources"] if source["kind"] == "scenes"]
+    recipe["packing"] = {"max_images": 8}
+    for key in ("images", "tokenizer"):
+        recipe.pop(key, None)
+    expected, _ = load(recipe)
+    steps = helped()
+    monkeypatch.setattr(helper, "_makes_batches", lambda _: is_whole)
+    batches, _ = load(recipe)
+    assert len(steps) == len(expected) > 0
+    assert_identical(batches, expected)
+    strides = [], []
+    for found, batch in zip(strides, (batches[0], expected[0]), strict=True):
+        batch._map(lambda tensor, found=found: found.append(tensor.stride()))
+    assert strides[0] == strides[1] != []
+
+
+def test_the_training_process_visits_no_sample(tmp_path, monkeypatch, helped):
+    made, new = [], Item.__new__
+    monkeypatch.setattr(Item, "__new__", lambda *all, **named: made.append(None) or new(*all, **named))
+    helped()
+    with Loader(write_mix(tmp_path), device="cpu") as loader:
+        made.clear()
+        batch = next(loader)
+        assert (made, loader.stats()["samples"]) == ([], len(batch.samples))
+        assert tuple(item.id for item in batch._origin.step.items) == batch.samples
+        assert made
 
 
 def test_videos_fields_and_pages_pass_too(tmp_path, checkpoints, helped):

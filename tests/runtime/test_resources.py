@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from dali_mm import Loader
-from dali_mm.render import jobs
+from dali_mm.render import job_files
 from dali_mm.runtime import reading
 from dali_mm.sources.conversations.source import Conversations
 from dali_mm.sources.rows import parquet_file as spilling
@@ -104,7 +104,7 @@ def test_a_portrait_waits_for_its_renderer_as_a_file(tmp_path, renderer, monkeyp
     photo((1200, 900)).save(tmp_path / "a.jpg", exif=exif)
     rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image="a.jpg")])
     read = []
-    monkeypatch.setattr(reading, "read_jobs", lambda *a: read.append(jobs.read_jobs(*a)) or read[-1])
+    monkeypatch.setattr(reading, "read_jobs", lambda *a: read.append(job_files.read_jobs(*a)) or read[-1])
     load(once("conversations", rows), **renderer)
     assert [len(job.data) for (job,) in read] == [(tmp_path / "a.jpg").stat().st_size]
 
@@ -114,7 +114,7 @@ def test_reading_ahead_stops_at_a_number_of_bytes(tmp_path, monkeypatch):
     rows = write_rows(tmp_path / "rows.jsonl", [llava("?", "!", image="a.jpg")])
     recipe = once("conversations", rows, epochs=None, images={"size": 28}, packing={"max_tokens": 100})
     read, counts = [], []
-    monkeypatch.setattr(reading, "read_jobs", lambda *a: read.append(None) or jobs.read_jobs(*a))
+    monkeypatch.setattr(reading, "read_jobs", lambda *a: read.append(None) or job_files.read_jobs(*a))
     for limit in (1 << 30, 6_000_000):
         monkeypatch.setattr(reading, "_BYTES_AHEAD", limit)
         read.clear()

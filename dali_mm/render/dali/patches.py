@@ -76,7 +76,7 @@ class PatchGraph:
             inputs |= {"angle": angles(jobs), "last_size": last_sizes, "last_filter": inputs["filter"]}
             inputs |= _canvas_inputs(jobs)
         if self.colour:
-            inputs |= augmentation_inputs([job.jitter for job in jobs], self.colour)
+            inputs |= augmentation_inputs([job.render.adjustments for job in jobs], self.colour)
         return inputs
 
 

@@ -67,7 +67,7 @@ class ColourGraph:
         if self.turns:
             inputs["angle"] = angles(jobs)
         if self.colour is not None:
-            inputs |= augmentation_inputs([job.jitter for job in jobs], self.colour)
+            inputs |= augmentation_inputs([job.render.adjustments for job in jobs], self.colour)
         return inputs
 
 

@@ -52,9 +52,7 @@ def reduced_image(
     filter_ = min([render.filter for render in renders], key=LOBES.__getitem__)
     eighths = _promising_eighths(header, len(data), views, filter_)
     # Compressing a view again would amplify a small difference in its pixels.
-    if eighths == 8 or any(
-        kind == Adjust.JPEG for one in renders for kind, _ in one.jitter or one.image.jitter
-    ):
+    if eighths == 8 or any(kind == Adjust.JPEG for one in renders for kind, _ in one.adjustments):
         return None
     if not (coding := read_coding(data, header)):
         return None

@@ -110,7 +110,9 @@ class HostRenderer:
             # The kernels do not check bounds, so the shapes are checked here.
             if {planes.shape[1:], getattr(stored, "shape", planes.shape[1:])} != {sizes[index][::-1]}:
                 raise ValueError(f"the colour and the depth of a view must be {sizes[index]}")
-            finish_view(planes, job.jitter, self._normalisation(render), colours[index].reshape(planes.shape))
+            finish_view(
+                planes, render.adjustments, self._normalisation(render), colours[index].reshape(planes.shape)
+            )
             if maps and render.geometry:
                 assert isinstance(stored, np.ndarray)
                 unproject(
@@ -142,7 +144,7 @@ class HostRenderer:
             normalisation = self._normalisation(render)
             if render.via:
                 planes = resized(planes, render.view.size, render.filter)
-            if jitter := jobs[index].jitter:
+            if jitter := render.adjustments:
                 planes = jittered_levels(planes, jitter)
             if render.canvas:
                 planes = on_canvas(planes, render.canvas)
