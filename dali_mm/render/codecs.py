@@ -13,12 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dali_mm.render.private_api import without_library_warnings
+from dali_mm.util.forks import awaited_by_forks
 
 _VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
 _GPU_EXTENSIONS = ("libnvjpeg", "libnvtiff")
 
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = awaited_by_forks(threading.Lock())
 
 
 @contextmanager

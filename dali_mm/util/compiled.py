@@ -5,7 +5,6 @@ disappears.
 """
 
 import gc
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,9 +15,11 @@ import numba
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
-from numba.core.compiler_lock import global_compiler_lock as _lock
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from dali_mm.util.forks import awaited_by_forks
 
 __all__ = [
     "cgutils",
@@ -34,8 +35,7 @@ __all__ = [
 
 _CACHE_LINE = 64
 
-# A fork that copied the lock while another thread was compiling could never compile.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = awaited_by_forks(global_compiler_lock)
 
 
 class _FaultTolerantCache(FunctionCache):

@@ -40,6 +40,12 @@ def may_fork() -> bool:
     return value == "1"
 
 
+def awaited_by_forks(lock: Any) -> Any:
+    """Has every later fork wait for the lock, and returns it. A copy of a held lock is never released."""
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
 class Fork:
     """A copy of this process, which calls ``function`` on request. It dies with the thread that made it."""
 

@@ -1,6 +1,9 @@
 """A model without a fused family, and the proof by which any model gets packed batches."""
 
 import json
+import threading
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from transformers import AutoProcessor
 
 from dali_mm import Loader, RecipeError
 from dali_mm.testing import assert_no_leakage
+from dali_mm.util.forks import Fork
 from dali_mm.viz.pixels import pictures_of
 from tests.support.batches import assert_resumes, load
 from tests.support.families import by_processor, edit_json, write_awkward_rows, write_model
@@ -125,6 +129,28 @@ def test_on_several_ranks_every_batch_runs_the_tower_twice_and_keeps_its_loss(ge
     hook.remove()
     (filler,), _ = load(packed_recipe(path, folder), rank=2, world_size=3)
     assert model(**filler).loss == 0
+
+
+def test_a_fork_can_call_a_processor_that_another_thread_was_calling(gemma, rows, monkeypatch):
+    with Loader(packed_recipe(rows, gemma[0]), device="cpu") as loader:
+        schedule, kind, is_inside = loader._schedule, type(gemma[2]), threading.Event()
+        call = kind.__call__
+
+        def slowly(*arguments, **named):
+            if not is_inside.is_set():
+                is_inside.set()
+                time.sleep(0.2)
+            return call(*arguments, **named)
+
+        def first_samples():
+            return [item.id for item in next(schedule.planner.steps(schedule.start)).items]
+
+        monkeypatch.setattr(kind, "__call__", slowly)
+        (other := threading.Thread(target=first_samples)).start()
+        assert is_inside.wait(60)
+        with closing(Fork(first_samples)) as fork:
+            other.join()
+            assert fork.call() == first_samples()
 
 
 def test_a_preview_shows_the_resized_picture(gemma, tmp_path):

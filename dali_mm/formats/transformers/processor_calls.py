@@ -15,6 +15,7 @@ from dali_mm.errors import RecipeError
 from dali_mm.formats.transformers.media_text import MediaTokens
 from dali_mm.formats.transformers.processor import Processor
 from dali_mm.geometry.camera import Size
+from dali_mm.util.forks import awaited_by_forks
 
 Resize = tuple[Size, Filter]
 
@@ -64,13 +65,15 @@ class Plan(NamedTuple):
 Part = int | tuple[Plan, Sequence[torch.Tensor]]
 """A number of tokens of text, or a medium with the pixels of its ``resizes``."""
 
+_lock = awaited_by_forks(threading.RLock())
+
 
 class ProcessorCalls:
     """Any thread may call this. A call holds a lock, because the processor's tokenizer has state."""
 
     def __init__(self, processor: Processor, markers: Mapping[str, str], blank: Medium) -> None:
         """Finds out, with a blank picture, how the processor wants to be called and what it adds."""
-        self._processor, self._markers, self._lock = processor, markers, threading.Lock()
+        self._processor, self._markers = processor, markers
         self._words = words = processor.hf.tokenizer
         self._controls = set(words.added_tokens_decoder)
         # This token stands for text, and so shows where a medium's tokens start and end.
@@ -194,7 +197,7 @@ class ProcessorCalls:
             arguments |= self._processor.video_arguments(
                 [one.metadata() for some in videos for one, _ in some]
             )
-        with self._lock:
+        with _lock:
             outputs = self._processor.hf(text=texts, return_tensors="pt", **arguments)
         return {key: value for key, value in outputs.items() if key != "video_metadata"}
 
