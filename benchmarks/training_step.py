@@ -2,14 +2,16 @@
 
 import argparse
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 
 from benchmarks import inputs
@@ -18,7 +20,7 @@ from benchmarks.workloads import TITLES, Workloads, add_input_options
 from dali_mm import Loader
 
 STEP_SECONDS = 0.09
-STEPS_IN_A_ROUND = 6
+STEPS_IN_A_ROUND, ROUNDS = 2, 40
 COUNTED_ROWS = 200_000
 ONES = torch.ones(8)
 STEPS = {
@@ -38,7 +40,20 @@ def timed(step: Callable, batches: Iterator | None) -> tuple[float, float, int]:
     return tuple(one / STEPS_IN_A_ROUND for one in (seconds, seconds - (time.thread_time() - used), samples))
 
 
-def losses(batches: Iterator[Delivery], work: Callable, rounds: int) -> dict:
+@contextmanager
+def other_processes_suspended() -> Iterator[None]:
+    """A count, or a worker that is behind, would otherwise also slow the step that is meant to be alone."""
+    others = psutil.Process().children(recursive=True)
+    for other in others:
+        with suppress(psutil.NoSuchProcess):
+            other.suspend()
+    yield
+    for other in others:
+        with suppress(psutil.NoSuchProcess):
+            other.resume()
+
+
+def losses(batches: Generator, work: Callable, rounds: int) -> dict:
     torch.set_num_threads(1)
 
     def repeated(count: int) -> None:
@@ -47,12 +62,14 @@ def losses(batches: Iterator[Delivery], work: Callable, rounds: int) -> dict:
 
     count = int(3000 * STEP_SECONDS / min(timed(partial(repeated, 3000), None)[0] for _ in range(3)))
     step, found = partial(repeated, count), []
-    for _ in range(4):
+    for _ in range(12):
         timed(step, batches)
     for _ in range(rounds):
-        time.sleep(0.2)
-        alone, (seconds, stalled, samples) = timed(step, None)[0], timed(step, batches)
+        with other_processes_suspended():
+            alone = timed(step, None)[0]
+        seconds, stalled, samples = timed(step, batches)
         found.append((seconds / alone - 1, stalled / alone, 1000 * stalled / samples))
+    batches.close()
     longer, stalled, milliseconds = map(statistics.median, zip(*found, strict=True))
     return {"samples": samples, "longer": longer, "stalled": stalled, "milliseconds": milliseconds}
 
@@ -62,12 +79,32 @@ def counting(recipe: dict) -> Iterator[Delivery]:
         yield from (Delivery(len(batch.samples)) for batch in loader)
 
 
+def busy_process() -> Iterator[Delivery]:
+    """Loads nothing, and so shows what the machine's cores take from each other."""
+    with subprocess.Popen([sys.executable, "-c", "while True: sum(range(1000))"]) as process:
+        try:
+            while True:
+                yield Delivery(1)
+        finally:
+            process.kill()
+
+
+def print_row(title: str, who: str, stream: Callable[[], Iterator[Delivery]], rounds: int) -> None:
+    found = [forked(losses, stream(), work, rounds) for work in STEPS.values()]
+    cells = (
+        f"{one['longer']:+.1%}, stalled {one['stalled']:.1%} ({one['milliseconds']:.2f} ms)" for one in found
+    )
+    print(f"| {title} | {found[0]['samples']:.0f} | {who} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_input_options(parser)
     parser.add_argument("--quick", action="store_true", help="one workload and two rounds")
     options = parser.parse_args()
     print(f"{hardware()}\n\n| Workload | Samples | Beside | {' | '.join(STEPS)} |\n{'|---' * 5}|")
+    rounds = 2 if options.quick else ROUNDS
+    print_row("None", "a busy process", busy_process, rounds)
     with tempfile.TemporaryDirectory() as scratch:
         workloads = Workloads(Path(scratch), options)
         for name in ["jpeg-640"] if options.quick else ["text", "jpeg-224", "jpeg-640", "small-scenes"]:
@@ -85,17 +122,7 @@ def main() -> None:
                 }
                 streams["dali-mm, counting"] = partial(counting, workload.recipe | finite)
             for who, stream in streams.items():
-                found = [
-                    forked(losses, stream(), work, 2 if options.quick else 11) for work in STEPS.values()
-                ]
-                cells = (
-                    f"{one['longer']:+.1%}, stalled {one['stalled']:.1%} ({one['milliseconds']:.2f} ms)"
-                    for one in found
-                )
-                print(
-                    f"| {TITLES[name]} | {found[0]['samples']:.0f} | {who} | {' | '.join(cells)} |",
-                    flush=True,
-                )
+                print_row(TITLES[name], who, stream, rounds)
 
 
 if __name__ == "__main__":
