@@ -1,4 +1,5 @@
 import fcntl
+import math
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from dali_mm.runtime import supply
 from tests.support.far_store import FarStore
 from tests.support.files import SHARED
 from tests.support.models import FAMILIES, write_checkpoint, write_conversations
@@ -26,6 +28,8 @@ def _private_environment(tmp_path_factory):
     # Tests run side by side, and torch's idle threads spin.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    # Which process lays a row out must not depend on how busy the machine is.
+    supply.WATCHED_SECONDS = math.inf
     # A run that a shell starts in the background ignores Ctrl-C, which some tests send.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

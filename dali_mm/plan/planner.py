@@ -14,6 +14,7 @@ from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample, p
 from dali_mm.plan.packing.lengths import in_order_of_work, similar_lengths
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.row_sizes import RowSizes
+from dali_mm.plan.stream import Stream
 from dali_mm.plan.views.shapes import Shapes
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.seeds import draws
@@ -55,6 +56,10 @@ class Planner:
                 "mandatory source needs its own sequence in every batch"
             )
         self._shapes = self._shapes_of_scenes(sources, format_)
+
+    def take_rows_from(self, laid_out_ahead: Callable[[Stream], list[WaitingSample]]) -> None:
+        """Asks this function for the samples of each row that is drawn, in the one run that follows."""
+        self._pool.laid_out_ahead = laid_out_ahead
 
     def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[PlannedStep]:
         """Yields the steps from ``start`` on. A finite run's last step may be empty and only report skips.

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from itertools import islice
+from itertools import chain, islice
 
 from dali_mm.core.media import Clip
 from dali_mm.core.position import History, Span
@@ -112,24 +112,24 @@ class Stream:
             if has_video and not self._rows_ahead and not self.source.is_indexed:
                 self._rows_ahead = _VIDEOS_AHEAD
             return sample
-        future = self._fetching.pop(index, None)
-        for later_index in islice(self._upcoming(), self._rows_ahead):
-            if later_index not in self._fetching:
-                self._fetching[later_index] = self._fetchers.submit(
-                    self.source.sample, self.id_at(later_index).row
-                )
+        future, submit = self._fetching.get(index), self._fetchers.submit
+        self._fetching = {
+            later: self._fetching.get(later) or submit(self.source.sample, self.id_at(later).row)
+            for later in self.upcoming(self._rows_ahead)
+        }
         threads = self._fetchers.threads
         return result_of(future, lambda: threads) if future else self.source.sample(row)
 
-    def _upcoming(self) -> Iterator[int]:
-        """Yields the indexes that ``next_index`` will return next, without advancing."""
-        end = self.position + FETCHERS if self._length is None else self._length
-        for span in (
-            *islice(self.backlog, FETCHERS),
-            Span(0, self._rank, self._world_size, self.position, end),
-        ):
-            for position in range(span.start, span.stop):
-                yield share_index(position, self._rows, span.rank, span.world_size)
+    def upcoming(self, count: int) -> Iterator[int]:
+        """Returns up to so many of the indexes that ``next_index`` will return next, without advancing."""
+        end = self.position + count if self._length is None else self._length
+        spans = chain(self.backlog, [Span(0, self._rank, self._world_size, self.position, end)])
+        indexes = (
+            share_index(position, self._rows, span.rank, span.world_size)
+            for span in spans
+            for position in range(span.start, span.stop)
+        )
+        return islice(indexes, count)
 
     def source_index(self, index: int) -> int:
         """Returns the index, among the source's rows, of the row at ``index`` in the shuffled passes."""

@@ -16,6 +16,7 @@ from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import Job, refusals
 from dali_mm.runtime.batch_maker import BatchMaker, origin_of, recipient_of
 from dali_mm.runtime.engine import Writing
+from dali_mm.runtime.layout_forks import LayoutForks
 from dali_mm.runtime.pickling import pickled
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.shared_memory import Parcel, SharedMemory
@@ -31,17 +32,20 @@ class Helper:
     """The steps from ``start`` up to the first one that has no samples. Raises ``ForkError`` if it fails.
 
     The fork cannot use this process's GPU. So it gives whole batches only for the CPU. For a GPU it gives the
-    pixels of the host kernels, and for DALI's operators the files.
+    pixels of the host kernels, and for DALI's operators the files. With ``forks_again``, forks of its own
+    lay the rows out.
     """
 
-    def __init__(self, schedule: Schedule, start: Position, maker: BatchMaker, prefetch: int) -> None:
+    def __init__(
+        self, schedule: Schedule, start: Position, maker: BatchMaker, prefetch: int, *, forks_again: bool
+    ) -> None:
         spare = prefetch + _BATCHES_IN_TRANSIT
         try:
             self._memory = memory = SharedMemory(spare)
         except OSError as error:
             raise ForkError(error) from None
         # OpenMP hangs on the thread that forked, so that one only passes the parcels on.
-        parcels = Prefetcher(_parcels(schedule, start, memory, spare), 1, "pack")
+        parcels = Prefetcher(_parcels(schedule, start, memory, spare, forks_again), 1, "pack")
 
         def next_parcel(returned: list[int]) -> Parcel | None:
             memory.release(returned)
@@ -110,8 +114,12 @@ class _Unfinished:
         pass
 
 
-def _parcels(schedule: Schedule, start: Position, memory: SharedMemory, spare: int) -> Iterator[Parcel]:
+def _parcels(
+    schedule: Schedule, start: Position, memory: SharedMemory, spare: int, forks_again: bool
+) -> Iterator[Parcel]:
     """Runs in the fork. The step of a whole batch goes as a pickle of its own, which only a preview opens."""
+    if forks_again:
+        schedule.planner.take_rows_from(LayoutForks(schedule).samples)
     allocate_with(memory.allocate)
     is_whole = _makes_batches(schedule)
     output: Any = (

@@ -65,8 +65,17 @@ class Fork:
 
     def call(self, *arguments: object, while_waiting: Callable[[], object] = stop_if_asked) -> Any:
         """Returns what the function returns in the fork, or raises ``ForkError``."""
-        try:
+        self.ask(*arguments)
+        return self.result(while_waiting)
+
+    def ask(self, *arguments: object) -> None:
+        """Has the fork call the function once it has finished the earlier calls."""
+        with suppress(OSError):  # Waiting for the result finds the fork dead.
             self._connection.send(arguments)
+
+    def result(self, while_waiting: Callable[[], object] = stop_if_asked) -> Any:
+        """Returns the result of the oldest call that was asked for, or raises ``ForkError``."""
+        try:
             idle_seconds, used = 0.0, 0.0
             while not self._connection.poll(_TICK_SECONDS):
                 while_waiting()

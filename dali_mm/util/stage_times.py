@@ -41,6 +41,10 @@ class StageTimes:
             yield value
             started = time.perf_counter()
 
+    def seconds_of(self, stage: Stage) -> float:
+        """Returns a stage's time so far."""
+        return self._seconds[stage]
+
     def taken(self) -> dict[str, float]:
         """Returns the seconds of each stage, and starts again from 0."""
         with self._lock:

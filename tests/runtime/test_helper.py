@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from dali_mm.runtime import helper, supply
 from dali_mm.runtime.counting import counter
 from dali_mm.sources.conversations.source import Conversations
 from dali_mm.util import forks
+from dali_mm.util.stage_times import StageTimes
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 from tests.support.models import packed_recipe
@@ -139,6 +141,79 @@ def test_it_starts_once_training_is_busy_and_not_for_one_long_pause(tmp_path, mo
         assert_identical([next(loader)], [following])
     assert (set(counts[:15]), set(counts[20:])) == ({0}, {1})
     assert_identical(batches, expected)
+
+
+@pytest.fixture
+def bound_by_planning(monkeypatch, tmp_path):
+    """Calling it makes later loaders find that at their second step. It returns who has read rows."""
+
+    def begin():
+        log, sample = tmp_path / "readers", Conversations.sample
+
+        def logged(*arguments):
+            with log.open("a") as file:
+                print(os.getpid(), file=file)
+            return sample(*arguments)
+
+        monkeypatch.setattr(Conversations, "sample", logged)
+        monkeypatch.setattr(supply._Watch, "add_step", lambda *_: True)
+        return lambda: set(log.read_text().split())
+
+    return begin
+
+
+@pytest.mark.parametrize("place", [{}, {"rank": 1, "world_size": 3}])
+def test_rows_that_forks_lay_out_give_the_same_batches_states_and_stats(tmp_path, bound_by_planning, place):
+    recipe = rows(tmp_path, 600, error_budget=0.5)
+    others = [
+        llava("?", "!" * (1 + n % 300), image="gone.jpg" if n % 17 == 0 else "a.jpg") for n in range(250)
+    ]
+    recipe["sources"].append({"kind": "conversations", "path": write_rows(tmp_path / "others.jsonl", others)})
+
+    def run():
+        with Loader(recipe, device="cpu", num_threads=2, **place) as loader:
+            batches, states = zip(*[(batch, loader.state_dict()) for batch in loader], strict=True)
+            return batches, states, without_times(loader.stats())
+
+    expected, readers = run(), bound_by_planning()
+    batches, *rest = run()
+    assert_identical(batches, expected[0])
+    assert rest == [*expected[1:]]
+    assert rest[1]["skipped"]
+    assert len(readers()) == 4  # This process, the helper and its two forks
+
+
+def test_threads_take_over_if_a_fork_of_the_helper_dies_and_none_is_left(
+    tmp_path, bound_by_planning, children, caplog
+):
+    recipe = rows(tmp_path, 900)
+    expected, _ = load(recipe)
+    bound_by_planning()
+    with Loader(recipe, device="cpu", num_threads=2) as loader, caplog.at_level(logging.INFO, "dali_mm"):
+        batches = [next(loader) for _ in range(4)]
+        (own,) = children()
+        family = [own, *own.children()]
+        family[1].kill()
+        assert_identical([*batches, *iter(loader.__next__, None)], expected)
+    assert "threads take over" in caplog.text
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("waited", "planned", "verdict"), [(0.05, 0.09, True), (0.01, 0.09, False), (0.09, 0.03, False)]
+)
+def test_planning_is_the_bound_if_training_waits_and_planning_is_busy(monkeypatch, waited, planned, verdict):
+    clock, times = [0.0], StageTimes()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    watch, verdicts = supply._Watch(times), []
+    for _ in range(20):
+        clock[0] += 0.1
+        times.add("plan", planned)
+        verdicts.append(watch.add_step(waited, 1.95))
+    assert verdicts == [None] * 19 + [verdict]
 
 
 def test_ranks_end_together_with_their_fillers(tmp_path, helped):

@@ -46,6 +46,8 @@ class Pool:
         """If the first waiting samples are already divided, the size of each sequence or batch."""
         self.sizes: Mapping[str, RowSizes] = {}
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
+        self.laid_out_ahead: Callable[[Stream], list[WaitingSample]] | None = None
+        """Is told of each draw, and may give the samples of that row."""
         self.recent_work = (0.0, 0.0)
         self._mixture: Clock | Ledger = Clock(())
         self._skips: list[Skip] = []
@@ -160,6 +162,11 @@ class Pool:
                 self._error_budget.add_usable_sample(stream.name)
             if stand_ins is not None:
                 return stand_ins, []
+        if self.laid_out_ahead and (samples := self.laid_out_ahead(stream)):
+            self._error_budget.add_usable_sample(stream.name)
+            for sample in samples:
+                sample.since = self.step
+            return samples, []
         return self._lay_out(stream, index, self.step)
 
     def _lay_out(self, stream: Stream, index: int, since: int) -> tuple[list[WaitingSample], list[DataError]]:
