@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 from nvidia.dali import Pipeline, backend
+from nvidia.dali.tensors import TensorListCPU
 
 
 class HandDrivenPipeline(Pipeline):
@@ -22,6 +24,8 @@ class HandDrivenPipeline(Pipeline):
 
     def feed(self, name: str, values: Any) -> None:
         """Feeds a batch to the external source ``name``, without searching the operators for it."""
+        if type(values) is np.ndarray:  # DALI makes the same call, after trying every other kind.
+            values = TensorListCPU(values, "")
         self._feed_input(name, values)
 
 
