@@ -35,6 +35,7 @@ lint: .venv/.installed
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.throughput --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python -m benchmarks.training_step --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.processes --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python -m benchmarks.collator --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python -m benchmarks.spatial --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/python -m benchmarks.scene_forms

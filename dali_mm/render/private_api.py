@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from nvidia.dali import Pipeline, backend
-from nvidia.dali.tensors import TensorListCPU
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 
 class HandDrivenPipeline(Pipeline):
@@ -23,10 +23,16 @@ class HandDrivenPipeline(Pipeline):
         return nullcontext()
 
     def feed(self, name: str, values: Any) -> None:
-        """Feeds a batch to the external source ``name``, without searching the operators for it."""
-        if type(values) is np.ndarray:  # DALI makes the same call, after trying every other kind.
-            values = TensorListCPU(values, "")
-        self._feed_input(name, values)
+        """Feeds a batch to the external source ``name``, without searching the operators for it.
+
+        For NumPy's arrays it makes the calls that DALI ends with, after trying every other kind of array.
+        """
+        if type(values) is np.ndarray:
+            self._pipe.SetExternalTLInput(name, TensorListCPU(values, ""), None, False)
+        elif type(values) is list and {*map(type, values)} == {np.ndarray}:
+            self._pipe.SetExternalTensorInput(name, [TensorCPU(one, "") for one in values], None, False)
+        else:
+            self._feed_input(name, values)
 
 
 def allow_failed_construction(pipeline: Pipeline) -> None:

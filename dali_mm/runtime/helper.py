@@ -11,6 +11,7 @@ from dali_mm.core.batch import Batch
 from dali_mm.core.position import Position
 from dali_mm.core.step import FramedStep
 from dali_mm.plan.tally import Tally
+from dali_mm.render.dali.program import ProgrammedJobs, program_of
 from dali_mm.render.host.buffers import allocate_with
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import Job, refusals
@@ -32,7 +33,7 @@ class Helper:
     """The steps from ``start`` up to the first one that has no samples. Raises ``ForkError`` if it fails.
 
     The fork cannot use this process's GPU. So it gives whole batches only for the CPU. For a GPU it gives the
-    pixels of the host kernels, and for DALI's operators the files. With ``forks_again``, forks of its own
+    pixels of the host kernels, and for DALI's operators their inputs. With ``forks_again``, forks of its own
     lay the rows out.
     """
 
@@ -100,12 +101,17 @@ class _Unfinished:
 
     def __init__(self, schedule: Schedule, spare: int) -> None:
         self.recipient, self.times = recipient_of(schedule.placement), StageTimes()
-        threads = schedule.placement.threads
+        self._recipe, threads = schedule.format.recipe, schedule.placement.threads
+        self._device = "cpu" if schedule.placement.device.index is None else "gpu"
         workers = Workers(threads, "worker", partial(self.times.add, "render"))
-        self._renderer = HostRenderer(schedule.format.recipe.outputs, threads, workers, spare)
+        self._renderer = HostRenderer(self._recipe.outputs, threads, workers, spare)
 
     def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Any, Writing]:
-        return self._renderer.render(jobs) if self.recipient == "host" else (jobs, ())
+        if self.recipient == "host":
+            return self._renderer.render(jobs)
+        programmed = ProgrammedJobs(jobs)
+        programmed.program = program_of(jobs, self._recipe, self._device)
+        return programmed, ()
 
     def hand_over(self, result: Any) -> None:
         pass
@@ -133,4 +139,4 @@ def _parcels(
         if is_whole:
             origin = getattr(work, "_origin", None)
             sent, work = origin and np.frombuffer(pickled(step), np.uint8), (work, origin and origin.pixels)
-        yield memory.pack((tally, sent, work, output.times.taken()))
+        yield memory.pack((tally, sent, work, output.times.taken()), is_kept=is_whole)

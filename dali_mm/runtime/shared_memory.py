@@ -18,12 +18,10 @@ _ADDRESS_SPACE = 1 << 38
 """Only the pages that are written take memory."""
 _MAP_NORESERVE = 0x4000
 _MAX_COPIED_BYTES = 1 << 19
-"""The parent gets a copy of its own of any array up to this size that is not in shared memory already."""
-_ARRAYS_IN_A_PARCEL = 4
 
 
 class Extent(NamedTuple):
-    """A part of the memory that the fork has lent to its parent."""
+    """A part of the memory that the fork has lent to its parent, with the number of that loan."""
 
     number: int
     start: int
@@ -37,16 +35,17 @@ Parcel = list[Extent]
 class SharedMemory:
     """Memory that is made before a fork. The fork allocates and packs, and the parent unpacks.
 
-    Each array is lent by itself, so that a user who keeps a batch's masks does not keep its pixels.
+    Each array that the fork has rendered is lent by itself, so that a user who keeps a batch's masks does
+    not keep its pixels.
     """
 
     def __init__(self, spare: int) -> None:
         self._memory = mmap.mmap(-1, _ADDRESS_SPACE, mmap.MAP_SHARED | _MAP_NORESERVE)
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._end, self._allocating, self._numbers = 0, threading.Lock(), count()
-        self._for_pickles, self._for_arrays = BufferPool(spare), BufferPool(_ARRAYS_IN_A_PARCEL * spare)
+        self._pool = BufferPool(spare)
         self._held: dict[int, Any] = {}
-        """By the number of each extent in use: in the fork its array, and in the parent the extent."""
+        """By the number of each loan: in the fork its array, and in the parent its extents."""
         self._returned: deque[int] = deque()
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
@@ -58,32 +57,52 @@ class SharedMemory:
         weakref.finalize(buffer, self._free, start, end)
         return buffer
 
-    def pack(self, value: object) -> Parcel:
-        """Stores a value until its extents are released. Buffer pools must use ``allocate`` by now."""
-        extents = []
+    def pack(self, value: object, *, is_kept: bool) -> Parcel:
+        """Stores a value until its loans are released. Buffer pools must use ``allocate`` by now.
+
+        If a user may keep parts of it, the parent gets copies of its small arrays, which then hold no others.
+        """
+        arrays = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
             array = np.frombuffer(buffer.raw(), np.uint8)
-            is_shared = 0 <= self._offset(array) < self._end
-            if not (is_small := len(array) <= (mmap.PAGESIZE if is_shared else _MAX_COPIED_BYTES)):
-                extents.append(self._lent(array if is_shared else _copied(array, self._for_arrays)))
-            return is_small
+            most = _MAX_COPIED_BYTES if is_kept and not self._holds(array) else mmap.PAGESIZE
+            if len(array) > most:
+                arrays.append(array)
+            return len(array) <= most
 
-        data = np.frombuffer(pickled(value, stays_inside), np.uint8)
-        return [self._lent(_copied(data, self._for_pickles)), *extents]
+        arrays.insert(0, np.frombuffer(pickled(value, stays_inside), np.uint8))
+        room = self._pool.take(
+            (sum(_in_pages(len(one)) for one in arrays if not self._holds(one)),), np.uint8
+        )
+        of_room, extents = self._lent(room), []
+        for array in arrays:
+            if self._holds(array):
+                extents.append(Extent(self._lent(array), self._offset(array), len(array)))
+            else:
+                room[: len(array)] = array
+                extents.append(Extent(of_room, self._offset(room), len(array)))
+                room = room[_in_pages(len(array)) :]
+        return extents
 
     def release(self, numbers: list[int]) -> None:
-        """Lets the fork use the memory of these extents again."""
+        """Lets the fork use the memory of these loans again."""
         for number in numbers:
             del self._held[number]
 
     def unpack(self, parcel: Parcel) -> Any:
         """Returns the parcel's value. Once nothing refers to an array, ``returned`` has its number."""
-        data, *arrays = map(self._borrowed, parcel)
+        leases: dict[int, NDArray[np.uint8]] = {}
+        for extent in parcel:
+            if (number := extent.number) not in leases:
+                leases[number], self._held[number] = np.frombuffer(self._memory, np.uint8), []
+                weakref.finalize(leases[number], self._returned.append, number).atexit = False
+            self._held[number].append(extent)
+        data, *arrays = (leases[number][start : start + size].data for number, start, size in parcel)
         return pickle.loads(data, buffers=arrays)  # Only our own fork has written these bytes.
 
     def returned(self) -> list[int]:
-        """Returns the numbers of the extents that the parent has let go of since the last call."""
+        """Returns the numbers of the loans that the parent has let go of since the last call."""
         numbers = [self._returned.popleft() for _ in range(len(self._returned))]
         self.release(numbers)
         return numbers
@@ -92,20 +111,17 @@ class SharedMemory:
         """Frees all but the extents that are still in use. The fork must have ended."""
         self.returned()
         end = 0
-        for start, size in sorted((start, size) for _, start, size in self._held.values()):
+        for start, size in sorted(extent[1:] for extents in self._held.values() for extent in extents):
             self._free(end, start - start % mmap.PAGESIZE)
             end = max(end, _in_pages(start + size))
         self._free(end, _ADDRESS_SPACE)
 
-    def _lent(self, array: NDArray[np.uint8]) -> Extent:
+    def _lent(self, array: NDArray[np.uint8]) -> int:
         self._held[number := next(self._numbers)] = array
-        return Extent(number, self._offset(array), len(array))
+        return number
 
-    def _borrowed(self, extent: Extent) -> memoryview:
-        lease = np.frombuffer(self._memory, np.uint8, extent.size, extent.start)
-        self._held[extent.number] = extent
-        weakref.finalize(lease, self._returned.append, extent.number).atexit = False
-        return lease.data
+    def _holds(self, array: NDArray[np.uint8]) -> bool:
+        return 0 <= self._offset(array) < self._end
 
     def _offset(self, array: NDArray[np.uint8]) -> int:
         return int(array.ctypes.data - self._address)
@@ -113,12 +129,6 @@ class SharedMemory:
     def _free(self, start: int, end: int) -> None:
         if start < end:
             self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
-
-
-def _copied(array: NDArray[np.uint8], pool: BufferPool) -> NDArray[np.uint8]:
-    copy = pool.take(array.shape, np.uint8)
-    copy[:] = array
-    return copy
 
 
 def _in_pages(size: int) -> int:

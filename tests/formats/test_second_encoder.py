@@ -11,7 +11,6 @@ from PIL import Image
 pytest.importorskip("transformers")
 
 from dali_mm import Collator, Loader, RecipeError, build_pipeline
-from dali_mm.render.dali import renderer as dali_renderer
 from dali_mm.render.dali.images import ImageGraph
 from dali_mm.render.host import decoding
 from dali_mm.testing import assert_no_leakage
@@ -148,18 +147,18 @@ def test_a_file_is_decoded_once(tmp_path, checkpoints, monkeypatch):
     photo((333, 222)).save(tmp_path / "a.jpg")
     rows = write_rows(tmp_path / "rows.json", [llava("<image>", "One.", image="a.jpg")])
     recipe, decoded = with_encoder(rows, checkpoints["qwen2_vl"], {"size": 280}), []
-    decode, run = decoding.decode_checked, dali_renderer.OperatorRenderer._run
+    decode, inputs = decoding.decode_checked, ImageGraph.inputs
 
-    def counted_run(self, graph, jobs, more=None):
-        decoded.extend(job.render.image.blob.name for job in jobs if isinstance(graph, ImageGraph))
-        return run(self, graph, jobs, more)
+    def counted_inputs(graph, jobs):
+        decoded.extend(job.render.image.blob.name for job in jobs)
+        return inputs(graph, jobs)
 
     monkeypatch.setattr(
         decoding,
         "decode_checked",
         lambda name, *rest, **keys: decoded.append(name) or decode(name, *rest, **keys),
     )
-    monkeypatch.setattr(dali_renderer.OperatorRenderer, "_run", counted_run)
+    monkeypatch.setattr(ImageGraph, "inputs", counted_inputs)
     for number, render in enumerate(("host", "dali"), 1):
         load(recipe, render=render)
         assert decoded.count(str(tmp_path / "a.jpg")) == number

@@ -16,6 +16,7 @@ import torch
 
 from dali_mm import DataError, Loader, RecipeError, register_transform
 from dali_mm.core.step import Item
+from dali_mm.render.dali import program
 from dali_mm.runtime import helper, supply
 from dali_mm.runtime.counting import counter
 from dali_mm.sources.conversations.source import Conversations
@@ -106,6 +107,20 @@ def test_the_training_process_visits_no_sample(tmp_path, monkeypatch, helped):
         assert (made, loader.stats()["samples"]) == ([], len(batch.samples))
         assert tuple(item.id for item in batch._origin.step.items) == batch.samples
         assert made
+
+
+def test_the_helper_works_out_the_inputs_of_dalis_graphs_which_are_built_once(tmp_path, monkeypatch, helped):
+    helped()
+    with Loader(write_mix(tmp_path), device="cpu", render="dali") as loader:
+        for _ in range(10):
+            next(loader)
+        runners = loader._batch_maker.renderer._operators._runners
+        graphs = set(runners)
+        monkeypatch.setattr(program, "_Writer", None)
+        for _ in range(10):
+            next(loader)
+        assert set(runners) == graphs != set()
+        assert loader.render == "dali"
 
 
 def test_videos_fields_and_pages_pass_too(tmp_path, checkpoints, helped):

@@ -17,7 +17,7 @@ def passed(monkeypatch):
     fork, parent = SharedMemory(2), SharedMemory(2)
     parent._memory = fork._memory
     monkeypatch.setattr(buffers, "_allocate", fork.allocate)
-    return lambda value: (parent.unpack(fork.pack(value)), parent)
+    return lambda value: (parent.unpack(fork.pack(value, is_kept=True)), parent)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16, torch.bfloat16, torch.float32])
@@ -41,7 +41,11 @@ def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtyp
 
 
 def test_a_tensor_that_is_kept_holds_only_its_own_memory(passed):
-    sent = {"labels": torch.arange(8192), "mask": torch.ones(1 << 20), "pixels": torch.zeros(1 << 21)}
+    sent = {
+        name: torch.from_numpy(buffers.BufferPool(1).take((9999,), "u1")).fill_(7)
+        for name in ("mask", "pixels")
+    }
+    sent["labels"] = torch.arange(8192)
     received, parent = passed(sent)
     assert len(parent.returned()) == 1  # The pickle's
     for name, extents in (("pixels", 1), ("mask", 1), ("labels", 0)):

@@ -24,7 +24,7 @@ from dali_mm.media.jpeg import is_jpeg
 from dali_mm.media.jpeg_body import decode_checked
 from dali_mm.recipe.view_settings import Augmentations
 from dali_mm.recipe.views import ColourOptions
-from dali_mm.render.dali.renderer import depth_input
+from dali_mm.render.dali.program import depth_input
 from dali_mm.render.dali.views import DepthInput
 from dali_mm.render.jobs import Job, by_output
 
