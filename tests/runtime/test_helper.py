@@ -17,7 +17,7 @@ import torch
 from dali_mm import DataError, Loader, RecipeError, register_transform
 from dali_mm.core.step import Item
 from dali_mm.render.dali import program
-from dali_mm.runtime import helper, supply
+from dali_mm.runtime import helper, schedule, supply
 from dali_mm.runtime.counting import counter
 from dali_mm.sources.conversations.source import Conversations
 from dali_mm.util import forks
@@ -95,6 +95,23 @@ def test_views_keep_their_values_and_strides(tmp_path, monkeypatch, helped, styl
     for found, batch in zip(strides, (batches[0], expected[0]), strict=True):
         batch._map(lambda tensor, found=found: found.append(tensor.stride()))
     assert strides[0] == strides[1] != []
+
+
+def test_the_helper_collates_on_torchs_threads_after_training_has_used_them(tmp_path, monkeypatch, helped):
+    def collate_with_threads(*arguments):
+        assert torch.ones(1 << 22).sum() == 1 << 22
+        return collate(*arguments)
+
+    recipe, collate = rows(tmp_path), schedule.collate_step
+    monkeypatch.setattr(schedule, "collate_step", collate_with_threads)
+    torch.set_num_threads(2)
+    try:
+        torch.ones(1 << 22).sum()
+        steps = helped()
+        batches, _ = load(recipe)
+    finally:
+        torch.set_num_threads(1)
+    assert steps == [*range(len(batches))] != []
 
 
 def test_the_training_process_visits_no_sample(tmp_path, monkeypatch, helped):
