@@ -111,7 +111,8 @@ class RecipePipeline(SelfFedPipeline):
             raise copy.copy(steps) from steps
         for _, tally in steps:
             self._stats.record(tally)
-        step, self._position = steps[-1][0], tally.after
+        step, _ = steps[-1]
+        self._position = step.planned.after
         batch = self._schedule.batch(
             step, self._pixels(tensors, step.renders, pixel_type(self._schedule.recipe.outputs))
         )

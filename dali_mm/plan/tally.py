@@ -46,25 +46,19 @@ class Tally(NamedTuple):
 def tally_of(step: FramedStep, weigh_by: str) -> Tally:
     """Returns the tally of a step. ``weigh_by`` is the unit of the sources' shares."""
     sources: dict[str, SourceTally] = defaultdict(SourceTally)
-    remarks, shrunk, pictures, renders, longest = [], 0, 0, 0, 0
-    for item in step.items:
-        tokens, has_labels = 0, False
-        for segment in item.segments:
-            tokens += segment.length
-            has_labels = has_labels or bool(segment.labels)
-            for render in segment.renders:
-                renders += 1
-                pictures += render.patches is not None
+    remarks, lengths = [], [item.tokens for item in step.items]
+    for item, tokens in zip(step.items, lengths, strict=True):
         source = sources[item.id.source]
         source.samples += 1
         source.tokens += tokens
         source.amount += amount_of(item, tokens, weigh_by)
         source.outcomes += step.shape.views if step.shape and isinstance(item.sample.geometry, Scene) else 1
+        has_labels = any(segment.labels for segment in item.segments)
         lacks_labels = not has_labels and any(turn.loss for turn in item.sample.turns)
         if item.notices or lacks_labels:
             remarks.append((item.id, item.notices, lacks_labels))
-        shrunk += item.is_shrunk
-        longest = max(longest, tokens)
+    renders = step.renders if step.items else []
+    pictures = sum(render.patches is not None for render in renders)
     return Tally(
         number=step.planned.number,
         after=step.planned.after,
@@ -73,8 +67,8 @@ def tally_of(step: FramedStep, weigh_by: str) -> Tally:
         lost=step.lost,
         sources=dict(sources),
         remarks=remarks,
-        shrunk=shrunk,
+        shrunk=sum(item.is_shrunk for item in step.items),
         pictures=pictures,
-        views=renders - pictures,
-        longest=longest,
+        views=len(renders) - pictures,
+        longest=max(lengths, default=0),
     )

@@ -1,7 +1,7 @@
 """Makes batches in a forked process, as far as they can be made without a GPU."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -53,8 +53,7 @@ class Helper:
             return next(parcels, None)
 
         self._fork = Fork(next_parcel)
-        finish = partial(_finished, schedule, maker)
-        self._batches = Prefetcher(_batches(self._fork, memory, finish), prefetch, "render")
+        self._batches = Prefetcher(_batches(self._fork, memory, schedule, maker), prefetch, "render")
 
     def next(self) -> tuple[Tally, Batch | None] | None:
         """Returns the next step's tally and its batch, or None after the last."""
@@ -69,9 +68,11 @@ class Helper:
         self._memory.close()
 
 
-def _batches(fork: Fork, memory: SharedMemory, finish: Callable[..., Any]) -> Iterator[Any]:
+def _batches(
+    fork: Fork, memory: SharedMemory, schedule: Schedule, maker: BatchMaker
+) -> Iterator[tuple[Tally, Batch | None]]:
     while parcel := fork.call(memory.returned()):
-        yield finish(*memory.unpack(parcel))
+        yield _finished(schedule, maker, *memory.unpack(parcel))
 
 
 def _finished(
