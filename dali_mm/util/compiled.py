@@ -33,7 +33,7 @@ __all__ = [
     "zeros",
 ]
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 _lock = awaited_by_forks(global_compiler_lock)
 
@@ -148,8 +148,8 @@ def zeros(typing: Any, count: Any, dtype: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         number, element = args[0].type, context.get_data_type(dtype.dtype)
         item_size = number(context.get_abi_sizeof(element))
-        size = builder.add(builder.mul(args[0], item_size), number(2 * _CACHE_LINE))
-        memory = context.nrt.meminfo_alloc_aligned(builder, size, _CACHE_LINE)
+        size = builder.add(builder.mul(args[0], item_size), number(2 * CACHE_LINE))
+        memory = context.nrt.meminfo_alloc_aligned(builder, size, CACHE_LINE)
         data = context.nrt.meminfo_data(builder, memory)
         cgutils.memset(builder, data, size, 0)
         array = context.make_array(array_type)(context, builder)

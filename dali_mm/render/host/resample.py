@@ -20,10 +20,9 @@ from dali_mm.util.compiled import inlined_part, is_uncompiled, kernel, kernel_pa
 Bytes = NDArray[np.uint8]
 Weights = NDArray[np.float32]
 Starts = NDArray[np.int64]
-Edges = NDArray[np.float64]
-Axis = tuple[Edges, int, int, float]
-"""One axis of a resample: the edges of the output's pixels in the source, the source's length in pixels, the
-number of the filter's lobes, and the oversampling."""
+Axis = tuple[float, float, int, int, int]
+"""One axis of a resample: the region's start and end, the output's length and the source's, and the number of
+the filter's lobes."""
 
 LOBES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _RUN = 4 * LANES
@@ -38,39 +37,21 @@ def resampled(image: Bytes, view: ViewMap, filter_: str) -> Bytes:
         planes = np.empty((3, height, width), np.uint8)
         _split(read_only(image).ravel(), *planes.reshape(3, -1))
         return planes
-    columns, rows = (
-        _edges(view.left, view.right, view.size.width),
-        _edges(view.top, view.bottom, view.size.height),
-    )
-    return turned(resampled_between(image, columns, rows, filter_), view)
+    if channels not in (1, 3) or image.dtype != np.uint8 or not image.flags.c_contiguous:
+        raise ValueError(f"expected contiguous RGB or grey pixels, but got an array of shape {image.shape}")
+    rows = float(view.top), float(view.bottom), view.size.height, height, LOBES[filter_]
+    columns = float(view.left), float(view.right), view.size.width, width, LOBES[filter_]
+    image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image
+    planes = np.empty((3, *view.size[::-1]), np.uint8)
+    _resample(read_only(image), rows, columns, planes)
+    if channels == 1:
+        planes[1:] = planes[0]
+    return turned(planes, view)
 
 
 def is_resize_uncompiled() -> bool:
     """Returns whether the first resize will have to compile its kernel."""
     return is_uncompiled(_resample)
-
-
-def _edges(start: float, end: float, count: int) -> Edges:
-    return start + (end - start) / count * np.arange(count + 1.0)
-
-
-def resampled_between(
-    image: Bytes, columns: Edges, rows: Edges, filter_: str, oversampling: float = 1
-) -> Bytes:
-    """Returns the planes [3, H, W] of pixels that lie between these rising edges in the image.
-
-    With ``oversampling``, the filter is as wide as for pixels that are so many times larger.
-    """
-    height, width, channels = image.shape
-    if channels not in (1, 3) or image.dtype != np.uint8 or not image.flags.c_contiguous:
-        raise ValueError(f"expected contiguous RGB or grey pixels, but got an array of shape {image.shape}")
-    shape = LOBES[filter_], float(oversampling)
-    image = np.pad(image, ((0, 0), (0, _RUN), (0, 0))) if channels * width < _RUN else image
-    planes = np.empty((3, len(rows) - 1, len(columns) - 1), np.uint8)
-    _resample(read_only(image), (rows, height, *shape), (columns, width, *shape), planes)
-    if channels == 1:
-        planes[1:] = planes[0]
-    return planes
 
 
 def turned(planes: Bytes, view: ViewMap) -> Bytes:
@@ -119,12 +100,13 @@ def _cubic(x: float) -> float:
 
 
 @kernel_part
-def _taps(edges: Edges, source_length: int, lobes: int, oversampling: float) -> tuple[Starts, Weights]:
+def _taps(
+    start: float, end: float, out_length: int, source_length: int, lobes: int
+) -> tuple[Starts, Weights]:
     """Returns each output pixel's first source pixel and its weights. No tap lies outside the source."""
-    out_length, widest = len(edges) - 1, 1.0
-    for out in range(out_length):
-        widest = max(widest, (edges[out + 1] - edges[out]) * oversampling)
-    support = lobes * widest
+    step = (end - start) / out_length
+    stretch = max(step, 1.0)
+    support, angle = lobes * stretch, math.pi / 3 / stretch
     reach = math.ceil(2 * support - 1e-6)
     taps = min(reach, source_length)
     firsts, weights = (
@@ -132,9 +114,8 @@ def _taps(edges: Edges, source_length: int, lobes: int, oversampling: float) -> 
         zeros(out_length * taps, np.float32).reshape(out_length, taps),
     )
     for out in range(out_length):
-        centre = (edges[out] + edges[out + 1]) / 2 - 0.5
-        stretch = max((edges[out + 1] - edges[out]) * oversampling, 1.0)
-        angle, lowest = math.pi / 3 / stretch, math.floor(centre - support) + 1
+        centre = start + step * (out + 0.5) - 0.5
+        lowest = math.floor(centre - support) + 1
         firsts[out] = first = max(0, min(lowest, source_length - taps))
         # The sines are evenly spaced, so a recurrence gives each from the previous two.
         previous_sine = sine = twice_cosine = total = 0.0

@@ -14,14 +14,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from dali_mm.util.compiled import cgutils, has_half_conversion, kernel_part
+from dali_mm.util.compiled import CACHE_LINE, cgutils, has_half_conversion, kernel_part
 
 LANES = 16
 """The number of floats in a vector."""
 CARRIERS = {"float32": np.float32, "uint8": np.uint8, "float16": np.uint16, "bfloat16": np.int16}
 """The NumPy dtype for each pixel type. Numba has no 16-bit floats, so integers carry their bits."""
 
-_CACHE_LINE = 64
 _INT = ir.IntType(32)
 _FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _INT, ir.IntType(8)))
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
@@ -280,15 +279,15 @@ def stream(typing: Any, source: Any, count: Any, out: Any, out_start: Any) -> An
         origin = _address(context, builder, source, args[0], number(0), byte)
         target = _address(context, builder, out, args[2], args[3], byte)
         size = builder.mul(args[1], number(out.dtype.bitwidth // 8))
-        head = builder.and_(builder.neg(builder.ptrtoint(target, number)), number(_CACHE_LINE - 1))
+        head = builder.and_(builder.neg(builder.ptrtoint(target, number)), number(CACHE_LINE - 1))
         head = builder.select(builder.icmp_signed("<", head, size), head, size)
-        tail = builder.sub(size, builder.and_(builder.sub(size, head), number(_CACHE_LINE - 1)))
+        tail = builder.sub(size, builder.and_(builder.sub(size, head), number(CACHE_LINE - 1)))
         cgutils.raw_memcpy(builder, target, origin, head, 1)
-        with cgutils.for_range_slice(builder, head, tail, number(_CACHE_LINE)) as (at, _):
+        with cgutils.for_range_slice(builder, head, tail, number(CACHE_LINE)) as (at, _):
             read, written = (
                 builder.bitcast(builder.gep(one, [at]), _INTS.as_pointer()) for one in (origin, target)
             )
-            stored = builder.store(builder.load(read, align=1), written, align=_CACHE_LINE)
+            stored = builder.store(builder.load(read, align=1), written, align=CACHE_LINE)
             stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
         rest = builder.sub(size, tail)
         cgutils.raw_memcpy(builder, builder.gep(target, [tail]), builder.gep(origin, [tail]), rest, 1)

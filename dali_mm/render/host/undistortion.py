@@ -1,32 +1,22 @@
-"""Makes the view of an image that was taken through a lens.
-
-The part of the image that the view shows is undistorted and then resized. For a mild lens the other order
-gives the same and is faster. The part is then shrunk with the view's own filter, whose width follows the
-lens's scale, but to twice as many pixels on each side. The view's pixels are interpolated between those.
-"""
+"""Makes the view of an image that was taken through a lens."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from dali_mm.geometry.camera import Floats, Size
 from dali_mm.geometry.undistortion import Undistortion
 from dali_mm.geometry.view_map import ViewMap
-from dali_mm.render.host.remap import Bytes, remapped
-from dali_mm.render.host.resample import interleaved, resampled, resampled_between, turned
+from dali_mm.render.host.resample import Bytes, interleaved, resampled, turned
+from dali_mm.render.host.warp import warped
 
-_MIN_SHRINKING, _MAX_SPREAD = 1.3, 0.02
-"""The image is shrunk first if the view shrinks so much, and the filter's width is no further off."""
-_OVERSAMPLING = 2
-_MAX_DETAIL = 3
-"""An image is undistorted at no more than about so many times the view's size."""
-_SHARPNESS = 0.62
-"""This changes least of what a view keeps of a larger image."""
-_CELL = 4
+_MIN_SHRINKING, _MAX_SKEW = 1.3, 0.035
+"""One warp makes the view if it shrinks so much, and the lens is so mild."""
+_OVERSAMPLING = {"linear": 4, "cubic": 2, "lanczos": 2}
+"""Any other view is resized from an undistorted image, which is at most so many times as large."""
+_CELLS_PER_SIDE, _MIN_CELL, _MAX_CELL = 32, 3, 8
 _PROBES = 8
 
 
@@ -47,70 +37,52 @@ def undistorted_view(
 
     ``image`` has been decoded at ``scale`` times that size.
     """
-    extent = np.array([view.right - view.left, view.bottom - view.top])
-    shrinking = scale * (extent / view.size).min()
-    if shrinking > _MIN_SHRINKING:
-        grid = scale * _grid(undistortion, view, size, _CELL)
-        if (columns := _following(grid[0])) and (rows := _following(grid[1].T)):
-            image = interleaved(resampled_between(image, columns[0], rows[0], filter_, _OVERSAMPLING))
-            maps = _maps(np.array([columns[1], rows[1].T]), _CELL, view.size)
-            return interleaved(turned(remapped(image, *maps, _SHARPNESS), view))
-    if shrinking > _MIN_SHRINKING * _MAX_DETAIL:
-        step = shrinking / _MAX_DETAIL
-        across, down = (np.arange(0, side + step, step) for side in image.shape[1::-1])
-        image, scale = interleaved(resampled_between(image, across, down, "lanczos")), scale / step
-    larger = Size(*(max(1, round(side)) for side in scale * extent))
-    cell = 2 * _CELL if shrinking > 1 else 2
-    maps = _maps(scale * _grid(undistortion, replace(view, size=larger), size, cell), cell, larger)
+    extent = scale * np.array([view.right - view.left, view.bottom - view.top])
+    shrinking, cell = (extent / view.size).min(), _cell(view.size)
+    if (
+        shrinking > _MIN_SHRINKING
+        and _skew(grid := scale * _grid(undistortion, view, size, cell)) < _MAX_SKEW
+    ):
+        return interleaved(turned(warped(image, grid, cell, view.size, filter_), view))
+    larger = Size(*(max(1, round(side)) for side in extent / max(1, shrinking / _OVERSAMPLING[filter_])))
     if shrinking > 1:
-        image = interleaved(remapped(image, *maps, _SHARPNESS))
-    else:  # A view that keeps all detail has exactly the pixels of OpenCV's undistortion.
-        image = np.asarray(cv2.remap(image, *maps, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE))
+        grid = scale * _grid(undistortion, replace(view, size=larger), size, cell := _cell(larger))
+        image = interleaved(warped(image, grid, cell, larger, "lanczos"))
+    else:  # A view that keeps all detail has the pixels of OpenCV's undistortion.
+        grid = scale * _grid(undistortion, replace(view, size=larger), size, 2, shift=0.5) - 0.5
+        inner = slice(2, 2 + larger.height), slice(2, 2 + larger.width)
+        columns, rows = (cv2.resize(one, None, fx=2, fy=2)[inner] for one in grid.astype(np.float32))
+        image = np.asarray(cv2.remap(image, columns, rows, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE))
     whole = replace(view, left=0, top=0, right=larger.width, bottom=larger.height)
     return interleaved(resampled(image, whole, filter_))
 
 
-def _grid(undistortion: Undistortion, view: ViewMap, size: Size, cell: int) -> Floats:
+def _cell(size: Size) -> int:
+    """Returns the side of the squares of pixels for which the lens is evaluated once."""
+    return min(max(min(size) // _CELLS_PER_SIDE, _MIN_CELL), _MAX_CELL)
+
+
+def _skew(grid: Floats) -> float:
+    """Returns the mean slope of the view's rows against the image's, along which a warp filters."""
+    ys = grid[1, 1:-1, 1:-1]
+    return float(np.abs(np.diff(ys, axis=1)).mean() / max(np.diff(ys, axis=0).mean(), 1e-9))
+
+
+def _grid(undistortion: Undistortion, view: ViewMap, size: Size, cell: int, shift: float = 0) -> Floats:
     """Returns the places [2, rows, columns] in the image, from its corner, of squares of the view's pixels.
 
-    The lens is evaluated once for each square, and for one more on each side.
+    They are the squares' corners, plus ``shift`` times their side, and reach one square past each side.
     """
-    steps = np.array([view.right - view.left, view.bottom - view.top]) / view.size
-    x, y = ((np.arange(-(-side // cell) + 2) - 0.5) * cell for side in view.size)
-    grid = np.array(
-        undistortion.positions(view.left + x * steps[0] - 0.5, view.top + y * steps[1] - 0.5, size)
-    )
+    steps = cell * np.array([view.right - view.left, view.bottom - view.top]) / view.size
     # A frame may reach past its image, and the lens is not meant for rays far outside.
-    reach = 2 * cell * steps.max()
-    return np.asarray(np.nan_to_num(grid, copy=False).clip(-reach, max(size) + reach) + 0.5)
-
-
-def _following(places: Floats) -> tuple[Floats, Floats] | None:
-    """Returns the edges of oversampled pixels that follow the lens's scale along one axis of a grid.
-
-    The grid's places among those pixels come second. It returns None if the scale varies across the axis.
-    """
-    gaps = np.diff(places[::4], axis=1)
-    usual = gaps.mean(axis=0)
-    if usual.min() < _CELL / 2 or (gaps / usual).std() > _MAX_SPREAD:
-        return None
-    # The outer rows of the grid may reach further than its mean row, which goes on straight to cover them.
-    line = places[::4].mean(axis=0)
-    before, after = (
-        np.arange(1, 2 + math.ceil(reach / gap)) * gap
-        for reach, gap in ((line[0] - places.min(), usual[0]), (places.max() - line[-1], usual[-1]))
+    x, y = (
+        (start + (np.arange(-(-side // cell) + 3) + shift - 1) * step).clip(-2 * step, length + 2 * step)
+        - 0.5
+        for start, side, step, length in zip((view.left, view.top), view.size, steps, size, strict=True)
     )
-    line = np.concatenate([line[0] - before[::-1], line, line[-1] + after])
-    counts = _OVERSAMPLING * _CELL * np.arange(len(line))
-    return np.interp(np.arange(counts[-1] + 1), counts, line), np.interp(places, line, counts)
-
-
-def _maps(grid: Floats, cell: int, size: Size) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Returns the column and the row [H, W] in the image of each pixel between the grid's places."""
-    places = grid - 0.5
-    bend = (1 + 0.5 / cell**2) / 12  # A straight line misses a curve by this share of its second differences.
-    places[:, 1:-1] -= bend * np.diff(places, 2, axis=1)
-    places[:, :, 1:-1] -= bend * np.diff(places, 2, axis=2)
-    inner = slice(cell, cell + size.height), slice(cell, cell + size.width)
-    columns, rows = (cv2.resize(one, None, fx=cell, fy=cell)[inner] for one in places.astype(np.float32))
-    return columns, rows
+    reach = 3 * steps.max()
+    grid = np.fmin(np.fmax(undistortion.positions(x, y, size), -reach), max(size) + reach) + 0.5
+    bend = 1 / 12  # A straight line misses a curve by this share of its second differences.
+    grid[:, 1:-1] -= bend * np.diff(grid, 2, axis=1)
+    grid[:, :, 1:-1] -= bend * np.diff(grid, 2, axis=2)
+    return np.asarray(grid)
