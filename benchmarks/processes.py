@@ -17,7 +17,6 @@ from nvidia.dali import backend
 from benchmarks.contenders import LEAN, loader_of
 from benchmarks.measuring import forked, hardware
 from benchmarks.workloads import TITLES, Workloads, add_input_options
-from dali_mm.render.dali import renderer
 from dali_mm.runtime import supply
 
 WORKLOADS = ("text", "long-text", "jpeg-224", "jpeg-640", "small-scenes", "scenes")
@@ -54,7 +53,6 @@ def own_seconds(name: str, recipe: dict) -> float:
 
     for owner, attribute in WITHOUT_THE_GIL:
         setattr(owner, attribute, counted(getattr(owner, attribute), -1))
-    renderer.check_jpegs = counted(renderer.check_jpegs, -1)  # It does not run beside a GPU.
     with loader_of(name, recipe, LEAN, 1) as loader:
         next(loader)
         return per_unit(loader, counted(next, 1), clock, 1)

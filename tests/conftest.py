@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from dali_mm.runtime import supply
+from dali_mm.runtime import helper, supply
 from tests.support.far_store import FarStore
 from tests.support.files import SHARED
 from tests.support.models import FAMILIES, write_checkpoint, write_conversations
@@ -46,6 +46,19 @@ def _private_environment(tmp_path_factory):
 def renderer(request):
     """The Loader's arguments for each way of making pixels."""
     return request.param
+
+
+@pytest.fixture
+def helped(monkeypatch):
+    """Calling it makes later loaders start their helper at once. It returns the steps that helpers give."""
+
+    def begin():
+        steps, finished = [], helper._finished
+        monkeypatch.setattr(supply, "BUSY_SECONDS", 0)
+        monkeypatch.setattr(helper, "_finished", lambda *all: steps.append(all[2].number) or finished(*all))
+        return steps
+
+    return begin
 
 
 @pytest.fixture

@@ -216,6 +216,10 @@ class Format(ABC):
             device: Where the batch's tensors must be.
         """
 
+    def reads_pixels(self, pixels: Pixels) -> bool:
+        """Returns whether ``collate`` has to wait until these pixels hold their values."""
+        return self.computes_with_pixels and bool(pixels)
+
     def train_on_several_ranks(self) -> None:
         """Is called before any sample is laid out, if other ranks train the same model on other batches.
 

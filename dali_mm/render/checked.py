@@ -9,6 +9,8 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.render import IMAGENET
 from dali_mm.errors import Error
 from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.render.dali.program import Program
+from dali_mm.render.dali.renderer import OperatorRenderer
 from dali_mm.render.dali.trial import TOLERANCES, Trial, decoded_in_full, differences, trials_for
 from dali_mm.render.jobs import Job, Refusals, Renderer, render_and_wait
 
@@ -20,10 +22,10 @@ class CheckedRenderer:
     """
 
     def __init__(
-        self, recipe: ResolvedRecipe, operators: Renderer, host: Renderer, *, may_fall_back: bool
+        self, recipe: ResolvedRecipe, operators: OperatorRenderer, host: Renderer, *, may_fall_back: bool
     ) -> None:
         self._operators, self._host, self._may_fall_back = operators, host, may_fall_back
-        self._current = operators
+        self._current: Renderer = operators
         self._augmentations = recipe.augmentations
         self._levels_per_unit = 1 if recipe.outputs.pixels == "uint8" else 255 * min(IMAGENET.std)
         self._passed: set[Trial] = set()
@@ -42,7 +44,7 @@ class CheckedRenderer:
         """Renders the jobs, after a trial of each graph that they are the first to use."""
         if self._current is self._operators:
             try:
-                if not (cause := self._failed_trial(jobs)):
+                if not (cause := self._failed_trial(trials_for(jobs))):
                     return self._operators.render(jobs)
             except Exception as error:  # DALI, CUDA and torch raise many types, also when memory runs out.
                 cause = f"they raised {type(error).__name__}: {' '.join(str(error).split()):.1000}"
@@ -57,14 +59,20 @@ class CheckedRenderer:
             self._operators.close()
         return self._host.render(jobs)
 
+    def carry_out(self, program: Program, trials: Sequence[Trial], pixels: Pixels) -> None:
+        """Writes a program's pixels after its trials. Without the jobs, it cannot fall back."""
+        if cause := self._failed_trial(trials):
+            raise _refusal(cause)
+        self._operators.carry_out(program, pixels)
+
     def close(self) -> None:
         """Closes both renderers."""
         self._operators.close()
         self._host.close()
 
-    def _failed_trial(self, jobs: Sequence[Job]) -> str | None:
-        """Says how the renderers differ in a trial that the jobs need, or returns None if they do not."""
-        for trial in trials_for(jobs):
+    def _failed_trial(self, trials: Sequence[Trial]) -> str | None:
+        """Says how the renderers differ in one of the trials, or returns None if they do not."""
+        for trial in trials:
             if trial not in self._passed:
                 trial_jobs = trial.jobs(self._augmentations)
                 expected = render_and_wait(self._host, [*map(decoded_in_full, trial_jobs)])

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -14,7 +14,9 @@ from dali_mm.core.pixels import Pixels
 from dali_mm.core.step import FramedStep
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.render.checked import CheckedRenderer
+from dali_mm.render.dali.program import Program
 from dali_mm.render.dali.renderer import OperatorRenderer
+from dali_mm.render.dali.trial import Trial
 from dali_mm.render.host.renderer import HostRenderer
 from dali_mm.render.jobs import Job, Recipient, Renderer, refusals
 from dali_mm.runtime.engine import Writing
@@ -77,13 +79,12 @@ class BatchMaker:
         spare_batches: int,
     ) -> None:
         self.recipient = recipient_of(placement)
-        self._batch_of = batch_of
+        self._format, self._batch_of = format_, batch_of
         self.times = StageTimes()
         self._workers = Workers(placement.threads, "worker", partial(self.times.add, "render"))
         self._rendering = threading.Lock()
         self._stream = BatchStream(placement.device) if placement.device.type == "cuda" else None
-        writes_in_place = self._stream is None and placement.render == "host"
-        self._collates_while_writing = writes_in_place and not format_.computes_with_pixels
+        self._writes_in_place = self._stream is None and placement.render == "host"
         self.renderer = open_renderer(format_.recipe, placement, self._workers, spare_batches)
 
     def make(self, step: FramedStep, jobs: Sequence[Job]) -> tuple[Batch | None, Writing]:
@@ -91,16 +92,26 @@ class BatchMaker:
 
         The batch is None if the step gives none, or if the decoder has already refused a file.
         """
-        with nullcontext() if self._stream is None else self._stream.current():
+        with self.on_stream():
             with self._rendering, self.times.timing("render"):
                 pixels, writing = self.renderer.render(jobs)
-            if not self._collates_while_writing and refusals(writing):
+            if (not self._writes_in_place or self._format.reads_pixels(pixels)) and refusals(writing):
                 return None, writing
         return self.collate(step, pixels), writing
 
+    def on_stream(self) -> AbstractContextManager[None]:
+        """Returns a context for work on the batches' device, which is done when it is left."""
+        return nullcontext() if self._stream is None else self._stream.current()
+
+    def carry_out(self, program: Program, trials: Sequence[Trial], pixels: Pixels) -> None:
+        """Has DALI's operators write these pixels."""
+        assert isinstance(self.renderer, CheckedRenderer)
+        with self._rendering, self.times.timing("render"):
+            self.renderer.carry_out(program, trials, pixels)
+
     def collate(self, step: FramedStep, pixels: Pixels) -> Batch | None:
         """Returns the batch of a step whose pixels have been rendered."""
-        with nullcontext() if self._stream is None else self._stream.current(), self.times.timing("collate"):
+        with self.on_stream(), self.times.timing("collate"):
             return self._batch_of(step, pixels)
 
     def free_buffers(self) -> None:

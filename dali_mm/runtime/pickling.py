@@ -2,11 +2,11 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,35 +15,79 @@ from numpy.typing import NDArray
 from dali_mm.core.media import Clip
 from dali_mm.core.scene import Scene
 
+StaysInside = Callable[[pickle.PickleBuffer], bool]
 
-def pickled(value: object, stays_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> memoryview:
+
+class Destination(NamedTuple):
+    """The device to which the tensors of a pickle are copied as it is loaded."""
+
+    device: torch.device
+    unwritten: Sequence[torch.Tensor]
+    """The memory of these has no values yet, and is only allocated there."""
+
+
+def pickled(
+    value: object, stays_inside: StaysInside | None = None, destination: Destination | None = None
+) -> memoryview:
     """Returns the pickle of a value, without the arrays for which ``stays_inside`` returns false.
 
     Tensors keep their strides, and the memory that they share. Scenes and clips lose their frames, which only
     planning needs.
     """
-    _Pickler(file := io.BytesIO(), stays_inside).dump(value)
+    _Pickler(file := io.BytesIO(), stays_inside, destination).dump(value)
     return file.getbuffer()
 
 
+class _Call:
+    """Is loaded as the result of a call, which is made once however many objects refer to it."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, stays_inside: Callable[[pickle.PickleBuffer], bool] | None) -> None:
+    def __init__(self, file: io.BytesIO, stays_inside: StaysInside | None, to: Destination | None) -> None:
         super().__init__(file, 5, buffer_callback=stays_inside)
-        self._storages: dict[tuple[int, int], NDArray[np.uint8]] = {}
+        self._device = to.device if to else None
+        self._storages: dict[tuple[int, int], object] = {}
+        for address, size in map(_memory_of, to.unwritten if to else ()):
+            self._storages[address, size] = _Call(_allocated, size, self._device)
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is torch.Tensor:
-            storage = value.untyped_storage()
-            if (key := (storage.data_ptr(), storage.nbytes())) not in self._storages:
-                self._storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            if (key := _memory_of(value)) not in self._storages:
+                array = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
+                self._storages[key] = _Call(_copied, array, self._device) if self._device else array
             place = value.storage_offset(), tuple(value.shape), value.stride()
-            return _tensor, (self._storages[key], value.dtype, *place)
+            return _view if self._device else _tensor, (self._storages[key], value.dtype, *place)
         if kind is Scene:
             value = replace(value, frames=(), covisibility=None)
         elif kind is Clip:
             value = replace(value, frame=None)
         return (kind, arguments_of(value)) if (arguments_of := _arguments_of(kind)) else NotImplemented
+
+
+def _memory_of(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.nbytes()
+
+
+def _allocated(size: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def _copied(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(array).to(device, copy=True)
+
+
+def _view(
+    storage: torch.Tensor, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
+    return storage.new_empty(0, dtype=dtype).set_(storage.untyped_storage(), offset, shape, strides)
 
 
 def _tensor(

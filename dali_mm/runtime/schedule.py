@@ -8,6 +8,8 @@ from itertools import takewhile
 from random import Random
 from typing import Any, TypeVar
 
+import torch
+
 from dali_mm.core.batch import Batch
 from dali_mm.core.notice import MIXED_SPLITS
 from dali_mm.core.pixels import Pixels
@@ -158,9 +160,9 @@ class Schedule:
             on_close=lambda: self.end.stop(),
         )
 
-    def batch(self, step: FramedStep, pixels: Pixels) -> Batch | None:
+    def batch(self, step: FramedStep, pixels: Pixels, device: torch.device | None = None) -> Batch | None:
         """Returns the step's batch, which may be a filler, or None if the step gives no batch."""
-        device = self.placement.device
+        device = device or self.placement.device
         if step.shown:
             return collate_step(self.format, step, pixels, device)
         if not step.gives_batch:

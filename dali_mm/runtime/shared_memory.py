@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_mm.render.host.buffers import BufferPool
-from dali_mm.runtime.pickling import pickled
+from dali_mm.runtime.pickling import Destination, pickled
 
 _ADDRESS_SPACE = 1 << 38
 """Only the pages that are written take memory."""
@@ -57,21 +57,22 @@ class SharedMemory:
         weakref.finalize(buffer, self._free, start, end)
         return buffer
 
-    def pack(self, value: object, *, is_kept: bool) -> Parcel:
+    def pack(self, value: object, destination: Destination | None) -> Parcel:
         """Stores a value until its loans are released. Buffer pools must use ``allocate`` by now.
 
-        If a user may keep parts of it, the parent gets copies of its small arrays, which then hold no others.
+        Without a destination, a user may keep parts of it. So the parent gets copies of its small arrays,
+        which then hold no others.
         """
         arrays = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
             array = np.frombuffer(buffer.raw(), np.uint8)
-            most = _MAX_COPIED_BYTES if is_kept and not self._holds(array) else mmap.PAGESIZE
+            most = _MAX_COPIED_BYTES if not (destination or self._holds(array)) else mmap.PAGESIZE
             if len(array) > most:
                 arrays.append(array)
             return len(array) <= most
 
-        arrays.insert(0, np.frombuffer(pickled(value, stays_inside), np.uint8))
+        arrays.insert(0, np.frombuffer(pickled(value, stays_inside, destination), np.uint8))
         room = self._pool.take(
             (sum(_in_pages(len(one)) for one in arrays if not self._holds(one)),), np.uint8
         )

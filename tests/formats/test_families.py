@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 from dali_mm import Loader
 from dali_mm.testing import assert_no_leakage
 from dali_mm.viz.pixels import pictures_of
-from tests.support.batches import load
+from tests.support.batches import assert_identical, load
 from tests.support.families import MODELS, WITHOUT_VIDEO, by_processor, write_awkward_rows, write_model
 from tests.support.files import llava, write_rows
 from tests.support.flash import use_flash_stand_in
@@ -226,3 +226,17 @@ def test_on_several_ranks_every_batch_runs_the_same_modules_and_keeps_its_loss(c
     for hook in hooks:
         hook.remove()
     assert [modules for modules, _ in runs] == [tuple(calls)]
+
+
+def test_a_batch_that_the_helper_collates_before_its_pixels_exist_is_the_same(case, helped):
+    rows = json.loads(case.rows.read_text())
+    mixes = [[row for row in rows if "video" not in row]] + [rows] * (case.name not in WITHOUT_VIDEO)
+    recipes = [
+        packed_recipe(write_rows(case.rows.with_name(f"{case.name} {len(mix)}.json"), mix * 2), case.folder)
+        for mix in mixes
+    ]
+    expected = [load(recipe, render="dali", rank=0, world_size=2)[0] for recipe in recipes]
+    steps = helped()
+    for recipe, batches in zip(recipes, expected, strict=True):
+        assert_identical(load(recipe, render="dali", rank=0, world_size=2)[0], batches)
+    assert steps.count(0) == len(mixes)

@@ -123,6 +123,16 @@ def test_a_failure_in_the_middle_of_a_run_loses_no_row(recipe, monkeypatch, capl
     assert_same(batches[2:], expected[2:])
 
 
+@pytest.mark.parametrize("name", ["a turned view", "torch without memory"])
+def test_a_fault_beside_the_helper_falls_back_too(recipe, monkeypatch, caplog, helped, name):
+    FAULTS[name][0](monkeypatch)
+    expected, _ = load(recipe)
+    caplog.clear()
+    helped()
+    assert_same(load(recipe)[0], expected)
+    assert ["host kernels instead" in message for message in caplog.messages] == [True]
+
+
 @pytest.fixture
 def runs(monkeypatch):
     """The graph and the inputs of each run of a pipeline, apart from the CPU decoder's."""

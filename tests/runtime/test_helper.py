@@ -17,7 +17,7 @@ import torch
 from dali_mm import DataError, Loader, RecipeError, register_transform
 from dali_mm.core.step import Item
 from dali_mm.render.dali import program
-from dali_mm.runtime import helper, schedule, supply
+from dali_mm.runtime import schedule, supply
 from dali_mm.runtime.counting import counter
 from dali_mm.sources.conversations.source import Conversations
 from dali_mm.util import forks
@@ -32,19 +32,6 @@ from tests.support.videos import write_video
 def children():
     before = set(psutil.Process().children())
     return lambda: list(set(psutil.Process().children()) - before)
-
-
-@pytest.fixture
-def helped(monkeypatch):
-    """Calling it makes later loaders start their helper at once. It returns the steps that helpers give."""
-
-    def begin():
-        steps, finished = [], helper._finished
-        monkeypatch.setattr(supply, "BUSY_SECONDS", 0)
-        monkeypatch.setattr(helper, "_finished", lambda *all: steps.append(all[2].number) or finished(*all))
-        return steps
-
-    return begin
 
 
 def without_times(stats):
@@ -76,19 +63,18 @@ def test_batches_and_stats_are_those_of_the_threads(tmp_path, renderer, helped, 
 
 
 @pytest.mark.parametrize("style", ["vggt", "pi3", "cut3r"])
-@pytest.mark.parametrize("is_whole", [True, False], ids=["as for the CPU", "as for a GPU"])
-def test_views_keep_their_values_and_strides(tmp_path, monkeypatch, helped, style, is_whole):
+@pytest.mark.parametrize("normalise", [True, False])
+def test_views_keep_their_values_and_strides(tmp_path, helped, renderer, style, normalise):
     recipe = write_mix(
-        tmp_path, epochs=1, format={"name": "views", "style": style, "normalise": True, "patch": 14}
+        tmp_path, epochs=1, format={"name": "views", "style": style, "normalise": normalise, "patch": 14}
     )
     recipe["sources"] = [source for source in recipe["sources"] if source["kind"] == "scenes"]
     recipe["packing"] = {"max_images": 8}
     for key in ("images", "tokenizer"):
         recipe.pop(key, None)
-    expected, _ = load(recipe)
+    expected, _ = load(recipe, **renderer)
     steps = helped()
-    monkeypatch.setattr(helper, "_makes_batches", lambda _: is_whole)
-    batches, _ = load(recipe)
+    batches, _ = load(recipe, **renderer)
     assert len(steps) == len(expected) > 0
     assert_identical(batches, expected)
     strides = [], []
@@ -114,11 +100,11 @@ def test_the_helper_collates_on_torchs_threads_after_training_has_used_them(tmp_
     assert steps == [*range(len(batches))] != []
 
 
-def test_the_training_process_visits_no_sample(tmp_path, monkeypatch, helped):
+def test_the_training_process_visits_no_sample(tmp_path, monkeypatch, helped, renderer):
     made, new = [], Item.__new__
     monkeypatch.setattr(Item, "__new__", lambda *all, **named: made.append(None) or new(*all, **named))
     helped()
-    with Loader(write_mix(tmp_path), device="cpu") as loader:
+    with Loader(write_mix(tmp_path), **{"device": "cpu"} | renderer) as loader:
         made.clear()
         batch = next(loader)
         assert (made, loader.stats()["samples"]) == ([], len(batch.samples))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from dali_mm.render.host import buffers
+from dali_mm.runtime.pickling import Destination
 from dali_mm.runtime.shared_memory import SharedMemory
 
 
@@ -17,12 +18,15 @@ def passed(monkeypatch):
     fork, parent = SharedMemory(2), SharedMemory(2)
     parent._memory = fork._memory
     monkeypatch.setattr(buffers, "_allocate", fork.allocate)
-    return lambda value: (parent.unpack(fork.pack(value, is_kept=True)), parent)
+    return lambda value, destination=None: (parent.unpack(fork.pack(value, destination)), parent)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("side", [3, 800])
-def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtype, side):
+@pytest.mark.parametrize(
+    "destination", [None, Destination(torch.device("cpu"), [])], ids=["shared", "copied"]
+)
+def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtype, side, destination):
     whole = torch.randint(2, (side, side), generator=torch.Generator().manual_seed(0)).to(dtype)
     sent = [
         whole,
@@ -33,7 +37,7 @@ def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtyp
         whole[:0],
         whole.new_zeros(0, 3),
     ]
-    received, _ = passed(sent)
+    received, _ = passed(sent, destination)
     for tensors in (sent, received):
         tensors[0][1:].logical_not_()
     for found, expected in zip(received, sent, strict=True):
@@ -51,6 +55,20 @@ def test_a_tensor_that_is_kept_holds_only_its_own_memory(passed):
     for name, extents in (("pixels", 1), ("mask", 1), ("labels", 0)):
         assert torch.equal(received.pop(name), sent[name])
         assert len(parent.returned()) == extents
+
+
+@pytest.mark.parametrize(
+    "device", ["meta", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()]
+)
+def test_tensors_arrive_on_their_device_and_unwritten_ones_are_not_sent(passed, device):
+    pixels, destination = torch.empty(1 << 24, dtype=torch.float16), torch.device(device)
+    sent = [pixels, pixels[5:11].view(2, 3).T, torch.arange(4)]
+    received, parent = passed(sent, Destination(destination, [pixels]))
+    assert [(one.device.type, one.shape, one.stride()) for one in received] == [
+        (device, one.shape, one.stride()) for one in sent
+    ]
+    assert received[1].untyped_storage() is received[0].untyped_storage()
+    assert sum(extent.size for extents in parent._held.values() for extent in extents) < 4096
 
 
 def test_threads_that_allocate_at_once_get_memory_of_their_own():

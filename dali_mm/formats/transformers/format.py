@@ -207,7 +207,7 @@ class Transformers(Format):
         if self.options.always_image is False or self.options.generate:
             return
         family.train_on_several_ranks()
-        self._has_several_ranks = self.computes_with_pixels = True
+        self._has_several_ranks = True
         video = family.blank_video.length if family.blank_video else 0
         picture = 0 if self._always_has_picture else family.blank_picture.length
         self.capacity = replace(self.capacity, blank_tokens=(picture + video, video))
@@ -284,6 +284,10 @@ class Transformers(Format):
             segments = concatenated([item.segments for item in items])
             batch.references = tuple(segment.text for segment in segments if isinstance(segment, Reference))
         return batch
+
+    def reads_pixels(self, pixels: Pixels) -> bool:
+        """On several ranks, a video's patches are joined with those of pictures."""
+        return super().reads_pixels(pixels) or (self._has_several_ranks and VIDEOS in pixels)
 
     def blank_filler(
         self, shape: Shape | None, device: torch.device, examples: Sequence[Sample]

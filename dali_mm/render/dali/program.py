@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dali_mm.core.pixels import GEOMETRY_CHANNELS, pixel_type, shape_of_views
+from dali_mm.core.pixels import GEOMETRY_CHANNELS, Pixels, pixel_type, shape_of_views
 from dali_mm.core.render import VIEWS
 from dali_mm.media.depth import EncodedDepth
 from dali_mm.recipe.resolved import ResolvedRecipe
@@ -61,19 +61,18 @@ class Program(NamedTuple):
     rasters: dict[str, NDArray[Any]]
     """They are decoded and sampled on the host."""
 
+    def pixels(self, device: torch.device) -> Pixels:
+        """Returns the step's tensors, of which only the rasters hold their values."""
+        pixels = {name: torch.from_numpy(array).to(device) for name, array in self.rasters.items()}
+        for name, (shape, dtype) in self.tensors.items():
+            pixels[name] = torch.empty(shape, dtype=dtype, device=device)
+        return pixels
 
-class ProgrammedJobs(list[Job]):
-    """A step's jobs with their program, which the helper process has worked out for its parent."""
 
-    program: Program
-
-
-def program_of(jobs: Sequence[Job], recipe: ResolvedRecipe, device: str) -> Program:
-    """Returns the program that renders the jobs on ``"cpu"`` or ``"gpu"``."""
-    if isinstance(jobs, ProgrammedJobs):
-        return jobs.program
+def program_of(jobs: Sequence[Job], recipe: ResolvedRecipe, device: torch.device) -> Program:
+    """Returns the program that renders the jobs on that device."""
     outputs = by_output(jobs)
-    writer = _Writer(recipe, device, outputs.pop(VIEWS, []))
+    writer = _Writer(recipe, "cpu" if device.type == "cpu" else "gpu", outputs.pop(VIEWS, []))
     for name, own in outputs.items():
         writer.add_patches(name, own)
     writer.add_views()

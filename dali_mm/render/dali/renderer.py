@@ -36,7 +36,6 @@ class OperatorRenderer:
 
     def __init__(self, recipe: ResolvedRecipe, threads: int, gpu: int | None) -> None:
         self._recipe, self._gpu, self._threads = recipe, gpu, threads
-        self._device = "cpu" if gpu is None else "gpu"
         self._torch_device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self._runners: dict[Graph, Runner] = {}
         # The GPU decoders fall back on the CPU decoder, so that decoder can find the files that they refuse.
@@ -55,15 +54,28 @@ class OperatorRenderer:
         try:
             if self._gpu is None:  # Beside a GPU, this would slow the loader to the host's pace.
                 check_jpegs(jobs, self._threads)
-            elif jobs and not self._runners:
-                self._claim_card(self._gpu)
-            return self._carry_out(program_of(jobs, self._recipe, self._device)), []
+            program = program_of(jobs, self._recipe, self._torch_device)
+            self.carry_out(program, pixels := program.pixels(self._torch_device))
+            return pixels, []
         except FAILURES:
             refused: Future[Refusals] = Future()
             refused.set_result(self._decoder.refusals(jobs))
             if not refused.result():
                 raise
             return {}, [refused]
+
+    def carry_out(self, program: Program, pixels: Pixels) -> None:
+        """Writes the program's results into its tensors."""
+        if self._gpu is not None and program.runs and not self._runners:
+            self._claim_card(self._gpu)
+        images: dict[str, Any] = {}
+        for graph, inputs, targets in program.runs:
+            if isinstance(graph, ImageGraph | GeometryGraph):
+                images.clear()
+            if targets:
+                self._place(self._run(graph, inputs | images), targets, pixels)
+            else:
+                (images[IMAGES],) = self._run(graph, inputs)
 
     def close(self) -> None:
         """Drops all pipelines. The last renderer on a GPU also releases the pool that they all share."""
@@ -78,24 +90,9 @@ class OperatorRenderer:
         """Builds the decoder and fills DALI's pool, which cannot take memory back from torch's later."""
         _open_on_gpu.add(self)
         # The hardware decoder permanently keeps the share that it took of its first batch.
-        graph = ImageGraph(self._device, decodes=True)
+        graph = ImageGraph("gpu", decodes=True)
         self._run(graph, graph.inputs(warm_up_jobs()))
         backend.PreallocateDeviceMemory(int(Limit.GPU_BYTES.maximum), gpu)
-
-    def _carry_out(self, program: Program) -> Pixels:
-        device, images = self._torch_device, dict[str, Any]()
-        pixels = {
-            name: torch.empty(shape, dtype=dtype, device=device)
-            for name, (shape, dtype) in program.tensors.items()
-        }
-        for graph, inputs, targets in program.runs:
-            if isinstance(graph, ImageGraph | GeometryGraph):
-                images.clear()
-            if targets:
-                self._place(self._run(graph, inputs | images), targets, pixels)
-            else:
-                (images[IMAGES],) = self._run(graph, inputs)
-        return pixels | {name: torch.from_numpy(array).to(device) for name, array in program.rasters.items()}
 
     def _place(self, outputs: Sequence[Any], targets: Sequence[Target], pixels: Pixels) -> None:
         for output, (name, row, stretches, frames) in zip(outputs, targets, strict=True):

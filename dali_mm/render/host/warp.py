@@ -96,7 +96,7 @@ def _filter_rows(pixels: Bytes, lines: Singles, cell: int, lobes: int, out: Byte
 def _place(
     lines: Singles, block: int, again: int, passed: NDArray[np.int64], places: Singles
 ) -> tuple[float, float, float]:
-    """Fills ``places`` with where each edge crosses a block's rows. Returns their range and the widest gap."""
+    """Fills ``places`` with where each edge crosses a block's rows. Returns their range and widest gap."""
     lowest, highest, widest = np.inf, -np.inf, 0.0
     for edge in range(lines.shape[1]):
         knot = 0 if again else passed[edge]
