@@ -23,7 +23,6 @@ from dali_mm.core.position import Position
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.imbalance import excess
 from dali_mm.plan.packing.knapsack import SPARE_BAGS, balanced_bags
-from dali_mm.plan.packing.lengths import padded_work
 from dali_mm.plan.row_sizes import SIZE, RowSizes, measure_row
 from tests.support import plans
 from tests.support.files import llava
@@ -71,9 +70,9 @@ def planned(own, sizes: dict[str, RowSizes]):
 
 
 def ours(mix: str, rank: int, room: int, **packing):
-    """The source's name seeds its order, so each rank draws as if the rows were many more."""
-    sources = {f"rows {rank}": (Rows(MIXES[mix], ROWS), {})}
-    own = planner(sources, 0, 2, **FORMAT, packing={"max_tokens": room} | packing)
+    """Each rank has a seed of its own, and so draws as if the rows were many more."""
+    sources = {"rows": (Rows(MIXES[mix], ROWS), {})}
+    own = planner(sources, 0, 2, seed=rank, **FORMAT, packing={"max_tokens": room} | packing)
     return (batch for _, batch in planned(own, dict.fromkeys(sources, sizes_of(mix, room))))
 
 
@@ -137,8 +136,8 @@ def simulate(mix: str, packer: str, steps: int, worlds: tuple[int, ...], room: i
         batches = list(islice(PACKERS[packer](mix, rank, room), steps))
         seconds += time.process_time() - started
         for step, batch in enumerate(batches):
-            packed = sum(work.of_tokens(sample.tokens) + sample.encoding for sample in batch)
-            works[step] = padded_work(work, batch) if "padded" in packer else packed
+            language = work.of_lengths([sample.tokens for sample in batch], are_padded="padded" in packer)
+            works[step] = language + sum(sample.encoding for sample in batch)
             tokens += sum(sample.tokens for sample in batch)
             wait = max(wait, *(step - sample.since for sample in batch))
     found = summary(table, worlds, tokens / room, seconds)

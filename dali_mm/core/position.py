@@ -1,7 +1,8 @@
 """The position of a run in its data. A saved state holds a position, and restoring it replays nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from operator import itemgetter
 from typing import NamedTuple
 
 
@@ -56,13 +57,13 @@ class Position:
     cursors: tuple[tuple[int, int], ...]
     """For each source, the number of rows drawn and how many of them were usable."""
     waiting: tuple[tuple[int, ...], ...] = ()
-    """The samples that wait for a step, oldest first. Each is given as its source, its draw index and the
-    step at which it was drawn. If its row gives several samples, its index among them follows."""
+    """The samples that wait for a step. Each is given as its source, its draw index and the step for which
+    it was drawn. If its row gives several samples, its index among them follows."""
     backlog: tuple[Span, ...] = ()
     """The rows that this rank took over when the world size changed. They are drawn before all others."""
     end: OpenEnd | KnownEnd = OpenEnd.AS_FROM_THE_START
     bags: tuple[int, ...] = ()
-    """If the first waiting samples are already divided, the size of each of their sequences or batches."""
+    """If the first waiting samples are already divided, the size of each of their sequences."""
     histories: tuple[History, ...] = ()
     """The history of each source, or none if the run has never changed."""
     first_epoch: int = 0
@@ -71,10 +72,18 @@ class Position:
     """If weights change or count tokens, how much each source has been given less than its share."""
     recent_work: tuple[float, float] = (0.0, 0.0)
     """The work and the tokens of this rank's sequences so far, of which older ones count for less."""
+    window: tuple[tuple[int, ...], ...] = ()
+    """The steps that are chosen already, and that have the first waiting samples in turn. Each is given as
+    the views, the width and the height of its Shape, or three zeros, and then the size of each sequence."""
 
     def history(self, source: int) -> History:
         """Returns the history of the source with that index."""
         return self.histories[source] if self.histories else History()
+
+    def undivided(self) -> "Position":
+        """Returns the position for a run whose plan has changed, in which all samples wait, oldest first."""
+        waiting = tuple(sorted(self.waiting, key=itemgetter(2))) if self.window else self.waiting
+        return replace(self, waiting=waiting, end=OpenEnd.AS_FROM_THE_START, bags=(), window=())
 
     @classmethod
     def start(cls, sources: int, first_epoch: int = 0) -> "Position":

@@ -1,6 +1,6 @@
 """Estimates the work of training on a sample, in units of one token of text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dali_mm.core.segments import Segment, ViewSegment
@@ -24,6 +24,14 @@ class Work(NamedTuple):
     def of_tokens(self, tokens: int) -> int:
         """Returns the work of the language model for a sample of this length."""
         return tokens + int(tokens * tokens / self.attention_tokens)
+
+    def of_lengths(self, lengths: Sequence[int], *, are_padded: bool) -> int:
+        """Returns the work of the language model for the samples of a step. Padding costs as much as text."""
+        return (
+            len(lengths) * self.of_tokens(max(lengths, default=0))
+            if are_padded
+            else sum(map(self.of_tokens, lengths))
+        )
 
     def of_encoding(self, segments: Iterable[Segment]) -> int:
         """Returns the work of the encoders for the pictures, videos and views among the segments."""

@@ -1,6 +1,5 @@
 """Forecasts how much more work the slowest rank of a step has than the mean."""
 
-from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -37,13 +36,10 @@ def work_of_step(step: PlannedStep, format_: Format, work: Work) -> int:
     views, (width, height) = step.shape or (0, (0, 0))
     view_tokens = views * format_.view_tokens(step.shape.size) if step.shape else 0
     scenes = [item.awaits_views for item in step.items]
-    lengths: Sequence[int] = [
-        item.tokens + view_tokens * has for item, has in zip(step.items, scenes, strict=True)
-    ]
-    if not format_.capacity.is_packed:
-        lengths = [max(lengths, default=0)] * len(lengths)
+    lengths = [item.tokens + view_tokens * has for item, has in zip(step.items, scenes, strict=True)]
+    language = work.of_lengths(lengths, are_padded=not format_.capacity.is_packed)
     encoding = sum(work.of_encoding(item.segments) for item in step.items)
-    return sum(map(work.of_tokens, lengths)) + encoding + sum(scenes) * work.of_views(views * width * height)
+    return language + encoding + sum(scenes) * work.of_views(views * width * height)
 
 
 def excess(table: NDArray[np.float64]) -> float:

@@ -1,18 +1,22 @@
 """Groups the samples that one rank draws into steps."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from dali_mm.core.format import Format
 from dali_mm.core.position import KnownEnd, Position
 from dali_mm.core.sample import SampleId, Skip, Source
 from dali_mm.core.step import PlannedStep, Shape
+from dali_mm.core.work import Work
 from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.packing import balance, strategies
-from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample, pack
-from dali_mm.plan.packing.lengths import in_order_of_work, similar_lengths
+from dali_mm.plan.packing.choice import MAX_WAIT, Budget, ChosenStep, Pack, WaitingSample, pack
+from dali_mm.plan.packing.lengths import similar_lengths
 from dali_mm.plan.packing.pool import Pool
+from dali_mm.plan.packing.window import MAX_STEPS, ordered_window
 from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.plan.stream import Stream
 from dali_mm.plan.views.shapes import Shapes
@@ -81,31 +85,52 @@ class Planner:
         ``advance`` is called with the number of samples in each step.
         """
         self._pool.sizes, end = sizes, start.step
-        for _, sequences in self._chosen(start, None):
+        for _, sequences in self._chosen(start, None, orders=False):
             samples = sum(map(len, sequences))
             end += samples > 0
             self._pool.end_step()
             advance(samples)
         return end
 
+    def work_of(self, step: ChosenStep, work: Work) -> int:
+        """Returns the work of a step at these rates."""
+        samples, (views, size) = step.samples, step.shape or (0, (0, 0))
+        lengths = [self._budget.cost(sample, step.shape) for sample in samples]
+        encoding = sum(
+            [one.encoding + one.has_views * work.of_views(views * math.prod(size)) for one in samples]
+        )
+        return work.of_lengths(lengths, are_padded=not self._capacity.is_packed) + encoding
+
     def _chosen(
-        self, start: Position, fetchers: Workers | None
-    ) -> Iterator[tuple[Shape | None, list[list[WaitingSample]]]]:
-        """Yields each step's Shape and the samples of its sequences. The caller ends the pool's step."""
-        pool = self._pool
+        self, start: Position, fetchers: Workers | None, *, orders: bool = True
+    ) -> Iterator[ChosenStep]:
+        """Yields the samples of each step. The caller ends the pool's step.
+
+        Without ``orders``, ranks get the same steps, but not in a common order of their work.
+        """
+        pool, steps = self._pool, self._in_turn(start)
         pool.restore(start, fetchers)
+        work = self._work if orders and self._recipe.packing.strategy != "balanced" else None
+        # Padded batches rely on the order alone. The work of scenes follows the drawn Shapes, of which all
+        # ranks must therefore order the same ones.
+        lengths = (64, 64) if self._shapes else (1 if self._capacity.is_packed else 48, MAX_STEPS)
+        while True:
+            if work and not pool.window:
+                pool.hold(ordered_window(pool, steps, partial(self.work_of, work=work), *lengths))
+            if (step := pool.next_of_window() if pool.window else next(steps, None)) is None:
+                return
+            yield step
+
+    def _in_turn(self, start: Position) -> Iterator[ChosenStep]:
+        """Takes each step's samples from the pool."""
+        pool = self._pool
         is_as_counted = not isinstance(start.end, KnownEnd) or start.end.packs_long_first
         whole_budget = replace(self._budget, takes_long_first=pool.is_finite and is_as_counted)
         while pool.waiting or pool.running():
             self._give_up_on_stuck_samples()
             if self._capacity.groups_by_length:
-                arguments = pool, self._capacity, self._mandatory
-                taken = pool.take(
-                    in_order_of_work(*arguments, self._work, self._recipe.seed)
-                    if self._work
-                    else similar_lengths(*arguments)
-                )
-                yield None, [[sample] for sample in taken]
+                taken = pool.take(similar_lengths(pool, self._capacity, self._mandatory))
+                yield ChosenStep(None, [[sample] for sample in taken])
                 continue
             shape, sequences, budget = None, [], whole_budget
             for sequence in range(self._capacity.sequences):
@@ -117,7 +142,7 @@ class Planner:
                     budget = replace(budget, pixels_left=budget.pixels_left - pixels)
                 if not taken and sequence >= len(self._mandatory):
                     break
-            yield shape, sequences
+            yield ChosenStep(shape, sequences)
 
     def step_to_repeat(self, number: int, attempt: int) -> PlannedStep:
         """Plans a filler: one random training sample of each mandatory source, or else of any one source.

@@ -100,11 +100,11 @@ class Stream:
             self.backlog.appendleft(span._replace(start=span.start + 1))
         return share_index(span.start, self._rows, span.rank, span.world_size)
 
-    def sample(self, index: int, row: int) -> Sample:
+    def sample(self, index: int, row: int, later: Iterator[int] | None = None) -> Sample:
         """Returns the sample of ``row``, which was drawn at ``index``, and may start reading later rows.
 
         Rows are read ahead if they are in an object store, or once a row has had a video that needed
-        scanning.
+        scanning. ``later`` has their indexes, if they are not the ``upcoming`` ones.
         """
         if not (self._fetchers and self._rows_ahead):
             sample = self.source.sample(row)
@@ -114,8 +114,8 @@ class Stream:
             return sample
         future, submit = self._fetching.get(index), self._fetchers.submit
         self._fetching = {
-            later: self._fetching.get(later) or submit(self.source.sample, self.id_at(later).row)
-            for later in self.upcoming(self._rows_ahead)
+            other: self._fetching.get(other) or submit(self.source.sample, self.id_at(other).row)
+            for other in islice(later or self.upcoming(self._rows_ahead), self._rows_ahead)
         }
         threads = self._fetchers.threads
         return result_of(future, lambda: threads) if future else self.source.sample(row)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from dali_mm.core.position import History, OpenEnd, Position
+from dali_mm.core.position import History, Position
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.plan.checkpoint.key import ResumeKey, Values, listed
@@ -168,9 +168,7 @@ class Resumption:
             position = self._from_all_ranks(rank)
         if self._mix_has_changed:
             position = self._with_new_mix(position, rank)
-        return (
-            replace(position, end=OpenEnd.AS_FROM_THE_START, bags=()) if self._plan_has_changed else position
-        )
+        return position.undivided() if self._plan_has_changed else position
 
     def refuse_missing_ranks(self, rank: int) -> None:
         """Raises ``RecipeError`` unless there is a state of every rank of the saved run."""

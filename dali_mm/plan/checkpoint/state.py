@@ -11,6 +11,7 @@ from dali_mm.core.position import History, KnownEnd, OpenEnd, Position, Span
 from dali_mm.errors import DataError, RecipeError
 from dali_mm.plan.checkpoint.key import ResumeKey
 from dali_mm.plan.checkpoint.probes import Probe
+from dali_mm.plan.packing.window import MAX_STEPS
 from dali_mm.recipe.options import Options
 from dali_mm.recipe.recipe import Recipe
 from dali_mm.recipe.sections import MAX_TOKENS
@@ -20,7 +21,7 @@ from dali_mm.sources.rows.options import ALL_SPLITS, RowOptions
 from dali_mm.util.parsing import parse_json
 
 STATE_VERSION = 3
-_BALANCE_VERSION = 1
+_BALANCE_VERSION = 2
 """The version of the rules for equal work, on which the end of a finite run depends."""
 
 States = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -63,6 +64,7 @@ class SavedState(Options):
     first_epoch: _Whole = 0
     credits: tuple[float, ...] = ()
     recent_work: tuple[_Share, _Share] = (0.0, 0.0)
+    window: tuple[Annotated[tuple[_Whole, ...], Field(min_length=3)], ...] = ()
     probes: tuple[str, ...] = ()
     """The ``Probe`` of each source, as text."""
     kept: dict[_KeptKey, Any] = Field(default_factory=dict)
@@ -93,8 +95,10 @@ class SavedState(Options):
     @model_validator(mode="after")
     def _rows_can_be_drawn(self) -> Self:
         for source, index, since, *_ in self.waiting:
-            if source >= len(self.cursors) or since > self.step:
+            if source >= len(self.cursors) or since > self.step + MAX_STEPS:
                 raise ValueError(f"waiting: the sample {[source, index, since]} was never drawn in this run")
+        if sum(sum(step[3:]) for step in self.window) > len(self.waiting):
+            raise ValueError("window: its steps have more samples than are waiting")
         for span in map(Span._make, self.backlog):
             if span.source >= len(self.cursors) or span.rank >= span.world_size or span.length < 1:
                 raise ValueError(f"backlog: {list(span)} describes no run of rows in any source")
@@ -131,6 +135,7 @@ class SavedState(Options):
             first_epoch=position.first_epoch,
             credits=position.credits,
             recent_work=position.recent_work,
+            window=position.window,
             probes=tuple(" ".join(probe).rstrip() for probe in probes),
             kept=cast(Any, dict(kept)),
         )
@@ -180,6 +185,7 @@ class SavedState(Options):
             self.first_epoch,
             self.credits,
             self.recent_work,
+            self.window,
         )
 
 

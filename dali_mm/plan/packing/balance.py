@@ -27,6 +27,7 @@ from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample
 from dali_mm.plan.packing.exchange import IMAGES, KEPT, PIXELS, TAKEN, TOKENS, WORK, search
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.packing.strategies import LOOKAHEAD_SAMPLES, tight
+from dali_mm.plan.packing.window import phase
 
 _POOL_SEQUENCES, _POOL_SAMPLES = 20, 256
 _MEMORY = {False: 1024, True: 64}
@@ -41,7 +42,7 @@ _OVERDUE, _URGENT = 3 * MAX_WAIT // 4, 7 * MAX_WAIT // 8
 """The waits after which a sample goes first if it fits, and after which it decides the Shape."""
 _SPARE_SEQUENCES = 2
 """So many sequences of samples without views are held back for the gaps beside those with views."""
-_LEAST_FILL = 0.98
+_LEAST_FILL = 0.9
 _UNLIMITED = 2**60
 
 
@@ -74,11 +75,6 @@ def equal_work(
     if (chosen := tight(pool, budget, mandatory, shapes)).samples:
         chosen, pool.recent_work = _exchanged(pool, budget, work, chosen, mandatory, shapes, _Aim.MEAN)
     return chosen
-
-
-def _phase(step: int, stride: float = (math.sqrt(5) - 1) / 2) -> float:
-    """Returns a number below 1 that all ranks share. Those of any run of steps are spread evenly."""
-    return step * stride % 1
 
 
 def _fill(pool: Pool, budget: Budget, shape: Shape | None) -> tuple[int, dict[WaitingSample, int]]:
@@ -123,7 +119,7 @@ def _starts(
         wanted -= sum(budget.cost(one, shape) for one in required if one.has_views)
         samples = required[:]
         for one in (one for one in fitting if one not in required):
-            if views[one] > room or wanted < views[one] * _phase(pool.step, math.sqrt(2)):
+            if views[one] > room or wanted < views[one] * phase(pool.step, math.sqrt(2)):
                 break
             samples.append(one)
             room, wanted = room - views[one], wanted - views[one]
@@ -150,7 +146,7 @@ def _shared_shape(
         return None, []
     line = sorted(shapes, key=shapes.__getitem__)
     ends = [*accumulate([views[one] for one in line])]
-    shape = shapes[line[bisect(ends, _phase(pool.step) * ends[-1])]]
+    shape = shapes[line[bisect(ends, phase(pool.step) * ends[-1])]]
     return shape, [one for one in shapes if shapes[one] == shape]
 
 
@@ -205,9 +201,9 @@ def _exchanged(
         rest = (pool_work - view_work) / max(1, pool_tokens - view_tokens)
         target = view_work + rest * (chosen.tokens - view_tokens)
     elif aim is _Aim.SWINGING and pool_tokens:
-        surplus, phase = sizes[WORK] - mean * sizes[TOKENS], _phase(pool.step)
-        target += _SWING * (phase - 0.5) * math.sqrt(surplus @ surplus * chosen.tokens / pool_tokens)
-        if phase > 1 - _HEAVY_STEPS:  # A sample that is too heavy for the other steps goes now.
+        surplus, height = sizes[WORK] - mean * sizes[TOKENS], phase(pool.step)
+        target += _SWING * (height - 0.5) * math.sqrt(surplus @ surplus * chosen.tokens / pool_tokens)
+        if height > 1 - _HEAVY_STEPS:  # A sample that is too heavy for the other steps goes now.
             states[surplus[: len(samples) // 2 + 1].argmax()] = KEPT
         elif not shape:
             states[0] = KEPT

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from typing import NamedTuple
 
 from dali_mm.core.step import Item, Shape
 from dali_mm.geometry.camera import Size
@@ -54,6 +55,18 @@ class Pack:
     def of(cls, samples: Sequence[WaitingSample]) -> "Pack":
         """Returns the pack of samples that have no views."""
         return cls(None, tuple(samples), sum(sample.tokens for sample in samples))
+
+
+class ChosenStep(NamedTuple):
+    """The samples of each sequence of a step, and the Shape of their views, if any."""
+
+    shape: Shape | None
+    sequences: Sequence[Sequence[WaitingSample]]
+
+    @property
+    def samples(self) -> list[WaitingSample]:
+        """The samples of all sequences."""
+        return [sample for samples in self.sequences for sample in samples]
 
 
 @dataclass(frozen=True, slots=True)

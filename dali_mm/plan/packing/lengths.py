@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 
 from dali_mm.core.format import Capacity
-from dali_mm.core.work import Work
 from dali_mm.plan.packing.choice import WaitingSample
 from dali_mm.plan.packing.pool import Pool
-from dali_mm.util.seeds import draws
 
 _BATCHES_WAITING = 16
 """The pool holds about this many batches of samples. More would save padding, but delay samples longer."""
 _MAX_WAITING = 512
 """The pool holds at most this many samples, unless one batch needs more. That keeps saved states small."""
-_WINDOW = 48
-"""Nearly every sample is in a batch after so many batches, so it waits for at most two windows."""
 
 
 def similar_lengths(pool: Pool, capacity: Capacity, mandatory: Sequence[str]) -> list[WaitingSample]:
@@ -28,34 +24,6 @@ def similar_lengths(pool: Pool, capacity: Capacity, mandatory: Sequence[str]) ->
             if batch := _batch_around(anchor, pool.waiting, capacity, required):
                 return batch
     return []
-
-
-def in_order_of_work(
-    pool: Pool, capacity: Capacity, mandatory: Sequence[str], work: Work, seed: int
-) -> list[WaitingSample]:
-    """Is like ``similar_lengths``, but gives a light or a heavy batch at the same step as the other ranks.
-
-    The batches of a window of steps are chosen together and ranked by their work. All ranks then give them in
-    the same random order of those ranks.
-    """
-    if not pool.bags:
-        window, done = divmod(pool.step, _WINDOW)
-        batches: list[list[WaitingSample]] = []
-        while len(batches) < _WINDOW - done and (
-            batch := pool.take(similar_lengths(pool, capacity, mandatory))
-        ):
-            batches.append(batch)
-        batches.sort(key=lambda batch: padded_work(work, batch))
-        draws(seed, "work", window).shuffle(batches)
-        pool.waiting[:0] = [sample for batch in batches for sample in batch]
-        pool.bags = list(map(len, batches))
-    return pool.waiting[: pool.bags.pop(0)] if pool.bags else []
-
-
-def padded_work(work: Work, batch: Sequence[WaitingSample]) -> int:
-    """Returns the work of a batch, in which padding costs as much as text."""
-    longest = max([sample.tokens for sample in batch])
-    return len(batch) * work.of_tokens(longest) + sum([sample.encoding for sample in batch])
 
 
 def _fill(pool: Pool, capacity: Capacity, mandatory: Sequence[str]) -> None:

@@ -1,20 +1,24 @@
 """The samples that a rank has drawn from its sources and that wait to be packed."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, islice
 
 from dali_mm.core.position import KnownEnd, OpenEnd, Position
 from dali_mm.core.sample import Skip, Source
 from dali_mm.core.step import Shape
 from dali_mm.errors import DataError
+from dali_mm.geometry.camera import Size
 from dali_mm.plan.error_budget import ErrorBudget
 from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.mixture import Clock, Ledger, amount_of, has_schedule, source_weights
-from dali_mm.plan.packing.choice import WaitingSample
+from dali_mm.plan.packing.choice import ChosenStep, WaitingSample
 from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.plan.stream import Stream
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.threads import Workers, stop_if_asked
+
+Entries = tuple[tuple[int, ...], ...]
 
 
 class Pool:
@@ -39,11 +43,15 @@ class Pool:
             name: Stream(name, sources[name], options, weight, recipe, rank, world_size)
             for name, options, weight in zip(sources, recipe.sources, weights, strict=True)
         }
+        self._numbers = {name: number for number, name in enumerate(sources)}
         self.step = 0
         self.waiting: list[WaitingSample] = []
         """The samples that wait for a step, oldest first."""
         self.bags: list[int] = []
         """If the first waiting samples are already divided, the size of each sequence or batch."""
+        self.window: list[ChosenStep] = []
+        """The steps that are chosen already, in their order. Their samples are not among ``waiting``."""
+        self._saved_window: tuple[Entries, Entries] = (), ()
         self.sizes: Mapping[str, RowSizes] = {}
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
         self.laid_out_ahead: Callable[[Stream], list[WaitingSample]] | None = None
@@ -103,6 +111,17 @@ class Pool:
         self.waiting = [sample for sample in self.waiting if sample not in chosen]
         return taken
 
+    def hold(self, window: list[ChosenStep]) -> None:
+        """Keeps these steps as the ``window``."""
+        samples = [sample for step in window for sample in step.samples]
+        self.window, self._saved_window = window, (self._saved(samples), tuple(map(_saved_step, window)))
+
+    def next_of_window(self) -> ChosenStep:
+        """Removes the first step of the window, and returns it."""
+        step, (samples, steps) = self.window.pop(0), self._saved_window
+        self._saved_window = samples[len(step.samples) :], steps[1:]
+        return step
+
     def skip(self, skip: Skip) -> None:
         """Records a skip in the current step. Raises if it is damage and ``on_error`` is ``raise``."""
         self._error_budget.add_skip(skip)
@@ -116,11 +135,11 @@ class Pool:
 
     def position(self, end: OpenEnd | KnownEnd) -> Position:
         """Returns the position from which the current step is made."""
-        numbers, streams = {name: number for number, name in enumerate(self.streams)}, self.streams.values()
+        streams, (of_window, window) = self.streams.values(), self._saved_window
         return Position(
             step=self.step,
             cursors=tuple((stream.position, stream.admitted) for stream in streams),
-            waiting=tuple(_saved(sample, numbers[sample.item.id.source]) for sample in self.waiting),
+            waiting=of_window + self._saved(self.waiting),
             backlog=tuple(span for stream in streams for span in stream.backlog),
             end=end,
             bags=tuple(self.bags),
@@ -128,6 +147,7 @@ class Pool:
             first_epoch=self._start.first_epoch,
             credits=self._mixture.credits,
             recent_work=self.recent_work,
+            window=window,
         )
 
     def restore(self, start: Position, fetchers: Workers | None) -> None:
@@ -141,14 +161,38 @@ class Pool:
         is_plain = self._recipe.weigh_by == "samples" and not self.has_schedule
         self._mixture = Clock(streams) if is_plain else Ledger(self._recipe, streams, start.credits)
         self.recent_work = start.recent_work
-        samples_by_row: dict[tuple[int, int], list[WaitingSample]] = {}
-        for source, index, since, *part in start.waiting:
-            if (source, index) not in samples_by_row:
-                samples_by_row[source, index], _ = self._lay_out(streams[source], index, since)
-            self.waiting += [
-                sample for sample in samples_by_row[source, index] if part in ([], [sample.part])
-            ]
+        found, window = iter(self._laid_out_again(start.waiting)), []
+        for views, width, height, *counts in start.window:
+            sequences = [[*chain(*islice(found, count))] for count in counts]
+            window.append(ChosenStep(Shape(views, Size(width, height)) if views else None, sequences))
+        self.hold([step for step in window if step.samples])
+        self.waiting = [*chain(*found)]
         self.bags = list(start.bags) if sum(start.bags) <= len(self.waiting) == len(start.waiting) else []
+
+    def _laid_out_again(self, entries: Entries) -> list[list[WaitingSample]]:
+        """Returns the samples of each saved entry. Rows are read in the order in which they were drawn."""
+        since_by_row = {(source, index): since for source, index, since, *_ in entries}
+        streams, rows, found = list(self.streams.values()), sorted(since_by_row), {}
+        for place, (source, index) in enumerate(rows):
+            later = (other for own, other in islice(rows, place + 1, None) if own == source)
+            found[source, index], _ = self._lay_out(
+                streams[source], index, since_by_row[source, index], later
+            )
+        return [
+            [sample for sample in found[source, index] if part in ([], [sample.part])]
+            for source, index, _, *part in entries
+        ]
+
+    def _saved(self, samples: Iterable[WaitingSample]) -> Entries:
+        """Returns samples as ``Position.waiting`` lists them."""
+        numbers = self._numbers
+        return tuple(
+            [
+                (numbers[one.item.id.source], one.item.draw_index, one.since)
+                + (() if one.part is None else (one.part,))
+                for one in samples
+            ]
+        )
 
     def _amount(self, sample: WaitingSample, shape: Shape | None = None) -> int:
         views = self._view_tokens(sample, shape) if sample.has_views else 0
@@ -169,7 +213,9 @@ class Pool:
             return samples, []
         return self._lay_out(stream, index, self.step)
 
-    def _lay_out(self, stream: Stream, index: int, since: int) -> tuple[list[WaitingSample], list[DataError]]:
+    def _lay_out(
+        self, stream: Stream, index: int, since: int, later: Iterator[int] | None = None
+    ) -> tuple[list[WaitingSample], list[DataError]]:
         """Returns the usable samples of the row at ``index``, and the errors of its other samples.
 
         If the row has no usable sample, a skip is recorded and both lists are empty.
@@ -177,7 +223,7 @@ class Pool:
         stop_if_asked()
         id_ = stream.id_at(index)
         try:
-            samples, errors = self._items.build_all(stream.sample(index, id_.row), id_, index, since)
+            samples, errors = self._items.build_all(stream.sample(index, id_.row, later), id_, index, since)
         except DataError as error:
             skip = Skip(stream.name, id_.row, error.reason, str(error))
         else:
@@ -188,7 +234,7 @@ class Pool:
         return [], []
 
 
-def _saved(sample: WaitingSample, source: int) -> tuple[int, ...]:
-    """Returns a waiting sample as ``Position.waiting`` lists it."""
-    entry = (source, sample.item.draw_index, sample.since)
-    return entry if sample.part is None else (*entry, sample.part)
+def _saved_step(step: ChosenStep) -> tuple[int, ...]:
+    """Returns a step as ``Position.window`` lists it."""
+    views, size = step.shape or (0, (0, 0))
+    return views, *size, *map(len, step.sequences)

@@ -37,7 +37,7 @@ from dali_mm.util.threads import stop_if_asked
 
 _CACHED_FROM_ROWS = 1000
 FORKED_FROM_ROWS = 2000
-_RULES_VERSION = 6
+_RULES_VERSION = 7
 """The version of the rules by which rows are measured and packed. It is part of every name in the cache."""
 _KEYS_OF_THE_ORDER = ("seed", "epochs", "shuffle", "name", "weight", "repeat")
 """The settings that decide when a row is drawn, but not how long it is."""
