@@ -113,7 +113,7 @@ class Planner:
         work = self._work if orders and self._recipe.packing.strategy != "balanced" else None
         # Padded batches rely on the order alone. The work of scenes follows the drawn Shapes, of which all
         # ranks must therefore order the same ones.
-        lengths = (64, 64) if self._shapes else (1 if self._capacity.is_packed else 48, MAX_STEPS)
+        lengths = (96, 96) if self._shapes else (1 if self._capacity.is_packed else 48, MAX_STEPS)
         while True:
             if work and not pool.window:
                 pool.hold(ordered_window(pool, steps, partial(self.work_of, work=work), *lengths))

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from itertools import chain, islice
 
+import numpy as np
+
 from dali_mm.core.position import KnownEnd, OpenEnd, Position
 from dali_mm.core.sample import Skip, Source
 from dali_mm.core.step import Shape
@@ -34,7 +36,8 @@ class Pool:
         view_tokens: Callable[[WaitingSample, Shape | None], int],
     ) -> None:
         """``view_tokens`` gives a sample's tokens of views in a Shape, or else estimates them."""
-        self._recipe, self._view_tokens, self.has_schedule = recipe, view_tokens, has_schedule(recipe)
+        self._recipe, self._sources, self._view_tokens = recipe, sources, view_tokens
+        self._has_schedule = has_schedule(recipe)
         self._items, self.is_finite = items, recipe.epochs is not None
         self._new_error_budget = partial(ErrorBudget, recipe, {name: len(sources[name]) for name in sources})
         self._error_budget = self._new_error_budget()
@@ -71,6 +74,13 @@ class Pool:
             self.is_finite
             and len(self.waiting) + sum(stream.rows_left for stream in self.streams.values()) <= samples
         )
+
+    def drift(self, since: int) -> float:
+        """Returns the share of the mixture that a schedule has moved between that step and this one."""
+        if not self._has_schedule:
+            return 0.0
+        then, now = (source_weights(self._recipe, self._sources, step) for step in (max(0, since), self.step))
+        return float(np.abs(np.divide(then, sum(then)) - np.divide(now, sum(now))).sum() / 2)
 
     def waiting_tokens(self) -> int:
         """Returns the total length of the waiting samples, without their views."""
@@ -158,7 +168,7 @@ class Pool:
         for number, (stream, cursor) in enumerate(zip(streams, start.cursors, strict=True)):
             backlog = (span for span in start.backlog if span.source == number)
             stream.move_to(*cursor, backlog, start.history(number), fetchers, start.first_epoch)
-        is_plain = self._recipe.weigh_by == "samples" and not self.has_schedule
+        is_plain = self._recipe.weigh_by == "samples" and not self._has_schedule
         self._mixture = Clock(streams) if is_plain else Ledger(self._recipe, streams, start.credits)
         self.recent_work = start.recent_work
         found, window = iter(self._laid_out_again(start.waiting)), []

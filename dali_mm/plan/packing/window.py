@@ -11,9 +11,11 @@ from dali_mm.plan.packing.choice import ChosenStep
 from dali_mm.plan.packing.pool import Pool
 
 MAX_STEPS = 128
-_STEPS_WITH_A_SCHEDULE = 32
-"""A window blurs the changes of the weights over its length."""
-_MAX_LOAD, _FEW_SAMPLES, _BYTES_PER_SAMPLE = 1024, 8, 1 << 18
+LAG = 32
+"""What a schedule draws for a step is taken within about so many steps."""
+_MAX_DRIFT, _STEPS_IN_A_DRIFT = 0.1, 16
+"""A window blurs a schedule, so it ends early once the mixture has moved by that share."""
+_MAX_LOAD, _FEW_SAMPLES, _BYTES_PER_SAMPLE = 1280, 12, 1 << 18
 """The load is about the number of samples. Steps that have many are even as they are, and count for more."""
 
 
@@ -27,11 +29,12 @@ def ordered_window(
 ) -> list[ChosenStep]:
     """Returns the next ``least`` to ``most`` of the steps. Each has the samples that it would have anyway."""
     first, window, load = pool.step, list[ChosenStep](), 0.0
-    most = min(most, _STEPS_WITH_A_SCHEDULE) if pool.has_schedule else most
     for step in steps:
         window.append(step)
         pool.step, load = pool.step + 1, load + _load(step)
         if len(window) == most or (len(window) >= least and load >= _MAX_LOAD) or not step.samples:
+            break
+        if len(window) >= _STEPS_IN_A_DRIFT and pool.drift(first - LAG) > _MAX_DRIFT:
             break
     pool.step = first
     by_work = sorted((step for step in window if step.samples), key=work_of)  # An empty step stays last.
