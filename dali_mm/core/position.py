@@ -1,8 +1,7 @@
 """The position of a run in its data. A saved state holds a position, and restoring it replays nothing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
-from operator import itemgetter
 from typing import NamedTuple
 
 
@@ -79,11 +78,6 @@ class Position:
     def history(self, source: int) -> History:
         """Returns the history of the source with that index."""
         return self.histories[source] if self.histories else History()
-
-    def undivided(self) -> "Position":
-        """Returns the position for a run whose plan has changed, in which all samples wait, oldest first."""
-        waiting = tuple(sorted(self.waiting, key=itemgetter(2))) if self.window else self.waiting
-        return replace(self, waiting=waiting, end=OpenEnd.AS_FROM_THE_START, bags=(), window=())
 
     @classmethod
     def start(cls, sources: int, first_epoch: int = 0) -> "Position":

@@ -16,7 +16,7 @@ from dali_mm.plan.packing import balance, strategies
 from dali_mm.plan.packing.choice import MAX_WAIT, Budget, ChosenStep, Pack, WaitingSample, pack
 from dali_mm.plan.packing.lengths import similar_lengths
 from dali_mm.plan.packing.pool import Pool
-from dali_mm.plan.packing.window import MAX_STEPS, ordered_window
+from dali_mm.plan.packing.window import ordered_window, window_lengths
 from dali_mm.plan.row_sizes import RowSizes
 from dali_mm.plan.stream import Stream
 from dali_mm.plan.views.shapes import Shapes
@@ -60,6 +60,15 @@ class Planner:
                 "mandatory source needs its own sequence in every batch"
             )
         self._shapes = self._shapes_of_scenes(sources, format_)
+        self._ordered_window = None
+        # Scenes alone have equal work through their drawn Shapes.
+        has_only_scenes = all(source.holds_scenes for source in sources.values())
+        if self._work and recipe.packing.strategy != "balanced" and not has_only_scenes:
+            lengths = window_lengths(
+                is_packed=capacity.is_packed, draws_shapes=bool(self._shapes), is_shuffled=recipe.shuffle
+            )
+            work_of = partial(self._work_of, self._work)
+            self._ordered_window = partial(ordered_window, self._pool, work_of=work_of, lengths=lengths)
 
     def take_rows_from(self, laid_out_ahead: Callable[[Stream], list[WaitingSample]]) -> None:
         """Asks this function for the samples of each row that is drawn, in the one run that follows."""
@@ -92,8 +101,7 @@ class Planner:
             advance(samples)
         return end
 
-    def work_of(self, step: ChosenStep, work: Work) -> int:
-        """Returns the work of a step at these rates."""
+    def _work_of(self, work: Work, step: ChosenStep) -> int:
         samples, (views, size) = step.samples, step.shape or (0, (0, 0))
         lengths = [self._budget.cost(sample, step.shape) for sample in samples]
         encoding = sum(
@@ -110,13 +118,9 @@ class Planner:
         """
         pool, steps = self._pool, self._in_turn(start)
         pool.restore(start, fetchers)
-        work = self._work if orders and self._recipe.packing.strategy != "balanced" else None
-        # Padded batches rely on the order alone. The work of scenes follows the drawn Shapes, of which all
-        # ranks must therefore order the same ones.
-        lengths = (96, 96) if self._shapes else (1 if self._capacity.is_packed else 48, MAX_STEPS)
         while True:
-            if work and not pool.window:
-                pool.hold(ordered_window(pool, steps, partial(self.work_of, work=work), *lengths))
+            if orders and self._ordered_window and not pool.window:
+                pool.hold(self._ordered_window(steps))
             if (step := pool.next_of_window() if pool.window else next(steps, None)) is None:
                 return
             yield step

@@ -49,7 +49,7 @@ def test_a_run_from_before_the_smaller_default_keeps_its_long_rows():
             assert loader.load_state_dict(state) == []
             assert [sample.row for sample in next(loader).samples] == expected
             state = json.loads(json.dumps(loader.state_dict()))
-    assert state == json.loads((ROOT / "tests/fixtures/state-v3.json").read_text())
+    assert state == json.loads((ROOT / "tests/fixtures/state-v3.json").read_text()) | {"window": []}
 
 
 @pytest.mark.parametrize("strategy", ["tight", "balanced", "padded"])

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from dali_mm import Loader
 from dali_mm.cli import app
+from dali_mm.core.media import Blob
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.imbalance import work_of_step
 from dali_mm.plan.packing.exchange import FREE, KEPT, search
@@ -65,7 +66,7 @@ def test_the_slowest_rank_is_within_three_percent_at_full_fill():
     ranks = plans(mixed(), 8, 70, **QWEN)
     assert excess(ranks, operations) < 0.03
     assert min(np.mean([*map(length, steps)]) for steps in ranks) > 0.99 * 4096
-    assert max(map(longest_wait, ranks)) < 64
+    assert max(map(longest_wait, ranks)) < 320
     assert excess(plans(mixed(), 8, 30, **QWEN, packing={"work": None}), operations) > 0.08
 
 
@@ -95,10 +96,9 @@ def test_padded_batches_are_the_same_ones_in_a_common_order_of_work():
     assert excess(balanced, lambda s: operations(s, True)) < 0.4 * excess(
         plain, lambda s: operations(s, True)
     )
-    batches = [
-        {frozenset(item.id for item in step.items) for step in ranks[3]} for ranks in (balanced, plain)
-    ]
-    assert batches[0] == batches[1]
+    longer = plan(mixed(), 256, rank=3, world_size=6, **QWEN, packing={"strategy": "padded", "work": None})
+    batches = [{frozenset(item.id for item in step.items) for step in own} for own in (balanced[3], longer)]
+    assert batches[0] < batches[1]
 
 
 @pytest.mark.parametrize(
@@ -119,28 +119,68 @@ def test_each_row_comes_once_within_all_limits_and_any_position_resumes(packing)
         assert next(resumed.steps(before.after)).after == after.after
 
 
-@pytest.mark.parametrize(("mix", "most"), [("scenes and chat", 0.05), ("all three", 0.04), ("joint", 0.08)])
-def test_views_count_and_mandatory_sources_stay(mix, most):
+@pytest.mark.parametrize("mix", ["scenes and chat", "all three", "joint"])
+def test_views_count_and_mandatory_sources_stay(mix):
     plain = planner(MIXES[mix], 0, 6)
     ranks = plans(MIXES[mix], 6, 60)
-    assert excess(ranks, lambda step: work_of_step(step, plain.items._format, plain._work)) < most
+    assert excess(ranks, lambda step: work_of_step(step, plain.items._format, plain._work)) < 0.03
     assert np.mean([length(step) for steps in ranks for step in steps]) > 0.99 * 36864
-    assert max(map(longest_wait, ranks)) < 64
+    assert max(map(longest_wait, ranks)) < 320
     mandatory = {name for name, (_, keys) in MIXES[mix].items() if keys.get("mandatory")}
     for step in (step for steps in ranks for step in steps):
         assert length(step) <= 36864
         assert mandatory <= {item.id.source for item in step.items}
-        assert "qa" in mandatory or step.shape == plain.drawn_shape(step.number)
-    for before, after in list(pairwise(ranks[0]))[::20]:
+    for before, after in list(pairwise(ranks[0]))[::30]:
         assert next(plain.steps(before.after)).after == after.after
 
 
 def test_a_few_rows_with_fixed_views_leave_the_scenes_their_drawn_shapes():
     sources = {"scans": (recon(), {"weight": 9}), "qa": (recon_then_und(), {}), "chat": (text(100, 900), {})}
-    steps, own = plan(sources, 150, world_size=2), planner(sources)
-    with_scenes = [step for step in steps if "scans" in {item.id.source for item in step.items}]
-    assert np.mean([step.shape == own.drawn_shape(step.number) for step in with_scenes]) > 0.9
-    assert longest_wait(steps) <= 64
+    steps, own = plan(sources, 128, world_size=2), planner(sources)
+    shapes = Counter(step.shape for step in steps if "scans" in {item.id.source for item in step.items})
+    assert (shapes & Counter(map(own.drawn_shape, range(128)))).total() > 0.9 * shapes.total()
+    assert longest_wait(steps) <= 128 + 64
+
+
+def test_scenes_alone_have_the_same_shape_on_every_rank():
+    sources = {"scans": (recon(), {})}
+    for steps in plans(sources, 2, 20):
+        assert [step.shape for step in steps] == [*map(planner(sources).drawn_shape, range(20))]
+
+
+def test_a_window_ends_with_an_epoch():
+    steps = plan(mixed(1600), 400, world_size=2, **QWEN)
+    epochs = [np.median([item.id.epoch for item in step.items]) for step in steps]
+    assert max(epochs) == 3
+    assert max(np.maximum.accumulate(epochs) - epochs) <= 1
+    assert np.mean(np.maximum.accumulate(epochs) - epochs > 0) < 0.5
+
+
+def test_a_schedule_is_followed_closely_and_the_ranks_stay_equal():
+    sources = {"text": (text(300, 900), {"weight": {0: 1, 90: 1, 91: 0}}), "rows": (mixed()["rows"][0], {})}
+    ranks = plans(sources, 6, 220, **QWEN)
+    has_text = np.array(
+        [[any(one.id.source == "text" for one in step.items) for step in own] for own in ranks]
+    )
+    assert has_text[:, :90].mean() > 0.9
+    assert not has_text[:, 91 + 64 + 16 :].any()
+    assert excess(ranks, operations) < 0.03
+
+
+def test_rows_that_are_not_shuffled_stay_near_their_place():
+    assert longest_wait(plan(mixed(), 100, world_size=2, shuffle=False, **QWEN)) < 32 + 64
+
+
+@pytest.mark.parametrize(
+    ("held", "most"), [(b"", 256), (bytes(8 << 20), 50)], ids=["in files", "in the rows"]
+)
+def test_a_window_is_shorter_if_the_rows_hold_their_pictures(held, most):
+    def make(random):
+        picture = replace(PICTURE, blob=Blob("a.jpg", held or None))
+        return chat([picture], random.randint(80, 600))
+
+    (step,) = plan({"rows": (Rows(make), {})}, 1, world_size=2, **QWEN)
+    assert most / 2 < len(step.after.window) < most
 
 
 @pytest.fixture
@@ -169,6 +209,30 @@ def test_a_loader_counts_resumes_and_changes_its_world_size(rows, checkpoints, s
             assert len(loader) == 4 + len(rest)
             seen += ids(rest)
     assert Counter(row for _, _, row in seen) == Counter(range(150))
+
+
+def test_a_new_weight_applies_at_once_and_no_row_of_the_window_is_lost(tmp_path):
+    paths = [
+        write_rows(tmp_path / f"{n}.json", [llava("?", "!" * (n % 90 + 1)) for n in range(3000)])
+        for n in "ab"
+    ]
+
+    def run(weight, state, steps):
+        sources = [{"kind": "conversations", "path": path, "name": path.stem} for path in paths]
+        sources[0]["weight"] = weight
+        recipe = {"tokenizer": "bytes", "sources": sources, "packing": {"max_tokens": 500}}
+        with Loader(recipe, rank=0, world_size=2, device="cpu") as loader:
+            if state:
+                loader.load_state_dict(json.loads(json.dumps(state)), strict=False)
+            return ids(islice(loader, steps)), loader.state_dict()
+
+    first, state = run(1, None, 10)
+    assert len(state["window"]) > 200
+    later, _ = run(1 / 9, state, 200)
+    assert np.mean([source == "a" for source, _, _ in later]) < 0.15
+    later, _ = run(9, state, 700)
+    rows = [row for source, epoch, row in first + later if (source, epoch) == ("a", 0)]
+    assert len(rows) == len(set(rows)) == 1500
 
 
 def test_the_rates_of_released_sizes(tmp_path):

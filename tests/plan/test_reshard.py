@@ -80,10 +80,10 @@ def test_planning_does_not_grow_with_the_world_size():
         for name, (source, keys) in MIXES["all three"].items():
             counted = type(source)(lambda rng, make=source.make: read.append(0) or make(rng), len(source))
             counted.holds_scenes, sources[name] = source.holds_scenes, (counted, keys)
-        steps = list(islice(planner(sources, rank, world_size).steps(Position.start(3)), 60))
+        steps = list(islice(planner(sources, rank, world_size).steps(Position.start(3)), 128))
         return len(read), {item.id for step in steps for item in step.items}
 
-    alone, _ = rows_read(0, 1)
+    alone, _ = rows_read(0, 1)  # The steps are a whole window of the ranks.
     shares = [rows_read(rank, 1024) for rank in (0, 1, 511, 1023)]
     assert all(count < 1.2 * alone for count, _ in shares)
     assert len(set().union(*(ids for _, ids in shares))) == sum(len(ids) for _, ids in shares)

@@ -16,6 +16,7 @@ import torch
 
 from dali_mm import DataError, Loader, RecipeError, register_transform
 from dali_mm.core.step import Item
+from dali_mm.plan.packing import window
 from dali_mm.render.dali import program
 from dali_mm.runtime import schedule, supply
 from dali_mm.runtime.counting import counter
@@ -181,7 +182,10 @@ def bound_by_planning(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("place", [{}, {"rank": 1, "world_size": 3}])
-def test_rows_that_forks_lay_out_give_the_same_batches_states_and_stats(tmp_path, bound_by_planning, place):
+def test_rows_that_forks_lay_out_give_the_same_batches_states_and_stats(
+    tmp_path, monkeypatch, bound_by_planning, place
+):
+    monkeypatch.setattr(window, "MAX_STEPS", 8)
     recipe = rows(tmp_path, 600, error_budget=0.5)
     others = [
         llava("?", "!" * (1 + n % 300), image="gone.jpg" if n % 17 == 0 else "a.jpg") for n in range(250)

@@ -6,6 +6,7 @@ world size. ``after_growth`` and ``at_start_of_pass`` take a position that ``res
 number of rows.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -57,6 +58,25 @@ def reshard(positions: Sequence[Position], rows: Sequence[int], rank: int, world
         histories=positions[0].histories,
         first_epoch=positions[0].first_epoch,
         recent_work=(mean_work, mean_tokens),
+    )
+
+
+def without_window(position: Position) -> Position:
+    """Returns the position with the rows of its window in the backlog, to be drawn by the current weights."""
+    count = sum(sum(step[3:]) for step in position.window)
+    rows = sorted(entry[:2] for entry in position.waiting[:count] if len(entry) == 3)
+    parts = sorted(
+        (entry for entry in position.waiting[:count] if len(entry) > 3), key=lambda entry: entry[2]
+    )
+    returned = Counter(source for source, _ in rows)
+    return replace(
+        position,
+        cursors=tuple(
+            (drawn, max(0, used - returned[n])) for n, (drawn, used) in enumerate(position.cursors)
+        ),
+        waiting=(*parts, *position.waiting[count:]),
+        backlog=(*(Span(source, 0, 1, index, index + 1) for source, index in rows), *position.backlog),
+        window=(),
     )
 
 

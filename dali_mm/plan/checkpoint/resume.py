@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from dali_mm.core.position import History, Position
+from dali_mm.core.position import History, OpenEnd, Position
 from dali_mm.core.sample import Source
 from dali_mm.errors import RecipeError
 from dali_mm.plan.checkpoint.key import ResumeKey, Values, listed
 from dali_mm.plan.checkpoint.probes import Probe
-from dali_mm.plan.checkpoint.reshard import after_growth, at_start_of_pass, reshard
+from dali_mm.plan.checkpoint.reshard import after_growth, at_start_of_pass, reshard, without_window
 from dali_mm.plan.checkpoint.state import SavedState, States
 from dali_mm.plan.mixture import source_weights
 from dali_mm.plan.order import share_length
@@ -168,7 +168,9 @@ class Resumption:
             position = self._from_all_ranks(rank)
         if self._mix_has_changed:
             position = self._with_new_mix(position, rank)
-        return position.undivided() if self._plan_has_changed else position
+        return (
+            replace(position, end=OpenEnd.AS_FROM_THE_START, bags=()) if self._plan_has_changed else position
+        )
 
     def refuse_missing_ranks(self, rank: int) -> None:
         """Raises ``RecipeError`` unless there is a state of every rank of the saved run."""
@@ -217,7 +219,7 @@ class Resumption:
 
     def _renumbered(self, state: SavedState) -> Position:
         """Returns a state's position with the sources of this run. A new source is at its start."""
-        position = state.position
+        position = without_window(state.position) if self._plan_has_changed else state.position
         new_indexes = {old: new for new, old in enumerate(self._old_indexes) if old is not None}
         histories = [History() if old is None else position.history(old) for old in self._old_indexes]
         return replace(

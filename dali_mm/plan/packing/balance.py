@@ -27,7 +27,7 @@ from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample
 from dali_mm.plan.packing.exchange import IMAGES, KEPT, PIXELS, TAKEN, TOKENS, WORK, search
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.packing.strategies import LOOKAHEAD_SAMPLES, tight
-from dali_mm.plan.packing.window import LAG, phase
+from dali_mm.plan.packing.window import phase
 
 _POOL_SEQUENCES, _POOL_SAMPLES = 20, 256
 _MEMORY, _MEMORY_DRIFT = 1024, 0.03
@@ -208,7 +208,7 @@ def _exchanged(
         elif not shape:
             states[0] = KEPT
     tokens, total = search(with_empty, limits, states, overdue, chosen.tokens, max(target, 1.0))
-    decay = math.exp(-max(1 / _MEMORY, pool.drift(pool.step - LAG) / LAG / _MEMORY_DRIFT))
+    decay = math.exp(-max(1 / _MEMORY, pool.drift(pool.step - MAX_WAIT) / MAX_WAIT / _MEMORY_DRIFT))
     recent = (recent_work * decay + total, recent_tokens * decay + tokens)
     taken = tuple([samples[index] for index in states.nonzero()[0].tolist()])
     return Pack(shape if shape and any(sample.has_views for sample in taken) else None, taken, tokens), recent
