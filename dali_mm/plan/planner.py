@@ -15,10 +15,9 @@ from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.packing import balance, strategies
 from dali_mm.plan.packing.choice import MAX_WAIT, Budget, ChosenStep, Pack, WaitingSample, pack
 from dali_mm.plan.packing.lengths import similar_lengths
-from dali_mm.plan.packing.pool import Pool
+from dali_mm.plan.packing.pool import LaysOutAhead, Pool
 from dali_mm.plan.packing.window import ordered_window, window_lengths
 from dali_mm.plan.row_sizes import RowSizes
-from dali_mm.plan.stream import Stream
 from dali_mm.plan.views.shapes import Shapes
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.seeds import draws
@@ -70,9 +69,9 @@ class Planner:
             work_of = partial(self._work_of, self._work)
             self._ordered_window = partial(ordered_window, self._pool, work_of=work_of, lengths=lengths)
 
-    def take_rows_from(self, laid_out_ahead: Callable[[Stream], list[WaitingSample]]) -> None:
-        """Asks this function for the samples of each row that is drawn, in the one run that follows."""
-        self._pool.laid_out_ahead = laid_out_ahead
+    def take_rows_from(self, new_layout_ahead: Callable[[], LaysOutAhead]) -> None:
+        """Has each later run call this once, and ask its result for the samples of each row that is drawn."""
+        self._pool.new_layout_ahead = new_layout_ahead
 
     def steps(self, start: Position, fetchers: Workers | None = None) -> Iterator[PlannedStep]:
         """Yields the steps from ``start`` on. A finite run's last step may be empty and only report skips.

@@ -107,10 +107,7 @@ class Stream:
         scanning. ``later`` has their indexes, if they are not the ``upcoming`` ones.
         """
         if not (self._fetchers and self._rows_ahead):
-            sample = self.source.sample(row)
-            has_video = Clip in [type(part) for turn in sample.turns for part in turn.parts]
-            if has_video and not self._rows_ahead and not self.source.is_indexed:
-                self._rows_ahead = _VIDEOS_AHEAD
+            self.note(sample := self.source.sample(row))
             return sample
         future, submit = self._fetching.get(index), self._fetchers.submit
         self._fetching = {
@@ -119,6 +116,17 @@ class Stream:
         }
         threads = self._fetchers.threads
         return result_of(future, lambda: threads) if future else self.source.sample(row)
+
+    @property
+    def is_read_on_threads(self) -> bool:
+        """Whether the rows are slow to read, so that ``sample`` reads them ahead."""
+        return bool(self._fetchers and self._rows_ahead)
+
+    def note(self, sample: Sample) -> None:
+        """Learns from a row that has been read whether the source has videos to scan."""
+        has_video = Clip in [type(part) for turn in sample.turns for part in turn.parts]
+        if has_video and not self._rows_ahead and not self.source.is_indexed:
+            self._rows_ahead = _VIDEOS_AHEAD
 
     def upcoming(self, count: int) -> Iterator[int]:
         """Returns up to so many of the indexes that ``next_index`` will return next, without advancing."""

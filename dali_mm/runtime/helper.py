@@ -13,7 +13,7 @@ from dali_mm.plan.tally import Tally
 from dali_mm.render.host.buffers import allocate_with
 from dali_mm.runtime.batch_maker import BatchMaker, origin_of
 from dali_mm.runtime.drafts import Draft, Drafter
-from dali_mm.runtime.layout_forks import LayoutForks
+from dali_mm.runtime.layout_ahead import MAX_FORKS, LayoutAhead
 from dali_mm.runtime.pickling import pickled
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.shared_memory import Parcel, SharedMemory
@@ -105,8 +105,10 @@ def _parcels(
     forks_again: bool,
 ) -> Iterator[Parcel]:
     """Runs in the fork. Each step goes as a pickle of its own, which is opened only if it is needed."""
-    if forks_again:
-        schedule.planner.take_rows_from(LayoutForks(schedule).samples)
+    if forks_again:  # The engine has no threads yet, whose locks the forks would copy.
+        forks = min(schedule.placement.threads, MAX_FORKS)
+        ahead = LayoutAhead(schedule.laid_out_ahead, schedule.planner.items, forks)
+        schedule.planner.take_rows_from(lambda: ahead)
     allocate_with(memory.allocate)
     output = drafter()
     engine, steps = schedule.engine(output, prefetch=2), partial(schedule.steps_with_samples, start)

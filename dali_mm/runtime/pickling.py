@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dali_mm.core.media import Clip
 from dali_mm.core.scene import Scene
+from dali_mm.core.step import PlannedStep
 
 StaysInside = Callable[[pickle.PickleBuffer], bool]
 
@@ -31,8 +32,8 @@ def pickled(
 ) -> memoryview:
     """Returns the pickle of a value, without the arrays for which ``stays_inside`` returns false.
 
-    Tensors keep their strides, and the memory that they share. Scenes and clips lose their frames, which only
-    planning needs.
+    Tensors keep their strides, and the memory that they share. Scenes and clips lose their frames, and steps
+    their position, which only planning needs.
     """
     _Pickler(file := io.BytesIO(), stays_inside, destination).dump(value)
     return file.getbuffer()
@@ -66,6 +67,8 @@ class _Pickler(pickle.Pickler):
             return _view if self._device else _tensor, (self._storages[key], value.dtype, *place)
         if kind is Scene:
             value = replace(value, frames=(), covisibility=None)
+        elif kind is PlannedStep:
+            value = replace(value, after=None)
         elif kind is Clip:
             value = replace(value, frame=None)
         return (kind, arguments_of(value)) if (arguments_of := _arguments_of(kind)) else NotImplemented

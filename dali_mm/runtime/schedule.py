@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from random import Random
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ from dali_mm.runtime.batch_maker import collate_step
 from dali_mm.runtime.counting.counter import BatchCounter
 from dali_mm.runtime.counting.run_end import RunEnd
 from dali_mm.runtime.engine import Engine, StepOutput
+from dali_mm.runtime.layout_ahead import LayoutAhead, suitable_sources
 from dali_mm.runtime.placement import Placement
 from dali_mm.sources.kinds import BUILT_IN_KINDS
 from dali_mm.sources.open import open_sources, resolve
@@ -71,12 +72,12 @@ class Schedule:
         if placement.world_size > 1:
             self.format.train_on_several_ranks()
         # A user's own code may read or change what the training process holds.
-        self.can_fork = (
-            may_fork()
-            and recipe.format.name in BUILT_IN_FORMATS
+        self._is_built_in = (
+            recipe.format.name in BUILT_IN_FORMATS
             and all(entry.kind in BUILT_IN_KINDS for entry in recipe.sources)
             and all(source.can_be_cached for source in sources.values())
         )
+        self.can_fork = may_fork() and self._is_built_in
         is_blank = self.format.is_blank_filler_safe if recipe.fillers is None else recipe.fillers == "blank"
         self._repeats_samples = not (is_blank and self.format.has_blank_filler)
         if recipe.fillers == "blank" and self._repeats_samples:
@@ -190,6 +191,9 @@ class Schedule:
         self.recipe, self.sources, rank = recipe, sources, self.placement.rank
         self.rows = {name: len(source) for name, source in sources.items()}
         self.planner = Planner(recipe, sources, self.format, rank, self.placement.world_size)
+        self.laid_out_ahead = suitable_sources(recipe, sources) if self._is_built_in else {}
+        """The sources whose rows can be laid out before they are drawn."""
+        self.planner.take_rows_from(partial(LayoutAhead, self.laid_out_ahead, self.planner.items))
         step_to_repeat = self.planner.step_to_repeat if self._repeats_samples else None
         self.framer = Framer(recipe, self.format, rank, step_to_repeat)
         self.key = ResumeKey(recipe, sources, self.format)

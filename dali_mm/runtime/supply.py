@@ -15,7 +15,6 @@ from dali_mm.core.position import Position
 from dali_mm.plan.tally import Tally
 from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.helper import Helper
-from dali_mm.runtime.layout_forks import suitable_sources
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.util.forks import ForkError
 from dali_mm.util.stage_times import StageTimes
@@ -93,7 +92,7 @@ class Supply:
             return
         least_seconds = max(WATCHED_SECONDS, self._needed_seconds)
         verdict = self._watch.add_step(seconds, least_seconds) if self._watch else False
-        if verdict and suitable_sources(self._schedule):
+        if verdict and self._schedule.laid_out_ahead:
             self._end_helper()
             self._is_bound_by_planning = True
         elif verdict is not None:

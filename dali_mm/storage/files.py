@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import stat
+import threading
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,28 @@ _TRANSIENT_ERRNOS = {
 """The errors of an unreachable network file system, and of a machine short of descriptors or memory."""
 _MAX_GAP_BYTES = 4096
 """Members of a tar that are at most this many bytes apart are fetched in one read."""
+_MAX_KEPT_OPEN = 4
+
+
+class _Kept(threading.local):
+    files: dict[str, tuple[int, int]] | None = None
+    """The descriptor and the size of each file that the thread keeps open."""
+
+
+_kept = _Kept()
+
+
+@contextmanager
+def keeping_open() -> Iterator[None]:
+    """Keeps the first few local files that this thread reads in the block open until it ends."""
+    outer, kept = _kept.files, dict[str, tuple[int, int]]()
+    _kept.files = kept
+    try:
+        yield
+    finally:
+        _kept.files = outer
+        for descriptor, _ in kept.values():
+            os.close(descriptor)
 
 
 @contextmanager
@@ -167,13 +190,20 @@ def _open_local(name: str) -> tuple[int, int]:
 
 
 def _read_local(name: str, start: int, length: int) -> bytes:
-    descriptor, size = _open_local(name)
+    kept = _kept.files
+    descriptor, size = (kept and kept.pop(name, None)) or _open_local(name)
     try:
         length = size - start if length < 0 else min(length, size - start)
         Limit.FILE_BYTES.check(length, name, "bytes")
-        return _read_all(descriptor, start, length)
-    finally:
+        data = _read_all(descriptor, start, length)
+    except BaseException:
         os.close(descriptor)
+        raise
+    if kept is None or len(kept) == _MAX_KEPT_OPEN:
+        os.close(descriptor)
+    else:
+        kept[name] = descriptor, size
+    return data
 
 
 def _read_open(name: str, descriptor: int, start: int, length: int) -> bytes:

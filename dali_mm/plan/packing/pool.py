@@ -20,6 +20,8 @@ from dali_mm.plan.stream import Stream
 from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.util.threads import Workers, stop_if_asked
 
+LaysOutAhead = Callable[[Stream], list[WaitingSample]]
+"""Is told of each draw, and may give the samples of that row."""
 Entries = tuple[tuple[int, ...], ...]
 
 
@@ -57,8 +59,8 @@ class Pool:
         self._saved_window: tuple[Entries, Entries] = (), ()
         self.sizes: Mapping[str, RowSizes] = {}
         """The known sizes of each source's rows. With them, the pool holds stand-ins for most samples."""
-        self.laid_out_ahead: Callable[[Stream], list[WaitingSample]] | None = None
-        """Is told of each draw, and may give the samples of that row."""
+        self.new_layout_ahead: Callable[[], LaysOutAhead] | None = None
+        self._laid_out_ahead: LaysOutAhead | None = None
         self.recent_work = (0.0, 0.0)
         self._mixture: Clock | Ledger = Clock(())
         self._skips: list[Skip] = []
@@ -171,6 +173,7 @@ class Pool:
         is_plain = self._recipe.weigh_by == "samples" and not self._has_schedule
         self._mixture = Clock(streams) if is_plain else Ledger(self._recipe, streams, start.credits)
         self.recent_work = start.recent_work
+        self._laid_out_ahead = self.new_layout_ahead() if self.new_layout_ahead else None
         found, window = iter(self._laid_out_again(start.waiting)), []
         for views, width, height, *counts in start.window:
             sequences = [[*chain(*islice(found, count))] for count in counts]
@@ -216,7 +219,7 @@ class Pool:
                 self._error_budget.add_usable_sample(stream.name)
             if stand_ins is not None:
                 return stand_ins, []
-        if self.laid_out_ahead and (samples := self.laid_out_ahead(stream)):
+        if self._laid_out_ahead and (samples := self._laid_out_ahead(stream)):
             self._error_budget.add_usable_sample(stream.name)
             for sample in samples:
                 sample.since = self.step

@@ -19,6 +19,7 @@ from dali_mm.plan.items import ItemBuilder
 from dali_mm.plan.row_sizes import DAMAGED, SIZE, measure_row
 from dali_mm.recipe.options import is_url
 from dali_mm.storage.cache import file_stamp
+from dali_mm.storage.files import keeping_open
 from dali_mm.util.seeds import digest
 from dali_mm.util.threads import FETCHERS, Workers
 
@@ -69,7 +70,7 @@ class SourceBlocks:
         files: dict[str, None] = {}
         measure = partial(measure_row, self._items, self.name, self._source)
         threads = self._threads(start)
-        with Workers(threads, "fetcher") as workers:
+        with Workers(threads, "fetcher") as workers, keeping_open():
             mapped = workers.in_order if threads else map
             for measured in mapped(lambda index: measure(index, index - start), self.rows_from(start)):
                 records += measured.records
