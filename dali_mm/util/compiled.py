@@ -76,16 +76,21 @@ def has_half_conversion(context: Any) -> bool:
     return not triple.startswith("x86") or "+f16c" in features.split(",")
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], *, holds_gil: bool = False) -> Any:
     """Compiles a function with Numba, and caches the result on disk if it can.
 
     The compiled function runs without the GIL, checks no bounds, and divides by zero as NumPy does.
     """
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(nogil=not holds_gil, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # Numba raises this if it finds no writable folder for the cache.
         compiled._cache = _FaultTolerantCache(function)
     compiled.compile = partial(_without_collecting, compiled.compile)
     return compiled
+
+
+def brief_kernel(function: Callable[..., Any]) -> Any:
+    """Is like ``kernel``, but holds the GIL. So its calls are atomic, and never wait for the GIL."""
+    return kernel(function, holds_gil=True)
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

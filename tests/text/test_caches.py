@@ -9,6 +9,7 @@ import tokenizers
 import transformers
 from tokenizers import pre_tokenizers
 
+from dali_mm.text import words as word_cache
 from dali_mm.text.jinja import JinjaTemplate
 from dali_mm.text.tokenizer import HuggingFaceTokenizer
 from tests.support.models import TEMPLATE
@@ -66,13 +67,31 @@ def trained(splitter):
 
 
 @pytest.mark.parametrize("name", SPLITTERS)
-def test_ids_are_the_librarys_whether_or_not_words_are_cached(name):
+@pytest.mark.parametrize("room", [300, 1 << 21], ids=["a table that fills up", "a large table"])
+def test_ids_are_the_librarys_whether_or_not_words_are_cached(monkeypatch, name, room):
+    monkeypatch.setattr(word_cache, "_UNCACHED_CHARACTERS", 0)
+    monkeypatch.setattr(word_cache, "_ENTRY_NUMBERS", room)
     splitter, has_cache = SPLITTERS[name]
     model, random = trained(splitter), Random(0)
     ours = HuggingFaceTokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=model))
     assert (ours._words is not None) == has_cache
     for text in [prose(random, random.randrange(12)) for _ in range(1000)] * 2:
         assert list(ours.encode(text)) == model.encode(text).ids, text
+
+
+def test_no_word_ends_with_any_kind_of_white_space_and_known_words_need_no_library(monkeypatch):
+    monkeypatch.setattr(word_cache, "_UNCACHED_CHARACTERS", 0)
+    model, asked = trained(SPLITTERS["Qwen"][0]), []
+    cache, new_words = word_cache.WordCache(model), word_cache.WordCache._new_words
+    monkeypatch.setattr(
+        word_cache.WordCache, "_new_words", lambda *all: asked.append(all[2]) or new_words(*all)
+    )
+    for space in {*filter(str.isspace, map(chr, range(0x10000)))} - {" "}:
+        text = f"{space} a{space}  я"
+        assert cache.encode(text) == cache.encode(text) == model.encode(text).ids
+        assert asked.pop() == [0, len(text.encode())]
+    assert cache.encode("я 中 😀 a") == model.encode("я 中 😀 a").ids
+    assert asked == [[0, 2, 2, 6, 6, 11, 11, 13]]
 
 
 def test_text_stays_text_in_a_pickled_tokenizer():
