@@ -1,8 +1,8 @@
 """How much more work the slowest rank has than the mean. Run: python -m benchmarks.balance
 
 Ranks never communicate, so each is planned by itself, from made-up rows. Work is counted by the rates of
-Qwen2.5-VL-3B, or for G2VLM's mixes by its own. "sorted" is the least excess that any order of the same
-batches has. With --model, a released model's rates are compared with its step times instead.
+Qwen2.5-VL-3B, or for G2VLM's mixes by its own. With --model, a released model's rates are compared with its
+step times instead.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tests.support import plans
 from tests.support.files import llava
 from tests.support.plans import PICTURE, Rows, chat, planner
 
-TOKENS, ROWS, WINDOW, POOL = 8192, 20_000, 8, 20
+TOKENS, ROWS, WINDOW = 8192, 20_000, 8
 WORLDS = (8, 64, 512)
 FORMAT = {"format": {"name": "transformers", "family": "qwen2_vl", "always_image": False}, "images": {}}
 
@@ -107,7 +107,6 @@ PACKERS = {
     "padded": partial(ours, strategy="padded"),
     "padded, work: null": partial(ours, strategy="padded", work=None),
 }
-IDEAL = "ideal"
 SCENE_PACKINGS = {"dali-mm": {}, "dali-mm, work: null": {"work": None}}
 
 
@@ -118,7 +117,6 @@ def by_world(table, worlds: tuple[int, ...]) -> dict:
 
 def summary(table, worlds: tuple[int, ...], fill: float, seconds: float) -> dict:
     return by_world(table, worlds) | {
-        "sorted": by_world(np.sort(table), worlds),
         "fill": round(fill / table.size, 4),
         "ms for a step": round(1e3 * seconds / table.size, 2),
     }
@@ -142,18 +140,6 @@ def simulate(mix: str, packer: str, steps: int, worlds: tuple[int, ...], room: i
             wait = max(wait, *(step - sample.since for sample in batch))
     found = summary(table, worlds, tokens / room, seconds)
     return found | ({} if packer in ("first fit", "nanoVLM") else {"wait": wait})
-
-
-def ideal(mix: str, steps: int, worlds: tuple[int, ...], room: int) -> dict:
-    """The excess if samples could be split, and each rank met the mean of all that it has drawn exactly."""
-    work, table = qwen_work(), np.zeros((max(worlds), steps))
-    samples = [sample for row in range(ROWS) for sample in sizes_of(mix, room).samples(row, 0)]
-    sizes = np.array([(one.tokens, work.of_tokens(one.tokens) + one.encoding) for one in samples])
-    count = round(2 * (steps + POOL) * room / sizes[:, 0].mean())
-    for rank in range(len(table)):
-        tokens, works = np.random.default_rng(rank).choice(sizes, count).cumsum(0).T
-        table[rank] = (works / tokens)[tokens.searchsorted(room * (POOL + np.arange(steps)))]
-    return by_world(table, worlds)
 
 
 @cache
@@ -210,9 +196,9 @@ def check_rates(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=256)
     parser.add_argument("--worlds", type=int, nargs="+", default=WORLDS)
-    parser.add_argument("--packers", nargs="+", default=[*PACKERS, IDEAL], choices=[*PACKERS, IDEAL])
+    parser.add_argument("--packers", nargs="+", default=[*PACKERS], choices=PACKERS)
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of a sequence, except in G2VLM's mixes")
     parser.add_argument("--only", default="", help="a part of the names of the mixes to simulate")
     parser.add_argument("--model", help="such as HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -227,8 +213,6 @@ def main() -> None:
                 if packer not in SCENE_PACKINGS:
                     continue
                 found = simulate_scenes(mix, SCENE_PACKINGS[packer], *extent)
-            elif packer == IDEAL:
-                found = ideal(mix, *extent, options.tokens)
             else:
                 found = simulate(mix, packer, *extent, options.tokens)
             print(json.dumps({"mix": mix, "packer": packer} | found), flush=True)

@@ -99,6 +99,20 @@ def test_a_style_is_read_whole(folder, tmp_path, name, row, expected):
     assert (outline(sample), topics(sample)) == (expected, [])
 
 
+def test_the_usual_parts_give_what_they_do_beside_a_null_key(folder):
+    usual = [
+        {"type": "image", "image": "30.png"},
+        {"type": "text", "text": " <image> Q\n"},
+        {"type": "text", "text": ""},
+    ]
+    plain, padded = (
+        sample_of({"messages": [question(parts), {"role": "assistant", "content": "A"}]}, media_root=folder)
+        for parts in (usual, [part | {"video": None} for part in usual])
+    )
+    assert plain == padded
+    assert 30 in outline(plain)[0]
+
+
 def test_what_pandas_gives_is_read(folder):
     row = {"messages": np.array(chat("Q", "A")["messages"]), "system": NAN, "score": np.float32(NAN)}
     for images, expected in ((NAN, PLAIN), ([NAN], PLAIN), (np.array(["30.png"]), PICTURED)):
