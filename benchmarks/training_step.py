@@ -111,6 +111,8 @@ def main() -> None:
             with redirect_stdout(sys.stderr):
                 workload = workloads.open(name)
             streams = {who: partial(workload.deliveries, who, 0, 1) for who in ("dali-mm", "best")}
+            if name == "jpeg-224":  # On the CPU, the operators keep up only with small pictures.
+                streams["dali-mm, DALI's operators"] = partial(workload.deliveries, "dali-ops", 0, 1)
             if name == "jpeg-640":
                 rows = inputs.write_rows(
                     Path(scratch, "many.jsonl"), COUNTED_ROWS, 1, "image", workload.files

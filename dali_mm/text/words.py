@@ -165,7 +165,7 @@ def _word_at(text: NDArray[np.uint8], start: int, table: NDArray[np.int32]) -> t
         if same:
             break
         slot = slot + 1 & _SLOTS - 1
-    return stop, slot
+    return stop, int(slot)
 
 
 @inlined_part
