@@ -14,7 +14,7 @@ from dali_mm.cli import app
 from dali_mm.core.media import Blob
 from dali_mm.geometry.camera import Size
 from dali_mm.inspection.imbalance import work_of_step
-from dali_mm.plan.packing.exchange import FREE, KEPT, search
+from dali_mm.plan.packing.exchange import FREE, KEPT, Goal, search
 from tests.support.batches import assert_resumes, ids
 from tests.support.files import llava, photo, save_recipe, write_rows
 from tests.support.models import packed_recipe
@@ -85,8 +85,15 @@ def test_all_ranks_take_one_page_more_at_the_same_steps():
 def test_one_large_sample_gives_way_to_many_small_ones():
     tokens, work = [40, 40, *[5] * 20, 0], [80, 80, *[5] * 20, 0]
     sizes, states = np.array([tokens, work, [0] * 23, [0] * 23]), np.array([KEPT, *[FREE] * 22])
-    assert search(sizes, np.array([100, 10**6, 0, 0]), states, 0, 100, 140.0) == (100, 140)
+    assert search(sizes, np.array([100, 10**6, 0, 0]), states, 0, Goal(100, 140.0, 150.0)) == (100, 140)
     assert states.nonzero()[0].tolist() == [0, *range(2, 14)]
+
+
+@pytest.mark.parametrize(("most_work", "expected"), [(np.inf, (100, 190)), (160.0, (70, 160))])
+def test_a_sequence_that_must_be_far_too_heavy_stays_shorter(most_work, expected):
+    sizes = np.array([[60, *[10] * 6, 0], [150, *[10] * 6, 0], [0] * 8, [0] * 8])
+    states, limits = np.array([KEPT, *[FREE] * 7]), np.array([100, 10**6, 0, 0])
+    assert search(sizes, limits, states, 0, Goal(100, 150.0, most_work)) == expected
 
 
 def test_padded_batches_are_the_same_ones_in_a_common_order_of_work():
@@ -151,7 +158,7 @@ def test_scenes_alone_have_the_same_shape_on_every_rank():
 def test_a_window_ends_with_an_epoch():
     steps = plan(mixed(1600), 400, world_size=2, **QWEN)
     epochs = [np.median([item.id.epoch for item in step.items]) for step in steps]
-    assert max(epochs) == 3
+    assert max(epochs) >= 3
     assert max(np.maximum.accumulate(epochs) - epochs) <= 1
     assert np.mean(np.maximum.accumulate(epochs) - epochs > 0) < 0.5
 

@@ -24,7 +24,7 @@ import numpy as np
 from dali_mm.core.step import Shape
 from dali_mm.core.work import Work
 from dali_mm.plan.packing.choice import MAX_WAIT, Budget, Pack, WaitingSample
-from dali_mm.plan.packing.exchange import IMAGES, KEPT, PIXELS, TAKEN, TOKENS, WORK, search
+from dali_mm.plan.packing.exchange import IMAGES, KEPT, PIXELS, TAKEN, TOKENS, WORK, Goal, search
 from dali_mm.plan.packing.pool import Pool
 from dali_mm.plan.packing.strategies import LOOKAHEAD_SAMPLES, tight
 from dali_mm.plan.packing.window import phase
@@ -42,7 +42,7 @@ _OVERDUE, _URGENT = 3 * MAX_WAIT // 4, 7 * MAX_WAIT // 8
 """The waits after which a sample goes first if it fits, and after which it decides the Shape."""
 _SPARE_SEQUENCES = 2
 """So many sequences of samples without views are held back for the gaps beside those with views."""
-_LEAST_FILL = 0.9
+_LEAST_FILL, _MOST_EXCESS = 0.9, 0.07
 _UNLIMITED = 2**60
 
 
@@ -207,7 +207,11 @@ def _exchanged(
             states[surplus[: len(samples) // 2 + 1].argmax()] = KEPT
         elif not shape:
             states[0] = KEPT
-    tokens, total = search(with_empty, limits, states, overdue, chosen.tokens, max(target, 1.0))
+    # At the end of a run, a shorter sequence could cost another step.
+    most_work = (1 + _MOST_EXCESS) * target if pool.running() and not budget.takes_long_first else math.inf
+    tokens, total = search(
+        with_empty, limits, states, overdue, Goal(chosen.tokens, max(target, 1.0), most_work)
+    )
     decay = math.exp(-max(1 / _MEMORY, pool.drift(pool.step - MAX_WAIT) / MAX_WAIT / _MEMORY_DRIFT))
     recent = (recent_work * decay + total, recent_tokens * decay + tokens)
     taken = tuple([samples[index] for index in states.nonzero()[0].tolist()])

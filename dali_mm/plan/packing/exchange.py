@@ -1,5 +1,7 @@
 """Exchanges the samples of a sequence for waiting ones, until it is full and has a given work."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,7 +14,7 @@ FREE, TAKEN, KEPT = range(3)
 
 _GAP, _ERROR = 0.004, 0.004
 """The search ends once a sequence is this near to being full, and its work this near to the target."""
-_GAP_WEIGHT = 3.0
+_GAP_WEIGHT, _EXCESS_WEIGHT = 3.0, 6.0
 _PAIRED_FREE, _PAIRED_TAKEN = 64, 6
 """The numbers of samples among which pairs are tried."""
 _MAX_MOVES = 64
@@ -22,30 +24,37 @@ _STUCK, _RESTARTS = 0.01, 3
 Integers = NDArray[np.int64]
 
 
-def search(
-    sizes: Integers, limits: Integers, states: Integers, overdue: int, full: int, target: float
-) -> tuple[int, int]:
+class Goal(NamedTuple):
+    """What a sequence is to have."""
+
+    tokens: int
+    work: float
+    most_work: float
+    """All other ranks wait for a sequence with more, so it had better stay shorter."""
+
+
+def search(sizes: Integers, limits: Integers, states: Integers, overdue: int, goal: Goal) -> tuple[int, int]:
     """Changes ``states``, and returns the tokens and the work of the sequence.
 
     No move can replace one large sample by many small ones. So while the sequence is too heavy, the search
     starts again without its heaviest sample.
     """
     start = states.copy()
-    best: tuple[float, int, int] = _exchange(sizes, limits, states, overdue, full, target)
+    best: tuple[float, int, int] = _exchange(sizes, limits, states, overdue, goal)
     tried = states
     for _ in range(_RESTARTS):
-        if best[2] < (1 + _STUCK) * target or TAKEN not in tried:
+        if best[2] < (1 + _STUCK) * goal.work or TAKEN not in tried:
             break
         sizes, heaviest = sizes.copy(), (sizes[WORK] * (tried == TAKEN)).argmax()
         sizes[TOKENS, heaviest], tried = limits[TOKENS] + 1, start.copy()
-        if (found := _exchange(sizes, limits, tried, overdue, full, target))[0] < best[0]:
+        if (found := _exchange(sizes, limits, tried, overdue, goal))[0] < best[0]:
             best, states[:] = found, tried
     return best[1:]
 
 
 @kernel
 def _exchange(
-    sizes: Integers, limits: Integers, states: Integers, overdue: int, full: int, target: float
+    sizes: Integers, limits: Integers, states: Integers, overdue: int, goal: Goal
 ) -> tuple[float, int, int]:
     """Changes ``states`` by a local search, and returns the fault, the tokens and the work of the sequence.
 
@@ -65,7 +74,7 @@ def _exchange(
                 states[index] = (TAKEN if turn > 1 else KEPT) if fits else FREE
     free, taken = np.empty(empty + 1, np.int64), np.empty(empty + 1, np.int64)
     free[0] = taken[0] = empty
-    best, pairs = _fault(limits[TOKENS] - room[TOKENS], limits[WORK] - room[WORK], 1 / full, 1 / target), 0
+    best, pairs = _fault(limits[TOKENS] - room[TOKENS], limits[WORK] - room[WORK], goal), 0
     for _ in range(_MAX_MOVES):
         if best == 0 or pairs > 2:
             break
@@ -76,7 +85,7 @@ def _exchange(
             if states[empty - 1 - index] == TAKEN:
                 taken[takens], takens = empty - 1 - index, takens + 1
         before = best
-        best, move = _best_move(sizes, limits, room, taken[:takens], free[:frees], pairs, full, target, best)
+        best, move = _best_move(sizes, limits, room, taken[:takens], free[:frees], pairs, goal, best)
         for place in range(4):
             states[move[place]] = FREE if place < 2 else TAKEN
             for kind in range(4):
@@ -87,9 +96,12 @@ def _exchange(
 
 
 @kernel_part
-def _fault(tokens: int, work: int, per_token: float, per_work: float) -> float:
+def _fault(tokens: int, work: int, goal: Goal) -> float:
+    per_token, per_work = 1 / goal.tokens, 1 / goal.work  # The compiler takes these out of the loops.
     gap, error = 1 - tokens * per_token - _GAP, abs(work * per_work - 1) - _ERROR
-    return _GAP_WEIGHT * (gap if gap > 0 else 0.0) + (error if error > 0 else 0.0)
+    excess = (work - goal.most_work) * per_work
+    fault = _GAP_WEIGHT * (gap if gap > 0 else 0.0) + (error if error > 0 else 0.0)
+    return fault + _EXCESS_WEIGHT * (excess if excess > 0 else 0.0)
 
 
 @kernel_part
@@ -100,25 +112,23 @@ def _best_move(
     taken: Integers,
     free: Integers,
     pairs: int,
-    full: int,
-    target: float,
+    goal: Goal,
     best: float,
 ) -> tuple[float, tuple[int, int, int, int]]:
     """Returns the least fault of a move, with the two samples that it gives back and the two that it takes.
 
     ``pairs`` is 0 for single samples, 1 for pairs on the side that is taken, and 2 for pairs on both.
     """
-    per_token, per_work, most = 1 / full, 1 / target, limits[TOKENS]
-    move = (free[0], free[0], free[0], free[0])
+    most, move = limits[TOKENS], (free[0], free[0], free[0], free[0])
     for a in range(len(taken) if pairs == 0 or len(taken) <= _PAIRED_TAKEN else _PAIRED_TAKEN + 1):
         for b in range(1, a) if pairs == 2 else range(1):
             tokens = most - room[TOKENS] - sizes[TOKENS, taken[a]] - sizes[TOKENS, taken[b]]
             work = limits[WORK] - room[WORK] - sizes[WORK, taken[a]] - sizes[WORK, taken[b]]
-            for c in range(1, len(free) if pairs == 0 or len(free) < _PAIRED_FREE else _PAIRED_FREE):
+            for c in range(len(free) if pairs == 0 or len(free) < _PAIRED_FREE else _PAIRED_FREE):
                 tokens_with, work_with = tokens + sizes[TOKENS, free[c]], work + sizes[WORK, free[c]]
-                for d in range(0 if tokens_with > most else c if pairs else 1):
+                for d in range(0 if tokens_with > most else max(c, 1) if pairs else 1):
                     length = tokens_with + sizes[TOKENS, free[d]]
-                    fault = _fault(length, work_with + sizes[WORK, free[d]], per_token, per_work)
+                    fault = _fault(length, work_with + sizes[WORK, free[d]], goal)
                     if fault < best and length <= most:
                         fits = True
                         for kind in (IMAGES, PIXELS):
