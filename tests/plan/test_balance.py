@@ -143,10 +143,10 @@ def test_views_count_and_mandatory_sources_stay(mix):
 
 def test_a_few_rows_with_fixed_views_leave_the_scenes_their_drawn_shapes():
     sources = {"scans": (recon(), {"weight": 9}), "qa": (recon_then_und(), {}), "chat": (text(100, 900), {})}
-    steps, own = plan(sources, 128, world_size=2), planner(sources)
+    steps, own = plan(sources, 192, world_size=2), planner(sources)
     shapes = Counter(step.shape for step in steps if "scans" in {item.id.source for item in step.items})
-    assert (shapes & Counter(map(own.drawn_shape, range(128)))).total() > 0.9 * shapes.total()
-    assert longest_wait(steps) <= 128 + 64
+    assert (shapes & Counter(map(own.drawn_shape, range(192)))).total() > 0.9 * shapes.total()
+    assert longest_wait(steps) <= 192 + 64
 
 
 def test_scenes_alone_have_the_same_shape_on_every_rank():

@@ -80,7 +80,7 @@ def test_planning_does_not_grow_with_the_world_size():
         for name, (source, keys) in MIXES["all three"].items():
             counted = type(source)(lambda rng, make=source.make: read.append(0) or make(rng), len(source))
             counted.holds_scenes, sources[name] = source.holds_scenes, (counted, keys)
-        steps = list(islice(planner(sources, rank, world_size).steps(Position.start(3)), 128))
+        steps = list(islice(planner(sources, rank, world_size).steps(Position.start(3)), 192))
         return len(read), {item.id for step in steps for item in step.items}
 
     alone, _ = rows_read(0, 1)  # The steps are a whole window of the ranks.

@@ -16,7 +16,7 @@ _MAX_LOAD, _FEW_SAMPLES, _BYTES_PER_SAMPLE = 1536, 12, 1 << 18
 """The load is about the number of samples. Steps that have many are even as they are, and count for more."""
 _PADDED_STEPS = 48
 """Padded batches are balanced by their order alone, so their window has at least so many."""
-_SCENE_STEPS = 128
+_SCENE_STEPS = 192
 """The work of scenes follows the drawn Shapes, so the windows of all ranks must have the same steps."""
 _MAX_DRIFT, _BLURRED_STEPS = 0.1, 16
 """After so many steps, a window ends with an epoch, or once a schedule has moved that share."""
