@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import platform
@@ -74,6 +75,7 @@ def kibibytes(file: str, key: str) -> int:
 
 def rates(batches: Iterator[Delivery], producers: int, warm_up: float, seconds: float) -> dict:
     """Sums over producers, each timed between two of its own batches, so that none has one half made."""
+    gc.collect()  # The first full collection in a fork copies its pages, which no later one does.
     called, began, first, last, counted, warm = time.perf_counter(), {}, {}, {}, defaultdict(list), None
     for batch in batches:
         last[batch.producer] = now = time.perf_counter()

@@ -23,6 +23,8 @@ RATIOS = {
     "The same, from a helper": ("helper", "fastest"),
     "Share of the floor's rate": ("uint8", "floor"),
 }
+SECONDS = {"jpeg-224": 8.0}
+"""Here dali-mm causes a full garbage collection every few seconds, which a shorter round could miss."""
 
 
 def run(workload: Workload, cores: int, rounds: int, seconds: float) -> dict:
@@ -85,9 +87,8 @@ def main() -> None:
         workloads = Workloads(Path(scratch), options)
         for name in options.workloads or TITLES:
             with redirect_stdout(sys.stderr):  # Rivals print as they please.
-                reports[name] = run(
-                    workloads.open(name), options.cores, *((1, 0.7) if options.quick else (3, 2.0))
-                )
+                rounds = (1, 0.7) if options.quick else (3, SECONDS.get(name, 2.0))
+                reports[name] = run(workloads.open(name), options.cores, *rounds)
             print(table_row(name, reports[name]), flush=True)
     if options.json:
         options.json.write_text(json.dumps({"hardware": hardware(), "workloads": reports}, indent=1))
