@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import inputs
+from benchmarks import contenders, inputs
 from benchmarks.measuring import Delivery, forked, hardware
 from benchmarks.workloads import TITLES, Workloads, add_input_options
 from dali_mm import Loader
@@ -111,8 +111,11 @@ def main() -> None:
             with redirect_stdout(sys.stderr):
                 workload = workloads.open(name)
             streams = {who: partial(workload.deliveries, who, 0, 1) for who in ("dali-mm", "best")}
-            if name == "jpeg-224":  # On the CPU, the operators keep up only with small pictures.
-                streams["dali-mm, DALI's operators"] = partial(workload.deliveries, "dali-ops", 0, 1)
+            if name == "jpeg-224":  # On the CPU, the operators keep up only with a few small pictures.
+                small = workload.recipe | {"packing": {"max_tokens": 2048}}
+                streams["dali-mm, DALI's operators"] = partial(
+                    contenders.ours, "dali-ops", small, contenders.LEAN, 1, None
+                )
             if name == "jpeg-640":
                 rows = inputs.write_rows(
                     Path(scratch, "many.jsonl"), COUNTED_ROWS, 1, "image", workload.files

@@ -1,7 +1,7 @@
 """Tokenises text word by word from a cache, for tokenizers whose tokens never reach across a word's start.
 
 The library splits a text by a regular expression and looks each piece up in a cache of its own, which takes
-about ten times as long as this lookup does. A Python dict takes three times as long.
+about ten times as long as this lookup does. A Python dict is slower too.
 """
 
 import json
@@ -95,9 +95,8 @@ class WordCache:
         letters, out = np.frombuffer(data, np.uint8), np.empty(2 * len(data) + 2, np.int32)
         if (count := _look_up(letters, self._table, _NO_WORDS, out)) < 0:
             new = self._new_words(data, out[: -2 * count].tolist())
-            if self._table[_WORDS] - count > _SLOTS // 2 or self._table[_END] + 2 * len(new) + len(
-                data
-            ) > len(self._table):
+            words, end = self._table[_WORDS] - count, self._table[_END] + len(new) + len(data)
+            if words > _SLOTS // 2 or end > len(self._table):
                 self.clear()
             count = _look_up(letters, self._table, new, out)
         return out[:count].tolist() if count > 0 else None
