@@ -26,7 +26,6 @@ _ORIENTATION_TAG = 274
 _PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
 _TRANSFORMS = (b"\0", b"\1", b"\2")
 _WHOLE_SPECTRUM = b"\0\x3f\0"
-_QUANTISATION_MARKER = 0xFFDB
 _TAIL_BYTES = 4096
 _SEGMENT_HEADER, _FRAME_HEADER = struct.Struct(">HH"), struct.Struct(">BHHB")
 

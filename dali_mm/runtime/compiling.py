@@ -14,24 +14,24 @@ from dali_mm.util.forks import Fork, ForkError, may_fork
 from dali_mm.util.threads import Stopped, Thread, Workers
 
 
-def compile_ahead(outputs: OutputOptions, render: Render) -> list[Thread]:
+def compile_ahead(outputs: OutputOptions, render: Render) -> Thread | None:
     """Returns the thread, if any, whose fork leaves the kernels for such a Render in Numba's cache.
 
     Nothing waits for it. A kernel that is needed before it is there is compiled here as usual.
     """
     if not (is_resize_uncompiled() and may_fork() and cores_of_rank() > 1):
-        return []
+        return None
     try:
         fork = Fork(partial(_render_blank, outputs, render))
     except ForkError:
-        return []
+        return None
 
     def run() -> None:
         with suppress(ForkError, Stopped), closing(fork):
             fork.call()
 
     (thread := Thread(run, "compile")).start()
-    return [thread]
+    return thread
 
 
 def _render_blank(outputs: OutputOptions, like: Render) -> None:

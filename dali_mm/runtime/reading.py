@@ -64,7 +64,8 @@ class Reader:
     ) -> None:
         self._framer, self._thread_count = framer, threads
         self._recipe, self._recipient = recipe, recipient
-        self._compiling: list[Thread] | None = None if recipient == "host" else []
+        self._may_compile = recipient == "host"
+        self._compiling: Thread | None = None
         self._local = idle or Workers(threads, "reader", partial(times.add, "read"))
         self._remote = Workers(max(FETCHERS, 8 * threads), "fetcher", partial(times.add, "read"))
         begun = times.timed("plan", map(self._begin, _each_in_turn(planned_steps(self._remote))))
@@ -87,9 +88,9 @@ class Reader:
             self._local.shutdown(wait=False)
         for thread in (*callers, self.steps.thread, *self._remote.threads):
             thread.end()
-        for thread in self._compiling or ():
-            thread.stopping.set()
-            thread.end()
+        if self._compiling:
+            self._compiling.stopping.set()
+            self._compiling.end()
         if self._local.is_idle:
             return self._local
         self._local.shutdown()
@@ -123,7 +124,8 @@ class Reader:
     def _start_reading(self, files: StepFiles) -> None:
         if not files.step.renders:
             return
-        if self._compiling is None:
+        if self._may_compile:
+            self._may_compile = False
             self._compiling = compile_ahead(self._recipe.outputs, files.step.renders[0])
         local_groups = []
         # Each sample's files are grouped separately, so that damage in a video loses only the samples that

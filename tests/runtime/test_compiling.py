@@ -23,9 +23,9 @@ recipe = write_mix(Path(sys.argv[1]))
 recipe["sources"] = [source for source in recipe["sources"] if source["kind"] == sys.argv[2]]
 schedule = opened(Recipe.load(recipe))
 render = schedule.framer.frame(next(schedule.steps(schedule.start)), {}).renders[0]
-(thread,) = compiling.compile_ahead(schedule.recipe.outputs, render)
-thread.join()
-assert compiling.compile_ahead(schedule.recipe.outputs, render) == psutil.Process().children() == []
+compiling.compile_ahead(schedule.recipe.outputs, render).join()
+assert compiling.compile_ahead(schedule.recipe.outputs, render) is None
+assert psutil.Process().children() == []
 with Loader(recipe, device="cpu") as loader:
     next(loader)
 kernels = resample._resample, patches._write_patches, colour._finish, points._unproject
