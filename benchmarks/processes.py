@@ -21,7 +21,12 @@ from dali_mm.runtime import supply
 
 WORKLOADS = ("text", "long-text", "jpeg-224", "jpeg-640", "small-scenes", "scenes")
 ROUNDS, SECONDS = 3, 2.5
-WITHOUT_THE_GIL = [(torch.Tensor, "copy_"), (backend.Pipeline, "Run"), (backend.Pipeline, "ShareOutputs")]
+WITHOUT_THE_GIL = [
+    (torch.Tensor, "copy_"),
+    (torch.Tensor, "to"),
+    (backend.Pipeline, "Run"),
+    (backend.Pipeline, "ShareOutputs"),
+]
 
 
 def per_unit(loader, take: Callable, clock: Callable[[], float], warm_up: float) -> float:
@@ -36,12 +41,12 @@ def per_unit(loader, take: Callable, clock: Callable[[], float], warm_up: float)
 
 
 def own_seconds(name: str, recipe: dict) -> float:
-    """The CPU time of ``next`` and of the thread that receives. DALI's runs and copies do not count."""
+    """The CPU time of ``next`` and of the thread that receives. DALI's runs and torch's copies do not count."""
     supply.BUSY_SECONDS, total = 0, [0.0]
 
     def counted(function: Callable, sign: int) -> Callable:
-        def call(*arguments):
-            started, result = time.thread_time(), function(*arguments)
+        def call(*arguments, **named):
+            started, result = time.thread_time(), function(*arguments, **named)
             total[0] += sign * (time.thread_time() - started)
             return result
 

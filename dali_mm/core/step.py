@@ -34,6 +34,8 @@ class Item(NamedTuple):
     """The number of the batch's sequence that the sample is packed into."""
     notices: tuple[Notice, ...] = ()
     """The sample's own notices, and those that the format added when it laid the sample out."""
+    part: int | None = None
+    """The sample's index among the samples of its row, or None if the row gives only one."""
 
     @property
     def is_shrunk(self) -> bool:

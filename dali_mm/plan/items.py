@@ -99,21 +99,20 @@ class ItemBuilder:
                 items_by_scale[scale] = self._lay_out(sample, context, draw_index, notices)
             return items_by_scale[scale][index]
 
-        lay_out(0, 1.0)
+        if lay_out(0, 1.0).part is None:
+            return [self._fitted(partial(lay_out, 0), step)], []
         count = len(items_by_scale[1.0])
-        if count == 1:
-            return [self._fitted(partial(lay_out, 0), step, None)], []
         samples, errors = [], []
         for index in range(count):
             try:
-                samples.append(self._fitted(partial(lay_out, index), step, index))
+                samples.append(self._fitted(partial(lay_out, index), step))
             except DataError as error:
                 errors.append(DataError(f"sample {index + 1} of the row's {count}: {error}", error.reason))
         if not samples:
             raise errors[0]
         return samples, errors
 
-    def _fitted(self, lay_out: Callable[[float], Item], step: int, part: int | None) -> WaitingSample:
+    def _fitted(self, lay_out: Callable[[float], Item], step: int) -> WaitingSample:
         """Returns a sample at a scale that is within the limits. Raises ``DataError`` if there is none."""
         recipe, capacity = self._recipe, self._capacity
         item = lay_out(1.0)
@@ -138,7 +137,7 @@ class ItemBuilder:
             item = item._replace(notices=(*item.notices, *self._views.check(item.id, geometry)))
         pixels = item.pixels if capacity.max_pixels else 0
         encoding = self._work.of_encoding(item.segments) if self._work else 0
-        return WaitingSample(item, step, tokens, geometry is not None, shape, images, pixels, part, encoding)
+        return WaitingSample(item, step, tokens, geometry is not None, shape, images, pixels, encoding)
 
     def _check_support(self, sample: Sample) -> None:
         """Raises ``DataError`` if the sample holds something that the format would leave out."""
@@ -187,7 +186,10 @@ class ItemBuilder:
         id_, scale = context.sample_id, context.scale
         runs = split_samples(self._format.lay_out(sample, context))
         notices += (*dict.fromkeys(context.notices), *self._check_coordinates(sample, runs[-1]))
-        return [Item(id_, draw_index, sample, tuple(run), scale, notices=notices) for run in runs]
+        return [
+            Item(id_, draw_index, sample, tuple(run), scale, 0, notices, part if len(runs) > 1 else None)
+            for part, run in enumerate(runs)
+        ]
 
     def _check_coordinates(self, sample: Sample, segments: Sequence[Segment]) -> Iterable[Notice]:
         """Reports coordinates in a conversation's text that the format keeps despite a resize."""

@@ -86,7 +86,7 @@ class RowSizes:
             shape = Shape(views, Size(width, height)) if views > 0 else None
             samples.append(
                 WaitingSample(
-                    self._item, step, tokens, views != _NO_VIEWS, shape, images, pixels, None, encoding
+                    self._item, step, tokens, views != _NO_VIEWS, shape, images, pixels, encoding
                 )
             )
         return samples

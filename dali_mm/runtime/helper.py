@@ -1,6 +1,5 @@
 """Makes batches in a forked process, as far as they can be made without a GPU."""
 
-import pickle
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
@@ -14,9 +13,9 @@ from dali_mm.render.host.buffers import allocate_with
 from dali_mm.runtime.batch_maker import BatchMaker, origin_of
 from dali_mm.runtime.drafts import Draft, Drafter
 from dali_mm.runtime.layout_ahead import MAX_FORKS, LayoutAhead
-from dali_mm.runtime.pickling import pickled
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.shared_memory import Parcel, SharedMemory
+from dali_mm.runtime.step_pickles import StepPickles
 from dali_mm.util.forks import Fork, ForkError
 from dali_mm.util.prefetcher import Prefetcher
 from dali_mm.util.threads import wait_for
@@ -89,12 +88,16 @@ def _received(maker: BatchMaker, memory: SharedMemory, parcel: Parcel) -> tuple[
 def _finished(
     schedule: Schedule, maker: BatchMaker, tally: Tally, draft: Draft, step: Bytes
 ) -> tuple[Tally, Batch | None]:
-    read_step = partial(pickle.loads, step.data)  # Only our own fork has written these bytes.
+    read_step = partial(_step_pickles(schedule, draft).loads, step.data)
     if not draft.is_collated:
         return tally, maker.collate(read_step(), draft.pixels)
     if draft.batch is not None and len(step):
         draft.batch._origin = origin_of(schedule.format, cache(read_step), draft.pixels)
     return tally, draft.batch
+
+
+def _step_pickles(schedule: Schedule, draft: Draft) -> StepPickles:
+    return StepPickles(schedule.laid_out_ahead if draft.is_collated else {}, schedule.planner.items)
 
 
 def _parcels(
@@ -114,5 +117,6 @@ def _parcels(
     engine, steps = schedule.engine(output, prefetch=2), partial(schedule.steps_with_samples, start)
     for step, tally, draft in iter(lambda: engine.next(steps), None):
         assert draft is not None
-        data = np.frombuffer(pickled(step) if step.shown or not draft.is_collated else b"", np.uint8)
+        is_needed = step.shown or not draft.is_collated
+        data = np.frombuffer(_step_pickles(schedule, draft).dumps(step) if is_needed else b"", np.uint8)
         yield memory.pack((tally, draft, data, output.times.taken()), output.destination(draft))

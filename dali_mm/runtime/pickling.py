@@ -4,7 +4,7 @@ import io
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -39,32 +39,18 @@ def pickled(
     return file.getbuffer()
 
 
-class _Call:
-    """Is loaded as the result of a call, which is made once however many objects refer to it."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, stays_inside: StaysInside | None, to: Destination | None) -> None:
         super().__init__(file, 5, buffer_callback=stays_inside)
         self._device = to.device if to else None
+        self._unwritten = set(map(_memory_of, to.unwritten if to else ()))
         self._storages: dict[tuple[int, int], object] = {}
-        for address, size in map(_memory_of, to.unwritten if to else ()):
-            self._storages[address, size] = _Call(_allocated, size, self._device)
+        """What is sent for each piece of memory: its bytes, or for a device a tensor that spans it."""
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is torch.Tensor:
-            if (key := _memory_of(value)) not in self._storages:
-                array = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
-                self._storages[key] = _Call(_copied, array, self._device) if self._device else array
-            place = value.storage_offset(), tuple(value.shape), value.stride()
-            return _view if self._device else _tensor, (self._storages[key], value.dtype, *place)
+            return self._reduced(value)
         if kind is Scene:
             value = replace(value, frames=(), covisibility=None)
         elif kind is PlannedStep:
@@ -73,18 +59,35 @@ class _Pickler(pickle.Pickler):
             value = replace(value, frame=None)
         return (kind, arguments_of(value)) if (arguments_of := _arguments_of(kind)) else NotImplemented
 
+    def _reduced(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        """Each call of torch in the parent waits for the GIL, so the usual tensor takes only one."""
+        key, shape, strides = _memory_of(tensor), tuple(tensor.shape), tensor.stride()
+        place = tensor.dtype, tensor.storage_offset(), shape, strides
+        if not self._device:
+            if key not in self._storages:
+                self._storages[key] = _bytes_of(tensor).numpy()
+            return _tensor, (self._storages[key], *place)
+        if key not in self._storages:
+            is_whole = tensor.is_contiguous() and tensor.nbytes == key[1]
+            self._storages[key] = tensor if is_whole else _bytes_of(tensor)
+        if self._storages[key] is not tensor:
+            return _view, (self._storages[key], *place)
+        if key in self._unwritten:
+            return partial(torch.empty_strided, dtype=tensor.dtype, device=self._device), (shape, strides)
+        return _copied, (self._device, _bytes_of(tensor).numpy(), *place)
+
 
 def _memory_of(tensor: torch.Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
     return storage.data_ptr(), storage.nbytes()
 
 
-def _allocated(size: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=device)
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def _copied(array: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(array).to(device, copy=True)
+def _copied(device: torch.device, *arguments: Any) -> torch.Tensor:
+    return _tensor(*arguments).to(device, copy=True)
 
 
 def _view(

@@ -26,6 +26,7 @@ from dali_mm.util.stage_times import StageTimes
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 from tests.support.models import packed_recipe
+from tests.support.templates import THINKING, say, words_for
 from tests.support.videos import write_video
 
 
@@ -141,6 +142,23 @@ def test_videos_fields_and_pages_pass_too(tmp_path, checkpoints, helped):
     assert_identical([batch], [expected])
     assert batch.fields == expected.fields
     assert batch._repr_html_() == expected._repr_html_()
+
+
+def test_a_preview_lays_the_rows_out_again_and_notices_a_change(tmp_path, helped):
+    turns = [say("user", "?"), say("assistant", "!", reasoning_content="Hm."), say("user", "?")]
+    talks = [{"messages": [*turns, say("assistant", "Yes. " * count)]} for count in range(1, 9)]
+    path = write_rows(tmp_path / "rows.jsonl", talks)
+    recipe = packed_recipe(path, words_for(THINKING), packing={"max_tokens": 99, "rows": 2})
+    expected, _ = load(recipe)
+    steps = helped()
+    batches, _ = load(recipe)
+    assert len(steps) == len(expected) > 2
+    items = [item for batch in batches[:-1] for item in batch._origin.step.items]
+    assert items == [item for batch in expected[:-1] for item in batch._origin.step.items]
+    assert {item.part for item in items} == {item.sequence for item in items} == {0, 1}
+    path.write_text(path.read_text().replace('"?"', '"" '))
+    with pytest.raises(DataError, match=r"row \d has changed since the batch was made"):
+        batches[-1]._repr_html_()
 
 
 def test_it_starts_once_training_is_busy_and_not_for_one_long_pause(tmp_path, monkeypatch, children):

@@ -26,7 +26,8 @@ def passed(monkeypatch):
 @pytest.mark.parametrize(
     "destination", [None, Destination(torch.device("cpu"), [])], ids=["shared", "copied"]
 )
-def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtype, side, destination):
+@pytest.mark.parametrize("order", [1, -1], ids=["whole first", "views first"])
+def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtype, side, destination, order):
     whole = torch.randint(2, (side, side), generator=torch.Generator().manual_seed(0)).to(dtype)
     sent = [
         whole,
@@ -37,7 +38,7 @@ def test_tensors_keep_their_types_their_strides_and_what_they_share(passed, dtyp
         whole[:0],
         whole.new_zeros(0, 3),
     ]
-    received, _ = passed(sent, destination)
+    received = passed(sent[::order], destination)[0][::order]
     for tensors in (sent, received):
         tensors[0][1:].logical_not_()
     for found, expected in zip(received, sent, strict=True):

@@ -37,8 +37,6 @@ class WaitingSample:
     """The Shape that the sample's fixed views require. It is None for a scene, or if there are no views."""
     images: int = 0
     pixels: int = 0
-    part: int | None = None
-    """The sample's index among the samples of its row, or None if the row gives only one."""
     encoding: int = 0
     """The work of encoding the sample's pictures and videos, in tokens."""
 

@@ -192,7 +192,7 @@ class Pool:
                 streams[source], index, since_by_row[source, index], later
             )
         return [
-            [sample for sample in found[source, index] if part in ([], [sample.part])]
+            [sample for sample in found[source, index] if part in ([], [sample.item.part])]
             for source, index, _, *part in entries
         ]
 
@@ -202,7 +202,7 @@ class Pool:
         return tuple(
             [
                 (numbers[one.item.id.source], one.item.draw_index, one.since)
-                + (() if one.part is None else (one.part,))
+                + (() if one.item.part is None else (one.item.part,))
                 for one in samples
             ]
         )
