@@ -1,6 +1,6 @@
 """The plan of one batch, before and after its views are framed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -53,9 +53,9 @@ class Item(NamedTuple):
         return sum([segment.length for segment in self.segments])
 
     @property
-    def renders(self) -> Iterator[Render]:
+    def renders(self) -> list[Render]:
         """The renders of all segments, in order."""
-        return (render for segment in self.segments for render in segment.renders)
+        return [render for segment in self.segments for render in segment.renders]
 
     @property
     def pixels(self) -> int:
@@ -117,4 +117,4 @@ class FramedStep:
     @property
     def renders(self) -> list[Render]:
         """The renders of all samples in the batch, in order."""
-        return [render for item in self.shown for render in item.renders]
+        return [render for item in self.shown for segment in item.segments for render in segment.renders]

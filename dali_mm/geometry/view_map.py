@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,10 +38,11 @@ class ViewMap:
     """Whether the view is flipped horizontally, after any turn. Posed views are never flipped, because no
     camera sees a mirrored world."""
 
-    @classmethod
-    def whole(cls, source: Size, size: Size) -> Self:
+    @staticmethod
+    @lru_cache(1024)
+    def whole(source: Size, size: Size) -> "ViewMap":
         """Returns the map that resizes the whole source image to ``size``."""
-        return cls(0, 0, source.width, source.height, size)
+        return ViewMap(0, 0, source.width, source.height, size)
 
     @classmethod
     def between(cls, source: Camera, output: Camera, turn: QuarterTurn = QuarterTurn.NONE) -> Self:

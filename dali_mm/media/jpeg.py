@@ -4,6 +4,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
 from dali_mm.geometry.camera import Size
@@ -26,7 +27,8 @@ _ORIENTATION_TAG = 274
 _PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
 _TRANSFORMS = (b"\0", b"\1", b"\2")
 _WHOLE_SPECTRUM = b"\0\x3f\0"
-_TAIL_BYTES = 4096
+_TAIL_BYTES = _MAX_CACHED_BYTES = 4096
+_SCAN_START, _LEAST_SEGMENT_BYTES = _SCAN_MARKER.to_bytes(2, "big"), 10
 _SEGMENT_HEADER, _FRAME_HEADER = struct.Struct(">HH"), struct.Struct(">BHHB")
 
 
@@ -57,8 +59,13 @@ def plain_header(data: bytes | memoryview) -> PlainHeader | None:
     None means that the caller must inspect the file with Pillow, which takes ten times as long. That is so
     for any other file, for XMP metadata, and for anything irregular.
     """
+    head = bytes(data[:_MAX_CACHED_BYTES])
+    return _cached_header(head[: head.find(_SCAN_START) + _LEAST_SEGMENT_BYTES]) or _header(data)
+
+
+def _header(data: bytes | memoryview) -> PlainHeader | None:
     offset, size, orientations, channels, step = 2, None, [], 0, 0.0
-    end = len(data) - 10 if is_jpeg(data) else 0
+    end = len(data) - _LEAST_SEGMENT_BYTES if is_jpeg(data) else 0
     while offset <= end:
         marker, length = _SEGMENT_HEADER.unpack_from(data, offset)
         if marker == _SCAN_MARKER:
@@ -76,6 +83,10 @@ def plain_header(data: bytes | memoryview) -> PlainHeader | None:
             step = sum(data[offset + 5 : offset + 69]) / 64
         offset += 2 + length
     return None
+
+
+_cached_header = lru_cache(1024)(_header)
+"""A header is read when its file is planned and again when it is decoded, and many files have the same."""
 
 
 def has_end(data: bytes | memoryview, header: PlainHeader) -> bool:

@@ -69,10 +69,10 @@ class ItemBuilder:
         if sample.named_scene:
             generators.append(draws(self._recipe.seed, "frames", *id_))
             sample = with_chosen_frames(sample, generators[-1], is_evaluation=self._recipe.mode == "eval")
-        build = partial(self._build, id_=id_, draw_index=draw_index, step=step, generators=generators)
         settings = self._recipe.view_settings.get(id_.source)
         if not (pictures := settings and settings.pictures):
-            return build(sample)
+            return self._build(sample, id_, draw_index, step, generators)
+        build = partial(self._build, id_=id_, draw_index=draw_index, step=step, generators=generators)
         if pictures.colour:
             random = draws(self._recipe.seed, "picture colour", *id_)
             blurs_last = bool(getattr(self._recipe.augmentations.picture_colour, "jpeg", 0))
@@ -93,35 +93,34 @@ class ItemBuilder:
         notices = (*sample.notices, *self._check_text(sample))
         items_by_scale: dict[float, list[Item]] = {}
 
-        def lay_out(index: int, scale: float) -> Item:
+        def lay_out(scale: float) -> list[Item]:
             if scale not in items_by_scale:
                 context = LayoutContext(self._recipe.seed, id_, scale, [], generators)
                 items_by_scale[scale] = self._lay_out(sample, context, draw_index, notices)
-            return items_by_scale[scale][index]
+            return items_by_scale[scale]
 
-        if lay_out(0, 1.0).part is None:
-            return [self._fitted(partial(lay_out, 0), step)], []
-        count = len(items_by_scale[1.0])
         samples, errors = [], []
-        for index in range(count):
+        for item in (items := lay_out(1.0)):
             try:
-                samples.append(self._fitted(partial(lay_out, index), step))
+                samples.append(self._fitted(item, lay_out, step))
             except DataError as error:
-                errors.append(DataError(f"sample {index + 1} of the row's {count}: {error}", error.reason))
+                if item.part is None:
+                    raise
+                cause = f"sample {item.part + 1} of the row's {len(items)}: {error}"
+                errors.append(DataError(cause, error.reason))
         if not samples:
             raise errors[0]
         return samples, errors
 
-    def _fitted(self, lay_out: Callable[[float], Item], step: int) -> WaitingSample:
+    def _fitted(self, item: Item, lay_out: Callable[[float], list[Item]], step: int) -> WaitingSample:
         """Returns a sample at a scale that is within the limits. Raises ``DataError`` if there is none."""
-        recipe, capacity = self._recipe, self._capacity
-        item = lay_out(1.0)
+        recipe, capacity, part = self._recipe, self._capacity, item.part or 0
         geometry, room = item.sample.geometry if item.awaits_views else None, capacity.max_sample_tokens
         if shape := self._views.fixed_shape(item.id, geometry):
             room -= shape.views * self._format.view_tokens(shape.size)
         excess = self._excess(item, room)
         if excess and capacity.shrinks:
-            item = shrink(lay_out, lambda shrunk: not self._excess(shrunk, room))
+            item = shrink(lambda scale: lay_out(scale)[part], lambda shrunk: not self._excess(shrunk, room))
             excess = self._excess(item, room)
         if excess:
             raise DataError(excess, Reason.TOO_LONG)

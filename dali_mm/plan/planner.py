@@ -81,7 +81,7 @@ class Planner:
         pool = self._pool
         for shape, sequences in self._chosen(start, fetchers):
             items = tuple(
-                sample.item._replace(sequence=sequence)
+                sample.item._replace(sequence=sequence) if sequence else sample.item
                 for sequence, samples in enumerate(sequences)
                 for sample in sorted(samples, key=lambda sample: not sample.has_views)
             )

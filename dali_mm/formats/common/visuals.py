@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from random import Random
 from typing import Any
 
@@ -71,7 +72,7 @@ class Visuals:
 
     def grid(self, render: Render, frames: int = 1) -> Grid:
         """Returns the token grid of a render, with ``frames`` steps along the time axis."""
-        return Grid(frames, render.view.size.height // self.block, render.view.size.width // self.block)
+        return _grid(frames, render.view.size, self.block)
 
     def picture(self, image: ImageRef, scale: float) -> Render:
         """Returns the render of a picture, with about ``scale`` times its usual area."""
@@ -145,3 +146,9 @@ class Visuals:
             frames * self.videos.min_pixels if self.videos.min_pixels else min(min_pixels, max_pixels)
         )
         return fit_area(clip.name, sides, self.block, min_pixels, max(min_pixels, max_pixels), frames)
+
+
+@lru_cache(1024)
+def _grid(frames: int, size: Size, block: int) -> Grid:
+    """Samples share it, since each object of theirs brings the next full garbage collection nearer."""
+    return Grid(frames, size.height // block, size.width // block)

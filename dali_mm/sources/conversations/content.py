@@ -198,7 +198,7 @@ def take_loss_flag(fields: dict[str, Any], is_answer: bool = True) -> bool | Non
     Raises ``DataError`` if an answer has a weight other than 0 and 1.
     """
     has_loss = None
-    for key in sorted(_FLAG_KEYS.intersection(fields)):
+    for key in sorted(_FLAG_KEYS.intersection(fields)) if fields else ():
         value = fields.pop(key)
         if isinstance(value, str) and not value:
             continue

@@ -1,6 +1,6 @@
 """Turns the messages of a row into turns, with their loss, reasoning, tool calls and tool results."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,13 +82,15 @@ class MessageReader:
                     turns.append(turn)
         return with_results_linked(turns) if "tool" in [turn.role for turn in turns] else turns
 
-    def _plain_turn(self, message: Any) -> tuple[Turn] | None:
-        """Reads the usual message, which has only a speaker and a text, or returns None for any other."""
+    def _plain_turn(self, message: Any) -> Iterable[Turn] | None:
+        """Reads the usual message, which has only a speaker and content, or returns None for any other."""
         if type(message) is dict and len(message) == 2:
             speaker = message.get("role") or message.get("from")
             text = message.get("content") or message.get("value")
             if type(speaker) is type(text) is str and speaker in self.roles and speaker not in self.callers:
                 return (Turn(self.roles[speaker], (text,), self.roles[speaker] == "assistant"),)
+            if type(text) is list and type(speaker) is str and self.roles.get(speaker) == "user":
+                return self._other_turns("user", text, {})
         return None
 
     def _turns_of(self, message: Any, previous: Turn | None) -> Iterator[Turn]:

@@ -55,8 +55,8 @@ class Placeholder:
 
     medium: str
     spellings: re.Pattern[str]
-    initials: str = "<"
-    """The characters with which the spellings begin."""
+    initial: str = "<"
+    """The character with which a source's own spelling begins. All others begin with ``<``."""
 
     @property
     def text(self) -> str:
@@ -73,11 +73,11 @@ class Placeholder:
         if not spelling:
             return self
         spellings = re.compile(f"{re.escape(spelling)}|{self.spellings.pattern}")
-        return replace(self, spellings=spellings, initials=self.initials + spelling[0])
+        return replace(self, spellings=spellings, initial=spelling[0])
 
     def may_be_in(self, text: str) -> bool:
         """Returns False for most texts without any spelling, in a fraction of the time of a search."""
-        return any(map(text.__contains__, self.initials))
+        return "<" in text or self.initial in text
 
     def count(self, turns: Sequence[Turn]) -> int:
         """Returns how many times the placeholder occurs in the text of the turns."""

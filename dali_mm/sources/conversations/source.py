@@ -200,11 +200,10 @@ def _teaches(turn: Turn) -> bool:
     """Returns whether a turn has anything to train on."""
     if not turn.loss:
         return False
-    has_words = any(
-        part.strip() if isinstance(part, str) else isinstance(part, ObjectName | Region)
-        for part in turn.parts
-    )
-    return has_words or bool(turn.tool_calls or turn.reasoning)
+    for part in turn.parts:
+        if part.strip() if isinstance(part, str) else isinstance(part, ObjectName | Region):
+            return True
+    return bool(turn.tool_calls or turn.reasoning)
 
 
 def _without_audio(part: Part) -> Part:
