@@ -41,7 +41,7 @@ def per_unit(loader, take: Callable, clock: Callable[[], float], warm_up: float)
 
 
 def own_seconds(name: str, recipe: dict) -> float:
-    """The CPU time of ``next`` and of the thread that receives. DALI's runs and torch's copies do not count."""
+    """The CPU time of ``next`` and of the thread that receives, without DALI's runs and torch's copies."""
     supply.BUSY_SECONDS, total = 0, [0.0]
 
     def counted(function: Callable, sign: int) -> Callable:

@@ -1,6 +1,7 @@
 """How much longer a training step of 90 ms that is bound by Python takes beside a loader."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -79,6 +80,15 @@ def counting(recipe: dict) -> Iterator[Delivery]:
         yield from (Delivery(len(batch.samples)) for batch in loader)
 
 
+def with_transform(recipe: dict) -> dict:
+    return recipe | {"sources": [source | {"transform": lambda row: row} for source in recipe["sources"]]}
+
+
+def on_threads(stream: Callable[[], Iterator[Delivery]]) -> Iterator[Delivery]:
+    os.environ["DALI_MM_PROCESSES"] = "0"
+    yield from stream()
+
+
 def busy_process() -> Iterator[Delivery]:
     """Loads nothing, and so shows what the machine's cores take from each other."""
     with subprocess.Popen([sys.executable, "-c", "while True: sum(range(1000))"]) as process:
@@ -116,6 +126,10 @@ def main() -> None:
                 streams["dali-mm, DALI's operators"] = partial(
                     contenders.ours, "dali-ops", small, contenders.LEAN, 1, None
                 )
+                streams["dali-mm, on threads"] = partial(on_threads, streams["dali-mm"])
+                streams["dali-mm, with a transform"] = partial(
+                    contenders.ours, "dali-mm", with_transform(workload.recipe), contenders.LEAN, 1, None
+                )
             if name == "jpeg-640":
                 rows = inputs.write_rows(
                     Path(scratch, "many.jsonl"), COUNTED_ROWS, 1, "image", workload.files
@@ -126,6 +140,9 @@ def main() -> None:
                     "sources": [{"kind": "conversations", "path": str(rows)}],
                 }
                 streams["dali-mm, counting"] = partial(counting, workload.recipe | finite)
+                streams["dali-mm, counting with a transform"] = partial(
+                    counting, with_transform(workload.recipe | finite)
+                )
             for who, stream in streams.items():
                 print_row(TITLES[name], who, stream, rounds)
 

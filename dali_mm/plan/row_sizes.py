@@ -85,8 +85,6 @@ class RowSizes:
                 return None
             shape = Shape(views, Size(width, height)) if views > 0 else None
             samples.append(
-                WaitingSample(
-                    self._item, step, tokens, views != _NO_VIEWS, shape, images, pixels, encoding
-                )
+                WaitingSample(self._item, step, tokens, views != _NO_VIEWS, shape, images, pixels, encoding)
             )
         return samples

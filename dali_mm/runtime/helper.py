@@ -12,7 +12,7 @@ from dali_mm.plan.tally import Tally
 from dali_mm.render.host.buffers import allocate_with
 from dali_mm.runtime.batch_maker import BatchMaker, origin_of
 from dali_mm.runtime.drafts import Draft, Drafter
-from dali_mm.runtime.layout_ahead import MAX_FORKS, LayoutAhead
+from dali_mm.runtime.layout_ahead import MAX_FORKS, LayoutAhead, read_singly
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.runtime.shared_memory import Parcel, SharedMemory
 from dali_mm.runtime.step_pickles import StepPickles
@@ -97,7 +97,9 @@ def _finished(
 
 
 def _step_pickles(schedule: Schedule, draft: Draft) -> StepPickles:
-    return StepPickles(schedule.laid_out_ahead if draft.is_collated else {}, schedule.planner.items)
+    sources = read_singly(schedule.laid_out_ahead) if draft.is_collated else {}
+    steady = {name: source for name, source in sources.items() if source.can_be_cached}
+    return StepPickles(steady, schedule.planner.items)
 
 
 def _parcels(

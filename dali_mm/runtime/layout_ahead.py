@@ -18,6 +18,7 @@ from dali_mm.recipe.resolved import ResolvedRecipe
 from dali_mm.runtime.pickling import pickled
 from dali_mm.storage.files import keeping_open
 from dali_mm.util.forks import Fork
+from dali_mm.util.parent_calls import map_calling_together
 
 MAX_FORKS = 4
 """Taking their results in and packing them costs the helper over a quarter of their time."""
@@ -28,12 +29,17 @@ _Rows = Sequence[tuple[SampleId, int]]
 
 
 def suitable_sources(recipe: ResolvedRecipe, sources: Mapping[str, Source]) -> dict[str, Source]:
-    """Returns the sources of local conversations. Each fork would decode a row group of Parquet again."""
+    """Returns the sources of local conversations."""
     return {
         name: source
         for (name, source), entry in zip(sources.items(), recipe.sources, strict=True)
-        if recipe.contents[name] == "conversations" and not (entry.has_urls or source.reads_whole_blocks)
+        if recipe.contents[name] == "conversations" and not entry.has_urls
     }
+
+
+def read_singly(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Returns the sources whose rows another process reads cheaply, unlike those of Parquet's row groups."""
+    return {name: source for name, source in sources.items() if not source.reads_whole_blocks}
 
 
 class LayoutAhead:
@@ -69,11 +75,12 @@ class LayoutAhead:
         return samples
 
     def _ask(self, stream: Stream, indexes: Sequence[int]) -> None:
-        if not indexes or (stream.is_read_on_threads and not self._forks):
+        forks = None if stream.source.reads_whole_blocks else self._forks
+        if not indexes or (stream.is_read_on_threads and not forks):
             return
         rows = [(stream.id_at(index), index) for index in indexes]
-        if self._forks:
-            (fork := next(self._forks)).ask(rows)
+        if forks:
+            (fork := next(forks)).ask(rows)
             self._requests.append((fork, stream.name))
         else:
             read = self._read(rows)
@@ -88,14 +95,14 @@ class LayoutAhead:
         return bytes(pickled([own if own and own[0].item.sample.geometry is None else [] for own in found]))
 
     def _read(self, rows: _Rows) -> list[Sample | None]:
-        read: list[Sample | None] = []
         with keeping_open():
-            for id_, _ in rows:
-                try:
-                    read.append(self._sources[id_.source].sample(id_.row))
-                except (DataError, RecipeError):
-                    read.append(None)
-        return read
+            return map_calling_together(self._sample, [id_ for id_, _ in rows])
+
+    def _sample(self, id_: SampleId) -> Sample | None:
+        try:
+            return self._sources[id_.source].sample(id_.row)
+        except (DataError, RecipeError):
+            return None
 
     def _samples(self, rows: _Rows, read: Sequence[Sample | None]) -> list[list[WaitingSample]]:
         """A row with any fault gives none, so that the pool reports the fault when it draws the row."""

@@ -25,6 +25,7 @@ from dali_mm.plan.checkpoint.state import with_kept_values
 from dali_mm.plan.planner import Planner
 from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.resolved import ResolvedRecipe
+from dali_mm.recipe.sources import SourceEntry
 from dali_mm.runtime.agreement import require_agreement
 from dali_mm.runtime.batch_maker import collate_step
 from dali_mm.runtime.counting.counter import BatchCounter
@@ -71,12 +72,15 @@ class Schedule:
         self.format = open_format(recipe, self.tokenizer)
         if placement.world_size > 1:
             self.format.train_on_several_ranks()
-        # A user's own code may read or change what the training process holds.
         self._is_built_in = (
             recipe.format.name in BUILT_IN_FORMATS
             and all(entry.kind in BUILT_IN_KINDS for entry in recipe.sources)
-            and all(source.can_be_cached for source in sources.values())
+            and all(
+                source.can_be_cached or _suits_parent_calls(recipe, name, entry)
+                for (name, source), entry in zip(sources.items(), recipe.sources, strict=True)
+            )
         )
+        """False if a user's own code would run in a fork, and so miss what the training process holds."""
         self.can_fork = may_fork() and self._is_built_in
         is_blank = self.format.is_blank_filler_safe if recipe.fillers is None else recipe.fillers == "blank"
         self._repeats_samples = not (is_blank and self.format.has_blank_filler)
@@ -214,3 +218,11 @@ class Schedule:
         self.end.check(last_batch, position, waits=True)
         for number in range(position.step, end or 0):
             yield PlannedStep(number, None, (), (), replace(position, step=number + 1), needs_batch=True)
+
+
+def _suits_parent_calls(recipe: ResolvedRecipe, name: str, entry: SourceEntry) -> bool:
+    """Returns whether a fork needs few calls to get a step's rows, since it reads blocks or few rows."""
+    has_other_sources = getattr(recipe.source_options[name], "scenes_from", ())
+    return recipe.contents[name] in ("conversations", "scene_qa") and not (
+        entry.has_urls or has_other_sources
+    )

@@ -15,6 +15,7 @@ from dali_mm.core.position import Position
 from dali_mm.plan.tally import Tally
 from dali_mm.runtime.batch_maker import BatchMaker
 from dali_mm.runtime.helper import Helper
+from dali_mm.runtime.layout_ahead import read_singly
 from dali_mm.runtime.schedule import Schedule
 from dali_mm.util.forks import ForkError
 from dali_mm.util.stage_times import StageTimes
@@ -92,7 +93,7 @@ class Supply:
             return
         least_seconds = max(WATCHED_SECONDS, self._needed_seconds)
         verdict = self._watch.add_step(seconds, least_seconds) if self._watch else False
-        if verdict and self._schedule.laid_out_ahead:
+        if verdict and read_singly(self._schedule.laid_out_ahead):
             self._end_helper()
             self._is_bound_by_planning = True
         elif verdict is not None:

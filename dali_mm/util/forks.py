@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from dali_mm.errors import RecipeError
+from dali_mm.util.parent_calls import CallLine
 from dali_mm.util.threads import stop_if_asked
 
 SWITCH = "DALI_MM_PROCESSES"
@@ -54,14 +55,19 @@ class Fork:
         try:
             with _ready_to_fork():
                 self._connection, other_end = Pipe()
+                self._line = CallLine() if CallLine.is_needed() else None
                 with other_end:
                     self._process = os.fork()
                     if not self._process:
                         set_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
                         self._connection.close()
+                        if self._line:
+                            self._line.use_in_fork()
                         _serve(function, other_end, parent, niceness)
         except OSError as error:
             raise ForkError(error) from None
+        if self._line:
+            self._line.serve()
 
     def call(self, *arguments: object, while_waiting: Callable[[], object] = stop_if_asked) -> Any:
         """Returns what the function returns in the fork, or raises ``ForkError``."""
@@ -80,7 +86,8 @@ class Fork:
             while not self._connection.poll(_TICK_SECONDS):
                 while_waiting()
                 used, before = time.clock_gettime(~self._process << 3 | 2), used  # The fork's CPU clock.
-                idle_seconds = 0 if used - before > _TICK_SECONDS / 50 else idle_seconds + _TICK_SECONDS
+                is_alive = used - before > _TICK_SECONDS / 50 or (self._line and self._line.is_answering)
+                idle_seconds = 0 if is_alive else idle_seconds + _TICK_SECONDS
                 if idle_seconds > STALL_SECONDS:
                     raise ForkError("it has stalled")
             has_result, result = self._connection.recv()
@@ -97,6 +104,8 @@ class Fork:
             with suppress(OSError):
                 os.kill(self._process, signal.SIGKILL)
                 os.waitpid(self._process, 0)
+            if self._line:
+                self._line.close()
 
 
 @contextmanager

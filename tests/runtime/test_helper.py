@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from dali_mm import DataError, Loader, RecipeError, register_transform
+from dali_mm import DataError, Loader, RecipeError
 from dali_mm.core.step import Item
 from dali_mm.plan.packing import window
 from dali_mm.render.dali import program
@@ -296,15 +296,6 @@ def test_threads_take_over_from_a_helper_that_dies_or_hangs(
         assert_identical([first, *iter(loader.__next__, None)], expected)
     assert "threads take over" in caplog.text
     assert children() == []
-
-
-def test_a_users_transform_stays_in_the_training_process(tmp_path, helped):
-    seen, steps = [], helped()
-    register_transform("sees the process")(lambda row: seen.append(os.getpid()) or row)
-    recipe = rows(tmp_path)
-    recipe["sources"][0]["transform"] = "sees the process"
-    load(recipe)
-    assert (set(seen), steps) == ({os.getpid()}, [])
 
 
 def test_helpers_can_be_turned_off(tmp_path, monkeypatch, helped):

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +16,17 @@ from dali_mm.core.sample import Source
 from dali_mm.core.step import Item
 from dali_mm.errors import DataError
 from dali_mm.plan.items import ItemBuilder
-from dali_mm.plan.row_sizes import DAMAGED, SIZE, measure_row
+from dali_mm.plan.row_sizes import DAMAGED, SIZE, Measured, measure_row
 from dali_mm.recipe.options import is_url
 from dali_mm.storage.cache import file_stamp
 from dali_mm.storage.files import keeping_open
+from dali_mm.util.parent_calls import map_calling_together
 from dali_mm.util.seeds import digest
 from dali_mm.util.threads import FETCHERS, Workers
 
 _BLOCKS = 256
 _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 64, 8192
-_VIDEO_THREADS = 8
+_VIDEO_THREADS, _ROWS_TOGETHER = 8, 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +69,25 @@ class SourceBlocks:
         """Reads and lays out the rows of a block, and calls ``advance`` after each."""
         records: list[tuple[int, ...]] = []
         files: dict[str, None] = {}
-        measure = partial(measure_row, self._items, self.name, self._source)
-        threads = self._threads(start)
+        threads, rows = self._threads(start), self.rows_from(start)
+
+        def measure(index: int) -> Measured:
+            return measure_row(self._items, self.name, self._source, index, index - start)
+
+        def add(measured: Measured) -> None:
+            records.extend(measured.records)
+            files.update(dict.fromkeys(_local_files(measured.items)))
+            advance(1)
+
         with Workers(threads, "fetcher") as workers, keeping_open():
-            mapped = workers.in_order if threads else map
-            for measured in mapped(lambda index: measure(index, index - start), self.rows_from(start)):
-                records += measured.records
-                files |= dict.fromkeys(_local_files(measured.items))
-                advance(1)
+            if threads:
+                for measured in workers.in_order(measure, rows):
+                    add(measured)
+            else:
+                for first in range(0, len(rows), _ROWS_TOGETHER):
+                    together = rows[first : first + _ROWS_TOGETHER]
+                    map_calling_together(lambda index: add(measure(index)), together)
+        records.sort(key=itemgetter(0))  # A row that needed fewer calls was added earlier.
         return Block(np.array(records, SIZE), list(files), _stamps(files))
 
     def is_current(self, start: int, block: Block) -> bool:

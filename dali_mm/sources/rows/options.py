@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, field_serializer
@@ -10,6 +11,7 @@ from dali_mm.errors import DataError, Reason, RecipeError
 from dali_mm.recipe.options import unknown
 from dali_mm.recipe.sources import SourceOptions
 from dali_mm.sources.rows.fields import present_fields
+from dali_mm.util.parent_calls import ParentFunction
 
 ALL_SPLITS = "all"
 """The ``split`` that reads training and test data together."""
@@ -68,28 +70,32 @@ class Transform:
             raise RecipeError(
                 f"{where}.transform: {cause} (its module must be imported, as by `dali-mm --import MODULE`)"
             )
-        self._function = _TRANSFORMS[transform] if isinstance(transform, str) else transform
-        parameters = inspect.signature(self._function).parameters.values()
-        self._takes_number = any(
+        function = _TRANSFORMS[transform] if isinstance(transform, str) else transform
+        parameters = inspect.signature(function).parameters.values()
+        takes_number = any(
             parameter.name == "idx" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters
         )
+        self._apply = ParentFunction(partial(_transformed, function, takes_number))
 
     def __call__(self, row: Mapping[str, Any], number: int) -> Mapping[str, Any]:
         """Returns the transformed row without its null fields.
 
         Raises ``DataError`` if the user's function raises an exception or returns None.
         """
-        try:
-            if self._takes_number:
-                result = self._function(dict(row), idx=number)
-            else:
-                result = self._function(dict(row))
-        except DataError:
-            raise
-        except Exception as error:  # The user's function may raise anything.
-            raise DataError(f"its transform raised {error!r}") from error
-        if result is None:
-            raise DataError("its transform returned None, so the row is left out", Reason.FILTERED)
-        if not isinstance(result, Mapping | str):
-            raise DataError(f"its transform must return a dict or None, not {result!r:.40}")
-        return present_fields(result)
+        return self._apply(number, dict(row))
+
+
+def _transformed(
+    function: RowFunction, takes_number: bool, number: int, row: dict[str, Any]
+) -> Mapping[str, Any]:
+    try:
+        result = function(row, idx=number) if takes_number else function(row)
+    except DataError:
+        raise
+    except Exception as error:  # The user's function may raise anything.
+        raise DataError(f"its transform raised {error!r}") from error
+    if result is None:
+        raise DataError("its transform returned None, so the row is left out", Reason.FILTERED)
+    if not isinstance(result, Mapping | str):
+        raise DataError(f"its transform must return a dict or None, not {result!r:.40}")
+    return present_fields(result)
