@@ -160,6 +160,8 @@ class Format(ABC):
     written."""
     keeps_whole_text = False
     """Whether all text of a row becomes tokens. A text that is far too long is then refused by its start."""
+    collates_turns = True
+    """Whether ``collate`` may read a sample's turns. If not, most samples drop them after their layout."""
     has_blank_filler = False
     """Whether the format implements ``blank_filler``. If not, its fillers repeat a real sample."""
     takes_tools_and_regions = False

@@ -25,6 +25,7 @@ from dali_mm.util.seeds import draws
 _LONG_TEXT, _TEXT_PIECE = 500_000, 20_000
 _MIN_SCALE = 1e-6
 _HALVINGS = 10
+_NO_TURNS = Sample(())
 
 
 class ItemBuilder:
@@ -185,10 +186,19 @@ class ItemBuilder:
         id_, scale = context.sample_id, context.scale
         runs = split_samples(self._format.lay_out(sample, context))
         notices += (*dict.fromkeys(context.notices), *self._check_coordinates(sample, runs[-1]))
-        return [
-            Item(id_, draw_index, sample, tuple(run), scale, 0, notices, part if len(runs) > 1 else None)
-            for part, run in enumerate(runs)
-        ]
+        items = []
+        for part, run in enumerate(runs):
+            kept, own_part = self._still_needed(sample, run), part if len(runs) > 1 else None
+            items.append(Item(id_, draw_index, kept, tuple(run), scale, 0, notices, own_part))
+        return items
+
+    def _still_needed(self, sample: Sample, segments: Sequence[Segment]) -> Sample:
+        """Drops the turns if nothing reads them again. Objects that wait cause full garbage collections."""
+        if not (self._format.collates_turns or sample.left_out or sample.geometry is not None):
+            for segment in segments:
+                if segment.labels:  # Without any, the statistics ask whether a turn should have had some.
+                    return Sample((), fields=sample.fields) if sample.fields else _NO_TURNS
+        return sample
 
     def _check_coordinates(self, sample: Sample, segments: Sequence[Segment]) -> Iterable[Notice]:
         """Reports coordinates in a conversation's text that the format keeps despite a resize."""

@@ -66,6 +66,7 @@ class G2VLM(Format):
     options_type = G2VLMOptions
     options: G2VLMOptions
     keeps_whole_text = True
+    collates_turns = False
     source_kinds = ("scenes", "scene_qa", "conversations")
     # Qwen2-VL-2B, with DINOv2-L for views
     model_work = WorkOptions(

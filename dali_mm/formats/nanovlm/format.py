@@ -88,6 +88,7 @@ class NanoVLM(Format):
     options_type = NanoVLMOptions
     options: NanoVLMOptions
     keeps_whole_text = True
+    collates_turns = False
     source_kinds = ("conversations",)
     # SmolLM2-360M with SigLIP2-B
     model_work = WorkOptions(attention_tokens=11_800, picture_pixels=1090, attention_pixels=1_180_000)

@@ -54,6 +54,7 @@ class Transformers(Format):
     options_type = TransformersOptions
     options: TransformersOptions
     keeps_whole_text = True
+    collates_turns = False
     source_kinds = ("conversations", "scene_qa")
     uses: tuple[str, ...] = (
         "tokenizer",
