@@ -23,7 +23,7 @@ from dali_mm.runtime.engine import Writing
 from dali_mm.runtime.placement import Placement
 from dali_mm.runtime.streams import BatchStream
 from dali_mm.util.stage_times import StageTimes
-from dali_mm.util.threads import Workers
+from dali_mm.util.threads import Workers, in_turn
 
 
 def open_renderer(
@@ -97,7 +97,8 @@ class BatchMaker:
                 pixels, writing = self.renderer.render(jobs)
             if (not self._writes_in_place or self._format.reads_pixels(pixels)) and refusals(writing):
                 return None, writing
-        return self.collate(step, pixels), writing
+        with nullcontext() if jobs else in_turn():
+            return self.collate(step, pixels), writing
 
     def on_stream(self) -> AbstractContextManager[None]:
         """Returns a context for work on the batches' device, which is done when it is left."""

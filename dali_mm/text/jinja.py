@@ -39,7 +39,7 @@ class JinjaTemplate:
             from transformers.utils.chat_template_utils import _compile_jinja_template
 
             environment = _compile_jinja_template(self._source()).environment.overlay()
-            environment.getattr = partial(_key_or_attribute, environment.getattr)
+            environment.getattr = partial(_key_or_attribute, environment.getattr, environment.undefined)
             compiled = environment.from_string(self._source())
             self._variables = {**compiled.globals, **self._variables}
             compiled.globals = {}  # Each new context would walk through them again.
@@ -51,8 +51,8 @@ class JinjaTemplate:
             return False
 
 
-def _key_or_attribute(usual: Callable[[Any, str], Any], value: Any, name: str) -> Any:
-    """Evaluates ``message.role`` as Jinja does, without the ``AttributeError`` that it raises on the way."""
-    if type(value) is dict and name in value and name not in _ATTRIBUTES_OF_DICTS:
-        return value[name]
+def _key_or_attribute(usual: Callable[..., Any], undefined: Callable[..., Any], value: Any, name: str) -> Any:
+    """Evaluates ``message.role`` as Jinja does, without the exceptions that it raises on the way."""
+    if type(value) is dict and name not in _ATTRIBUTES_OF_DICTS:
+        return value[name] if name in value else undefined(obj=value, name=name)
     return usual(value, name)

@@ -100,7 +100,7 @@ def stop_if_asked(after_seconds: float = 0) -> None:
 def in_turn() -> Iterator[None]:
     """Waits briefly for another thread's turn to end.
 
-    Two threads that pass the GIL back and forth for each small picture take longer than one after the other.
+    Two threads that pass the GIL back and forth for each row or picture take longer than one after the other.
     """
     turn = _turns[os.getpid()]
     has_turn = turn.acquire(timeout=_MAX_WAIT_FOR_TURN_SECONDS)

@@ -142,6 +142,7 @@ def test_the_template_reads_each_turn_of_a_long_row_only_a_few_times(tmp_path, m
     [
         "{% for m in messages %}{{ m.role }}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
         "{{ messages[0].items() | list }} {{ messages[0]['items'] }} {{ messages[0].name is defined }}",
+        "{{ messages[0].name }}|{{ messages[0].name or 'none' }}|{{ messages[0].calls | list | length }}",
         "{{ range(2) | list }} {{ messages[0].content.upper() }} {{ messages | tojson }} {{ eos_token }}",
     ],
 )
