@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from dali_mm.core.media import Clip
-from dali_mm.core.scene import Scene
+from dali_mm.core.scene import Scene, Views
 from dali_mm.core.step import PlannedStep
 
 StaysInside = Callable[[pickle.PickleBuffer], bool]
@@ -32,8 +32,8 @@ def pickled(
 ) -> memoryview:
     """Returns the pickle of a value, without the arrays for which ``stays_inside`` returns false.
 
-    Tensors keep their strides, and the memory that they share. Scenes and clips lose their frames, and steps
-    their position, which only planning needs.
+    Tensors keep their strides, and the memory that they share. Scenes and clips lose their frames, views
+    their spares, and steps their position, which only planning needs.
     """
     _Pickler(file := io.BytesIO(), stays_inside, destination).dump(value)
     return file.getbuffer()
@@ -53,6 +53,8 @@ class _Pickler(pickle.Pickler):
             return self._reduced(value)
         if kind is Scene:
             value = replace(value, frames=(), covisibility=None)
+        elif kind is Views:
+            value = replace(value, spares=())
         elif kind is PlannedStep:
             value = replace(value, after=None)
         elif kind is Clip:

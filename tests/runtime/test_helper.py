@@ -26,6 +26,7 @@ from dali_mm.util.stage_times import StageTimes
 from tests.support.batches import assert_identical, load, once
 from tests.support.files import ROOT, llava, photo, write_mix, write_rows
 from tests.support.models import packed_recipe
+from tests.support.spatial import questions
 from tests.support.templates import THINKING, say, words_for
 from tests.support.videos import write_video
 
@@ -141,6 +142,21 @@ def test_videos_fields_and_pages_pass_too(tmp_path, checkpoints, helped):
     assert steps == [0]
     assert_identical([batch], [expected])
     assert batch.fields == expected.fields
+    assert batch._repr_html_() == expected._repr_html_()
+
+
+@pytest.mark.parametrize("scene_as", ["pictures", "video"])
+def test_questions_about_scenes_pass_with_their_spare_frames(
+    tmp_path, checkpoints, helped, renderer, scene_as
+):
+    recipe = questions(tmp_path, checkpoints["qwen2_5_vl"], 3, source={"scene_as": scene_as})
+    (file := tmp_path / "scans/scene0000_00/color/3.jpg").write_bytes(file.read_bytes()[:-400])
+    (expected,), expected_stats = load(recipe, **renderer)
+    steps = helped()
+    (batch,), stats = load(recipe, **renderer)
+    assert (steps, len(batch.samples)) == ([0], 3)
+    assert_identical([batch], [expected])
+    assert stats["problems"] == expected_stats["problems"] != []
     assert batch._repr_html_() == expected._repr_html_()
 
 
