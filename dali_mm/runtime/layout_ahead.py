@@ -29,11 +29,15 @@ _Rows = Sequence[tuple[SampleId, int]]
 
 
 def suitable_sources(recipe: ResolvedRecipe, sources: Mapping[str, Source]) -> dict[str, Source]:
-    """Returns the sources of local conversations."""
+    """Returns the local sources of conversations, and those of other small rows that call a user's code."""
     return {
         name: source
         for (name, source), entry in zip(sources.items(), recipe.sources, strict=True)
-        if recipe.contents[name] == "conversations" and not entry.has_urls
+        if not entry.has_urls
+        and (
+            recipe.contents[name] == "conversations"
+            or (recipe.contents[name] in ("markup", "tokens") and not source.can_be_cached)
+        )
     }
 
 

@@ -25,7 +25,7 @@ from dali_mm.plan.checkpoint.state import with_kept_values
 from dali_mm.plan.planner import Planner
 from dali_mm.plan.views.step import Framer
 from dali_mm.recipe.resolved import ResolvedRecipe
-from dali_mm.recipe.sources import SourceEntry
+from dali_mm.recipe.sources import SourceEntry, SourceOptions
 from dali_mm.runtime.agreement import require_agreement
 from dali_mm.runtime.batch_maker import collate_step
 from dali_mm.runtime.counting.counter import BatchCounter
@@ -72,16 +72,11 @@ class Schedule:
         self.format = open_format(recipe, self.tokenizer)
         if placement.world_size > 1:
             self.format.train_on_several_ranks()
-        self._is_built_in = (
-            recipe.format.name in BUILT_IN_FORMATS
-            and all(entry.kind in BUILT_IN_KINDS for entry in recipe.sources)
-            and all(
-                source.can_be_cached or _suits_parent_calls(recipe, name, entry)
-                for (name, source), entry in zip(sources.items(), recipe.sources, strict=True)
-            )
+        self._suits_forks = recipe.format.name in BUILT_IN_FORMATS and all(
+            _suits_forks(source, entry, recipe.source_options[name])
+            for (name, source), entry in zip(sources.items(), recipe.sources, strict=True)
         )
-        """False if a user's own code would run in a fork, and so miss what the training process holds."""
-        self.can_fork = may_fork() and self._is_built_in
+        self.can_fork = may_fork() and self._suits_forks
         is_blank = self.format.is_blank_filler_safe if recipe.fillers is None else recipe.fillers == "blank"
         self._repeats_samples = not (is_blank and self.format.has_blank_filler)
         if recipe.fillers == "blank" and self._repeats_samples:
@@ -195,7 +190,7 @@ class Schedule:
         self.recipe, self.sources, rank = recipe, sources, self.placement.rank
         self.rows = {name: len(source) for name, source in sources.items()}
         self.planner = Planner(recipe, sources, self.format, rank, self.placement.world_size)
-        self.laid_out_ahead = suitable_sources(recipe, sources) if self._is_built_in else {}
+        self.laid_out_ahead = suitable_sources(recipe, sources) if self._suits_forks else {}
         """The sources whose rows can be laid out before they are drawn."""
         self.planner.take_rows_from(partial(LayoutAhead, self.laid_out_ahead, self.planner.items))
         step_to_repeat = self.planner.step_to_repeat if self._repeats_samples else None
@@ -220,9 +215,12 @@ class Schedule:
             yield PlannedStep(number, None, (), (), replace(position, step=number + 1), needs_batch=True)
 
 
-def _suits_parent_calls(recipe: ResolvedRecipe, name: str, entry: SourceEntry) -> bool:
-    """Returns whether a fork needs few calls to get a step's rows, since it reads blocks or few rows."""
-    has_other_sources = getattr(recipe.source_options[name], "scenes_from", ())
-    return recipe.contents[name] in ("conversations", "scene_qa") and not (
-        entry.has_urls or has_other_sources
-    )
+def _suits_forks(source: Source, entry: SourceEntry, options: SourceOptions) -> bool:
+    """Returns False if a user's own kind would run in a fork, and so miss what the training process holds.
+
+    A transform is called in the training process, on one thread. That would undo the many threads that read
+    remote rows.
+    """
+    entries = entry, *(getattr(options, "scenes_from", None) or ())
+    is_built_in = all(one.kind in BUILT_IN_KINDS for one in entries)
+    return is_built_in and (source.can_be_cached or not entry.has_urls)

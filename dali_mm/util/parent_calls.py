@@ -9,6 +9,8 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+import torch
+
 from dali_mm.errors import DataError
 from dali_mm.util.threads import Thread
 
@@ -167,11 +169,22 @@ def _try_each(action: Callable[[Any], _T], values: Sequence[Any], results: dict[
     return calls
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row's tensor is often a view of a whole dataset, all of which torch would send with it."""
+        if type(value) is not torch.Tensor:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.numpy(),)  # Unlike ``clone``, this keeps the GIL.
+        except (TypeError, RuntimeError):  # NumPy lacks its type or device, or it has a gradient.
+            return value.clone().__reduce_ex__(5)
+
+
 def _pickled(values: Iterable[object]) -> memoryview:
     """Returns a message with as many of the first values as fill it."""
     (file := io.BytesIO()).seek(_SIZE_BYTES)
     for value in values:
-        pickle.dump(value, file, 5)
+        _Pickler(file, 5).dump(value)
         if file.tell() > _FULL_MESSAGE_BYTES:
             break
     message = file.getbuffer()

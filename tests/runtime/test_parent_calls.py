@@ -1,12 +1,15 @@
 """A user's transform and rows stay in the training process, while the helper does everything else."""
 
+import json
 import os
 import socket
 import sys
 import threading
 from contextlib import closing
 
+import fsspec
 import pytest
+import torch
 from PIL import Image
 
 from dali_mm import DataError, Loader
@@ -17,7 +20,7 @@ from dali_mm.util import forks, parent_calls
 from dali_mm.util.forks import Fork, ForkError
 from dali_mm.util.parent_calls import ParentFunction, map_calling_together
 from tests.support.batches import assert_identical, load, once
-from tests.support.files import llava, photo, write_mix, write_rows
+from tests.support.files import llava, photo, write_mix, write_rows, write_scene
 
 ROWS = 400
 
@@ -98,24 +101,71 @@ def test_an_error_is_that_of_the_threads(tmp_path, helped):
     assert steps
 
 
-@pytest.mark.parametrize(("kind", "is_helped"), [("scene_qa", True), ("tokens", False)])
-def test_other_kinds_keep_their_transform_here_too(tmp_path, helped, kind, is_helped):
+def recipe_of_kind(folder, kind, transform):
+    if kind == "scene_qa":
+        recipe = write_mix(folder, epochs=1)
+        recipe["sources"][1]["transform"] = transform
+        return recipe
+    if kind == "tokens":
+        rows, settings = [{"input_ids": [1, 2, 3 + n]} for n in range(99)], {"format": "tokens"}
+    elif kind == "markup":
+        photo((64, 48)).save(folder / "a.png")
+        rows = [{"text": '<img_start>{"path": "a.png"}<img_end>' + "!" * n} for n in range(99)]
+        settings = {"format": {"name": "padded", "size": 20, "image_tokens": 4}}
+    else:
+        rows = [
+            {
+                "scene_name": "scannet",
+                "seq_name": name,
+                "num_images": 6,
+                "img_dir": str(write_scene(folder / name)),
+            }
+            for name in "abc"
+        ]
+        settings = {"views": {"size": 56, "count": 2}}
+    return once(kind, write_rows(folder / "rows.jsonl", rows), {"transform": transform}, **settings)
+
+
+@pytest.mark.parametrize("kind", ["scene_qa", "tokens", "markup", "scenes", "scenes_from"])
+def test_other_kinds_keep_their_transform_here_too(tmp_path, helped, checkpoints, kind):
     def transform(row):
         processes.add(os.getpid())
         return row
 
     processes = set()
-    if kind == "scene_qa":
-        recipe = write_mix(tmp_path, epochs=1)
-        next(source for source in recipe["sources"] if source["kind"] == kind)["transform"] = transform
-    else:
-        path = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}] * 9)
-        recipe = {"format": "tokens", "tokenizer": "bytes", "epochs": 1}
-        recipe["sources"] = [{"kind": kind, "path": path, "transform": transform}]
+    recipe = recipe_of_kind(tmp_path, kind.removesuffix("_from"), transform)
+    if kind == "scenes_from":
+        rows = [llava("?", "!" * (1 + number), scene_id="abc"[number % 3]) for number in range(30)]
+        model = {"format": "transformers", "tokenizer": checkpoints["qwen2_5_vl"]}
+        recipe = once("conversations", rows, {"scenes_from": recipe["sources"]}, **model)
+    recipe["on_error"] = "raise"
     expected, _ = load(recipe)
     steps = helped()
     assert_identical(load(recipe)[0], expected)
-    assert (processes, bool(steps)) == ({os.getpid()}, is_helped)
+    assert (processes, steps) == ({os.getpid()}, [*range(len(expected))])
+
+
+def test_remote_rows_with_a_transform_stay_on_their_threads(tmp_path, helped):
+    with fsspec.open(url := f"memory://{tmp_path.name}/rows.jsonl", "w") as file:
+        json.dump(llava("?", "!"), file)
+    steps = helped()
+    batches, _ = load(once("conversations", url, {"transform": lambda row: row}))
+    assert (len(batches), steps) == (1, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.bfloat16])
+def test_a_view_is_sent_without_the_rest_of_its_tensor(dtype):
+    whole = torch.arange(40_000).remainder(7).view(200, 200).to(dtype)
+    function = ParentFunction(lambda number: {"row": whole[number], "column": whole[:, number]})
+
+    def received(number):
+        return {key: (one, one.untyped_storage().nbytes()) for key, one in function(number).items()}
+
+    with closing(Fork(received)) as fork:
+        found = fork.call(3)
+    for key, expected in function(3).items():
+        torch.testing.assert_close(found[key][0], expected, rtol=0, atol=0)
+        assert found[key][1] == 200 * dtype.itemsize
 
 
 def test_the_helper_sees_what_training_changes(tmp_path, helped):

@@ -43,11 +43,9 @@ def _as_entries(value: Any) -> Any:
 
 
 def _without_locations(entries: Sequence[SourceEntry]) -> list[Any]:
-    """Serialises the entries for saved states. Files may move between runs."""
-    return [
-        sorted(entry.model_dump(mode="json", exclude_unset=True, exclude=_LOCATIONS).items())
-        for entry in entries
-    ]
+    """Serialises the entries for saved states. Files may move between runs, and a function is not JSON."""
+    dump = partial(SourceEntry.model_dump, mode="json", exclude_unset=True, exclude=_LOCATIONS)
+    return [sorted(dump(entry, fallback=lambda value: type(value).__name__).items()) for entry in entries]
 
 
 class SceneKeys(Options):
