@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import contenders, inputs
+from benchmarks import contenders, inputs, spatial
 from benchmarks.measuring import Delivery, forked, hardware
 from benchmarks.workloads import TITLES, Workloads, add_input_options
 from dali_mm import Loader
@@ -78,6 +78,17 @@ def losses(batches: Generator, work: Callable, rounds: int) -> dict:
 def counting(recipe: dict) -> Iterator[Delivery]:
     with Loader(recipe, device="cpu", num_threads=1, rank=0, world_size=2) as loader:
         yield from (Delivery(len(batch.samples)) for batch in loader)
+
+
+def questions(workloads: Workloads) -> Callable[[], Iterator[Delivery]]:
+    """Two questions a step, each with 8 frames as pictures and as views. It counts the views."""
+    rows = spatial.write_questions(workloads.scratch / "questions.jsonl", workloads.rooms)
+    arguments = workloads.model, rows, workloads.rooms, spatial.Workload(8, 50_176, has_depth=True)
+
+    def stream() -> Iterator[Delivery]:
+        yield from (Delivery(batch["samples"] * len(batch["images"])) for batch in spatial.ours(*arguments))
+
+    return stream
 
 
 def with_transform(recipe: dict) -> dict:
@@ -145,6 +156,8 @@ def main() -> None:
                 )
             for who, stream in streams.items():
                 print_row(TITLES[name], who, stream, rounds)
+        if not options.quick:
+            print_row("Questions about scenes", "dali-mm", questions(workloads), rounds)
 
 
 if __name__ == "__main__":
